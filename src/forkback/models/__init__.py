@@ -1,0 +1,1 @@
+"""The Model protocol, real providers and a scripted model."""

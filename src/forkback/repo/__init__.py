@@ -1,0 +1,1 @@
+"""Repo and Branch: the operations on a trace."""

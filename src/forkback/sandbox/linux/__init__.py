@@ -1,0 +1,1 @@
+"""The Linux driver: namespaces, overlayfs and CRIU."""

@@ -1,0 +1,103 @@
+"""What a branch needs from the place where its commands run."""
+
+from collections.abc import Callable, Collection
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from forkback.snapshot.snapshot import Process
+
+OUTPUT_LIMIT = 1 << 20
+TIMEOUT_STATUS = 124
+
+Stream = Literal["stdout", "stderr"]
+OnOutput = Callable[[Stream, bytes], None]
+
+
+class Job(Struct, frozen=True):
+    """A shell line to run."""
+
+    line: str
+    cwd: str | None = None
+    """The workspace by default."""
+    env: dict[str, str] = {}
+    """Added to the host's harmless variables."""
+    stdin: bytes | None = None
+    timeout: float | None = None
+    output_limit: int = OUTPUT_LIMIT
+    """Past this many bytes, the middle of the output is cut and the cut is stated in it."""
+    network: bool = True
+
+
+class Completed(Struct, frozen=True):
+    exit_code: int
+    output: bytes
+    """Both streams, in the order they were read."""
+    timed_out: bool = False
+    cut: int = 0
+    """How many bytes of output were left out."""
+    notices: tuple[str, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.output.decode(errors="replace")
+
+
+class Captured(Struct, frozen=True):
+    snapshot: bytes
+    notices: tuple[str, ...] = ()
+    connections: tuple[str, ...] = ()
+
+
+class Check(Struct, frozen=True):
+    """One line of `doctor`."""
+
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+class Sandbox(Protocol):
+    """The files and processes of one branch. It starts on demand and is thread-safe.
+
+    `at` is the id of the snapshot at the branch's head. A sandbox that is already running carries
+    on from where it is, so whoever moves a branch by other means calls `drop` first.
+    """
+
+    def run(self, at: bytes, job: Job, on_output: OnOutput | None = None) -> Completed:
+        """Run a job to its end. Jobs run one at a time."""
+
+    def interrupt(self) -> None:
+        """End the running job, if any, with all that it started. Its `run` then returns."""
+
+    def capture(self, at: bytes) -> Captured:
+        """Store the present state. If nothing changed, its snapshot is `at`."""
+
+    def update(self, at: bytes, target: bytes) -> Captured:
+        """Write what differs from `at` to `target`, keep the processes, and capture."""
+
+    def drop(self) -> None:
+        """End the processes and forget whatever was not captured."""
+
+
+class Driver(Protocol):
+    """All the sandboxes of one store."""
+
+    def sandbox(self, name: str) -> Sandbox: ...
+
+    def running(self) -> dict[str, tuple[Process, ...]]:
+        """The live processes of each sandbox that has any."""
+
+    def snapshots_in_use(self) -> set[bytes]:
+        """The snapshots that `gc` must keep, even if no commit names them."""
+
+    def trim(self, keep: Collection[bytes]) -> None:
+        """Free whatever is cached for snapshots other than these."""
+
+    def diagnose(self) -> list[Check]: ...
+
+    def shut_down(self) -> None:
+        """End every sandbox and helper process of the store."""
+
+    def close(self) -> None:
+        """Let go. Sandboxes with live processes carry on."""

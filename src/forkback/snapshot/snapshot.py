@@ -1,0 +1,49 @@
+"""The files and processes of a sandbox at one moment."""
+
+import msgspec
+
+from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
+from forkback.trace.events import Record
+
+
+class Process(Record, frozen=True):
+    """A live process, with what it takes to start it again."""
+
+    pid: int
+    parent: int
+    """0 when its parent has ended."""
+    argv: tuple[bytes, ...]
+    cwd: bytes = b""
+    executable: bytes = b""
+    environment: bytes = b""
+    """The id of an object that holds its variables, each ended by a zero byte."""
+    restarted: str = ""
+    """Why it was started anew in this branch, instead of restored with its memory."""
+
+    @property
+    def command(self) -> str:
+        return b" ".join(self.argv).decode(errors="replace")
+
+
+class Origin(Record, frozen=True):
+    """The user's workspace, as the branch last read it at its start or in a sync."""
+
+    tree: Entry = EMPTY_DIRECTORY
+    time: float = 0.0
+
+
+class Snapshot(Record, frozen=True):
+    workspace: Entry = EMPTY_DIRECTORY
+    """The whole workspace."""
+    system: Entry | None = None
+    """What was written anywhere else, from `/` down. It lies over the live host."""
+    origin: Origin = Origin()
+    processes: tuple[Process, ...] = ()
+    image: bytes | None = None
+    """The key under which the memory of the processes is kept, if it is."""
+    parent: bytes | None = None
+    """The snapshot that this one was made from. Only a hint for caches: it may be gone."""
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Snapshot).decode

@@ -1,0 +1,116 @@
+"""The directory that holds everything recorded for one workspace."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from hashlib import sha256
+
+from forkback.errors import BusyError, ForkbackError
+from forkback.snapshot import snapshot
+from forkback.snapshot.objects import Objects
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.tree import TreeEditor, Trees
+from forkback.trace.database import MEMORY, Database
+
+_DATABASE = "store.sqlite"
+
+
+def forkback_home() -> str:
+    data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+    return os.path.realpath(os.path.expanduser(os.environ.get("FORKBACK_HOME") or f"{data}/forkback"))
+
+
+def store_path(workspace: str) -> str:
+    """Where the store of a workspace is, or would be."""
+    name = "".join(char for char in os.path.basename(workspace) if char.isascii() and char.isalnum())
+    return f"{forkback_home()}/stores/{name[:24]}-{sha256(os.fsencode(workspace)).hexdigest()[:16]}"
+
+
+class Store:
+    """With no `path` it lives in memory, for a conversation that has no workspace."""
+
+    def __init__(self, path: str = "") -> None:
+        self.path = path
+        self.database = self._open_database() if path else Database(MEMORY)
+        self.objects = Objects(self.database, f"{path}/packs")
+        self.trees = Trees(self.objects)
+        self.snapshot = lru_cache(maxsize=1024)(self._load_snapshot)
+
+    @property
+    def home(self) -> str:
+        """The directory that holds all of the user's stores."""
+        return os.path.dirname(os.path.dirname(self.path))
+
+    @contextmanager
+    def edit(self) -> Iterator[TreeEditor]:
+        """Make trees and contents, which are stored when the block ends."""
+        with self.objects.batch() as batch:
+            yield self.trees.editor(batch)
+
+    def put_snapshot(self, new: Snapshot) -> bytes:
+        with self.objects.batch() as batch:
+            return batch.put(snapshot.encode(new), inline=True)
+
+    @contextmanager
+    def pinned(self, *, queue: bool = True) -> Iterator[None]:
+        """Keep `gc` away from objects that are written, or read, but not yet named by a commit.
+
+        It waits behind a `gc` that is waiting, so it must not nest. A helper that works for a
+        caller who already holds a pin passes `queue=False`.
+        """
+        with ExitStack() as stack:
+            if self.path:
+                if queue:
+                    os.close(self.lock("gate", fcntl.LOCK_SH))
+                stack.callback(os.close, self.lock("pins", fcntl.LOCK_SH))
+            yield
+
+    @contextmanager
+    def exclusive(self, patience: float = 30.0) -> Iterator[None]:
+        """Wait until nothing is pinned, and let nothing be pinned until the block ends."""
+        with ExitStack() as stack:
+            stack.callback(os.close, self.lock("gate", fcntl.LOCK_EX))
+            deadline = time.monotonic() + patience
+            while True:
+                try:
+                    stack.callback(os.close, self.lock("pins", fcntl.LOCK_EX | fcntl.LOCK_NB))
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise BusyError("The store is busy with a long write. Try again.") from None
+                    time.sleep(0.005)
+            yield
+
+    def lock(self, name: str, mode: int) -> int:
+        """Take a named `flock`. Closing the descriptor, or dying, releases it."""
+        descriptor = os.open(f"{self.path}/locks/{name}", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, mode)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def close(self) -> None:
+        self.database.close()
+
+    def _load_snapshot(self, snapshot_id: bytes) -> Snapshot:
+        return snapshot.decode(self.objects.get(snapshot_id))
+
+    def _open_database(self) -> Database:
+        try:
+            for directory in (self.home, self.path, f"{self.path}/packs", f"{self.path}/locks"):
+                os.makedirs(directory, 0o700, exist_ok=True)
+            opening = self.lock("open", fcntl.LOCK_EX)
+        except OSError as error:
+            raise ForkbackError(
+                f"Cannot use {self.path} as a store: {error.strerror}. "
+                "Set FORKBACK_HOME to a directory that you can write to and that has room."
+            ) from error
+        try:
+            return Database(f"{self.path}/{_DATABASE}")
+        finally:
+            os.close(opening)

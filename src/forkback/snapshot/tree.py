@@ -1,0 +1,221 @@
+"""Directories as a Merkle tree, so that editing or comparing two costs only what differs.
+
+Names and paths are bytes, as they are to the kernel. A wide directory is split into buckets by the
+hash of each name, which keeps one change to it cheap too.
+"""
+
+import stat
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
+from typing import NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from forkback.snapshot.objects import Batch, Objects
+
+_LEAF_SIZE = 64
+_BUCKETS = 16
+_CACHE_SIZE = 8192
+
+_Value = TypeVar("_Value")
+
+
+class Entry(Struct, frozen=True, array_like=True, gc=False):
+    """A file, directory, link or special file."""
+
+    mode: int
+    """Type and permission bits, as in `st_mode`."""
+    content: bytes = b""
+    """A file's content id, a directory's node id or a link's target."""
+    size: int = 0
+    mtime: int = 0
+    """In nanoseconds."""
+    uid: int = 0
+    gid: int = 0
+    opaque: bool = False
+    """Outside the workspace: this directory hides the host's, instead of adding to it."""
+
+    @property
+    def is_dir(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_link(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+
+class Change(NamedTuple):
+    path: bytes
+    old: Entry | None
+    new: Entry | None
+
+
+Listing = dict[bytes, Entry]
+Node = Listing | tuple[bytes, ...]
+"""Entries by name, or one node id for each bucket."""
+
+_decoder = msgspec.msgpack.Decoder(Node)
+_encoder = msgspec.msgpack.Encoder()
+
+EMPTY = sha256(_encoder.encode({})).digest()
+EMPTY_DIRECTORY = Entry(stat.S_IFDIR | 0o755, EMPTY)
+WHITEOUT = Entry(0)
+"""Outside the workspace: the host has something here, and the branch deleted it."""
+
+
+def join(directory: bytes, name: bytes) -> bytes:
+    return directory + b"/" + name if directory else name
+
+
+def node_of(entry: Entry | None) -> bytes:
+    """The id of the node that lists an entry's children. All but a directory have none."""
+    return entry.content if entry and entry.is_dir else EMPTY
+
+
+def _bucket(name: bytes, depth: int) -> int:
+    return sha256(name).digest()[depth] % _BUCKETS
+
+
+class Trees:
+    """Reads trees. Paths are relative, with no leading slash; `b""` is the root itself."""
+
+    def __init__(self, source: Objects | Batch, cache: dict[bytes, Node] | None = None) -> None:
+        self._source = source
+        self._cache = {} if cache is None else cache
+
+    def editor(self, batch: Batch) -> "TreeEditor":
+        return TreeEditor(batch, self._cache)
+
+    def node(self, node_id: bytes) -> Node:
+        if node_id == EMPTY:
+            return {}
+        node = self._cache.get(node_id)
+        if node is None:
+            node = _decoder.decode(self._source.get(node_id))
+            self._remember(node_id, node)
+        return node
+
+    def listing(self, node_id: bytes) -> Mapping[bytes, Entry]:
+        node = self.node(node_id)
+        if isinstance(node, dict):
+            return node
+        return {name: entry for bucket in node for name, entry in self.listing(bucket).items()}
+
+    def child(self, directory: Entry | None, name: bytes) -> Entry | None:
+        node, depth = self.node(node_of(directory)), 0
+        while not isinstance(node, dict):
+            node, depth = self.node(node[_bucket(name, depth)]), depth + 1
+        return node.get(name)
+
+    def find(self, root: Entry | None, path: bytes) -> Entry | None:
+        for name in path.split(b"/") if path else ():
+            root = self.child(root, name)
+        return root
+
+    def differing(self, old_id: bytes, new_id: bytes) -> Iterator[Change]:
+        """The children that differ between two nodes, by name and in no order."""
+        if old_id == new_id:
+            return
+        old_node, new_node = self.node(old_id), self.node(new_id)
+        if isinstance(old_node, tuple) and isinstance(new_node, tuple):
+            for buckets in zip(old_node, new_node, strict=True):
+                yield from self.differing(*buckets)
+            return
+        old, new = self.listing(old_id), self.listing(new_id)
+        for name, entry in new.items():
+            if old.get(name) != entry:
+                yield Change(name, old.get(name), entry)
+        for name in old.keys() - new.keys():
+            yield Change(name, old[name], None)
+
+    def changes(self, old: Entry | None, new: Entry | None, path: bytes = b"") -> Iterator[Change]:
+        """Every entry below two roots that differs at all, sorted, parents first."""
+        pending = [Change(path, old, new)]
+        while pending:
+            change = pending.pop()
+            if change.path != path:
+                yield change
+            below = sorted(self.differing(node_of(change.old), node_of(change.new)), reverse=True)
+            pending += (Change(join(change.path, name), was, now) for name, was, now in below)
+
+    def _remember(self, node_id: bytes, node: Node) -> None:
+        if len(self._cache) >= _CACHE_SIZE:
+            self._cache.clear()
+        self._cache[node_id] = node
+
+
+class TreeEditor(Trees):
+    """Makes new trees from old ones, in a batch of objects."""
+
+    def __init__(self, batch: Batch, cache: dict[bytes, Node]) -> None:
+        super().__init__(batch, cache)
+        self.batch = batch
+
+    def edit(self, node_id: bytes, changes: Mapping[bytes, Entry | None], depth: int = 0) -> bytes:
+        """The id of a node with some children set, or with None removed."""
+        if not changes:
+            return node_id
+        node = self.node(node_id)
+        if isinstance(node, dict):
+            merged = {**node, **changes}
+            return self.build({name: entry for name, entry in merged.items() if entry}, depth)
+        buckets = tuple(
+            self.edit(bucket, share, depth + 1)
+            for bucket, share in zip(node, _deal(changes, depth), strict=True)
+        )
+        if None in changes.values() and (few := self._gather_if_few(buckets)) is not None:
+            return self.build(few, depth)
+        return self._store(buckets)
+
+    def build(self, listing: Mapping[bytes, Entry], depth: int = 0) -> bytes:
+        """The id of the node with exactly these children."""
+        if len(listing) <= _LEAF_SIZE:
+            return self._store(dict(sorted(listing.items()))) if listing else EMPTY
+        return self._store(tuple(self.build(share, depth + 1) for share in _deal(listing, depth)))
+
+    def edit_paths(self, root: Entry, changes: Mapping[bytes, Entry | None]) -> Entry:
+        """A root with whole entries set or removed by path. Missing parents are made."""
+        direct: dict[bytes, Entry | None] = {}
+        deeper: dict[bytes, dict[bytes, Entry | None]] = {}
+        for path, entry in changes.items():
+            name, _, rest = path.partition(b"/")
+            if rest:
+                deeper.setdefault(name, {})[rest] = entry
+            else:
+                direct[name] = entry
+        for name, below in deeper.items():
+            parent = direct[name] if name in direct else self.child(root, name)
+            if parent and parent.is_dir:
+                direct[name] = self.edit_paths(parent, below)
+            elif any(below.values()):
+                made = replace(root, mode=EMPTY_DIRECTORY.mode, content=EMPTY, opaque=False)
+                direct[name] = self.edit_paths(made, below)
+        return replace(root, content=self.edit(root.content, direct))
+
+    def _gather_if_few(self, buckets: tuple[bytes, ...]) -> Listing | None:
+        """Equal directories must have equal ids, so one that shrinks goes back to one node."""
+        gathered: Listing = {}
+        for bucket in buckets:
+            node = self.node(bucket)
+            if not isinstance(node, dict) or len(gathered) + len(node) > _LEAF_SIZE:
+                return None
+            gathered |= node
+        return gathered
+
+    def _store(self, node: Node) -> bytes:
+        node_id = self.batch.put(_encoder.encode(node), inline=True)
+        self._remember(node_id, node)
+        return node_id
+
+
+def _deal(items: Mapping[bytes, _Value], depth: int) -> list[dict[bytes, _Value]]:
+    shares: list[dict[bytes, _Value]] = [{} for _ in range(_BUCKETS)]
+    for name, value in items.items():
+        shares[_bucket(name, depth)][name] = value
+    return shares

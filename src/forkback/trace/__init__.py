@@ -1,0 +1,1 @@
+"""Events, commits, names and the operation log."""

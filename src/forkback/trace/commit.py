@@ -1,0 +1,62 @@
+"""A commit: an event, its parents and a snapshot id, named by the hash of these."""
+
+from hashlib import sha256
+
+import msgspec
+from msgspec import Struct
+
+from forkback.errors import ForkbackError
+from forkback.trace import events
+from forkback.trace.conversation import ConversationEvent
+from forkback.trace.events import Event
+
+_AnyEvent = (
+    events.Started
+    | events.ExecIntent
+    | events.ExecOutcome
+    | events.Background
+    | events.Merged
+    | events.Synced
+    | ConversationEvent
+)
+_decoder = msgspec.msgpack.Decoder(tuple[_AnyEvent, tuple[bytes, ...], bytes, float])
+_encoder = msgspec.msgpack.Encoder()
+
+
+class Commit(Struct, frozen=True):
+    id: str
+    event: Event
+    parents: tuple[str, ...]
+    snapshot: bytes
+    time: float
+
+    @property
+    def type(self) -> str:
+        return self.event.type
+
+    @property
+    def short_id(self) -> str:
+        return self.id[:10]
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Commit {self.short_id} {self.type}>"
+
+
+def encode(
+    event: Event, parents: tuple[str, ...], snapshot: bytes, time: float
+) -> tuple[Commit, bytes]:
+    """A new commit, and the bytes that its id is the hash of."""
+    body = _encoder.encode((event, [bytes.fromhex(parent) for parent in parents], snapshot, time))
+    return Commit(sha256(body).hexdigest(), event, parents, snapshot, time), body
+
+
+def decode(commit_id: bytes, body: bytes) -> Commit:
+    if sha256(body).digest() != commit_id:
+        raise ForkbackError(
+            f"Commit {commit_id.hex()[:10]} is damaged. Run `forkback fsck` to see what is affected."
+        )
+    event, parents, snapshot, time = _decoder.decode(body)
+    return Commit(commit_id.hex(), event, tuple(map(bytes.hex, parents)), snapshot, time)

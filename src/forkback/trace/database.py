@@ -1,0 +1,173 @@
+"""One SQLite file that many threads and processes share."""
+
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from forkback.errors import BusyError, ForkbackError
+
+FORMAT = 1
+MEMORY = ":memory:"
+_SYNC_DELAY = 1.0
+_BUSY_TIMEOUT = 60.0
+
+_SCHEMA = """
+CREATE TABLE commits (
+    id BLOB NOT NULL UNIQUE,
+    body BLOB NOT NULL,
+    branch TEXT NOT NULL  -- where it was written; outside the hash
+);
+CREATE TABLE branches (name TEXT PRIMARY KEY, head BLOB NOT NULL, applied BLOB) WITHOUT ROWID;
+CREATE TABLE operations (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT NOT NULL, body BLOB NOT NULL
+);
+CREATE INDEX operations_by_state ON operations (state, number);
+CREATE TABLE objects (
+    id BLOB NOT NULL UNIQUE,
+    data BLOB,  -- or else a range of a pack file
+    pack TEXT, start INTEGER, length INTEGER,
+    compressed INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE notes (topic TEXT NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, UNIQUE (topic, key))
+"""
+
+
+class Database:
+    """A write survives `kill -9` when it returns, and a power cut a second later."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._lock = threading.RLock()
+        self._sync_timer: threading.Timer | None = None
+        try:
+            self._connection = self._connect()
+            self._prepare()
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    def rows(self, sql: str, *parameters: object) -> list[Any]:
+        with self._lock:
+            try:
+                return self._connection.execute(sql, parameters).fetchall()
+            except sqlite3.Error as error:
+                raise self._explain(error) from error
+
+    def value(self, sql: str, *parameters: object) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.rows(sql, *parameters)
+        return rows[0][0] if rows else None
+
+    def write(self, sql: str, *parameters: object) -> None:
+        self.write_many(sql, [parameters])
+
+    def write_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        with self.transaction() as connection:
+            connection.executemany(sql, rows)
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """All or nothing. It joins a transaction that this thread has already begun."""
+        with self._lock:
+            connection = self._connection
+            try:
+                if connection.in_transaction:
+                    yield connection
+                    return
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    yield connection
+            except sqlite3.Error as error:
+                raise self._explain(error) from error
+            self._sync_soon()
+
+    def sync(self) -> None:
+        """Put every write so far on the disk."""
+        if self.path == MEMORY:
+            return
+        try:
+            # On a connection of its own, so that steps go on while the disk works.
+            with closing(self._connect()) as connection:
+                connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    def close(self) -> None:
+        with self._lock:
+            if self._sync_timer:
+                self._sync_timer.cancel()
+            self._connection.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(
+            self.path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+        )
+
+    def _prepare(self) -> None:
+        version = self.value("PRAGMA user_version")
+        if version > FORMAT:
+            self._connection.close()
+            raise ForkbackError(
+                f"The store {self.path} has format {version}, and this Forkback reads up to "
+                f"{FORMAT}. Upgrade Forkback; the store was not touched."
+            )
+        self.rows("PRAGMA synchronous = NORMAL")
+        self.rows("PRAGMA wal_autocheckpoint = 8000")
+        self.rows("PRAGMA journal_size_limit = 4194304")
+        if version == 0:
+            self.rows("PRAGMA auto_vacuum = INCREMENTAL")
+            self.rows("PRAGMA journal_mode = WAL")
+            with self.transaction() as connection:
+                for statement in _SCHEMA.split(";\n"):
+                    connection.execute(statement)
+                connection.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def _sync_soon(self) -> None:
+        if self._sync_timer is None and self.path != MEMORY:
+            self._sync_timer = threading.Timer(_SYNC_DELAY, self._sync_when_due)
+            self._sync_timer.daemon = True
+            self._sync_timer.start()
+
+    def _sync_when_due(self) -> None:
+        self._sync_timer = None
+        with suppress(ForkbackError):  # The next write meets the same fault and reports it.
+            self.sync()
+
+    def _explain(self, error: sqlite3.Error) -> ForkbackError:
+        code = getattr(error, "sqlite_errorname", "")
+        if isinstance(error, sqlite3.ProgrammingError) and "closed" in str(error):
+            return ForkbackError("This Repo is closed. Open it again with Repo.open().")
+        if code.startswith("SQLITE_BUSY"):
+            return BusyError(f"Another process has held {self.path} for too long. Try again.")
+        if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+            return ForkbackError(
+                f"Cannot write to {self.path}: {error}. Earlier steps are safe. If the disk is "
+                "full, free some space, run `forkback gc`, and try again."
+            )
+        return ForkbackError(f"Cannot use the store {self.path}: {error}. Run `forkback fsck`.")
+
+
+class Notes:
+    """Small mutable facts on one topic, kept beside the commits and outside their hashes."""
+
+    def __init__(self, database: Database, topic: str) -> None:
+        self._database = database
+        self._topic = topic
+
+    def get(self, key: bytes) -> bytes | None:
+        value: bytes | None = self._database.value(
+            "SELECT value FROM notes WHERE topic = ? AND key = ?", self._topic, key
+        )
+        return value
+
+    def all(self) -> dict[bytes, bytes]:
+        return dict(self._database.rows("SELECT key, value FROM notes WHERE topic = ?", self._topic))
+
+    def update(self, values: dict[bytes, bytes]) -> None:
+        rows = ((self._topic, key, value) for key, value in values.items())
+        self._database.write_many("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", rows)
+
+    def remove(self, keys: Iterable[bytes]) -> None:
+        rows = ((self._topic, key) for key in keys)
+        self._database.write_many("DELETE FROM notes WHERE topic = ? AND key = ?", rows)

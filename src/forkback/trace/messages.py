@@ -1,0 +1,98 @@
+"""What a model and its user say to each other, in Forkback's own stored types."""
+
+from typing import Any
+
+from forkback.trace.events import Record
+
+
+class Part(Record, frozen=True, tag_field="type"):
+    """One block of a message."""
+
+
+class Text(Part, frozen=True, tag="text"):
+    text: str
+
+
+class Image(Part, frozen=True, tag="image"):
+    media_type: str
+    data: bytes
+
+
+class ToolCall(Part, frozen=True, tag="tool_call"):
+    id: str
+    name: str
+    args: dict[str, Any] | str
+    """A string when the model sent something other than a JSON object."""
+
+
+class Opaque(Part, frozen=True, tag="opaque"):
+    """A provider's own block, such as signed thinking, to be sent back to it verbatim."""
+
+    provider: str
+    data: dict[str, Any]
+
+
+class Usage(Record, frozen=True):
+    input_tokens: int = 0
+    """All of the prompt, cached or not."""
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost: float | None = None
+    """US dollars, where the model's price is known."""
+
+    def __add__(self, other: "Usage") -> "Usage":
+        costs = [cost for cost in (self.cost, other.cost) if cost is not None]
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            sum(costs) if costs else None,
+        )
+
+
+class _Message(Record, frozen=True, tag_field="role"):
+    @property
+    def role(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+def _text_of(parts: tuple[Part, ...]) -> str:
+    return "".join(part.text for part in parts if isinstance(part, Text))
+
+
+class UserMessage(_Message, frozen=True, tag="user"):
+    parts: tuple[Text | Image, ...]
+
+    @property
+    def text(self) -> str:
+        return _text_of(self.parts)
+
+
+class AssistantMessage(_Message, frozen=True, tag="assistant"):
+    parts: tuple[Text | ToolCall | Opaque, ...]
+    model: str = ""
+    usage: Usage = Usage()
+
+    @property
+    def text(self) -> str:
+        return _text_of(self.parts)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
+class ToolMessage(_Message, frozen=True, tag="tool"):
+    call_id: str
+    name: str
+    parts: tuple[Text | Image, ...]
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        return _text_of(self.parts)
+
+
+Message = UserMessage | AssistantMessage | ToolMessage
