@@ -1,0 +1,75 @@
+"""Fixtures for the whole suite. No test sees the user's stores or provider keys."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from forkback import Branch, Repo
+
+PROVIDER_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "OLLAMA_HOST")
+PROJECT = {
+    ".gitignore": "__pycache__/\n*.log\n",
+    "README.md": "# Greeter\n\nSays hello.\n",
+    "src/app.py": 'def greet(name):\n    return f"Hello, {name}!"\n',
+}
+
+
+@pytest.fixture(autouse=True)
+def forkback_home(tmp_path_factory, monkeypatch) -> Iterator[Path]:
+    """A FORKBACK_HOME outside `tmp_path`, whose sandboxes all end with the test."""
+    home = tmp_path_factory.mktemp("forkback")
+    monkeypatch.setenv("FORKBACK_HOME", str(home))
+    for name in [name for name in os.environ if name.endswith(PROVIDER_VARIABLES)]:
+        monkeypatch.delenv(name)
+    yield home
+    for store in home.glob("stores/*"):
+        from forkback.sandbox.linux.driver import shut_down
+
+        shut_down(str(store))
+
+
+@pytest.fixture
+def workspace(tmp_path) -> Path:
+    """A folder that holds `PROJECT`. It is not a Git repository."""
+    root = tmp_path / "project"
+    for name, text in PROJECT.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.fixture
+def repo(workspace, forkback_home) -> Iterator[Repo]:
+    with Repo.open(workspace) as opened:
+        yield opened
+
+
+@pytest.fixture
+def main(repo) -> Branch:
+    return repo.branch("main")
+
+
+@pytest.fixture
+def cli(workspace):
+    """Run the installed `forkback` command in the workspace, and check its exit status.
+
+    `status=None` accepts any. `env` adds variables. Other options go to `subprocess.run`.
+    """
+
+    def run(*args, status=0, env=None, **options) -> subprocess.CompletedProcess:
+        defaults = {"cwd": workspace, "input": "", "text": True, "timeout": 60}
+        done = subprocess.run(
+            [Path(sys.executable).with_name("forkback"), *args],
+            env=os.environ | (env or {}),
+            capture_output=True,
+            **defaults | options,
+        )
+        report = f"forkback {args} exited with {done.returncode}:\n{done.stdout}\n{done.stderr}"
+        assert status in (None, done.returncode), report
+        return done
+
+    return run

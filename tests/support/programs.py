@@ -1,0 +1,54 @@
+"""The real programs that some tests drive. `make test` gets them where it can."""
+
+import os
+import shutil
+from collections.abc import Callable
+from glob import glob
+from pathlib import Path
+
+import pytest
+
+
+def _vite() -> str | None:
+    modules = os.environ.get("FORKBACK_TEST_VITE", "")
+    return modules if modules and Path(modules, "vite").is_dir() and shutil.which("node") else None
+
+
+def _postgres() -> str | None:
+    # Debian keeps the server's programs off PATH.
+    found = shutil.which("initdb") or max(glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
+    return found and os.path.dirname(os.path.realpath(found))
+
+
+def _kernel_can_checkpoint() -> bool:
+    """This file exists exactly when the kernel was built with CONFIG_CHECKPOINT_RESTORE."""
+    return os.path.exists("/proc/sys/kernel/ns_last_pid")
+
+
+_FINDERS: dict[str, Callable[[], str | None]] = {
+    "criu": lambda: shutil.which(os.environ.get("FORKBACK_CRIU") or "criu"),
+    "node": lambda: shutil.which("node"),
+    "postgres": _postgres,
+    "redis": lambda: shutil.which("redis-server"),
+    "vite": _vite,
+}
+
+
+def needs(name: str) -> str:
+    """The path of a program, for a test or fixture that cannot run without it.
+
+    For "vite" it is a node_modules folder, and for "postgres" the folder of `initdb`.
+    """
+    if name == "criu" and not _kernel_can_checkpoint():
+        pytest.skip("this kernel cannot checkpoint processes")
+    path = _FINDERS[name]()
+    if path is None:
+        unavailable(f"{name} was not found; `make tools` gets it on Debian")
+    return path
+
+
+def unavailable(reason: str):
+    """Skip the test, or fail it under .ci/run, where a skip would hide a broken set-up."""
+    if os.environ.get("FORKBACK_TEST_STRICT"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
