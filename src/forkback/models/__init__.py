@@ -1,1 +1,6 @@
 """The Model protocol, real providers and a scripted model."""
+
+from forkback.models.protocol import ContextOverflowError, Model, ModelError, ModelRequest
+from forkback.models.resolve import resolve_model
+
+__all__ = ["ContextOverflowError", "Model", "ModelError", "ModelRequest", "resolve_model"]

@@ -1,0 +1,1 @@
+"""Where the file tools read and write."""

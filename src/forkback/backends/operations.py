@@ -1,0 +1,225 @@
+"""The file tools, written once for every backend. Each returns what the model is told."""
+
+import errno
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from forkback.backends.flat import as_prefix
+from forkback.backends.patterns import matcher, split_fixed
+from forkback.backends.protocol import Entry, FileError, Files, MissingFileError
+from forkback.backends.text import Document, decode, printable, spellings
+from forkback.trace.messages import Image
+
+PAGE_LINES = 1000
+_PAGE_CHARS = 50_000
+_LINE_CHARS = 2000
+_MAX_IMAGE_BYTES = 3_750_000  # Five million as base64, the least that a provider takes.
+_IMAGE_STARTS = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
+
+
+def listing(files: Files, path: str) -> list[Entry]:
+    with _at(files, path) as directory:
+        return sorted(files.entries(directory))
+
+
+def ls(files: Files, path: str = ".") -> str:
+    lines = (
+        f"{entry.path}/" if entry.is_dir else f"{entry.path} ({entry.size} bytes)"
+        for entry in listing(files, path)
+    )
+    return _results(lines) or "The directory is empty."
+
+
+def glob(files: Files, pattern: str, path: str = ".") -> str:
+    fixed, rest = split_fixed(pattern)
+    matches, found = matcher(rest), []
+    with _at(files, posixpath.join(path, fixed)) as top:
+        try:
+            found = [file for file in files.walk(top) if matches(file.removeprefix(as_prefix(top)))]
+        except FileNotFoundError:
+            if not fixed:
+                raise
+    return _results(sorted(found)) or f"No file matches {pattern}. `**/` matches at any depth."
+
+
+def grep(
+    files: Files,
+    pattern: str,
+    path: str = ".",
+    glob: str | None = None,
+    output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches",
+) -> str:
+    if not pattern or "\n" in pattern:
+        raise FileError("The pattern must be some text within one line.")
+    matches = matcher("**/" + (glob or "*").removeprefix("./").lstrip("/"))
+
+    def report(file: str, data: bytes) -> list[str]:
+        document = decode(data)
+        lines = enumerate(document.lines if document else (), 1)
+        hits = [f"{file}:{number}:{_clipped(line)}" for number, line in lines if pattern in line]
+        if not hits or output_mode == "content":
+            return hits
+        return [f"{file}:{len(hits)}" if output_mode == "count" else file]
+
+    with _at(files, path) as top:
+        candidates = files.scan(top, matches, spellings(pattern))
+        found = _results(line for candidate in candidates for line in report(*candidate))
+    return found or "No matches. The pattern is literal text, not a regular expression."
+
+
+def read_text(files: Files, path: str) -> str:
+    """A whole text file, with LF line ends."""
+    with _at(files, path) as file:
+        return _document(file, files.read(file)).plain
+
+
+def read_file(
+    files: Files, file_path: str, offset: int = 0, limit: int = PAGE_LINES
+) -> str | Image:
+    if offset < 0 or limit < 1:
+        raise FileError("offset counts lines from 0, and limit must be at least 1.")
+    with _at(files, file_path) as file:
+        data = files.read(file)
+        return _image(file, data) or _page(_document(file, data), offset, limit)
+
+
+def write_file(files: Files, file_path: str, content: str) -> str:
+    """A file that is replaced keeps its encoding and its line ends."""
+    with _at(files, file_path) as file:
+        old = Document("")
+        with suppress(OSError):
+            old = decode(files.read(file)) or old
+        if old.newline == "\r\n":
+            content = _with_newline(content, "\r\n")
+        try:
+            data, note = old.encode(content), ""
+        except UnicodeEncodeError:
+            data = content.encode(errors="replace")
+            note = f" It is now UTF-8, as {old.encoding} cannot hold the text."
+        files.write(file, data)
+    return printable(f"Wrote {file}.{note}")
+
+
+def edit_file(
+    files: Files, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+) -> str:
+    if not old_string:
+        raise FileError("old_string is empty. To write a whole file, use write_file.")
+    if old_string == new_string:
+        raise FileError("old_string and new_string are the same, so there is nothing to change.")
+    with _at(files, file_path) as file:
+        document = _document(file, files.read(file))
+        text, count = _replace(document, old_string, new_string)
+        if not count:
+            raise FileError(f"old_string is not in {file}. Read the file, and copy it exactly.")
+        if count > 1 and not replace_all:
+            raise FileError(
+                f"old_string occurs {count} times in {file}. Include more of the text around it, "
+                "or set replace_all."
+            )
+        try:
+            files.write(file, document.encode(text))
+        except UnicodeEncodeError as error:
+            raise FileError(
+                f"{file} is in {document.encoding}, which cannot hold "
+                f"{error.object[error.start]!r}. Nothing was changed."
+            ) from None
+    places = "1 place" if count == 1 else f"{count} places"
+    return printable(f"Edited {file} in {places}. {document.doubt}".strip())
+
+
+def delete(files: Files, file_path: str) -> str:
+    with _at(files, file_path) as file:
+        files.delete(file)
+    return printable(f"Deleted {file}.")
+
+
+@contextmanager
+def _at(files: Files, path: str) -> Iterator[str]:
+    """Give the path in the form that backends take, and name it in whatever goes wrong there."""
+    if "\0" in path or len(path) > 4096:
+        raise FileError("A path has at most 4,096 characters, and no NUL among them.")
+    absolute = "/" + posixpath.normpath(posixpath.join(files.cwd, path)).lstrip("/")
+    try:
+        yield absolute
+    except OSError as error:
+        kind = MissingFileError if error.errno == errno.ENOENT else FileError
+        cause = "Not a regular file" if error.errno == errno.EINVAL else error.strerror
+        raise kind(printable(f"{absolute}: {cause or error}.")) from None
+
+
+def _document(file: str, data: bytes) -> Document:
+    document = decode(data)
+    if document is None:
+        raise FileError(f"{file} is a binary file of {len(data)} bytes, not text.")
+    return document
+
+
+def _image(file: str, data: bytes) -> Image | None:
+    for media_type, start in _IMAGE_STARTS.items():
+        if re.match(start, data):
+            if len(data) > _MAX_IMAGE_BYTES:
+                raise FileError(f"{file} is over {_MAX_IMAGE_BYTES:,} bytes. Scale the image down.")
+            return Image(media_type, data)
+    return None
+
+
+def _page(document: Document, offset: int, limit: int) -> str:
+    lines = document.lines
+    if not lines:
+        return "The file is empty."
+    if offset >= len(lines):
+        raise FileError(f"offset {offset} is past the end: the file has {len(lines)} lines.")
+    chosen = enumerate(lines[offset : offset + limit], offset + 1)
+    page, _ = _fill(f"{number:6}\t{_clipped(line, _PAGE_CHARS)}" for number, line in chosen)
+    if (end := offset + len(page)) < len(lines):
+        page.append(f"[Lines {offset + 1} to {end} of {len(lines)}. Go on with offset={end}.]")
+    if document.doubt:
+        page.append(f"[{document.doubt}]")
+    return "\n".join(page)
+
+
+def _results(lines: Iterable[str]) -> str:
+    page, more = _fill(lines)
+    if more:
+        page.append(f"[Only the first {len(page)} are shown. Narrow the search.]")
+    return printable("\n".join(page))
+
+
+def _fill(lines: Iterable[str]) -> tuple[list[str], bool]:
+    """As many lines as fit a page, at least one, and whether any are left."""
+    page: list[str] = []
+    size = 0
+    for line in lines:
+        size += len(line) + 1
+        if page and size > _PAGE_CHARS:
+            return page, True
+        page.append(line)
+    return page, False
+
+
+def _clipped(line: str, limit: int = _LINE_CHARS) -> str:
+    return line if len(line) <= limit else f"{line[:limit]} [{len(line) - limit} more characters]"
+
+
+def _replace(document: Document, old: str, new: str) -> tuple[str, int]:
+    """Replace text whatever its line ends are. The new lines end as those that they replace."""
+    lines = _with_newline(old, "\n").split("\n")
+    usual = document.newline
+
+    def replacement(found: re.Match[str]) -> str:
+        return _with_newline(new, Document(found[0]).newline if len(lines) > 1 else usual)
+
+    return re.subn(r"\r?\n".join(map(re.escape, lines)), replacement, document.text)
+
+
+def _with_newline(text: str, newline: str) -> str:
+    return text.replace("\r\n", "\n").replace("\n", newline)
