@@ -1,0 +1,54 @@
+# Every target does its own set-up, in .venv/ and .cache/. See docs/development.md.
+PYTHON ?= $(shell python3.11 -V >/dev/null 2>&1 && echo python3.11 || echo python3)
+BIN := $(CURDIR)/.venv/bin
+WITH_TOOLS := . .cache/tools.env &&
+PYTEST := "$(BIN)/pytest" -n auto --maxprocesses 4 -ra $(ARGS)
+
+.PHONY: test lint pytest demo bench acceptance format tools install clean
+.NOTPARALLEL:
+
+test: lint pytest
+
+lint: install
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+# The sandbox works differently with and without root, so root runs the suite both ways.
+pytest: install tools
+	$(WITH_TOOLS) $(PYTEST)
+ifeq ($(shell id -u),0)
+	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST)
+endif
+
+demo: install
+	@scripts/get-tools criu
+	@$(WITH_TOOLS) "$(BIN)/forkback" demo $(ARGS)
+
+bench: install
+	@scripts/get-tools criu
+	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ARGS)
+
+acceptance: install
+	@scripts/get-tools criu
+	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/acceptance
+
+format: install
+	"$(BIN)/ruff" check --fix-only
+	"$(BIN)/ruff" format
+
+tools:
+	scripts/get-tools
+
+# Compiled here because neither a plain user nor PYTHONDONTWRITEBYTECODE lets imports do it.
+install: .venv/installed
+	@"$(BIN)/python" -m compileall -q src
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	"$(BIN)/pip" install -q -r requirements-dev.txt -e .
+	@touch $@
+
+clean:
+	rm -rf .venv .cache .*_cache .hypothesis dist
