@@ -1,0 +1,1 @@
+"""Forkback beside its peers, in one run. docs/benchmarks.md explains the method."""

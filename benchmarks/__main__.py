@@ -1,0 +1,75 @@
+"""Run the benchmarks and print each result against its target. Exits with 1 if any missed."""
+
+import argparse
+import compileall
+import os
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import forkback
+from benchmarks import files, harness, processes, report
+from benchmarks.bench import Bench
+from benchmarks.peers import ROOT, UnavailableError
+
+BENCHMARKS = {
+    benchmark.__name__.replace("_", "-"): benchmark
+    for module in (files, processes, harness)
+    for benchmark in module.BENCHMARKS
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(f"{name:20}{each.__doc__}" for name, each in BENCHMARKS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="benchmarks from the list below; all by default")
+    add("--quick", action="store_true", help="take a fifth of the samples and steps")
+    add("--samples", type=Path, default=ROOT / ".cache/samples.json", help="file for raw samples")
+    add("--write-docs", action="store_true", help="put the results in docs/benchmarks.md")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is called {min(unknown)}; --help lists them")
+    if options.write_docs and (options.quick or options.names):
+        parser.error("--write-docs needs a full run")
+    return options
+
+
+def main() -> int:
+    options = parse_arguments()
+    compileall.compile_dir(Path(forkback.__file__).parent, quiet=1)
+    # deepagents would otherwise send traces for a user who has them turned on.
+    os.environ.update(LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false")
+    # /tmp is often in memory, and real workspaces are not.
+    scratch = tempfile.mkdtemp(prefix="forkback-bench-", dir=os.environ.get("TMPDIR", "/var/tmp"))
+    bench = Bench(Path(scratch), options.quick)
+    rows, failed = [], False
+    try:
+        for name in options.names or BENCHMARKS:
+            start = time.monotonic()
+            try:
+                rows.extend(BENCHMARKS[name](bench))
+                outcome = f"{time.monotonic() - start:.0f} s"
+            except UnavailableError as error:
+                outcome = f"skipped, as {error}"
+            except Exception:
+                outcome, failed = f"failed\n{traceback.format_exc()}", True
+            print(f"{name}: {outcome}", file=sys.stderr)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    print(f"\n{report.machine()}\n\n{report.table(rows)}\nRaw samples: {options.samples}")
+    report.save_samples(rows, options.samples)
+    if options.write_docs:
+        report.rewrite_docs(rows, ROOT / "docs/benchmarks.md")
+    return int(failed or any(row.met is False for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,157 @@
+"""Times Docker or Podman, as the first process of private namespaces. Prints JSON.
+
+Usage: containers.py docker|podman UNPACKED SCRATCH WORKSPACE COUNT
+"""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tarfile
+import time
+from http.client import HTTPConnection
+from pathlib import Path
+
+from benchmarks.measure import Stopwatch, Trial, expect, sample
+from benchmarks.programs import counter
+
+
+def call(*command: object) -> str:
+    return subprocess.check_output(list(map(str, command)), text=True).strip()
+
+
+def install_privately(unpacked: Path, scratch: Path) -> None:
+    """Lay the packages over the system in this namespace, and catch what the engines write."""
+    for folder in ("usr", "etc", "var/lib"):
+        upper, work = scratch / "upper" / folder, scratch / "work" / folder
+        for path in (upper, work, unpacked / folder):
+            path.mkdir(parents=True, exist_ok=True)
+        layers = f"lowerdir={unpacked / folder}:/{folder},upperdir={upper},workdir={work}"
+        call("mount", "-t", "overlay", "-o", layers, "overlay", f"/{folder}")
+    for folder in ("/run", "/dev/shm"):
+        call("mount", "-t", "tmpfs", "tmpfs", folder)
+    # CRIU probes the kernel over the loopback.
+    call(next(unpacked.glob("**/bin/busybox")), "ip", "link", "set", "lo", "up")
+    criu = os.environ.get("FORKBACK_CRIU") or shutil.which("criu")
+    if criu and criu != "/usr/sbin/criu":
+        Path("/usr/sbin/criu").unlink(missing_ok=True)
+        os.symlink(criu, "/usr/sbin/criu")
+    os.environ.clear()
+    os.environ.update(PATH="/usr/sbin:/usr/bin:/sbin:/bin", HOME=str(scratch))
+
+
+def make_image(unpacked: Path, scratch: Path, workspace: Path) -> Path:
+    """BusyBox and the workspace, which is about the least an engine could be asked to run."""
+    root = scratch / "image"
+    (root / "usr" / "bin").mkdir(parents=True)
+    shutil.copy(next(unpacked.glob("**/bin/busybox")), root / "usr" / "bin")
+    for name in ("sh", "sleep", "cat"):
+        (root / "usr" / "bin" / name).symlink_to("busybox")
+    for name in ("bin", "lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+    with tarfile.open(scratch / "image.tar", "w") as archive:
+        archive.add(root, ".")
+        archive.add(workspace, "work")
+    return scratch / "image.tar"
+
+
+def warmed(trial: Trial, count: int) -> list[float]:
+    """A peer's first try is not held against it."""
+    return sample(trial, count + 1)[1:]
+
+
+def time_docker(scratch: Path, image: Path, count: int) -> dict[str, list[float]]:
+    address = "/run/benchmark.sock"
+    docker = ("docker", "-H", f"unix://{address}")
+    no_network = "--iptables=false --ip6tables=false --ip-forward=false --ip-masq=false"
+    options = f"{no_network} --bridge=none --oom-score-adjust=0 --storage-driver overlay2"
+    daemon = ["dockerd", *docker[1:], "--data-root", scratch / "data", *options.split()]
+    subprocess.Popen(daemon, stdout=sys.stderr)
+    for _ in range(300):
+        if subprocess.run([*docker, "info"], capture_output=True).returncode == 0:
+            break
+        time.sleep(0.1)
+    call(*docker, "import", image, "base")
+    origin = call(*docker, "run", "-d", "--network", "none", "base", "sleep", "999")
+
+    def post(path: str, **body: object) -> bytes:
+        connection = HTTPConnection("docker")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.connect(address)
+        headers = {"Content-Type": "application/json"}
+        connection.request("POST", path, json.dumps(body) if body else None, headers)
+        return connection.getresponse().read()
+
+    def by_cli() -> tuple[str, str]:
+        commit = call(*docker, "commit", origin)
+        fork = call(*docker, "run", "-d", "--network", "none", commit, "sleep", "999")
+        return fork, call(*docker, "exec", fork, "cat", "/work/step.txt")
+
+    def by_api() -> tuple[str, str]:
+        def create(path: str, **body: object) -> str:
+            return json.loads(post(path, **body))["Id"]
+
+        commit = create(f"/commit?container={origin}")
+        fork = create("/containers/create", Image=commit, HostConfig={"NetworkMode": "none"})
+        post(f"/containers/{fork}/start")
+        job = create(f"/containers/{fork}/exec", Cmd=["cat", "/work/step.txt"], AttachStdout=True)
+        # The output comes in a frame with a header of eight bytes.
+        return fork, post(f"/exec/{job}/start", Detach=False)[8:].decode()
+
+    def trial_of(commit_run_exec) -> Trial:
+        def trial(stopwatch: Stopwatch) -> None:
+            text = str(time.time_ns())
+            call(*docker, "exec", origin, "sh", "-c", f"printf {text} > /work/step.txt")
+            with stopwatch:
+                fork, output = commit_run_exec()
+            expect(output, text)
+            call(*docker, "rm", "-f", fork)
+
+        return trial
+
+    samples = {"cli": warmed(trial_of(by_cli), count), "api": warmed(trial_of(by_api), count)}
+    call(*docker, "rm", "-f", origin)
+    return samples
+
+
+def time_podman(scratch: Path, image: Path, count: int) -> list[float]:
+    options = "--storage-driver overlay --cgroup-manager cgroupfs --events-backend none"
+    podman = ("podman", "--root", scratch / "data", "--runtime", "runc", *options.split())
+    # Forkback does not lock the network during a dump, so Podman need not pay for that either.
+    os.makedirs("/etc/criu", exist_ok=True)
+    Path("/etc/criu/runc.conf").write_text("network-lock skip\n")
+    call(*podman, "import", "--quiet", image, "localhost/base")
+    shared = {"/usr", sys.base_prefix, os.path.dirname(counter.__file__)}
+    # The "host" is this private namespace. With "none", a restore leaves the loopback down.
+    server = call(
+        *(*podman, "run", "-d", "--network", "host", "--pull", "never"),
+        *("--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096"),
+        *(f"--volume={folder}:{folder}:ro" for folder in shared),
+        *("localhost/base", "sh", "-c", '"$@" && exec sleep 999', "sh"),
+        *(os.path.realpath(sys.executable), counter.__file__, 20),
+    )
+    while not call(*podman, "logs", server):
+        expect(call(*podman, "inspect", "--format", "{{.State.Status}}", server), "running")
+
+    def ask() -> int:
+        return int(call(*podman, "exec", server, "sh", "-c", counter.ASK))
+
+    def trial(stopwatch: Stopwatch) -> None:
+        before = ask()
+        with stopwatch:
+            call(*podman, "container", "checkpoint", server)
+            call(*podman, "container", "restore", server)
+        expect(ask(), before + 1)
+
+    samples = warmed(trial, count)
+    call(*podman, "rm", "-f", "--time", 0, server)
+    return samples
+
+
+if __name__ == "__main__":
+    engine = {"docker": time_docker, "podman": time_podman}[sys.argv[1]]
+    unpacked, scratch, workspace = map(Path, sys.argv[2:5])
+    install_privately(unpacked, scratch)
+    print(json.dumps(engine(scratch, make_image(unpacked, scratch, workspace), int(sys.argv[5]))))

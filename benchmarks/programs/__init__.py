@@ -1,0 +1,1 @@
+"""Programs that the benchmarks start, the same for Forkback and for its peers."""
