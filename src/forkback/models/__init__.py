@@ -1,6 +1,14 @@
 """The Model protocol, real providers and a scripted model."""
 
 from forkback.models.protocol import ContextOverflowError, Model, ModelError, ModelRequest
+from forkback.models.provider import ProviderModel
 from forkback.models.resolve import resolve_model
 
-__all__ = ["ContextOverflowError", "Model", "ModelError", "ModelRequest", "resolve_model"]
+__all__ = [
+    "ContextOverflowError",
+    "Model",
+    "ModelError",
+    "ModelRequest",
+    "ProviderModel",
+    "resolve_model",
+]

@@ -1,0 +1,88 @@
+"""pydantic-ai's models, on HTTP connections of ours."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextvars import ContextVar
+from typing import Any
+
+import httpx2
+import pydantic_ai
+from pydantic_ai.models import Model
+
+from forkback.models.endpoint import Endpoint
+
+pydantic_ai.BANNER_ENABLED = False  # Its version check starts only from the banner.
+
+rewrite_body: ContextVar[Callable[[bytes], bytes]] = ContextVar("rewrite_body")
+"""Applied to each request that the present task sends, after the SDK has encoded it."""
+
+
+class _RewritingClient(httpx2.AsyncClient):
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        request.headers.pop("content-length", None)
+        rewritten = httpx2.Request(
+            request.method,
+            request.url,
+            headers=request.headers,
+            content=rewrite_body.get()(await request.aread()),
+            extensions=request.extensions,
+        )
+        return await super().send(rewritten, **options)
+
+
+class Connections:
+    """One model for each event loop, because a connection belongs to the loop that opened it."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._open: dict[asyncio.AbstractEventLoop, tuple[Model, AsyncGenerator[Model]]] = {}
+
+    async def model(self) -> Model:
+        loop = asyncio.get_running_loop()
+        if loop not in self._open:
+            holder = self._hold(loop)
+            self._open[loop] = await anext(holder), holder
+        return self._open[loop][0]
+
+    async def _hold(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[Model]:
+        """A loop closes its generators as it ends, which is the last chance to hang up."""
+        http = new_http_client()
+        try:
+            yield build_model(self._endpoint, http)
+        finally:
+            self._open.pop(loop, None)
+            await http.aclose()
+
+
+def new_http_client() -> httpx2.AsyncClient:
+    # The caller times silence itself; a day only keeps the SDKs from applying their own limits.
+    return _RewritingClient(timeout=httpx2.Timeout(86_400, connect=10))
+
+
+def build_model(endpoint: Endpoint, http: httpx2.AsyncClient) -> Model:
+    """Imports only the SDK that this provider needs."""
+    options: dict[str, Any] = {
+        "base_url": endpoint.url,
+        "api_key": endpoint.key or "none",
+        "http_client": http,
+    }
+    if endpoint.provider == "anthropic":
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        return AnthropicModel(endpoint.model, provider=AnthropicProvider(**options))
+    if endpoint.provider == "google":
+        from pydantic_ai.models.google import GoogleModel
+        from pydantic_ai.providers.google import GoogleProvider
+
+        return GoogleModel(endpoint.model, provider=GoogleProvider(**options))
+    if endpoint.provider == "ollama":
+        from pydantic_ai.models.ollama import OllamaModel
+        from pydantic_ai.providers.ollama import OllamaProvider
+
+        return OllamaModel(endpoint.model, provider=OllamaProvider(**options))
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    kind = OpenAIResponsesModel if endpoint.provider == "openai" else OpenAIChatModel
+    return kind(endpoint.model, provider=OpenAIProvider(**options))

@@ -1,0 +1,119 @@
+"""What to do about a failed request: wait and try again, or tell the user what to change."""
+
+import random
+import re
+
+from pydantic_ai import exceptions as library
+
+from forkback.models.endpoint import PROVIDERS, Endpoint
+from forkback.models.protocol import ContextOverflowError, ModelError
+
+FIRST_DELAY = 1.0
+_LONGEST_DELAY = 120
+_RETRIES_WITH_NO_ANSWER = 2
+"""A server that is down or silent seldom recovers in seconds, and the user is waiting."""
+
+# The library knows the large providers' wording. These cover llama.cpp, vLLM and the like.
+_OVERFLOW = re.compile(
+    r"exceed\w*[ _]\D{0,30}context|context[ _](length|window)|prompt is too long|too many tokens",
+    re.IGNORECASE,
+)
+_IMAGE = re.compile(r"image|multi-?modal|\bvision", re.IGNORECASE)
+_PASSING = (
+    library.ModelRateLimitError,
+    library.ModelUnavailableError,
+    library.ModelServerError,
+    library.ModelEmptyResponseError,
+)
+
+
+def retry_delay(error: Exception, retries: int) -> float | None:
+    """Seconds to wait after this many retries, or None if another would not help."""
+    if _overflowed(error) or isinstance(error, library.ModelQuotaExceededError):
+        return None
+    if isinstance(error, library.ModelConnectionError | TimeoutError):
+        if retries >= _RETRIES_WITH_NO_ANSWER:
+            return None
+    elif not isinstance(error, _PASSING):
+        return None
+    asked: float | None = getattr(error, "retry_after", None)
+    if asked is not None:
+        return asked if asked <= _LONGEST_DELAY else None
+    return min(FIRST_DELAY * 2.0**retries, _LONGEST_DELAY) * random.uniform(0.75, 1.25)
+
+
+def is_about_images(error: Exception) -> bool:
+    """llama.cpp reports an image that it cannot take as a server error."""
+    refusal = isinstance(error, library.ModelRequestRejectedError | library.ModelServerError)
+    return refusal and bool(_IMAGE.search(_server_said(error)))
+
+
+def cause(error: Exception, endpoint: Endpoint) -> str:
+    """The failure in one short line, with no key in it."""
+    status = f"HTTP {error.status_code}: " if isinstance(error, library.ModelHTTPError) else ""
+    said = _server_said(error) or str(error) or type(error).__name__
+    if len(endpoint.key) > 4:
+        said = said.replace(endpoint.key, "[key]")
+    words = "".join(char if char.isprintable() else " " for char in said[:2000]).split()
+    return status + " ".join(words)[:300].rstrip(".")
+
+
+def explain(error: Exception, endpoint: Endpoint) -> ModelError:
+    name = f"{endpoint.provider}:{endpoint.model}"
+    if _is_about_the_key(error):  # Its text is left out, since servers quote part of the key.
+        problem = "refused the key" if endpoint.key else "needs a key"
+        return ModelError(
+            f"{name}: {endpoint} {problem}. Set {endpoint.key_source} to a valid one."
+        )
+    failed = f"{name} failed ({cause(error, endpoint)})."
+    if _overflowed(error):
+        return ContextOverflowError(f"{failed} Shorten the conversation, or use a larger model.")
+    return ModelError(f"{failed} {_remedy(error, endpoint)}")
+
+
+def _remedy(error: Exception, endpoint: Endpoint) -> str:
+    address = PROVIDERS[endpoint.provider].url_variable
+    match error:
+        case library.ModelQuotaExceededError():
+            return "Check the account's credit and spending limits."
+        case library.ModelAPIError(retry_after=seconds) if seconds:
+            return f"Try again in {seconds:.0f} s."
+        case library.ModelNotFoundError() | library.ModelHTTPError(status_code=404):
+            if endpoint.provider == "ollama":
+                return f"Get the model with: ollama pull {endpoint.model}"
+            if endpoint.provider == "openai" and endpoint.url:
+                return f"If {endpoint} has no Responses API, use openai-chat:{endpoint.model}."
+            return "Check the model's name" + (f", and {address}." if endpoint.url else ".")
+        case library.ModelConnectionError() | TimeoutError():
+            if endpoint.url:
+                return f"Check that the server at {endpoint} is running, or set {address}."
+            return "Check the network, then try again."
+        case _ if isinstance(error, _PASSING):
+            return "Try again later."
+        case library.ModelRequestRejectedError() | library.UserError():
+            return "Change the request or the model's settings, or use another model."
+    return f"Check that {endpoint} serves this model and speaks the API of {endpoint.provider}."
+
+
+def _is_about_the_key(error: Exception) -> bool:
+    """A 403 is different: the key is known, and the server's words say what it may not do."""
+    status = getattr(error, "status_code", None)
+    return status == 401 or (isinstance(error, library.ModelAuthenticationError) and status != 403)
+
+
+def _overflowed(error: Exception) -> bool:
+    return (
+        isinstance(error, library.ModelContextWindowExceededError)
+        or getattr(error, "status_code", None) == 413
+        or (
+            not isinstance(error, library.ModelRateLimitError)
+            and bool(_OVERFLOW.search(_server_said(error)))
+        )
+    )
+
+
+def _server_said(error: Exception) -> str:
+    body = getattr(error, "body", None)
+    while isinstance(body, dict) and (inner := body.get("message") or body.get("error")):
+        body = inner
+    return str(body or "")

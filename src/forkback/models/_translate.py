@@ -1,0 +1,151 @@
+"""Between Forkback's stored messages and pydantic-ai's.
+
+What only the provider understands is stored in an Opaque part: either a thinking block, or the ids
+and signatures that go with the part after it.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+from pydantic_ai import messages as library
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.tools import ToolDefinition
+
+from forkback.models.protocol import ModelRequest
+from forkback.trace.messages import (
+    AssistantMessage,
+    Image,
+    Message,
+    Opaque,
+    Text,
+    ToolCall,
+    ToolMessage,
+    Usage,
+    UserMessage,
+)
+
+_NO_IMAGE = "[An image was left out here, because the model's server would not take it.]"
+
+
+def to_parameters(request: ModelRequest) -> ModelRequestParameters:
+    tools = [
+        ToolDefinition(
+            name=tool.name,
+            description=tool.description,
+            parameters_json_schema=tool.parameters,
+            strict=False,
+        )
+        for tool in request.tools
+    ]
+    instructions = [library.InstructionPart(request.system)] if request.system else None
+    return ModelRequestParameters(function_tools=tools, instruction_parts=instructions)
+
+
+def to_library(
+    messages: Iterable[tuple[Message, str]], model: str, refused: set[Image]
+) -> list[library.ModelMessage]:
+    """Each message comes with the digest of what precedes it. `refused` images are left out."""
+    converted: list[library.ModelMessage] = []
+    for message, prefix in messages:
+        if isinstance(message, AssistantMessage):
+            if message.text.strip() or message.tool_calls:  # Providers reject an empty turn.
+                converted.append(_to_response(message, model, prefix))
+        elif converted and isinstance(last := converted[-1], library.ModelRequest):
+            last.parts = [*last.parts, _to_request_part(message, refused)]
+        else:
+            converted.append(library.ModelRequest([_to_request_part(message, refused)]))
+    return converted
+
+
+def from_library(response: library.ModelResponse, model: str, prefix: str) -> AssistantMessage:
+    """`prefix` is the digest of the request that this answers."""
+    parts = (own for part in response.parts for own in _from_part(part, prefix))
+    return AssistantMessage(tuple(parts), model, _usage(response))
+
+
+def _to_request_part(
+    message: UserMessage | ToolMessage, refused: set[Image]
+) -> library.ModelRequestPart:
+    content: Any = message.text if message.text.strip() else "(empty)"
+    if any(isinstance(part, Image) for part in message.parts):
+        content = [item for part in message.parts if (item := _to_content(part, refused))]
+    if isinstance(message, UserMessage):
+        return library.UserPromptPart(content)
+    return library.ToolReturnPart(
+        message.name, content, message.call_id, outcome="failed" if message.is_error else "success"
+    )
+
+
+def _to_content(part: Text | Image, refused: set[Image]) -> str | library.BinaryContent:
+    if isinstance(part, Text):
+        return part.text
+    if part in refused:
+        return _NO_IMAGE
+    return library.BinaryContent(part.data, media_type=part.media_type)
+
+
+def _to_response(message: AssistantMessage, model: str, prefix: str) -> library.ModelResponse:
+    parts: list[library.ModelResponsePart] = []
+    provider = None
+    extra: dict[str, Any] = {}
+    for part in message.parts:
+        if isinstance(part, Text):
+            parts.append(library.TextPart(part.text, **extra))
+        elif isinstance(part, ToolCall):
+            parts.append(library.ToolCallPart(part.name, part.args, part.id, **extra))
+        extra = {}
+        # Another model cannot read these, and Claude rejects them once their prefix has changed.
+        if isinstance(part, Opaque) and message.model == model:
+            data, provider = part.data, part.provider
+            if data.get("prefix", prefix) != prefix:
+                continue
+            extra = {
+                "id": data.get("id"),
+                "provider_name": provider,
+                "provider_details": data.get("details"),
+            }
+            if "thinking" in data:
+                signature = data.get("signature")
+                parts.append(library.ThinkingPart(data["thinking"], signature=signature, **extra))
+                extra = {}
+    return library.ModelResponse(parts, provider_name=provider, model_name=model.partition(":")[2])
+
+
+def _from_part(part: library.ModelResponsePart, prefix: str) -> Iterator[Text | ToolCall | Opaque]:
+    if not isinstance(part, library.TextPart | library.ToolCallPart | library.ThinkingPart):
+        return
+    data: dict[str, Any] = {"id": part.id, "details": part.provider_details}
+    if isinstance(part, library.ThinkingPart):
+        data |= {"thinking": part.content, "signature": part.signature}
+        if part.provider_name == "anthropic":
+            data["prefix"] = prefix
+    if data := {key: value for key, value in data.items() if value is not None}:
+        yield Opaque(part.provider_name or "", msgspec.json.decode(msgspec.json.encode(data)))
+    if isinstance(part, library.TextPart):
+        yield Text(part.content)
+    elif isinstance(part, library.ToolCallPart):
+        yield ToolCall(part.tool_call_id, part.tool_name, _arguments(part.args))
+
+
+def _arguments(args: str | Mapping[str, Any] | None) -> dict[str, Any] | str:
+    """Whatever the trace cannot store as an object stays text, for the loop to report."""
+    if not isinstance(args, str):
+        return dict(args or {})
+    try:
+        parsed = msgspec.json.decode(args.strip() or "{}", type=dict[str, Any])
+        msgspec.msgpack.encode(parsed)
+    except (msgspec.DecodeError, OverflowError, RecursionError):
+        return args
+    return parsed
+
+
+def _usage(response: library.ModelResponse) -> Usage:
+    try:
+        cost = float(response.cost().total_price)
+    except (LookupError, ValueError):
+        cost = None
+    used = response.usage
+    return Usage(
+        used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens, cost
+    )

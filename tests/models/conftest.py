@@ -1,0 +1,19 @@
+import pytest
+
+from tests.models.fake_provider import MODELS, FakeProvider
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A loopback stand-in for every provider. Retries do not wait."""
+    monkeypatch.setattr("forkback.models._failures.FIRST_DELAY", 0)
+    with FakeProvider() as fake:
+        for name, value in fake.environment().items():
+            monkeypatch.setenv(name, value)
+        yield fake
+
+
+@pytest.fixture(params=MODELS)
+def wire(request) -> str:
+    """The name of a wire format."""
+    return request.param
