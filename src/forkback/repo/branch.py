@@ -5,31 +5,25 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from forkback.errors import BusyError, UsageError
+from forkback.repo import merge, moves
+from forkback.repo.diff import unsynced
+from forkback.repo.execute import ExecResult, close_intent, execute
+from forkback.repo.report import Report, explained
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Job, OnOutput
 from forkback.trace.commit import Commit
-from forkback.trace.events import ExecIntent, ExecOutcome, Outcome
 
 if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
-
-
-@dataclass(frozen=True, slots=True)
-class ExecResult:
-    exit_code: int
-    output: str
-    """Both streams."""
-    timed_out: bool
-    notices: tuple[str, ...]
-    commit: Commit
+    from forkback.repo.repo import Repo, Revision
 
 
 class Branch:
+    """Get one from `Repo.branch` or `Repo.fork`."""
+
     def __init__(self, repo: "Repo", name: str) -> None:
         self.repo = repo
         self.name = name
@@ -55,46 +49,68 @@ class Branch:
         env: Mapping[str, str] | None = None,
         on_output: OnOutput | None = None,
     ) -> ExecResult:
-        """Run a shell line as one step. Calls from several threads take turns."""
-        job = Job(command, cwd and os.fspath(cwd), dict(env or {}), timeout=timeout)
-        with self._turn, self._writer() as writer:
-            intent = writer.append(ExecIntent(command=command))
-            done = writer.run(job, on_output)
-            commit = writer.settle(
-                ExecOutcome(
-                    intent=intent.id,
-                    command=command,
-                    exit_code=done.exit_code,
-                    output=done.text,
-                    timed_out=done.timed_out,
-                )
-            )
-        assert isinstance(commit.event, Outcome)
-        return ExecResult(done.exit_code, done.text, done.timed_out, commit.event.notices, commit)
+        """Run a shell line as one step. Calls from several threads take turns.
+
+        Ctrl-C, or an error from `on_output`, ends the command and is raised once the step is safe.
+        """
+        directory = None if cwd is None else os.path.join(self.repo.workspace, cwd)
+        job = Job(command, directory, dict(env or {}), timeout=timeout)
+        with explained(), self._turn, self._writer() as writer:
+            result, cut_short = execute(writer, job, on_output)
+        if cut_short:
+            raise cut_short
+        return result
+
+    @explained()
+    def revert(self, revision: "Revision") -> Report:
+        """Move to another commit, with its conversation, files and processes."""
+        return moves.revert(self, self.repo.resolve(revision))
+
+    @explained()
+    def sync(self) -> Report:
+        """Bring in what was edited in the workspace since the two last agreed."""
+        with self._writer() as writer:
+            return merge.sync(self.repo, writer)
+
+    def unsynced(self) -> tuple[str, ...]:
+        """The paths that `sync` would bring in, apart from `.git` and what Git ignores."""
+        return unsynced(self.repo, [self])[0]
+
+    def log(self) -> list[Commit]:
+        """Its steps, newest first."""
+        return self.repo.log(self)
 
     @contextmanager
     def _writer(self) -> Iterator[Writer]:
         """Be the branch's only writer until the block ends, in whichever thread that is."""
-        repo = self.repo
         with self._locked():
-            sandbox = repo._driver.sandbox(self.name) if repo._driver else None
-            yield Writer(repo._store, repo._history, self.name, self.head, sandbox)
+            yield self._new_writer()
+
+    def _new_writer(self) -> Writer:
+        """For a caller who holds `_locked`."""
+        repo = self.repo
+        sandbox = repo._driver.sandbox(self.name) if repo._driver else None
+        writer = Writer(repo._store, repo._history, self.name, self.head, sandbox)
+        close_intent(writer)
+        return writer
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         store = self.repo._store
-        busy = BusyError(
-            f"Branch {self.name!r} already has a writer. Wait for it to finish, or work on a fork: "
-            f"forkback fork {self.name} NAME"
-        )
         with ExitStack() as stack:
             if not self._writing.acquire(blocking=False):
-                raise busy
+                raise self._busy()
             stack.callback(self._writing.release)
             if store.path:
                 lock_name = sha256(self.name.encode()).hexdigest()[:32]
                 try:
                     stack.callback(os.close, store.lock(lock_name, fcntl.LOCK_EX | fcntl.LOCK_NB))
                 except BlockingIOError:
-                    raise busy from None
+                    raise self._busy() from None
             yield
+
+    def _busy(self) -> BusyError:
+        return BusyError(
+            f"Branch {self.name!r} already has a writer. Wait for it to finish, or work on a fork: "
+            f"forkback fork {self.name} NAME"
+        )

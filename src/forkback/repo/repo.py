@@ -1,34 +1,72 @@
 """A workspace with its store: the branches, and the operations between them."""
 
 import os
-import time
-from typing import Self
+from typing import NamedTuple, Self
 
-from forkback.errors import UsageError
+from forkback.errors import ForkbackError, UsageError
+from forkback.repo import apply, diff, fsck, gc, merge, moves, processes, replay, undo
 from forkback.repo.branch import Branch
-from forkback.sandbox.protocol import Driver
-from forkback.snapshot.snapshot import Origin, Snapshot
+from forkback.repo.diff import Diff
+from forkback.repo.fsck import Checkup
+from forkback.repo.processes import BranchProcess
+from forkback.repo.replay import Replay
+from forkback.repo.report import Report, explained
+from forkback.repo.start import start
+from forkback.repo.workspace import Workspace
+from forkback.sandbox.protocol import Check, Driver
+from forkback.snapshot.scan import Progress
 from forkback.snapshot.store import Store, store_path
 from forkback.trace.commit import Commit
-from forkback.trace.events import Started
-from forkback.trace.history import History, Tip, check_branch_name
+from forkback.trace.history import History, check_branch_name
+from forkback.trace.operations import Operations
+
+Revision = Commit | Branch | str
+"""A string is a branch or a prefix of a commit id, either with `~N` for N steps back."""
+
+
+class _Located(NamedTuple):
+    commit: Commit
+    label: str
+    branch: str
+    """The branch that the revision names, or else the one that wrote the commit."""
+    applied: bytes | None
 
 
 class Repo:
-    def __init__(self, workspace: str, store: Store, driver: Driver | None) -> None:
+    """Get one from `Repo.open`. It blocks, and threads and processes may share a workspace."""
+
+    def __init__(
+        self,
+        workspace: str,
+        store: Store,
+        driver: Driver | None,
+        on_progress: Progress | None = None,
+    ) -> None:
         self.workspace = workspace
+        self.notices: tuple[str, ...] = ()
+        """What opening it mended after a crash."""
         self._store = store
         self._driver = driver
         self._history = History(store.database)
+        self._operations = Operations(store.database)
+        self._workspace = Workspace(store, workspace, on_progress)
         self._branches: dict[str, Branch] = {}
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str] = ".") -> Self:
+    def open(
+        cls, path: str | os.PathLike[str] = ".", *, on_progress: Progress | None = None
+    ) -> Self:
+        """Open the store of exactly this directory, making one if there is none."""
         from forkback.sandbox.linux.driver import LinuxDriver
 
-        workspace = os.path.realpath(path)
-        store = Store(store_path(workspace))
-        return cls(workspace, store, LinuxDriver(store, workspace))
+        with explained():
+            workspace = os.path.realpath(path)
+            if not os.path.isdir(workspace):
+                raise UsageError(f"{workspace} is not a directory. Name your project's directory.")
+            store = Store(store_path(workspace))
+            repo = cls(workspace, store, LinuxDriver(store, workspace), on_progress)
+        repo._mend()
+        return repo
 
     @classmethod
     def _in_memory(cls) -> Self:
@@ -41,34 +79,130 @@ class Repo:
         self.close()
 
     def close(self) -> None:
+        """Let go of the store. Background processes carry on; `stop` ends them."""
         if self._driver:
             self._driver.close()
         self._store.close()
 
+    @explained()
     def branch(self, name: str = "main") -> Branch:
         """The branch of that name, made from the workspace as it is now if there is none."""
         branch = self._handle(name)
         if self._history.tip(name) is None:
-            with branch._locked(), self._store.pinned():
-                first, notices = Snapshot(), ()
-                if self.workspace:
-                    from forkback.snapshot.scan import scan_workspace
-
-                    tree, notices = scan_workspace(self._store, self.workspace)
-                    first = Snapshot(tree, origin=Origin(tree, time.time()))
-                started = Started(workspace=self.workspace, notices=notices)
-                self._history.append(name, started, (), self._store.put_snapshot(first))
+            start(branch)
         return branch
 
-    def fork(self, revision: Commit | str, name: str) -> Branch:
+    def branches(self) -> list[Branch]:
+        return [self._handle(name) for name in self._history.tips()]
+
+    def resolve(self, revision: Revision) -> Commit:
+        if isinstance(revision, str):
+            return self._history.resolve(revision)
+        return revision.head if isinstance(revision, Branch) else revision
+
+    def log(self, revision: Revision = "main") -> list[Commit]:
+        """The steps that lead to a revision along first parents, newest first."""
+        return list(self._history.steps(self.resolve(revision)))
+
+    @explained()
+    def diff(self, revision: Revision, other: Revision | None = None, *, all: bool = False) -> Diff:
+        """What `apply` would change; or with two revisions, what leads from one to the other."""
+        return diff.diff(self, revision, other, ignored=all)
+
+    @explained()
+    def fork(self, revision: Revision, name: str) -> Branch:
+        """A new branch with the conversation, files and processes of a revision."""
         branch = self._handle(name)
-        with branch._locked(), self._store.pinned():
-            if self._history.tip(name):
-                raise UsageError(f"Branch {name!r} already exists. Choose another name.")
-            commit = revision if isinstance(revision, Commit) else self._history.resolve(revision)
-            self._history.move(name, Tip(commit.id))
+        moves.fork(revision, branch)
         return branch
+
+    @explained()
+    def merge(self, revision: Revision, into: Branch | str) -> Report:
+        """Bring a revision's changes to files into a branch, or raise `ConflictError`."""
+        source = self._locate(revision)
+        with self._existing(into)._writer() as writer:
+            return merge.merge(self, writer, source.commit, source.label)
+
+    @explained()
+    def discard(self, branch: Branch | str) -> Report:
+        """End a branch's processes and remove its name."""
+        return moves.discard(self._existing(branch))
+
+    @explained()
+    def apply(self, revision: Revision, *, all: bool = False) -> Report:
+        """Write a revision's changes to the workspace, or raise `ConflictError`.
+
+        With `all`, that includes the files that Git ignores.
+        """
+        return apply.apply(self, revision, ignored=all)
+
+    @explained()
+    def undo(self) -> Report:
+        """Take back the latest fork, revert, merge, discard, sync or apply that still stands."""
+        return undo.turn(self, back=True)
+
+    @explained()
+    def redo(self) -> Report:
+        return undo.turn(self, back=False)
+
+    @explained()
+    def replay(self, revision: Revision, *, verify: bool = False) -> Replay:
+        """The recorded steps. With `verify`, their commands run again in a scratch fork."""
+        return replay.replay(self, self.resolve(revision), verify=verify)
+
+    @explained()
+    def ps(self) -> list[BranchProcess]:
+        return processes.ps(self)
+
+    @explained()
+    def stop(self, branch: Branch | str | None = None) -> Report:
+        """Park the processes of one branch, or of all, until its next command."""
+        return (
+            processes.stop_all(self) if branch is None else processes.stop(self._existing(branch))
+        )
+
+    @explained()
+    def gc(self, *, keep_days: float = gc.KEEP_DAYS) -> Report:
+        """Free what neither a branch nor an operation of the last `keep_days` can reach."""
+        return gc.gc(self, keep_days)
+
+    @explained()
+    def fsck(self) -> Checkup:
+        """Check every commit and object against its hash."""
+        return fsck.fsck(self)
+
+    @explained()
+    def doctor(self) -> list[Check]:
+        """Try out what the sandbox needs from this machine."""
+        return self._driver.diagnose() if self._driver else []
 
     def _handle(self, name: str) -> Branch:
         check_branch_name(name)
         return self._branches.setdefault(name, Branch(self, name))
+
+    def _existing(self, branch: Branch | str) -> Branch:
+        name = branch if isinstance(branch, str) else branch.name
+        handle = self._handle(name)
+        if self._history.tip(name) is None:
+            raise UsageError(f"There is no branch {name!r}. `forkback branches` lists them.")
+        return handle
+
+    def _locate(self, revision: Revision) -> _Located:
+        commit = self.resolve(revision)
+        writer = self._history.written_on(commit)
+        if isinstance(revision, Commit):
+            label, name = commit.short_id, writer
+        else:
+            label = revision if isinstance(revision, str) else revision.name
+            name = label.partition("~")[0]
+        tip = self._history.tip(name) or self._history.tip(name := writer)
+        return _Located(commit, label, name, tip.applied if tip else None)
+
+    def _mend(self) -> None:
+        """A workspace that cannot be mended yet must not keep its owner from reading the store."""
+        if self._workspace.unfinished():
+            try:
+                with explained(), self._workspace.locked() as notices:
+                    self.notices = notices
+            except ForkbackError as error:
+                self.notices = (f"An interrupted apply could not be rolled back yet. {error}",)

@@ -8,19 +8,35 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from forkback.errors import UsageError
-from forkback.sandbox.protocol import Captured, Completed, Job, OnOutput, Sandbox
+from forkback.sandbox.output import Output
+from forkback.sandbox.protocol import Captured, Completed, Job, OnOutput, Sandbox, Stream
 from forkback.snapshot.store import Store
 from forkback.trace.commit import Commit
-from forkback.trace.events import Action, Event, Outcome
+from forkback.trace.events import Action, Background, Event, Outcome
 from forkback.trace.history import History
 
 _Outcome = TypeVar("_Outcome", bound=Outcome)
-_DURATION = re.compile(rb"\d+(?:\.\d+)? ?(?:[mn]?s|seconds?)\b")
+_DURATION = re.compile(rb"(?<!\d)\d++(?:\.\d++)? ?(?:[mn]?s|seconds?)\b")
 
 
-def output_digest(output: bytes) -> bytes:
-    """What `replay --verify` compares. Durations differ on every run, so they do not count."""
-    return sha256(_DURATION.sub(b"", output)).digest()[:8]
+def run_and_digest(
+    sandbox: Sandbox, at: bytes, job: Job, on_output: OnOutput | None
+) -> tuple[Completed, bytes]:
+    """Run a job, and give the digest of its output that `replay --verify` compares.
+
+    Durations differ on every run, and so does the order between streams that are read apart.
+    """
+    half = job.output_limit // 2
+    streams = {"stdout": Output(half, half), "stderr": Output(half, half)}
+
+    def keep(stream: Stream, data: bytes) -> None:
+        streams[stream].add(data)
+        if on_output:
+            on_output(stream, data)
+
+    done = sandbox.run(at, job, keep if on_output else None)
+    output = b"\0".join(map(bytes, streams.values())) if on_output else done.output
+    return done, sha256(_DURATION.sub(b"", output)).digest()[:8]
 
 
 class Writer:
@@ -32,34 +48,61 @@ class Writer:
         self._store = store
         self._history = history
         self._lock = threading.RLock()
-        self._ran: list[tuple[Job, Completed]] = []
+        self._ran: list[tuple[Action, bytes | None]] = []
         self._notices: list[str] = []
         self.name = name
         self.head = head
         self.sandbox = sandbox
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether a job has left something for the next `settle` to record."""
+        return bool(self._ran or self._notices)
 
     def append(self, event: Event) -> Commit:
         """Commit an event with the files and processes of the commit before it."""
         with self._lock:
             return self._commit(event, self.head.snapshot)
 
-    def run(self, job: Job, on_output: OnOutput | None = None, *, changes: bool = True) -> Completed:
-        """Run a job, for the next `settle` to record. One that `changes` nothing is not replayed."""
+    def run(
+        self, job: Job, on_output: OnOutput | None = None, *, changes: bool = True
+    ) -> Completed:
+        """Run a job for the next `settle` to record. One that `changes` nothing is not replayed."""
         if self.sandbox is None:
             raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
-        done = self.sandbox.run(self.head.snapshot, job, on_output)
+        done, digest = run_and_digest(self.sandbox, self.head.snapshot, job, on_output)
+        action = Action(
+            line=job.line,
+            exit_code=done.exit_code,
+            output_digest=digest,
+            cwd=job.cwd,
+            env=job.env,
+            timeout=job.timeout,
+            streamed=on_output is not None,
+            terminal=job.terminal,
+        )
         with self._lock:
             self._notices += done.notices
             if changes:
-                self._ran.append((job, done))
+                self._ran.append((action, job.stdin))
         return done
 
     def settle(self, outcome: Outcome) -> Commit:
         """Capture the sandbox, and commit the outcome with all that happened there."""
         with self._lock, self._store.pinned():
-            at = self.head.snapshot
-            captured = self.sandbox.capture(at) if self.sandbox else Captured(at)
-            return self.commit_capture(outcome, captured)
+            return self.commit_capture(outcome, self._capture())
+
+    def save_background(self) -> tuple[str, ...]:
+        """Commit what happened in the sandbox since the last step, if anything. Gives notices."""
+        with self._lock, self._store.pinned():
+            captured = self._capture()
+            if captured.snapshot != self.head.snapshot or captured.connections:
+                self.commit_capture(Background(), captured)
+            return captured.notices
+
+    def park(self) -> tuple[str, ...]:
+        """End the sandbox, with all of its state in the head commit. Gives notices."""
+        return self.save_background() + (self.sandbox.park() if self.sandbox else ())
 
     def commit_capture(self, outcome: Outcome, captured: Captured, *merged: str) -> Commit:
         """The second half of `settle`, for a caller who holds a pin and captured by other means."""
@@ -68,30 +111,24 @@ class Writer:
             self._ran, self._notices = [], []
             return commit
 
+    def _capture(self) -> Captured:
+        at = self.head.snapshot
+        return self.sandbox.capture(at) if self.sandbox else Captured(at)
+
     def _complete(self, outcome: _Outcome, captured: Captured) -> _Outcome:
         return replace(
             outcome,
-            actions=tuple(self._action(job, done) for job, done in self._ran),
+            actions=tuple(self._with_stdin(*each) for each in self._ran),
             notices=tuple(dict.fromkeys((*outcome.notices, *self._notices, *captured.notices))),
             connections=captured.connections,
             effect="irreversible" if captured.connections and not outcome.undo else outcome.effect,
         )
 
-    def _action(self, job: Job, done: Completed) -> Action:
-        stdin = None
-        if job.stdin is not None:
-            with self._store.objects.batch() as batch:
-                stdin = batch.put_content(job.stdin)
-        return Action(
-            line=job.line,
-            exit_code=done.exit_code,
-            output_digest=output_digest(done.output),
-            cwd=job.cwd,
-            env=job.env,
-            stdin=stdin,
-            stdin_size=len(job.stdin or b""),
-            timeout=job.timeout,
-        )
+    def _with_stdin(self, action: Action, stdin: bytes | None) -> Action:
+        if stdin is None:
+            return action
+        with self._store.objects.batch() as batch:
+            return replace(action, stdin=batch.put_content(stdin), stdin_size=len(stdin))
 
     def _commit(self, event: Event, snapshot: bytes, *merged: str) -> Commit:
         self.head = self._history.append(self.name, event, (self.head.id, *merged), snapshot)

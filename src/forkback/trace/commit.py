@@ -56,7 +56,7 @@ def encode(
 def decode(commit_id: bytes, body: bytes) -> Commit:
     if sha256(body).digest() != commit_id:
         raise ForkbackError(
-            f"Commit {commit_id.hex()[:10]} is damaged. Run `forkback fsck` to see what is affected."
+            f"Commit {commit_id.hex()[:10]} is damaged. Run `forkback fsck` to see what it affects."
         )
     event, parents, snapshot, time = _decoder.decode(body)
     return Commit(commit_id.hex(), event, tuple(map(bytes.hex, parents)), snapshot, time)

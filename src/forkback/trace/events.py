@@ -33,6 +33,9 @@ class Action(Record, frozen=True):
     """The content id of its standard input."""
     stdin_size: int = 0
     timeout: float | None = None
+    streamed: bool = False
+    """Whether stdout and stderr were read apart."""
+    terminal: bool = False
 
 
 class Event(Record, frozen=True, kw_only=True, tag_field="type"):
@@ -96,12 +99,13 @@ class ExecOutcome(Outcome, frozen=True, kw_only=True, tag="exec"):
     """None when Forkback was killed before it learned the result."""
     output: str = ""
     timed_out: bool = False
+    interrupted: bool = False
 
     def summary(self) -> str:
         if self.exit_code is None:
             return f"$ {self.command}  (outcome unknown)"
-        if self.timed_out:
-            return f"$ {self.command}  (timed out)"
+        if self.timed_out or self.interrupted:
+            return f"$ {self.command}  ({'timed out' if self.timed_out else 'interrupted'})"
         return f"$ {self.command}" + (f"  (exit {self.exit_code})" if self.exit_code else "")
 
     def details(self) -> str:

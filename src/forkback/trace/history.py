@@ -2,8 +2,10 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from heapq import heappop, heappush
+from typing import Any
 
 from msgspec import Struct
 
@@ -39,14 +41,17 @@ class History:
         self.commit = lru_cache(maxsize=256)(self._load)
 
     def _load(self, commit_id: str) -> Commit:
+        return decode(bytes.fromhex(commit_id), self._column("body", commit_id))
+
+    def _column(self, column: str, commit_id: str) -> Any:
         key = bytes.fromhex(commit_id)
-        body = self._database.value("SELECT body FROM commits WHERE id = ?", key)
-        if body is None:
+        value = self._database.value(f"SELECT {column} FROM commits WHERE id = ?", key)
+        if value is None:
             raise ForkbackError(
                 f"Commit {commit_id[:10]} is not in this store. It belongs to another workspace, "
                 "or `gc` removed it. `forkback log --graph` lists what is here."
             )
-        return decode(key, body)
+        return value
 
     def append(
         self, branch: str, event: Event, parents: tuple[str, ...], snapshot: bytes
@@ -55,7 +60,9 @@ class History:
         commit, body = encode(event, parents, snapshot, time.time())
         key = bytes.fromhex(commit.id)
         with self._database.transaction() as connection:
-            connection.execute("INSERT OR IGNORE INTO commits VALUES (?, ?, ?)", (key, body, branch))
+            connection.execute(
+                "INSERT OR IGNORE INTO commits VALUES (?, ?, ?)", (key, body, branch)
+            )
             connection.execute(
                 "INSERT INTO branches (name, head) VALUES (?, ?) "
                 "ON CONFLICT DO UPDATE SET head = excluded.head",
@@ -65,8 +72,11 @@ class History:
 
     def written_on(self, commit: Commit) -> str:
         """The name of the branch whose writer made this commit."""
-        key = bytes.fromhex(commit.id)
-        return str(self._database.value("SELECT branch FROM commits WHERE id = ?", key))
+        return str(self._column("branch", commit.id))
+
+    def position(self, commit_id: str) -> int:
+        """A number that is greater for a commit than for any of its ancestors."""
+        return int(self._column("rowid", commit_id))
 
     def tip(self, branch: str) -> Tip | None:
         rows = self._database.rows("SELECT head, applied FROM branches WHERE name = ?", branch)
@@ -84,6 +94,13 @@ class History:
             row = (branch, bytes.fromhex(tip.head), tip.applied)
             self._database.write("INSERT OR REPLACE INTO branches VALUES (?, ?, ?)", *row)
 
+    def set_head(self, branch: str, head: str) -> None:
+        key = bytes.fromhex(head)
+        self._database.write("UPDATE branches SET head = ? WHERE name = ?", key, branch)
+
+    def set_applied(self, branch: str, applied: bytes | None) -> None:
+        self._database.write("UPDATE branches SET applied = ? WHERE name = ?", applied, branch)
+
     def ancestry(self, commit: Commit) -> Iterator[Commit]:
         """The commit and its first parents, newest first."""
         yield commit
@@ -93,6 +110,45 @@ class History:
 
     def steps(self, commit: Commit) -> Iterator[Commit]:
         return (each for each in self.ancestry(commit) if each.event.is_step)
+
+    def abandoned(self, head: str, target: str) -> Iterator[Commit]:
+        """What a branch leaves behind in moving to `target`, along first parents, newest first."""
+        for commit, sides in self._walk([head, target], first_parents=True):
+            if len(sides) == 2:
+                return
+            if 0 in sides:
+                yield commit
+
+    def common_ancestor(self, one: Commit, other: Commit) -> Commit | None:
+        """The newest commit that both descend from, through merges too."""
+        return next(
+            (each for each, sides in self._walk([one.id, other.id]) if len(sides) == 2), None
+        )
+
+    def reachable(self, heads: Iterable[str]) -> Iterator[Commit]:
+        """The commits and all their ancestors, each before its parents."""
+        return (commit for commit, _ in self._walk(heads))
+
+    def _walk(
+        self, heads: Iterable[str], *, first_parents: bool = False
+    ) -> Iterator[tuple[Commit, frozenset[int]]]:
+        """Newest first, each with the numbers of the heads that lead to it."""
+        queue: list[tuple[int, str]] = []
+        reached: dict[str, frozenset[int]] = {}
+
+        def reach(commit_id: str, sides: frozenset[int]) -> None:
+            if commit_id not in reached:
+                heappush(queue, (-self.position(commit_id), commit_id))
+            reached[commit_id] = reached[commit_id] | sides if commit_id in reached else sides
+
+        for number, head in enumerate(heads):
+            reach(head, frozenset([number]))
+        while queue:
+            commit = self.commit(heappop(queue)[1])
+            sides = reached.pop(commit.id)
+            yield commit, sides
+            for parent in commit.parents[:1] if first_parents else commit.parents:
+                reach(parent, sides)
 
     def resolve(self, revision: str) -> Commit:
         """The commit that a branch or id prefix names, with any `~N` taken as steps back."""

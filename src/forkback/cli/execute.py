@@ -1,0 +1,112 @@
+"""`forkback exec`: one command as one step."""
+
+import os
+import select
+import shlex
+import sys
+
+import click
+
+from forkback.cli.common import (
+    branch_option,
+    directory_option,
+    fail,
+    notify,
+    open_branch,
+    open_repo,
+)
+from forkback.errors import ForkbackError, UsageError
+from forkback.sandbox.protocol import Stream
+
+_OWN_FAILURE = 125
+_NOT_FOUND = 127
+_BROKEN_PIPE = 141
+_UNREAD_LIMIT = 16 << 20
+
+
+class _NobodyReadsError(Exception):
+    pass
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@directory_option
+@branch_option
+@click.option("--timeout", type=float, metavar="SECONDS", help="End the command after this long.")
+@click.option(
+    "-e",
+    "--env",
+    "variables",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="Set a variable, or pass yours in. The trace records it.",
+)
+@click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARG]...")
+def exec(
+    name: str, timeout: float | None, variables: tuple[str, ...], command: tuple[str, ...]
+) -> None:
+    """Run one command in a branch, as one step.
+
+    Exits with the command's status, 124 after a timeout, or 125 if Forkback itself failed.
+    """
+    try:
+        env = dict(map(_variable, variables))
+        repo = open_repo()
+        line, cwd = " ".join(map(_quote, command)), _callers_directory(repo.workspace)
+        branch = open_branch(repo, name)
+        done = branch.exec(line, timeout=timeout, cwd=cwd, env=env, on_output=_Relay())
+    except ForkbackError as error:
+        fail(error, _OWN_FAILURE)
+    except _NobodyReadsError:
+        sys.exit(_BROKEN_PIPE)
+    notify(done.notices)
+    if done.exit_code == _NOT_FOUND and " " in command[0]:
+        notify([f"To run a shell line, use: forkback exec -- sh -c {_quote(command[0])}"])
+    sys.exit(done.exit_code)
+
+
+def _variable(assignment: str) -> tuple[str, str]:
+    name, equals, value = assignment.partition("=")
+    if not equals and name not in os.environ:
+        raise UsageError(f"The variable {name!r} is not set. Export it, or use -e {name}=VALUE.")
+    return name, value if equals else os.environ[name]
+
+
+def _quote(argument: str) -> str:
+    try:
+        return shlex.quote(os.fsencode(argument).decode())
+    except UnicodeDecodeError:
+        return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(argument)) + "'"
+
+
+def _callers_directory(workspace: str) -> str | None:
+    """None for the top of the workspace, which also serves a caller who is outside it."""
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        return None
+    return here if here.startswith(os.path.join(workspace, "")) else None
+
+
+class _Relay:
+    """Passes output on. When its reader leaves, the command goes on, unless it seems endless."""
+
+    def __init__(self) -> None:
+        self._unread = 0
+
+    def __call__(self, stream: Stream, data: bytes) -> None:
+        descriptor = 1 if stream == "stdout" else 2
+        while data:
+            try:
+                data = data[os.write(descriptor, data) :]
+            except BlockingIOError:
+                select.select([], [descriptor], [])
+            except BrokenPipeError:
+                self._unread += len(data)
+                if self._unread > _UNREAD_LIMIT:
+                    raise _NobodyReadsError from None
+                return
+            except OSError as error:
+                raise ForkbackError(
+                    f"Cannot write the command's {stream}: {error.strerror}. The step is recorded, "
+                    "and `forkback show` has its output."
+                ) from error

@@ -1,0 +1,162 @@
+"""The commands that read the trace: log, branches, show, diff and replay."""
+
+import os
+import sys
+from itertools import islice
+
+import click
+
+from forkback.cli.common import (
+    behind,
+    directory_option,
+    json_option,
+    notify,
+    one_line,
+    open_repo,
+    print_json,
+    print_table,
+    safe,
+)
+from forkback.cli.steps import Steps
+from forkback.errors import ForkbackError
+from forkback.repo.diff import changed_by, unsynced
+from forkback.repo.report import count, readable
+
+_SHOWN_PATHS = 40
+_PATCH_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+
+all_option = click.option("--all", "ignored", is_flag=True, help="Include what Git ignores.")
+
+
+@click.command()
+@directory_option
+@click.argument("rev", required=False)
+@click.option("--graph", is_flag=True, help="Draw forks and merges. With no REV, of all branches.")
+@click.option("-n", "limit", type=click.IntRange(0, sys.maxsize), metavar="N", help="The newest N.")
+@json_option
+def log(rev: str | None, graph: bool, limit: int | None, as_json: bool) -> None:
+    """List the steps of REV, newest first.
+
+    REV is main by default. A step marked ! has remarks, which `show` prints.
+    """
+    repo = open_repo()
+    history, view = repo._history, Steps(repo)
+    if rev is None and (graph or history.tip("main") is None):
+        commits = history.reachable(tip.head for tip in history.tips().values())
+    else:
+        head = repo.resolve("main" if rev is None else rev)
+        commits = history.reachable([head.id]) if graph else history.ancestry(head)
+    steps = islice((commit for commit in commits if commit.event.is_step), limit)
+    if as_json:
+        print_json([view.as_json(step) for step in steps])
+    elif not history.tips() and rev is None:
+        notify(["There are no steps yet. `forkback exec` or `forkback run` makes the first."])
+    else:
+        (view.print_graph if graph else view.print_list)(steps)
+
+
+@click.command()
+@directory_option
+@json_option
+def branches(as_json: bool) -> None:
+    """List the branches, each with its latest step."""
+    repo = open_repo()
+    found = repo.branches()
+    try:
+        lacking = unsynced(repo, found) if found else []
+    except ForkbackError as error:
+        notify([f"Could not compare with the workspace. {error}"])
+        lacking = [()] * len(found)
+    steps = [next(repo._history.steps(branch.head)) for branch in found]
+    rows = list(zip((branch.name for branch in found), steps, lacking, strict=True))
+    if as_json:
+        print_json(
+            [
+                {"name": name, "id": step.id, "summary": step.event.summary(), "unsynced": paths}
+                for name, step, paths in rows
+            ]
+        )
+        return
+    print_table(
+        [(name, step.short_id, one_line(step.event.summary(), 60)) for name, step, _ in rows]
+    )
+    if stale := [f"{name} ({count(len(paths), 'file')})" for name, _, paths in rows if paths]:
+        notify([f"The workspace has edits that `forkback sync` can bring to {', '.join(stale)}."])
+
+
+@click.command()
+@directory_option
+@click.argument("rev")
+@json_option
+def show(rev: str, as_json: bool) -> None:
+    """Show one step: its output, its remarks and the files it changed."""
+    repo = open_repo()
+    commit, view = repo.resolve(rev), Steps(repo)
+    changes = changed_by(repo, commit)
+    if as_json:
+        print_json(view.as_json(commit) | {"changes": changes})
+        return
+    view.print_in_full(commit)
+    for path, how in islice(changes.items(), _SHOWN_PATHS):
+        click.echo(f"  {how:8} {safe(readable(path))}")
+    if len(changes) > _SHOWN_PATHS:
+        click.echo(f"  and {len(changes) - _SHOWN_PATHS:,} more, which --json lists")
+
+
+@click.command()
+@directory_option
+@click.argument("rev")
+@click.argument("other", required=False, metavar="[REV]")
+@all_option
+@json_option
+def diff(rev: str, other: str | None, ignored: bool, as_json: bool) -> None:
+    """Print a patch that `git apply` takes.
+
+    With one REV, of what `apply` would write. With two, from the first to the second.
+    """
+    repo = open_repo()
+    found = repo.diff(rev, other, all=ignored)
+    notices = found.notices + (behind(repo, rev) if other is None else ())
+    if as_json:
+        print_json({"patch": os.fsdecode(found.patch), "paths": found.paths, "notices": notices})
+    elif sys.stdout.isatty():
+        for line in safe(readable(found.patch)).splitlines():
+            click.secho(line, fg=_PATCH_COLOURS.get(line[:1]), bold=line.startswith("diff "))
+    else:
+        click.echo(found.patch, nl=False)
+    notify(notices)
+
+
+@click.command()
+@directory_option
+@click.argument("rev")
+@click.option("--verify", is_flag=True, help="Run its commands again in a scratch fork, offline.")
+@json_option
+def replay(rev: str, verify: bool, as_json: bool) -> None:
+    """Show a run again from its trace, with no model call.
+
+    With --verify, exits with 1 and names the first step that now goes differently.
+    """
+    repo = open_repo()
+    found, view = repo.replay(rev, verify=verify), Steps(repo)
+    if as_json:
+        print_json(
+            {
+                "steps": [view.as_json(step) for step in found.steps],
+                "differs": found.differs and view.as_json(found.differs),
+                "difference": found.difference,
+                "notices": found.notices,
+            }
+        )
+    elif found.differs:
+        summary = one_line(found.differs.event.summary(), 200)
+        click.echo(f"The first step that differs is {found.differs.short_id} {summary}")
+        click.echo(safe(found.difference))
+    elif verify:
+        click.echo(f"Verified {count(len(found.steps), 'step')}: they went as recorded.")
+    else:
+        for step in found.steps:
+            view.print_in_full(step)
+            click.echo()
+    notify(found.notices)
+    sys.exit(1 if found.differs else 0)

@@ -1,0 +1,114 @@
+"""The commands that `undo` can take back, with `undo` and `redo` themselves."""
+
+from collections.abc import Callable
+from itertools import islice
+
+import click
+from msgspec.structs import replace
+
+from forkback.cli.common import (
+    behind,
+    directory_option,
+    json_option,
+    notify,
+    open_repo,
+    print_json,
+    safe,
+)
+from forkback.cli.history import all_option
+from forkback.errors import ConflictError
+from forkback.repo.report import Report, readable
+
+_SHOWN_PATHS = 20
+
+
+def reporting(operation: Callable[..., Report]) -> click.Command:
+    """Make a command, with -C and --json, of a function that gives a report."""
+
+    def run(as_json: bool, **arguments: object) -> None:
+        try:
+            report = operation(**arguments)
+        except ConflictError as error:
+            if as_json:
+                print_json({"conflicts": error.paths})
+            raise
+        if as_json:
+            print_json(report)
+        else:
+            click.echo(safe(report.summary))
+            for path in islice(report.paths, _SHOWN_PATHS):
+                click.echo(f"  {safe(readable(path))}")
+            if len(report.paths) > _SHOWN_PATHS:
+                click.echo(f"  and {len(report.paths) - _SHOWN_PATHS:,} more, which --json lists")
+        notify(report.notices)
+
+    command = json_option(directory_option(click.command()(operation)))
+    command.callback = run
+    return command
+
+
+@reporting
+@click.argument("rev")
+@click.argument("name")
+def fork(rev: str, name: str) -> Report:
+    """Make a branch NAME with the conversation, files and processes of REV."""
+    branch = open_repo().fork(rev, name)
+    return Report(f"Forked {name} from {branch.head.short_id}.")
+
+
+@reporting
+@click.argument("branch")
+@click.argument("rev")
+def revert(branch: str, rev: str) -> Report:
+    """Move BRANCH to REV, and list what cannot be taken back."""
+    return open_repo()._existing(branch).revert(rev)
+
+
+@reporting
+@click.argument("rev")
+@click.argument("into")
+def merge(rev: str, into: str) -> Report:
+    """Bring the changes of REV into the branch INTO.
+
+    A conflict changes nothing, lists the paths and exits with 1.
+    """
+    return open_repo().merge(rev, into)
+
+
+@reporting
+@click.argument("branch")
+def discard(branch: str) -> Report:
+    """End the processes of BRANCH and remove it."""
+    return open_repo().discard(branch)
+
+
+@reporting
+def undo() -> Report:
+    """Take back the latest fork, revert, merge, discard, sync or apply."""
+    return open_repo().undo()
+
+
+@reporting
+def redo() -> Report:
+    """Take back the latest undo."""
+    return open_repo().redo()
+
+
+@reporting
+@click.argument("rev")
+@all_option
+def apply(rev: str, ignored: bool) -> Report:
+    """Write the changes of REV to the workspace, around your own edits.
+
+    A conflict changes nothing, lists the paths and exits with 1.
+    """
+    repo = open_repo()
+    report = repo.apply(rev, all=ignored)
+    return replace(report, notices=report.notices + behind(repo, rev))
+
+
+@reporting
+@click.argument("branch", default="main")
+def sync(branch: str) -> Report:
+    """Bring your own edits of the workspace into BRANCH, by default main."""
+    return open_repo()._existing(branch).sync()

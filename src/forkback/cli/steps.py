@@ -1,0 +1,83 @@
+"""How steps are shown, as text and as JSON."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable
+from textwrap import indent
+
+import click
+
+from forkback.cli.common import one_line, safe
+from forkback.cli.graph import draw
+from forkback.repo.repo import Repo
+from forkback.trace.commit import Commit
+from forkback.trace.events import Outcome
+
+_PIPED_WIDTH = 200
+_NARROWEST = 40
+
+
+class Steps:
+    def __init__(self, repo: Repo) -> None:
+        self._history = repo._history
+        self._names: dict[str, list[str]] = {}
+        for name, tip in self._history.tips().items():
+            self._names.setdefault(self._step_at(tip.head), []).append(name)
+
+    def as_json(self, commit: Commit) -> dict[str, object]:
+        return {
+            "id": commit.id,
+            "type": commit.type,
+            "summary": commit.event.summary(),
+            "time": commit.time,
+            "parents": self._parents(commit),
+            "branches": self._names.get(commit.id, []),
+            "event": commit.event,
+        }
+
+    def print_list(self, steps: Iterable[Commit]) -> None:
+        for step in steps:
+            click.echo(self._line(step, 0))
+
+    def print_graph(self, steps: Iterable[Commit]) -> None:
+        for lanes, step in draw((step.id, self._parents(step), step) for step in steps):
+            click.echo(f"{lanes} {self._line(step, len(lanes) + 1)}" if step else lanes)
+
+    def print_in_full(self, commit: Commit) -> None:
+        event = commit.event
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(commit.time))
+        click.echo(f"{self._heading(commit)} {click.style(when, dim=True)}")
+        click.echo(safe(event.summary()))
+        if details := event.details():
+            click.echo(indent(safe(details).removesuffix("\n"), "    "))
+        for remark in _remarks(commit):
+            click.secho(f"  ! {safe(remark)}", fg="magenta")
+
+    def _line(self, step: Commit, used: int) -> str:
+        heading = self._heading(step) + (" !" if _remarks(step) else "")
+        columns = os.get_terminal_size().columns if sys.stdout.isatty() else _PIPED_WIDTH
+        room = max(columns - used - len(click.unstyle(heading)) - 1, _NARROWEST)
+        return f"{heading} {one_line(step.event.summary(), room)}"
+
+    def _heading(self, commit: Commit) -> str:
+        heading = click.style(commit.short_id, fg="yellow")
+        if names := self._names.get(commit.id):
+            heading += click.style(f" ({', '.join(names)})", fg="green", bold=True)
+        return heading
+
+    def _parents(self, commit: Commit) -> list[str]:
+        return [self._step_at(parent) for parent in commit.parents]
+
+    def _step_at(self, commit_id: str) -> str:
+        return next(self._history.steps(self._history.commit(commit_id))).id
+
+
+def _remarks(commit: Commit) -> list[str]:
+    """What could not be captured, and what cannot be taken back."""
+    event = commit.event
+    if not isinstance(event, Outcome):
+        return []
+    if event.connections:
+        return [*event.notices, f"Irreversible: it connected to {', '.join(event.connections)}."]
+    return [*event.notices, *["Irreversible."] * (event.effect == "irreversible")]

@@ -1,0 +1,109 @@
+"""Writing a branch's changes to the workspace, and taking them out again."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+
+from forkback.repo.report import Report, conflict, count, decoded, listed
+from forkback.repo.workspace import Applied, Rewrite, changed_paths
+from forkback.snapshot.ignore import Selection
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import node_of
+from forkback.trace.operations import Operation
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo, Revision
+
+
+def apply(repo: "Repo", revision: "Revision", *, ignored: bool) -> Report:
+    store, workspace = repo._store, repo._workspace
+    workspace.require()
+    with workspace.locked() as notices, store.pinned():
+        source = repo._locate(revision)
+        snapshot = store.snapshot(source.commit.snapshot)
+        base = workspace.base(snapshot.origin, source.applied)
+        chosen = workspace.select(base, snapshot.workspace, ignored=ignored)
+        notices += (*skipped(chosen), *_outside(store, snapshot))
+        if chosen.tree == base:
+            return Report(f"Nothing to apply: {source.label} has no new changes.", (), notices)
+        if chosen.blocked:
+            raise conflict(
+                f"files of {source.label} and directories that hold ignored files or .git",
+                chosen.blocked,
+                "Move those directories away and sync, or replace ignored files with --all.",
+            )
+        rewrite, conflicts = workspace.plan(base, chosen.tree)
+        if conflicts:
+            raise conflict(
+                f"{source.label} and the workspace",
+                conflicts,
+                f"Compare them with `forkback diff {source.label}`, make the two sides agree on "
+                "those lines, and apply again.",
+            )
+        applied = _put(store, Applied(base, chosen.tree, time.time(), source.applied))
+        written = _put(store, replace(rewrite, applied=applied))
+        with workspace.rewriting(rewrite):
+            repo._history.set_applied(source.branch, applied)
+            repo._operations.record(
+                Operation(f"apply {source.label}", source.branch, written=written)
+            )
+    paths = decoded(changed_paths(store.trees, rewrite.before, rewrite.after))
+    summary = f"Applied {source.label}: {count(len(paths), 'file')} changed in the workspace."
+    return Report(summary, paths, notices)
+
+
+@contextmanager
+def turning(repo: "Repo", operation: Operation, *, back: bool) -> Iterator[tuple[str, ...]]:
+    """Undo or redo an apply, in one transaction with the block. It gives the paths written."""
+    store, workspace = repo._store, repo._workspace
+    assert operation.written
+    done = load_rewrite(store, operation.written)
+    old, new = (done.after, done.before) if back else (done.before, done.after)
+    rewrite, conflicts = workspace.plan(old, new)
+    if conflicts:
+        raise conflict(
+            f"{'undoing' if back else 'redoing'} `{operation.title}` and your later edits",
+            conflicts,
+            "Set your edits of those lines aside, and try again.",
+        )
+    _, applied = next(workspace.applies(done.applied))
+    with workspace.rewriting(rewrite):
+        repo._history.set_applied(operation.branch, applied.previous if back else done.applied)
+        yield decoded(changed_paths(store.trees, rewrite.before, rewrite.after))
+
+
+def load_rewrite(store: Store, object_id: bytes) -> Rewrite:
+    return msgspec.msgpack.decode(store.objects.get(object_id), type=Rewrite)
+
+
+def skipped(chosen: Selection) -> Iterator[str]:
+    if chosen.ignored:
+        yield f"Skipped what Git ignores (--all includes it): {listed(chosen.ignored)}."
+    if chosen.git:
+        yield f"Skipped Git's own files: {listed(chosen.git)}."
+    if chosen.special:
+        yield f"Skipped sockets, pipes and devices: {listed(chosen.special)}."
+
+
+def _outside(store: Store, snapshot: Snapshot) -> Iterator[str]:
+    """Name each place by the deepest directory that holds all that was written there."""
+    places = []
+    for name, entry in sorted(store.trees.listing(node_of(snapshot.system)).items()):
+        path = b"/" + name
+        while len(below := store.trees.listing(node_of(entry))) == 1:
+            [(name, entry)] = below.items()
+            path += b"/" + name
+        if below or not entry.is_dir:
+            places.append(path)
+    if places:
+        yield f"Skipped what was written outside the workspace: {listed(places)}."
+
+
+def _put(store: Store, record: Applied | Rewrite) -> bytes:
+    with store.objects.batch() as batch:
+        return batch.put(msgspec.msgpack.encode(record), inline=True)

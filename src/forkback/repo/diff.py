@@ -1,0 +1,78 @@
+"""What a branch changed, or what differs between two commits."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from forkback.repo.apply import skipped
+from forkback.repo.report import decoded, explained, listed
+from forkback.repo.workspace import changed_paths
+from forkback.snapshot.ignore import is_git
+from forkback.snapshot.merge import real_changes
+from forkback.snapshot.patch import patch
+from forkback.trace.commit import Commit
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo, Revision
+
+
+class Diff(Struct, frozen=True):
+    patch: bytes
+    """In the form that `git apply` takes."""
+    paths: tuple[str, ...]
+    notices: tuple[str, ...]
+
+
+def diff(repo: "Repo", first: "Revision", second: "Revision | None", *, ignored: bool) -> Diff:
+    store, workspace = repo._store, repo._workspace
+    with store.pinned():
+        source = repo._locate(first)
+        snapshot = store.snapshot(source.commit.snapshot)
+        if second is None:
+            old, new = workspace.base(snapshot.origin, source.applied), snapshot.workspace
+        else:
+            old, new = snapshot.workspace, store.snapshot(repo.resolve(second).snapshot).workspace
+        chosen = workspace.select(old, new, ignored=ignored)
+        changes = real_changes(store.trees, old, chosen.tree)
+        sections = {change.path: patch(store.objects, change) for change in changes}
+        paths = changed_paths(store.trees, old, chosen.tree)
+    notices = list(skipped(chosen))
+    if unsaid := [path for path in paths if not sections[path]]:
+        notices.append(f"A patch cannot hold these empty directories or modes: {listed(unsaid)}.")
+    return Diff(b"".join(sections.values()), decoded(paths), tuple(notices))
+
+
+@explained()
+def unsynced(
+    repo: "Repo", revisions: Sequence["Revision"], *, if_cheap: bool = False
+) -> list[tuple[str, ...]]:
+    """For each revision, the paths where the workspace has moved on. It is read once for all."""
+    store, workspace = repo._store, repo._workspace
+    with store.pinned():
+        present = workspace.scan_if_small() if if_cheap else workspace.scan()[0].tree
+        bases = [
+            workspace.base(store.snapshot(each.commit.snapshot).origin, each.applied)
+            for each in map(repo._locate, revisions)
+        ]
+        edits = {base: decoded(workspace.edits(base, present or base)) for base in set(bases)}
+    return [edits[base] for base in bases]
+
+
+def changed_by(repo: "Repo", commit: Commit) -> dict[str, str]:
+    """Each workspace path outside `.git` that one step changed, and how."""
+    if not commit.parents:
+        return {}
+    store, parent = repo._store, repo._history.commit(commit.parents[0])
+    old, new = (store.snapshot(each.snapshot).workspace for each in (parent, commit))
+    find = store.trees.find
+    return {
+        os.fsdecode(path): "added"
+        if not find(old, path)
+        else "changed"
+        if find(new, path)
+        else "removed"
+        for path in changed_paths(store.trees, old, new)
+        if not is_git(path)
+    }

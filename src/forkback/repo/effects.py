@@ -1,0 +1,74 @@
+"""Taking back what abandoned steps did outside their sandbox, and listing what cannot be."""
+
+from collections.abc import Callable, Iterable
+from functools import reduce
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from forkback.trace.commit import Commit
+from forkback.trace.database import Notes
+from forkback.trace.events import Intent, Outcome, Undo
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo
+
+TOPIC = "undone"
+"""The notes that hold the id of each commit whose undo function has run."""
+
+
+def take_back(repo: "Repo", branch: str, abandoned: list[Commit]) -> tuple[bool, tuple[str, ...]]:
+    """Run the undo functions in the order given. Gives whether any worked, and notices."""
+    compensated, notices = False, []
+    if abandoned and isinstance(abandoned[0].event, Intent):
+        notices.append(f"Its outcome is unknown, so not undone: {_step(abandoned[0])}")
+    for commit in abandoned:
+        outcome = commit.event
+        if not isinstance(outcome, Outcome):
+            continue
+        if outcome.undo:
+            problem = _compensate(repo, branch, commit, outcome.undo)
+            compensated |= problem is None
+            verdict = f"Not undone, as {problem}" if problem else "Undone"
+            notices.append(f"{verdict}: {_step(commit)}")
+        if outcome.connections:
+            reached = ", ".join(outcome.connections)
+            notices.append(f"Irreversible, as it connected to {reached}: {_step(commit)}")
+        elif outcome.effect == "irreversible":
+            notices.append(f"Irreversible: {_step(commit)}")
+    return compensated, tuple(notices)
+
+
+def reaches_outside(commits: Iterable[Commit]) -> bool:
+    outcomes = (commit.event for commit in commits if isinstance(commit.event, Outcome))
+    return any(outcome.undo or outcome.effect == "irreversible" for outcome in outcomes)
+
+
+def _compensate(repo: "Repo", branch: str, commit: Commit, undo: Undo) -> str | None:
+    """Gives the reason if the effect was not taken back."""
+    ran, key = Notes(repo._store.database, TOPIC), bytes.fromhex(commit.id)
+    if (owner := repo._history.written_on(commit)) != branch:
+        return f"it was done on {owner}"
+    if ran.get(key) is not None:
+        return f"{undo.function} has already run once"
+    try:
+        function = _load(undo.function)
+    except (Exception, SystemExit) as error:
+        return f"{undo.function} could not be loaded ({error})"
+    ran.update({key: b""})
+    try:
+        function(**undo.arguments)
+    except Exception as error:
+        return f"{undo.function} failed ({str(error) or type(error).__name__})"
+    return None
+
+
+def _load(path: str) -> Callable[..., object]:
+    module, _, name = path.partition(":")
+    function: object = reduce(getattr, name.split("."), import_module(module))
+    if not callable(function):
+        raise TypeError("it is not a function")
+    return function
+
+
+def _step(commit: Commit) -> str:
+    return f"{commit.short_id} {' '.join(commit.event.summary()[:120].split())}"

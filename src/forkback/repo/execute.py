@@ -1,0 +1,122 @@
+"""One shell line as one step, which is recorded however the command ends."""
+
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from forkback.errors import UsageError
+from forkback.repo.writer import Writer
+from forkback.sandbox.protocol import Job, OnOutput, Sandbox, Stream
+from forkback.trace.commit import Commit
+from forkback.trace.events import ExecIntent, ExecOutcome, Outcome
+
+
+class ExecResult(Struct, frozen=True):
+    exit_code: int
+    output: str
+    """Both streams."""
+    timed_out: bool
+    notices: tuple[str, ...]
+    commit: Commit
+
+
+def execute(
+    writer: Writer, job: Job, on_output: OnOutput | None
+) -> tuple[ExecResult, BaseException | None]:
+    """Also gives what cut the command short: Ctrl-C, or an error from `on_output`."""
+    _check(job)
+    if writer.sandbox is None:
+        raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
+    intent = writer.append(ExecIntent(command=job.line))
+    watch = _Watch(writer.sandbox, on_output)
+    with watch.catching_ctrl_c():
+        done = writer.run(job, watch.pass_on if on_output else None)
+        interrupted = watch.finish()
+        commit = writer.settle(
+            ExecOutcome(
+                intent=intent.id,
+                command=job.line,
+                exit_code=done.exit_code,
+                output=done.text,
+                timed_out=done.timed_out,
+                interrupted=interrupted,
+            )
+        )
+    assert isinstance(commit.event, Outcome)
+    result = ExecResult(done.exit_code, done.text, done.timed_out, commit.event.notices, commit)
+    return result, watch.cause
+
+
+def close_intent(writer: Writer) -> None:
+    """Give an outcome to a command that a crash left without one."""
+    if isinstance(intent := writer.head.event, ExecIntent):
+        writer.settle(ExecOutcome(intent=writer.head.id, command=intent.command))
+
+
+def _check(job: Job) -> None:
+    if job.timeout is not None and not 0 < job.timeout < math.inf:
+        raise UsageError(f"A timeout is a number of seconds above zero, not {job.timeout}.")
+    for name in job.env:
+        if not (name.isascii() and name.isidentifier()):
+            raise UsageError(f"{name!r} cannot name a variable. Use letters, digits and '_'.")
+    for text in (job.line, job.cwd or "", *job.env, *job.env.values()):
+        if "\0" in text or text.encode(errors="ignore").decode() != text:
+            raise UsageError(
+                f"{text[:80]!r} holds a zero byte or is not UTF-8. In a shell line, write such "
+                r"bytes as $'\xff'."
+            )
+
+
+class _Watch:
+    """Interrupts the job when its caller wants out, and keeps the reason."""
+
+    def __init__(self, sandbox: Sandbox, on_output: OnOutput | None) -> None:
+        self._sandbox = sandbox
+        self._on_output = on_output
+        self._finished = threading.Event()
+        self.cause: BaseException | None = None
+
+    def pass_on(self, stream: Stream, data: bytes) -> None:
+        try:
+            if self._on_output:
+                self._on_output(stream, data)
+        except BaseException as error:
+            self._on_output = None
+            self._stop(error)
+
+    def finish(self) -> bool:
+        """Note that the job has ended. Gives whether it was interrupted."""
+        self._finished.set()
+        return self.cause is not None
+
+    @contextmanager
+    def catching_ctrl_c(self) -> Iterator[None]:
+        ours = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if ours:
+            signal.signal(signal.SIGINT, self._on_ctrl_c)
+        try:
+            yield
+        finally:
+            self.finish()
+            if ours:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _on_ctrl_c(self, *_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A second one does not wait.
+        self._stop(KeyboardInterrupt())
+
+    def _stop(self, cause: BaseException) -> None:
+        self.cause = self.cause or cause
+        threading.Thread(target=self._interrupt, daemon=True).start()
+
+    def _interrupt(self) -> None:
+        while not self._finished.is_set():  # The job may not have started yet.
+            self._sandbox.interrupt()
+            self._finished.wait(0.05)

@@ -1,0 +1,123 @@
+"""Checking a store against its hashes, and naming the steps and paths that damage touches."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from forkback.errors import ForkbackError
+from forkback.repo.report import count, listed
+from forkback.snapshot.objects import DamagedError
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import Entry, Trees
+from forkback.trace.commit import Commit, decode
+from forkback.trace.events import Outcome
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo
+
+
+class Checkup(Struct, frozen=True):
+    summary: str
+    problems: tuple[str, ...]
+    """Empty when the store is sound."""
+
+
+def fsck(repo: "Repo") -> Checkup:
+    store, database = repo._store, repo._store.database
+    with store.pinned():
+        verdicts = (row[0] for row in database.rows("PRAGMA integrity_check"))
+        problems = [f"The database is damaged: {each}" for each in verdicts if each != "ok"]
+        tips = repo._history.tips()
+        commit_ids = [row[0] for row in database.rows("SELECT id FROM commits ORDER BY rowid")]
+        object_ids = [
+            row[0] for row in database.rows("SELECT id FROM objects ORDER BY pack, start")
+        ]
+        audit = _Audit(store)
+        if damaged := sum(not audit.readable(object_id) for object_id in object_ids):
+            problems.append(f"{count(damaged, 'stored object')} cannot be read back.")
+        problems += _commit_problems(repo, audit, commit_ids)
+    known = set(map(bytes.hex, commit_ids))
+    lost = (name for name, tip in tips.items() if tip.head not in known)
+    problems += (f"The head of branch {name} is missing." for name in lost)
+    checked = f"Checked {count(len(commit_ids), 'commit')} and {count(len(object_ids), 'object')}"
+    verdict = count(len(problems), "problem") if problems else "the store is sound"
+    return Checkup(f"{checked}: {verdict}.", tuple(problems))
+
+
+def _commit_problems(repo: "Repo", audit: "_Audit", commit_ids: list[bytes]) -> Iterator[str]:
+    known = set(map(bytes.hex, commit_ids))
+    affected: dict[bytes, list[str]] = {}
+    for key in commit_ids:
+        try:
+            commit = decode(
+                key, repo._store.database.value("SELECT body FROM commits WHERE id = ?", key)
+            )
+        except ForkbackError:
+            yield f"Commit {key.hex()[:10]} is damaged, which cuts off the history before it."
+            continue
+        for parent in set(commit.parents) - known:
+            yield f"Commit {commit.short_id} has lost its parent {parent[:10]}."
+        for path in audit.commit(commit) if commit.event.is_step else ():
+            affected.setdefault(path, []).append(commit.short_id)
+    for path, steps in sorted(affected.items()):
+        yield f"{listed([path])} is damaged in {count(len(steps), 'step')}: {listed(steps)}."
+
+
+class _Audit:
+    """Finds the damaged paths of commits, and reads each object once."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._trees = Trees(store.objects)  # With a cache of its own, to read what is on the disk.
+        self.readable = cache(self._readable)
+        self._below = cache(self._damaged_below)
+
+    def commit(self, commit: Commit) -> set[bytes]:
+        if not self.readable(commit.snapshot):
+            return {b"The list of all files"}
+        snapshot = self._store.snapshot(commit.snapshot)
+        damaged = {
+            *(path[1:] or b"." for path in self._entry(snapshot.workspace)),
+            *(path[1:] or b"." for path in self._entry(snapshot.origin.tree)),
+            *(path or b"/" for path in self._entry(snapshot.system)),
+        }
+        if not all(self.readable(p.environment) for p in snapshot.processes if p.environment):
+            damaged.add(b"The environment of a process")
+        for action in commit.event.actions if isinstance(commit.event, Outcome) else ():
+            if action.stdin and not self._whole(action.stdin, action.stdin_size):
+                damaged.add(b"The input of a command")
+        return damaged
+
+    def _entry(self, entry: Entry | None) -> tuple[bytes, ...]:
+        """The damaged paths at or below an entry, each as what follows the entry's own path."""
+        if entry and entry.is_dir:
+            return self._below(entry.content)
+        return (
+            (b"",) if entry and entry.is_file and not self._whole(entry.content, entry.size) else ()
+        )
+
+    def _damaged_below(self, node_id: bytes) -> tuple[bytes, ...]:
+        try:
+            node = self._trees.node(node_id)
+        except DamagedError:
+            return (b"",)
+        if isinstance(node, tuple):
+            return tuple(path for bucket in node for path in self._below(bucket))
+        return tuple(
+            b"/" + name + path for name, entry in node.items() for path in self._entry(entry)
+        )
+
+    def _whole(self, content_id: bytes, size: int) -> bool:
+        objects = self._store.objects
+        return self.readable(content_id) and all(
+            map(self.readable, objects.chunk_ids(content_id, size))
+        )
+
+    def _readable(self, object_id: bytes) -> bool:
+        try:
+            self._store.objects.get(object_id)
+        except DamagedError:
+            return False
+        return True

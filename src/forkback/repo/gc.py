@@ -1,0 +1,176 @@
+"""Freeing what no branch and no recent operation can reach."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from forkback.errors import UsageError
+from forkback.repo import effects
+from forkback.repo.apply import load_rewrite
+from forkback.repo.report import Report, count
+from forkback.snapshot.objects import Pack
+from forkback.snapshot.scan import cached_roots
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import EMPTY, Entry
+from forkback.trace.commit import Commit
+from forkback.trace.database import Notes
+from forkback.trace.events import Outcome
+from forkback.trace.history import Tip
+from forkback.trace.operations import Operation
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo
+
+KEEP_DAYS = 30.0
+
+
+def gc(repo: "Repo", keep_days: float) -> Report:
+    from forkback.snapshot.images import Images  # Slow to import, and `exec` has no need of it.
+
+    repo._workspace.require()
+    if not keep_days >= 0:
+        raise UsageError(f"The days to keep must be zero or more, not {keep_days}.")
+    store, database = repo._store, repo._store.database
+    horizon = time.time() - keep_days * 86400
+    with store.exclusive():
+        size = _disk_use(store)
+        # A writer needs no pin to add an event to its head, so only commits from before are judged.
+        commits = {row[0] for row in database.rows("SELECT id FROM commits")}
+        operations = repo._operations.all()
+        recent = {number: each for number, each in operations.items() if each.time > horizon}
+        marks = _mark(repo, recent.values())
+        dead = commits - marks.commits
+        with database.transaction():
+            repo._operations.forget(operations.keys() - recent.keys())
+            database.write_many("DELETE FROM commits WHERE id = ?", zip(dead))
+            Notes(database, effects.TOPIC).remove(dead)
+            objects = {row[0] for row in database.rows("SELECT id FROM objects")}
+            database.write_many("DELETE FROM objects WHERE id = ?", zip(objects - marks.objects))
+        repo._history.commit.cache_clear()
+        store.snapshot.cache_clear()
+        if repo._driver:
+            repo._driver.trim({branch.head.snapshot for branch in repo.branches()})
+        Images(store).retain(marks.images)
+        _repack(store)
+        database.rows("PRAGMA incremental_vacuum")
+        database.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        freed = max(size - _disk_use(store), 0)
+    return Report(f"Removed {count(len(dead), 'commit')} and freed {freed / 1e6:,.1f} MB.")
+
+
+class _Marks:
+    """The ids of all that must stay."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._nodes = {EMPTY}  # Apart from `objects`, as a file may hold the bytes of a node.
+        self._snapshots: set[bytes] = set()
+        self.commits: set[bytes] = set()
+        self.objects: set[bytes] = set()
+        self.images: set[bytes] = set()
+
+    def commit(self, commit: Commit) -> None:
+        self.commits.add(bytes.fromhex(commit.id))
+        self.snapshot(commit.snapshot)
+        for action in commit.event.actions if isinstance(commit.event, Outcome) else ():
+            if action.stdin:
+                self._content(action.stdin, action.stdin_size)
+
+    def snapshot(self, snapshot_id: bytes) -> None:
+        if snapshot_id in self._snapshots:
+            return
+        self._snapshots.add(snapshot_id)
+        snapshot = self._store.snapshot(snapshot_id)
+        self.objects.update([snapshot_id], (each.environment for each in snapshot.processes))
+        self.trees(filter(None, (snapshot.workspace, snapshot.system, snapshot.origin.tree)))
+        if snapshot.image:
+            self.images.add(snapshot.image)
+
+    def trees(self, roots: Iterable[Entry]) -> None:
+        pending = [root.content for root in roots]
+        while pending:
+            if (node_id := pending.pop()) in self._nodes:
+                continue
+            self._nodes.add(node_id)
+            self.objects.add(node_id)
+            node = self._store.trees.node(node_id)
+            if isinstance(node, tuple):
+                pending += node
+                continue
+            for entry in node.values():
+                if entry.is_dir:
+                    pending.append(entry.content)
+                elif entry.is_file:
+                    self._content(entry.content, entry.size)
+
+    def _content(self, content_id: bytes, size: int) -> None:
+        self.objects.update([content_id], self._store.objects.chunk_ids(content_id, size))
+
+
+def _mark(repo: "Repo", operations: Iterable[Operation]) -> _Marks:
+    store, workspace = repo._store, repo._workspace
+    marks = _Marks(store)
+    tips = list(repo._history.tips().values())
+    rewrites = [workspace.unfinished()]
+    for operation in operations:
+        if operation.other:
+            tips.append(operation.other)
+        if operation.left_at:
+            tips.append(Tip(operation.left_at))
+        if operation.written:
+            marks.objects.add(operation.written)
+            rewrites.append(load_rewrite(store, operation.written))
+    applies = {tip.applied for tip in tips}
+    for rewrite in filter(None, rewrites):
+        marks.trees((rewrite.before, rewrite.after))
+        applies.add(rewrite.applied)
+    for latest in applies:
+        for applied_id, applied in workspace.applies(latest):
+            marks.objects.add(applied_id)
+            marks.trees((applied.base, applied.result))
+    for commit in repo._history.reachable({tip.head for tip in tips}):
+        marks.commit(commit)
+    for snapshot_id in repo._driver.snapshots_in_use() if repo._driver else ():
+        marks.snapshot(snapshot_id)
+    marks.trees(cached_roots(store))
+    return marks
+
+
+def _repack(store: Store) -> None:
+    """Remove the packs that no row names. Rewrite those that hold anything dead."""
+    database, directory = store.database, store.objects.pack_directory
+    database.sync()  # A power cut must not bring back rows that name a removed pack.
+    live = dict(database.rows("SELECT pack, SUM(length) FROM objects GROUP BY pack"))
+    for name in sorted(os.listdir(directory), key=lambda name: live.get(name, 0)):
+        path = f"{directory}/{name}"
+        if name in live:
+            if live[name] >= os.path.getsize(path):
+                continue
+            _copy_live(store, name)
+            database.sync()
+        os.unlink(path)
+
+
+def _copy_live(store: Store, name: str) -> None:
+    rows = store.database.rows(
+        "SELECT id, start, length, compressed FROM objects WHERE pack = ? ORDER BY start", name
+    )
+    pack = Pack(store.objects)
+    try:
+        with open(f"{store.objects.pack_directory}/{name}", "rb") as old:
+            for object_id, start, length, compressed in rows:
+                pack.add(object_id, os.pread(old.fileno(), length, start), compressed=compressed)
+        pack.publish()
+    finally:
+        pack.abandon()
+
+
+def _disk_use(store: Store) -> int:
+    size = 0
+    for directory, _, names in os.walk(store.path):
+        for name in names:
+            with suppress(OSError):
+                size += os.lstat(f"{directory}/{name}").st_blocks * 512
+    return size

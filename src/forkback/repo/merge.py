@@ -1,0 +1,118 @@
+"""Bringing another commit's files, or the user's own edits, into a branch."""
+
+import time
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from forkback.repo.report import Report, conflict, count, decoded, listed
+from forkback.repo.writer import Writer
+from forkback.sandbox.protocol import Captured
+from forkback.snapshot.ignore import is_git
+from forkback.snapshot.merge import Merge, same
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.tree import EMPTY_DIRECTORY
+from forkback.trace.commit import Commit
+from forkback.trace.events import Merged, Outcome, Synced
+from forkback.trace.history import Tip
+from forkback.trace.operations import Operation
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo
+
+
+def merge(
+    repo: "Repo", writer: Writer, source: Commit, label: str, *, logged: bool = True
+) -> Report:
+    """Merge into a writer's branch as one step, which is also an operation if it is `logged`."""
+    store = repo._store
+    writer.save_background()
+    with store.pinned():
+        ancestor = repo._history.common_ancestor(writer.head, source)
+        if ancestor and ancestor.id == source.id:
+            return Report(f"Nothing to merge: {writer.name} already has {label}.")
+        ours, theirs = store.snapshot(writer.head.snapshot), store.snapshot(source.snapshot)
+        older, newer = sorted((ours.origin, theirs.origin), key=lambda origin: origin.time)
+        base = store.snapshot(ancestor.snapshot) if ancestor else Snapshot(older.tree)
+        target, notices = _combine(repo, writer.name, label, base, ours, theirs)
+        outcome = Merged(source=label, notices=notices)
+        title = f"merge {label} into {writer.name}" if logged else None
+        paths = _commit(repo, writer, title, outcome, replace(target, origin=newer), source.id)
+    summary = f"Merged {label} into {writer.name}: {count(len(paths), 'file')} changed."
+    return Report(summary, paths, _notices(writer))
+
+
+def sync(repo: "Repo", writer: Writer) -> Report:
+    store, workspace = repo._store, repo._workspace
+    workspace.require()
+    writer.save_background()
+    with workspace.locked() as mended, store.pinned():
+        ours = store.snapshot(writer.head.snapshot)
+        base = workspace.base(ours.origin, repo._locate(writer.name).applied)
+        origin, unread = workspace.scan()
+        if same(store.trees, base, origin.tree):
+            return Report(f"Nothing to sync: {writer.name} has all of the workspace.", (), mended)
+        target, notices = _combine(
+            repo, writer.name, "the workspace", Snapshot(base), ours, Snapshot(origin.tree)
+        )
+        outcome = Synced(notices=(*mended, *unread, *notices))
+        paths = _commit(
+            repo, writer, f"sync {writer.name}", outcome, replace(target, origin=origin)
+        )
+    summary = f"Synced {writer.name} with the workspace: {count(len(paths), 'file')} changed."
+    return Report(summary, paths, _notices(writer))
+
+
+def _combine(
+    repo: "Repo", name: str, label: str, base: Snapshot, ours: Snapshot, theirs: Snapshot
+) -> tuple[Snapshot, tuple[str, ...]]:
+    """Our snapshot with their changes, and notices of where ours won."""
+    store, ignores = repo._store, repo._workspace.ignores()
+
+    def can_conflict(path: bytes) -> bool:
+        holders = (s.workspace for s in (ours, theirs) if store.trees.find(s.workspace, path))
+        return not is_git(path) and not all(ignores.ignored(tree, path) for tree in holders)
+
+    with store.edit() as editor:
+        inside = Merge(store.objects, editor, by_line=can_conflict, now=time.time_ns())
+        outside = Merge(store.objects, editor, by_line=lambda path: False)
+        merged = replace(
+            ours, workspace=inside.trees(base.workspace, ours.workspace, theirs.workspace)
+        )
+        if theirs.system and theirs.system != base.system:
+            own = ours.system or replace(theirs.system, content=EMPTY_DIRECTORY.content)
+            system = outside.trees(base.system or EMPTY_DIRECTORY, own, theirs.system)
+            merged = replace(merged, system=system)
+    if conflicts := [path for path in inside.conflicts if can_conflict(path)]:
+        remedy = "Make the two sides agree on those lines, and try again."
+        raise conflict(f"{name} and {label}", conflicts, remedy)
+    kept = [*inside.conflicts, *(b"/" + path for path in outside.conflicts)]
+    notice = f"Both sides changed these, and {name} keeps its own: {listed(kept)}."
+    return merged, (notice,) if kept else ()
+
+
+def _commit(
+    repo: "Repo",
+    writer: Writer,
+    title: str | None,
+    outcome: Outcome,
+    target: Snapshot,
+    *merged: str,
+) -> tuple[str, ...]:
+    """Put the sandbox in the target state and commit it. Gives the paths that changed."""
+    store, before = repo._store, writer.head
+    target_id = store.put_snapshot(replace(target, parent=before.snapshot))
+    old = store.snapshot(before.snapshot).workspace
+    paths = decoded(repo._workspace.edits(old, target.workspace))
+    sandbox = writer.sandbox
+    captured = sandbox.update(before.snapshot, target_id) if sandbox else Captured(target_id)
+    with store.database.transaction():
+        after = writer.commit_capture(outcome, captured, *merged)
+        if title:
+            repo._operations.record(Operation(title, writer.name, Tip(before.id), after.id))
+    return paths
+
+
+def _notices(writer: Writer) -> tuple[str, ...]:
+    assert isinstance(writer.head.event, Outcome)
+    return writer.head.event.notices

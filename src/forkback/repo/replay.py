@@ -1,0 +1,115 @@
+"""Showing a run again from its trace, and checking that its commands still do the same."""
+
+import os
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from forkback.repo.report import listed
+from forkback.repo.writer import run_and_digest
+from forkback.sandbox.protocol import Job, Sandbox
+from forkback.trace.commit import Commit
+from forkback.trace.events import Action, ExecOutcome, Outcome
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo
+
+_PATIENCE = 60.0
+"""Seconds beyond ten times the recorded duration, for a command that had no timeout."""
+
+
+class Replay(Struct, frozen=True):
+    steps: tuple[Commit, ...]
+    """Oldest first."""
+    differs: Commit | None = None
+    """The first step that went differently when it was verified."""
+    difference: str = ""
+    notices: tuple[str, ...] = ()
+
+
+def replay(repo: "Repo", head: Commit, *, verify: bool) -> Replay:
+    commits = list(repo._history.ancestry(head))[::-1]
+    steps = tuple(commit for commit in commits if commit.event.is_step)
+    if not verify or repo._driver is None:
+        return Replay(steps)
+    sandbox = repo._driver.sandbox(f"~verify-{os.urandom(6).hex()}")  # No branch has such a name.
+    scratch = _Scratch(repo, sandbox, commits[0].snapshot)
+    try:
+        for previous, commit in pairwise(commits):
+            if difference := scratch.repeat(previous, commit):
+                return Replay(steps, commit, difference, tuple(scratch.notices))
+    finally:
+        sandbox.drop()
+    return Replay(steps, notices=tuple(scratch.notices))
+
+
+class _Scratch:
+    """A fork with no name and no commits."""
+
+    def __init__(self, repo: "Repo", sandbox: Sandbox, at: bytes) -> None:
+        self._repo = repo
+        self._store = repo._store
+        self._sandbox = sandbox
+        self._at = at
+        self.notices: list[str] = []
+
+    def repeat(self, previous: Commit, commit: Commit) -> str:
+        """Gives how the step went differently, if it did."""
+        outcome = commit.event
+        if not isinstance(outcome, Outcome):
+            return ""
+        unfinished = isinstance(outcome, ExecOutcome) and (
+            outcome.interrupted or outcome.exit_code is None
+        )
+        if unfinished:
+            self.notices.append(f"{commit.short_id} never finished, so it was not run again.")
+        if unfinished or not outcome.actions:
+            self._take_files(previous, commit)
+            return ""
+        began = self._repo._history.commit(outcome.intent) if outcome.intent else previous
+        patience = _PATIENCE + 10 * max(commit.time - began.time, 0)
+        differences = (self._run(action, patience) for action in outcome.actions)
+        difference = next(filter(None, differences), "") or self._compare_files(commit)
+        if difference and outcome.connections:
+            self.notices.append("That step used the network, which a verification does not have.")
+        return difference
+
+    def _run(self, action: Action, patience: float) -> str:
+        stdin = action.stdin and self._store.objects.content(action.stdin, action.stdin_size)
+        timeout = action.timeout or patience
+        job = Job(
+            action.line,
+            action.cwd,
+            action.env,
+            stdin,
+            timeout,
+            network=False,
+            terminal=action.terminal,
+        )
+        on_output = (lambda stream, data: None) if action.streamed else None
+        done, digest = run_and_digest(self._sandbox, self._at, job, on_output)
+        if done.exit_code != action.exit_code:
+            return f"Its exit status was {action.exit_code} and is now {done.exit_code}."
+        # All that a job on a terminal prints is its process id.
+        return "" if action.terminal or digest == action.output_digest else "Its output differs."
+
+    def _compare_files(self, commit: Commit) -> str:
+        with self._store.pinned():
+            self._at = self._sandbox.capture(self._at).snapshot
+            trees = (self._store.snapshot(each).workspace for each in (commit.snapshot, self._at))
+            paths = self._repo._workspace.edits(*trees)
+        return f"These files differ: {listed(paths)}." if paths else ""
+
+    def _take_files(self, previous: Commit, commit: Commit) -> None:
+        """A merge, a sync and the like have nothing to run, so their result is copied in."""
+        if commit.snapshot == previous.snapshot:
+            return
+        with self._store.pinned():
+            self._at = self._sandbox.capture(self._at).snapshot
+            present, recorded = map(self._store.snapshot, (self._at, commit.snapshot))
+            target = replace(
+                present, workspace=recorded.workspace, system=recorded.system, parent=self._at
+            )
+            self._at = self._sandbox.update(self._at, self._store.put_snapshot(target)).snapshot

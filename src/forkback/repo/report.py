@@ -1,0 +1,67 @@
+"""What operations tell their caller, when they work and when they fail."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from forkback.errors import ConflictError, ForkbackError
+
+_LISTED = 5
+_NO_ROOM = "Nothing recorded is lost. Free some space, or run `forkback gc`, and try again."
+_REMEDIES = {
+    errno.ENOSPC: _NO_ROOM,
+    errno.EDQUOT: _NO_ROOM,
+    errno.EFBIG: "Raise the limit on file size (`ulimit -f`), and try again.",
+    errno.EMFILE: "Raise the limit on open files (`ulimit -n`), and try again.",
+    errno.EACCES: "Check its owner and permissions, and try again.",
+    errno.EROFS: "Make that filesystem writable, and try again.",
+}
+
+
+class Report(Struct, frozen=True):
+    """What an operation did."""
+
+    summary: str
+    paths: tuple[str, ...] = ()
+    """The workspace files that it changed, in a branch or on the host."""
+    notices: tuple[str, ...] = ()
+    """What it skipped, set aside or could not take back."""
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def decoded(paths: Sequence[bytes]) -> tuple[str, ...]:
+    return tuple(map(os.fsdecode, paths))
+
+
+def readable(path: str | bytes) -> str:
+    """A path as text that can be stored and printed, whatever bytes it holds."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def listed(paths: Sequence[str | bytes]) -> str:
+    more = f" and {len(paths) - _LISTED:,} more" if len(paths) > _LISTED else ""
+    return ", ".join(map(readable, paths[:_LISTED])) + more
+
+
+def conflict(sides: str, paths: Sequence[bytes], remedy: str) -> ConflictError:
+    rows = "".join(f"\n  {readable(path)}" for path in sorted(paths))
+    message = f"Nothing was changed, because {sides} conflict in:{rows}\n{remedy}"
+    return ConflictError(message, decoded(sorted(paths)))
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn a failure of the system into an error with a remedy. It serves as a decorator too."""
+    try:
+        yield
+    except OSError as error:
+        named = isinstance(error.filename, str | bytes)
+        where = f": {readable(error.filename)}" if named else ""
+        remedy = _REMEDIES.get(error.errno or 0, "`forkback doctor` may show why.")
+        raise ForkbackError(f"{error.strerror or error}{where}. {remedy}") from error

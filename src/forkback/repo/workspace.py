@@ -1,0 +1,182 @@
+"""The user's directory, and the state at which a branch last agreed with it."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import msgspec
+
+from forkback.errors import UsageError
+from forkback.repo.report import count
+from forkback.snapshot.directory import Directory
+from forkback.snapshot.ignore import Ignores, Selection
+from forkback.snapshot.merge import Merge, real_changes
+from forkback.snapshot.scan import Progress, scan_workspace, scanned_size
+from forkback.snapshot.snapshot import Origin
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import EMPTY, Entry, Trees
+from forkback.trace.database import Notes
+from forkback.trace.events import Record
+
+_JOURNAL = b"rewrite"
+_SMALL_FILES = 2000
+_SMALL_BYTES = 64 << 20
+
+
+class _NotSmallError(Exception):
+    pass
+
+
+class Applied(Record, frozen=True):
+    """One apply: the branch and the workspace agreed on `base`, and now agree on `result`."""
+
+    base: Entry
+    result: Entry
+    time: float
+    previous: bytes | None = None
+
+
+class Rewrite(Record, frozen=True):
+    """Some paths of the workspace, before and after Forkback wrote to them."""
+
+    before: Entry
+    after: Entry
+    applied: bytes | None = None
+    """The id of the `Applied` that it carried out."""
+
+
+def changed_paths(trees: Trees, old: Entry, new: Entry) -> list[bytes]:
+    """The changes as people count them: a directory only if it is empty, or its mode changed."""
+    return [
+        path
+        for path, was, now in real_changes(trees, old, new)
+        if (was and now) or not any(e and e.is_dir and e.content != EMPTY for e in (was, now))
+    ]
+
+
+class Workspace:
+    """Callers hold a pin on the store, unless a method says otherwise."""
+
+    def __init__(self, store: Store, path: str, on_progress: Progress | None = None) -> None:
+        self._store = store
+        self._path = path
+        self._on_progress = on_progress
+        self._directory = Directory(store, path)
+        self._journal = Notes(store.database, "journal")
+
+    def scan(self) -> tuple[Origin, tuple[str, ...]]:
+        """All of it as it is now, with notices of what could not be read."""
+        if not self._path:
+            return Origin(), ()
+        started = time.time()
+        tree, notices = scan_workspace(self._store, self._path, self._on_progress)
+        return Origin(tree, started), tuple(notices)
+
+    def scan_if_small(self) -> Entry | None:
+        """Its tree, unless reading that would hold up a command noticeably."""
+
+        def give_up_if_large(files: int, size: int) -> None:
+            if files > _SMALL_FILES or size > _SMALL_BYTES:
+                raise _NotSmallError
+
+        with suppress(_NotSmallError):
+            give_up_if_large(scanned_size(self._store), 0)
+            return scan_workspace(self._store, self._path, give_up_if_large)[0]
+        return None
+
+    def select(self, old: Entry, new: Entry, *, ignored: bool = False) -> Selection:
+        return Selection(self._store, None if ignored else self.ignores(), old, new)
+
+    def ignores(self) -> Ignores:
+        return Ignores(self._store, self._path)
+
+    def base(self, origin: Origin, applied: bytes | None) -> Entry:
+        """What a branch last read of the workspace, with what it has applied since."""
+        since = []
+        for _, record in self.applies(applied):
+            if record.time <= origin.time:
+                break
+            since.append(record)
+        base = origin.tree
+        for record in reversed(since):
+            # They differ after a revert past a sync. The user's edits must then stay out of the
+            # base, or the next apply would take them for the branch's own, and remove them.
+            base = (
+                record.result
+                if base == record.base
+                else self.merge(record.base, base, record.result)[0]
+            )
+        return base
+
+    def applies(self, applied: bytes | None) -> Iterator[tuple[bytes, Applied]]:
+        """A chain of applies with their ids, newest first."""
+        while applied:
+            record = msgspec.msgpack.decode(self._store.objects.get(applied), type=Applied)
+            yield applied, record
+            applied = record.previous
+
+    def edits(self, base: Entry, present: Entry) -> list[bytes]:
+        """Where the workspace differs from a base, outside `.git` and what Git ignores."""
+        return changed_paths(self._store.trees, base, self.select(base, present).tree)
+
+    def merge(self, base: Entry, ours: Entry, theirs: Entry) -> tuple[Entry, list[bytes]]:
+        with self._store.edit() as editor:
+            merge = Merge(self._store.objects, editor)
+            return merge.trees(base, ours, theirs), merge.conflicts
+
+    def plan(self, old: Entry, new: Entry) -> tuple[Rewrite, list[bytes]]:
+        """How to make the change from `old` to `new` around the user's edits, and the conflicts."""
+        before = self._directory.read(old, new)
+        after, conflicts = self.merge(old, before, new)
+        return Rewrite(before, after), conflicts
+
+    @contextmanager
+    def rewriting(self, rewrite: Rewrite) -> Iterator[None]:
+        """Write the files, then run the block in a transaction. Both happen, or neither."""
+        database = self._store.database
+        self._journal.update({_JOURNAL: msgspec.msgpack.encode(rewrite)})
+        database.sync()
+        try:
+            self._directory.rewrite(rewrite.before, rewrite.after)
+            with database.transaction():
+                yield
+                self._journal.remove([_JOURNAL])
+        except BaseException:
+            self._roll_back()
+            raise
+        database.sync()
+
+    @contextmanager
+    def locked(self) -> Iterator[tuple[str, ...]]:
+        """Be the only one to write, after mending what a crash left. Take it before the pin."""
+        with ExitStack() as stack:
+            if self._path:
+                stack.callback(os.close, self._store.lock("workspace", fcntl.LOCK_EX))
+            notices: tuple[str, ...] = ()
+            if self.unfinished():
+                with self._store.pinned():
+                    restored = count(self._roll_back(), "file")
+                notices = (f"An interrupted write to the workspace was rolled back ({restored}).",)
+            yield notices
+
+    def unfinished(self) -> Rewrite | None:
+        entry = self._journal.get(_JOURNAL)
+        return msgspec.msgpack.decode(entry, type=Rewrite) if entry else None
+
+    def require(self) -> None:
+        if not self._path:
+            raise UsageError("A branch in memory has no workspace. Use one of Repo.open(path).")
+
+    def _roll_back(self) -> int:
+        """Where the user has edited a file since, the edit stays."""
+        unfinished = self.unfinished()
+        if unfinished is None:
+            return 0
+        self._directory.remove_staged(unfinished.before, unfinished.after)
+        back, _ = self.plan(unfinished.after, unfinished.before)
+        self._directory.remove_staged(back.before, back.after)
+        self._directory.rewrite(back.before, back.after)
+        self._journal.remove([_JOURNAL])
+        return len(changed_paths(self._store.trees, back.before, back.after))
