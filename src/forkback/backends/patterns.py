@@ -24,7 +24,8 @@ def split_fixed(pattern: str) -> tuple[str, str]:
 
 
 def _expand(pattern: str) -> list[str]:
-    pending, done = [pattern], []
+    pending = [pattern]
+    done: list[str] = []
     while pending:
         if len(pending) + len(done) > _MAX_CHOICES:
             raise FileError(f"The pattern has over {_MAX_CHOICES} alternatives. Simplify it.")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -50,6 +51,8 @@ class Scope:
     files: Mapping[str, bytes] = field(default_factory=dict)
     """The files that are kept in the trace, as they were before the call."""
     context: Any = None
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    """Set it to end a command that runs on the host."""
 
     changes: dict[str, bytes | None] = field(default_factory=dict, init=False)
     """What the call did to `files`. None is a deletion."""
@@ -82,7 +85,7 @@ class Files(Protocol):
     def scan(
         self, path: str, wanted: Callable[[str], bool], hints: Sequence[bytes]
     ) -> Iterator[tuple[str, bytes]]:
-        """Each wanted file of `walk` with its content. Files with none of `hints` may be skipped."""
+        """Each wanted file of `walk` with its content. One with no hint in it may be skipped."""
         for file in sorted(filter(wanted, self.walk(path))):
             try:
                 data = self.read(file)

@@ -13,6 +13,9 @@ _MARKS = {
 }
 _LEGACY = ("cp1252", "gb18030", "cp932", "cp949", "big5", "euc_jp", "cp1251")
 _DECLARATION = re.compile(rb"""(?:coding[:=]|charset[= ])\s*["']?([-\w.]+)""")
+_LONE_ACCENTS = re.compile(rb"(?:[\0-\x7f]|[\xc0-\xff](?![\x80-\xff]))*+")
+_COMMON_CHINESE = re.compile(rb"(?:[\0-\x7f]|[\xa1-\xa3\xb0-\xd7][\xa1-\xfe])*+")
+_HANGUL = re.compile(rb"(?:[\0-\x7f]|[\xa1-\xa3\xb0-\xc8][\xa1-\xfe])*+")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19]")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -102,9 +105,14 @@ def _guessed(data: bytes) -> Document:
 
 
 def _likeliest(data: bytes) -> str | None:
-    from charset_normalizer import from_bytes
-
     # The ASCII lines of a source file would only drown the evidence.
     sample = b"\n".join([line for line in data.split(b"\n") if not line.isascii()][:200])
+    # A comment or two is too little for statistics, but these two cases show in the bytes.
+    if _LONE_ACCENTS.fullmatch(sample):
+        return "cp1252"
+    if _COMMON_CHINESE.fullmatch(sample) and not _HANGUL.fullmatch(sample):
+        return "gb18030"
+    from charset_normalizer import from_bytes
+
     best = from_bytes(sample, cp_isolation=list(_LEGACY)).best()
     return best.encoding if best else None

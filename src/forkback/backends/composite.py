@@ -1,0 +1,133 @@
+"""Several backends in one tree."""
+
+import errno
+import posixpath
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from forkback.backends.branch import BranchBackend
+from forkback.backends.flat import as_prefix
+from forkback.backends.protocol import Backend, Entry, Files, Scope, os_error
+from forkback.backends.state import StateBackend
+from forkback.errors import UsageError
+
+
+class CompositeBackend:
+    """Sends each path to the route with the longest prefix, or else to `default`.
+
+    A route's backend sees `/memories/a.md` as `/a.md`. The shell, if any, is the default's, and
+    does not see the routes. With no `default`, it is the branch's own files.
+    """
+
+    def __init__(
+        self, default: Backend | None = None, routes: Mapping[str, Backend] | None = None
+    ) -> None:
+        self.default = default or BranchBackend()
+        self.routes = {_checked(prefix): backend for prefix, backend in (routes or {}).items()}
+        for prefix, backend in {"default": self.default, **self.routes}.items():
+            if isinstance(backend, type) or not hasattr(backend, "bind"):
+                raise UsageError(
+                    f"{prefix} needs a backend, such as StateBackend(), not {backend}."
+                )
+
+    def bind(self, scope: Scope) -> Files:
+        mounts = [_Mount("/", self.default.bind(scope), "")]
+        for prefix, backend in self.routes.items():
+            # All StateBackends of a branch share one set of files, so these keep their prefix.
+            hidden = "" if isinstance(backend, StateBackend) else prefix.rstrip("/")
+            mounts.append(_Mount(prefix, backend.bind(scope), hidden))
+        return _CompositeFiles(mounts)
+
+
+def _checked(prefix: str) -> str:
+    name = posixpath.normpath(prefix).strip("/")
+    if not prefix.startswith("/") or not name:
+        raise UsageError(f"A route is an absolute directory such as '/memories/', not {prefix!r}.")
+    return f"/{name}/"
+
+
+@dataclass(frozen=True, eq=False)
+class _Mount:
+    prefix: str
+    files: Files
+    hidden: str
+    """The start of a path that the backend does not see."""
+
+    def inner(self, path: str) -> str:
+        return path.removeprefix(self.hidden) or "/"
+
+
+class _CompositeFiles(Files):
+    def __init__(self, mounts: list[_Mount]) -> None:
+        self._mounts = sorted(mounts, key=lambda mount: -len(mount.prefix))
+        self.cwd = mounts[0].files.cwd
+        self.shell = mounts[0].files.shell
+
+    def read(self, path: str) -> bytes:
+        mount = self._owner_of_file(path)
+        return mount.files.read(mount.inner(path))
+
+    def write(self, path: str, data: bytes) -> None:
+        mount = self._owner_of_file(path)
+        mount.files.write(mount.inner(path), data)
+
+    def delete(self, path: str) -> None:
+        mount = self._owner_of_file(path)
+        mount.files.delete(mount.inner(path))
+
+    def entries(self, path: str) -> list[Entry]:
+        mount, prefix, found = self._owner(path), as_prefix(path), {}
+        with self._maybe_only_routes(path):
+            for inner, is_dir, size in mount.files.entries(mount.inner(path)):
+                found[mount.hidden + inner] = Entry(mount.hidden + inner, is_dir, size)
+        for route in self._routes_from(path):
+            if name := route.prefix.removeprefix(prefix).partition("/")[0]:
+                found[prefix + name] = Entry(prefix + name, is_dir=True)
+        return list(found.values())
+
+    def walk(self, path: str) -> list[str]:
+        found: list[str] = []
+        for mount, top in self._parts(path):
+            with self._maybe_only_routes(top):
+                paths = (mount.hidden + inner for inner in mount.files.walk(mount.inner(top)))
+                found += [file for file in paths if self._owner(file) is mount]
+        return found
+
+    def scan(
+        self, path: str, wanted: Callable[[str], bool], hints: Sequence[bytes]
+    ) -> Iterator[tuple[str, bytes]]:
+        for mount, top in self._parts(path):
+
+            def is_wanted(inner: str, mount: _Mount = mount) -> bool:
+                return self._owner(mount.hidden + inner) is mount and wanted(mount.hidden + inner)
+
+            with self._maybe_only_routes(top):
+                for inner, data in mount.files.scan(mount.inner(top), is_wanted, hints):
+                    yield mount.hidden + inner, data
+
+    def _owner(self, path: str) -> _Mount:
+        return next(mount for mount in self._mounts if as_prefix(path).startswith(mount.prefix))
+
+    def _owner_of_file(self, path: str) -> _Mount:
+        if self._routes_from(path):
+            raise os_error(errno.EISDIR)
+        return self._owner(path)
+
+    def _routes_from(self, path: str) -> list[_Mount]:
+        """Those at or below a directory."""
+        return [mount for mount in self._mounts if mount.prefix.startswith(as_prefix(path))]
+
+    def _parts(self, path: str) -> list[tuple[_Mount, str]]:
+        """Each backend that holds some of the tree at `path`, and where its part starts."""
+        below = {mount: mount.prefix.rstrip("/") for mount in reversed(self._routes_from(path))}
+        return list((below | {self._owner(path): path}).items())
+
+    @contextmanager
+    def _maybe_only_routes(self, path: str) -> Iterator[None]:
+        """A directory that leads to a route exists, whether or not its backend has it."""
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            if not self._routes_from(path):
+                raise

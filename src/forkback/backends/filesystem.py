@@ -1,0 +1,169 @@
+"""Files on the host's disk."""
+
+import errno
+import os
+import secrets
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from forkback.backends import undo
+from forkback.backends.protocol import Entry, Files, Scope, check_size, os_error
+from forkback.errors import UsageError
+
+
+class FilesystemBackend:
+    """Reads and writes a real directory. A revert takes the writes back; forks share the files.
+
+    In `virtual_mode` the directory is `/`, and neither `..` nor a symlink leads out of it.
+    Otherwise paths are the host's own, and only relative ones start there.
+    """
+
+    def __init__(self, root_dir: str | os.PathLike[str] = ".", virtual_mode: bool = True) -> None:
+        self._root = Path(root_dir).expanduser().resolve()
+        self._virtual = virtual_mode
+        if not self._root.is_dir():
+            raise UsageError(f"root_dir {self._root} is not a directory. Create it first.")
+
+    def bind(self, scope: Scope) -> Files:
+        if self._virtual:
+            return _DiskFiles(scope, self._root, "/")
+        return _DiskFiles(scope, Path("/"), str(self._root))
+
+
+class _DiskFiles(Files):
+    def __init__(self, scope: Scope, root: Path, cwd: str) -> None:
+        self._scope = scope
+        self._root = root
+        self._seen: dict[Path, bytes] = {}
+        self.cwd = cwd
+
+    def read(self, path: str) -> bytes:
+        real = self._real(path)
+        data = _read(real)
+        self._seen = {real: data}
+        return data
+
+    def write(self, path: str, data: bytes) -> None:
+        real = self._real(path)
+        before = _content(real)
+        if self._seen.pop(real, before) != before:
+            raise undo.written_meanwhile()
+        if before is not None and not os.access(real, os.W_OK):
+            raise os_error(errno.EACCES)
+        made = [str(parent) for parent in real.parents if not parent.exists()]
+        _replace(real, data)
+        self._record(real, before=undo.pack(before), after=undo.digest(data), made=made)
+
+    def delete(self, path: str) -> None:
+        real = self._real(os.path.dirname(path)) / os.path.basename(path)
+        if real.is_symlink():
+            target = os.readlink(real)
+            real.unlink()
+            self._record(real, link=target)
+        else:
+            before, mode = _read(real), stat.S_IMODE(real.stat().st_mode)
+            real.unlink()
+            self._record(real, before=undo.pack(before), mode=mode)
+
+    def entries(self, path: str) -> list[Entry]:
+        return [self._entry(os.path.join(path, name)) for name in os.listdir(self._real(path))]
+
+    def walk(self, path: str) -> list[str]:
+        top = self._real(path)
+        if not stat.S_ISDIR(top.stat().st_mode):
+            return [path]
+        found, pending = [], [(path, str(top))]
+        while pending:
+            shown, real = pending.pop()
+            with suppress(OSError), os.scandir(real) as children:
+                for child in children:
+                    name = os.path.join(shown, child.name)
+                    if child.is_dir(follow_symlinks=False):
+                        if child.name != ".git" and child.path not in ("/proc", "/sys"):
+                            pending.append((name, child.path))
+                    elif child.is_file(follow_symlinks=False) or self._leads_to_file(name):
+                        found.append(name)
+        return found
+
+    def _real(self, path: str) -> Path:
+        real = Path(os.path.realpath(self._root / path.lstrip("/")))
+        if not real.is_relative_to(self._root):
+            raise OSError(errno.EACCES, "It leads outside the root directory")
+        return real
+
+    def _entry(self, path: str) -> Entry:
+        try:
+            status = self._real(path).stat()
+        except OSError:
+            return Entry(path)
+        if stat.S_ISDIR(status.st_mode):
+            return Entry(path, is_dir=True)
+        return Entry(path, size=status.st_size)
+
+    def _leads_to_file(self, path: str) -> bool:
+        try:
+            return self._real(path).is_file()
+        except OSError:
+            return False
+
+    def _record(self, real: Path, **arguments: object) -> None:
+        undo.record(self._scope, restore, path=str(real), **arguments)
+
+
+def restore(
+    path: str,
+    before: str | None = None,
+    after: str | None = None,
+    mode: int | None = None,
+    link: str | None = None,
+    made: list[str] | None = None,
+) -> None:
+    """Undo a write or a deletion. Traces name this function and its arguments."""
+    real = Path(path)
+    if os.path.realpath(real) != path or undo.digest(_content(real)) != after:
+        raise undo.written_since(path)
+    if link is not None:
+        real.symlink_to(link)
+    elif (data := undo.unpack(before)) is not None:
+        _replace(real, data, mode)
+    else:
+        real.unlink()
+    with suppress(OSError):  # It stops at a directory that has gained other files.
+        for directory in made or ():
+            os.rmdir(directory)
+
+
+def _read(real: Path) -> bytes:
+    status = real.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise os_error(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL)
+    check_size(status.st_size)
+    return real.read_bytes()
+
+
+def _content(real: Path) -> bytes | None:
+    try:
+        return _read(real)
+    except FileNotFoundError:
+        return None
+
+
+def _replace(real: Path, data: bytes, mode: int | None = None) -> None:
+    """Write beside the file and rename, so that a full disk or a crash leaves the old one whole."""
+    real.parent.mkdir(parents=True, exist_ok=True)
+    draft = real.with_name(f".forkback-{secrets.token_hex(6)}")
+    try:
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError, PermissionError):
+                old = real.stat()
+                mode = stat.S_IMODE(old.st_mode)
+                os.chown(draft, old.st_uid, old.st_gid)
+            if mode is not None:
+                draft.chmod(mode)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(real)
+    finally:
+        draft.unlink(missing_ok=True)

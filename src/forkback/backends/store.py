@@ -1,0 +1,114 @@
+"""Files that outlast a conversation."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+
+from forkback.backends import undo
+from forkback.backends.database import Database
+from forkback.backends.flat import FlatFiles
+from forkback.backends.protocol import Files, Scope
+from forkback.errors import UsageError
+from forkback.snapshot.store import forkback_home
+
+Namespace = str | Sequence[str | int]
+_ONE_FILE = "namespace = ? AND path = ?"
+
+
+class StoreBackend:
+    """Keeps files in a database that all conversations share. A revert takes the writes back.
+
+    `store` is the path of a SQLite file, by default one in FORKBACK_HOME, or a `postgresql://` URL.
+    Each `namespace` has files of its own. It may be a function of the call, whose `context` is the
+    run's: `lambda call: ("users", call.context.user_id)`.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | None = None,
+        *,
+        namespace: Namespace | Callable[[Scope], Namespace] = "default",
+    ) -> None:
+        self._database = Database(store or os.path.join(forkback_home(), "files.sqlite"))
+        self._namespace = namespace
+
+    def bind(self, scope: Scope) -> Files:
+        return _StoreFiles(self._database, self._namespace_for(scope), scope)
+
+    def _namespace_for(self, scope: Scope) -> str:
+        """There is no fallback, since it would put the files of different users together."""
+        try:
+            found = self._namespace(scope) if callable(self._namespace) else self._namespace
+        except Exception as error:
+            raise UsageError(
+                f"The store's namespace function failed ({error!r}). Check the run's context=."
+            ) from error
+        parts = found if isinstance(found, list | tuple) else [found]
+        if not parts or not all(isinstance(part, str | int) and part != "" for part in parts):
+            raise UsageError(f"A namespace is a name or a tuple of names, not {found!r}.")
+        return json.dumps([str(part) for part in parts])
+
+
+class _StoreFiles(FlatFiles):
+    def __init__(self, database: Database, namespace: str, scope: Scope) -> None:
+        self._database = database
+        self._namespace = namespace
+        self._scope = scope
+        self._seen: dict[str, bytes] = {}
+
+    def read(self, path: str) -> bytes:
+        data = super().read(path)
+        self._seen = {path: data}
+        return data
+
+    def get(self, path: str) -> bytes | None:
+        sql = f"SELECT content FROM forkback_files WHERE {_ONE_FILE}"
+        rows, _ = self._database.run(sql, self._namespace, path)
+        return bytes(rows[0][0]) if rows else None
+
+    def put(self, path: str, data: bytes | None) -> None:
+        before = self._seen.pop(path) if path in self._seen else self.get(path)
+        if not _swap(self._database, self._namespace, path, undo.digest(before), data):
+            raise undo.written_meanwhile()
+        undo.record(
+            self._scope,
+            restore,
+            store=self._database.location,
+            namespace=self._namespace,
+            path=path,
+            before=undo.pack(before),
+            after=undo.digest(data),
+        )
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        rows, _ = self._database.run(
+            "SELECT path, length(content) FROM forkback_files "
+            "WHERE namespace = ? AND path >= ? AND path < ?",
+            self._namespace,
+            prefix,
+            prefix.removesuffix("/") + "0",  # The character after the slash.
+        )
+        return dict(rows)
+
+
+def restore(store: str, namespace: str, path: str, before: str | None, after: str | None) -> None:
+    """Undo a write or a deletion. Traces name this function and its arguments."""
+    if not _swap(Database(store), namespace, path, after, undo.unpack(before)):
+        raise undo.written_since(path)
+
+
+def _swap(
+    database: Database, namespace: str, path: str, expected: str | None, data: bytes | None
+) -> bool:
+    """Change a file, in one statement, only if its digest is the one expected."""
+    new = (data, undo.digest(data))
+    if expected is None:
+        sql = "INSERT INTO forkback_files VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+        _, changed = database.run(sql, namespace, path, *new)
+    elif data is None:
+        sql = f"DELETE FROM forkback_files WHERE {_ONE_FILE} AND digest = ?"
+        _, changed = database.run(sql, namespace, path, expected)
+    else:
+        sql = f"UPDATE forkback_files SET content = ?, digest = ? WHERE {_ONE_FILE} AND digest = ?"
+        _, changed = database.run(sql, *new, namespace, path, expected)
+    return changed == 1
