@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from forkback import Branch, Repo
+from tests.support.prefix import stable_prefix  # noqa: F401
 
 PROVIDER_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "OLLAMA_HOST")
 PROJECT = {
