@@ -1,6 +1,7 @@
 """What a branch needs from the place where its commands run."""
 
 from collections.abc import Callable, Collection
+from socket import socket
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -27,6 +28,8 @@ class Job(Struct, frozen=True):
     output_limit: int = OUTPUT_LIMIT
     """Past this many bytes, the middle of the output is cut and the cut is stated in it."""
     network: bool = True
+    terminal: bool = False
+    """Start it in the background on a terminal of its own. The output is its process id."""
 
 
 class Completed(Struct, frozen=True):
@@ -74,7 +77,31 @@ class Sandbox(Protocol):
         """Store the present state. If nothing changed, its snapshot is `at`."""
 
     def update(self, at: bytes, target: bytes) -> Captured:
-        """Write what differs from `at` to `target`, keep the processes, and capture."""
+        """Change the files from `at`, just captured, to `target`. Keep the processes, and capture."""
+
+    def wake(self, at: bytes, *, strict: bool = False) -> tuple[str, ...]:
+        """Bring back the snapshot's processes now, not at the next job, and say how that went.
+
+        With `strict`, it is an error if they cannot be restored with their memory.
+        """
+
+    def processes(self, at: bytes) -> tuple[Process, ...]:
+        """The background processes, woken if need be."""
+
+    def read_process(self, at: bytes, pid: int) -> bytes:
+        """The latest output of a background process."""
+
+    def write_process(self, at: bytes, pid: int, text: bytes) -> bytes:
+        """Type into the terminal of a background process, and give what it prints in reply."""
+
+    def stop_process(self, at: bytes, pid: int) -> None:
+        """End a background process and its descendants."""
+
+    def connect(self, at: bytes, port: int) -> socket:
+        """A connection to a port on the sandbox's loopback, for the caller to close."""
+
+    def park(self) -> tuple[str, ...]:
+        """As `drop`, once the last capture's memory is stored. It says if memory was lost."""
 
     def drop(self) -> None:
         """End the processes and forget whatever was not captured."""

@@ -20,8 +20,11 @@ _WRITEBACK_SIZE = 8 << 20
 
 
 class DamagedError(ForkbackError):
-    def __init__(self, object_id: bytes, problem: str) -> None:
-        super().__init__(
+    """Raised with an object's id and what is wrong with it."""
+
+    def __str__(self) -> str:
+        object_id, problem = self.args
+        return (
             f"Stored object {object_id.hex()[:16]} is {problem}. "
             "Run `forkback fsck` to see what is affected."
         )

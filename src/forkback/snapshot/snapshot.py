@@ -17,6 +17,10 @@ class Process(Record, frozen=True):
     executable: bytes = b""
     environment: bytes = b""
     """The id of an object that holds its variables, each ended by a zero byte."""
+    log: bytes = b""
+    """The file that its output goes to, if it goes to one."""
+    is_subshell: bool = False
+    """A part of a shell line. Its arguments are the whole line, so it is never started again."""
     restarted: str = ""
     """Why it was started anew in this branch, instead of restored with its memory."""
 

@@ -20,12 +20,16 @@ _DATABASE = "store.sqlite"
 
 def forkback_home() -> str:
     data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
-    return os.path.realpath(os.path.expanduser(os.environ.get("FORKBACK_HOME") or f"{data}/forkback"))
+    return os.path.realpath(
+        os.path.expanduser(os.environ.get("FORKBACK_HOME") or f"{data}/forkback")
+    )
 
 
 def store_path(workspace: str) -> str:
     """Where the store of a workspace is, or would be."""
-    name = "".join(char for char in os.path.basename(workspace) if char.isascii() and char.isalnum())
+    name = "".join(
+        char for char in os.path.basename(workspace) if char.isascii() and char.isalnum()
+    )
     return f"{forkback_home()}/stores/{name[:24]}-{sha256(os.fsencode(workspace)).hexdigest()[:16]}"
 
 
@@ -40,9 +44,9 @@ class Store:
         self.snapshot = lru_cache(maxsize=1024)(self._load_snapshot)
 
     @property
-    def home(self) -> str:
+    def stores(self) -> str:
         """The directory that holds all of the user's stores."""
-        return os.path.dirname(os.path.dirname(self.path))
+        return os.path.dirname(self.path)
 
     @contextmanager
     def edit(self) -> Iterator[TreeEditor]:
@@ -102,7 +106,7 @@ class Store:
 
     def _open_database(self) -> Database:
         try:
-            for directory in (self.home, self.path, f"{self.path}/packs", f"{self.path}/locks"):
+            for directory in (self.stores, self.path, f"{self.path}/packs", f"{self.path}/locks"):
                 os.makedirs(directory, 0o700, exist_ok=True)
             opening = self.lock("open", fcntl.LOCK_EX)
         except OSError as error:

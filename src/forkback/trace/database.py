@@ -30,7 +30,9 @@ CREATE TABLE objects (
     pack TEXT, start INTEGER, length INTEGER,
     compressed INTEGER NOT NULL DEFAULT 0
 );
-CREATE TABLE notes (topic TEXT NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, UNIQUE (topic, key))
+CREATE TABLE notes (
+    topic TEXT NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, UNIQUE (topic, key)
+)
 """
 
 
@@ -162,7 +164,9 @@ class Notes:
         return value
 
     def all(self) -> dict[bytes, bytes]:
-        return dict(self._database.rows("SELECT key, value FROM notes WHERE topic = ?", self._topic))
+        return dict(
+            self._database.rows("SELECT key, value FROM notes WHERE topic = ?", self._topic)
+        )
 
     def update(self, values: dict[bytes, bytes]) -> None:
         rows = ((self._topic, key, value) for key, value in values.items())

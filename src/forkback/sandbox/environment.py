@@ -1,0 +1,42 @@
+"""Which of the host's environment variables a command gets: those that cannot be secrets."""
+
+import os
+import re
+from functools import lru_cache
+
+_ALLOWED = re.compile(
+    r"""
+    PATH | HOME | USER | LOGNAME | SHELL | TERM | COLORTERM | NO_COLOR | CI | TZ | LANG | LANGUAGE
+    | TMPDIR | EDITOR | VISUAL | MANPATH | CC | CXX | CPATH | VIRTUAL_ENV | DEBIAN_FRONTEND
+    | (C|CXX|CPP|LD|MAKE|RUST)FLAGS | (LD_)?LIBRARY_PATH | CLASSPATH
+    | GO(PATH|ROOT|BIN|FLAGS|PROXY|CACHE|MODCACHE|TOOLCHAIN) | PYTHON[A-Z]+
+    | GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL) | XDG_(DATA|CONFIG|CACHE|STATE)_(HOME|DIRS)
+    | (JAVA|GEM|PNPM|VOLTA|DOTNET|MAVEN|M2|GRADLE_USER|ANDROID|BUN|DENO|POETRY|PIPX)
+        _(HOME|ROOT|PATH|DIR|INSTALL)
+    | \w*(CA_BUNDLE|CA_CERTS|CAINFO|CERT_FILE|CERT_DIR)
+    | (LC|PYENV|RBENV|NVM|FNM|ASDF|MISE|SDKMAN|CONDA|MAMBA|NIX|PKG_CONFIG|CMAKE|OPENBLAS|OMP
+        |CARGO|RUSTUP|RUST|NODE|COREPACK|PIP|UV|NPM_CONFIG|npm_config)_\w+
+    """,
+    re.VERBOSE,
+)
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH(?!OR_)", re.IGNORECASE)
+_URL_WITH_LOGIN = re.compile(r"://[^/\s]*@")
+
+
+@lru_cache(maxsize=1024)
+def _is_allowed(name: str) -> bool:
+    return bool(_ALLOWED.fullmatch(name)) and not _SECRET_NAME.search(name)
+
+
+def harmless_variables() -> dict[str, str]:
+    allowed = ((name, os.environ.get(name, "")) for name in os.environ if _is_allowed(name))
+    return {name: value for name, value in allowed if not _URL_WITH_LOGIN.search(value)}
+
+
+def host_proxies() -> dict[str, str]:
+    """The proxies that the host itself must use, under the keys `http`, `https` and `no`."""
+    names = {key: f"{key}_proxy" for key in ("http", "https", "no")}
+    found = {
+        key: os.environ.get(name) or os.environ.get(name.upper()) for key, name in names.items()
+    }
+    return {key: value for key, value in found.items() if value}

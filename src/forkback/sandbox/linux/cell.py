@@ -1,0 +1,136 @@
+"""One set of namespaces with its mounts, as the keeper holds it."""
+
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from forkback.errors import ForkbackError
+from forkback.sandbox.linux import link, rename
+from forkback.sandbox.linux.layout import Layout
+from forkback.sandbox.linux.overlays import Overlays
+from forkback.sandbox.linux.pipes import Pipes
+from forkback.sandbox.linux.processes import ProcessTable
+from forkback.sandbox.linux.reactor import Reactor
+from forkback.sandbox.linux.shell import Shell
+from forkback.sandbox.linux.trouble import explain_kernel_error
+from forkback.sandbox.proxy import Proxy
+from forkback.snapshot import files
+from forkback.snapshot.snapshot import Snapshot
+
+_LOOPBACKS = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
+
+
+class Cell:
+    """It is built with all but the workspace, which `mount_workspace` adds."""
+
+    def __init__(
+        self,
+        init: socket.socket,
+        layout: Layout,
+        overlays: Overlays,
+        reactor: Reactor,
+        preload: bytes | None,
+    ) -> None:
+        self._link, self._link_lock = init, threading.Lock()
+        self._layout = layout
+        self._reactor = reactor
+        self._clocks_ahead = (0, 0)
+        self.overlays = overlays
+        self.directory = overlays.directory
+        mounts = {
+            zone: (each.layer_paths, each.upper.path) for zone, each in overlays.by_zone.items()
+        }
+        *self._descriptors, listener = self.ask("build", layout.plan(mounts))[1]
+        self._init, self.root, proc, self.control = self._descriptors
+        overlays.root = f"/proc/self/fd/{self.root}"
+        self.proxy = Proxy()
+        self._listener = socket.socket(fileno=listener)
+        self._listener.setblocking(False)
+        reactor.watch(listener, self._accept)
+        self.table = ProcessTable(proc)
+        self.pipes = Pipes(self.control, reactor)
+        self.shell = Shell(self.control, self.pipes, self.table, self._start_shell)
+        self.has_preload = preload is not None
+        if preload:
+            self.shell.put_file(rename.NAME, preload)
+
+    def ask(self, *request: object, descriptors: Sequence[int] = ()) -> tuple[Any, list[int]]:
+        """Have init do something."""
+        try:
+            with self._link_lock:
+                link.send(self._link, request, descriptors)
+                (code, value), received = link.receive(self._link)
+        except (EOFError, OSError):
+            raise ForkbackError("The sandbox was killed. Run the command again.") from None
+        if code:
+            raise explain_kernel_error(OSError(code, value.strip()))
+        return value, received
+
+    def fits(self, layout: Layout, snapshot: Snapshot) -> bool:
+        return layout is self._layout and snapshot.system == self.overlays.system and self.is_alive
+
+    def mount_workspace(self, path: str, snapshot: Snapshot) -> None:
+        overlay = self.overlays.prepare_workspace(path, snapshot)
+        self.ask(
+            "mount_workspace", path, overlay.layer_paths or ["layers/empty"], overlay.upper.path
+        )
+
+    def connect(self, port: int) -> socket.socket:
+        for family, address in _LOOPBACKS.items():
+            with suppress(OSError, ForkbackError):
+                _, (descriptor,) = self.ask("open_socket", int(family))
+                with socket.socket(fileno=descriptor) as connection:
+                    connection.connect((address, port))
+                    return connection.dup()
+        raise ForkbackError(
+            f"Nothing listens on port {port} in that branch. Start its server first."
+        )
+
+    def clocks(self) -> tuple[float, float]:
+        """The monotonic and boot clocks, as its processes read them."""
+        monotonic, boot = self._clocks_ahead
+        return time.monotonic() + monotonic, time.clock_gettime(time.CLOCK_BOOTTIME) + boot
+
+    def advance_clocks(self, monotonic: int, boot: int) -> None:
+        self.ask("advance_clocks", monotonic, boot)
+        self._clocks_ahead = (monotonic, boot)
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._ended_within(0)
+
+    def kill(self, *, wait: bool) -> None:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._init, signal.SIGKILL)
+        if wait:
+            self._ended_within(30)
+
+    def dispose(self) -> None:
+        self.kill(wait=True)
+        self.pipes.close()
+        self._reactor.forget(self._listener.fileno())
+        self._listener.close()
+        self._link.close()
+        for overlay in self.overlays.by_zone.values():
+            overlay.upper.close()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+        files.remove(self.directory)
+
+    def _start_shell(self, script: str) -> int:
+        return int(self.ask("start_shell", script)[0])
+
+    def _ended_within(self, seconds: int) -> bool:
+        poller = select.poll()
+        poller.register(self._init, select.POLLIN)
+        return bool(poller.poll(seconds * 1000))
+
+    def _accept(self) -> None:
+        client, _ = self._listener.accept()
+        threading.Thread(target=self.proxy.serve, args=(client,), daemon=True).start()

@@ -1,0 +1,100 @@
+"""Dumps a sandbox's frozen processes to an image, and restores them in another sandbox."""
+
+import math
+import os
+import re
+import signal
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from forkback.sandbox.linux.cell import Cell
+from forkback.sandbox.linux.criu import Criu
+from forkback.sandbox.linux.processes import Task, wait_until
+from forkback.sandbox.linux.request import Context
+from forkback.snapshot.images import NoImageError
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.tree import Trees
+
+_SURROUNDINGS = "forkback.msgpack"
+_PRIVATE_MEMORY = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+) kB")
+
+
+class _Surroundings(Struct):
+    """What an image needs that CRIU does not hold."""
+
+    kernel: str
+    shell: int
+    frozen: list[int]
+    last_pid: int
+    pipes: dict[str, bytes | None]
+    """The latest output on each, or None for one that carries input."""
+    clocks: tuple[float, float]
+
+
+def choose_criu(context: Context, trees: Trees, snapshot: Snapshot) -> Criu:
+    criu = Criu(context.criu, context.variables.get("PATH", os.defpath))
+    if trees.find(snapshot.system, b"etc/ld.so.preload"):
+        raise NoImageError("the branch's /etc/ld.so.preload would run with CRIU's capabilities")
+    return criu
+
+
+def check_dumpable(cell: Cell, tasks: dict[int, Task], budget: float) -> None:
+    """Refuse at once what is sure to fail, so that the commit itself can say so."""
+    table = cell.table
+    if budget == 0:
+        raise NoImageError("FORKBACK_IMAGE_BUDGET is 0")
+    if any(task.parent == 1 for task in tasks.values()):
+        raise NoImageError("a command killed the shell that was their parent")
+    if any(b"anon_inode:[io_uring]" in table.open_files(pid) for pid in tasks):
+        raise NoImageError("one of them uses io_uring, which CRIU cannot capture")
+    sizes = (size for pid in tasks for size in _PRIVATE_MEMORY.findall(table.read(pid, "status")))
+    if (memory := 1024 * sum(map(int, sizes))) > budget:
+        raise NoImageError(f"their {memory >> 20} MB of memory is over FORKBACK_IMAGE_BUDGET")
+
+
+def dump(
+    criu: Criu, cell: Cell, frozen: list[int], directory: str, places: Collection[str]
+) -> None:
+    output = cell.pipes.drain()
+    surroundings = _Surroundings(
+        kernel=os.uname().release,
+        shell=cell.table.shell,
+        frozen=frozen,
+        last_pid=cell.table.last_pid(),
+        pipes={name: output.get(name) for name in cell.pipes.names() if "." in name},
+        clocks=cell.clocks(),
+    )
+    Path(directory, _SURROUNDINGS).write_bytes(msgspec.msgpack.encode(surroundings))
+    criu.dump(cell, directory, list(places))
+
+
+def restore(criu: Criu, cell: Cell, directory: str) -> None:
+    data = Path(directory, _SURROUNDINGS).read_bytes()
+    surroundings = msgspec.msgpack.decode(data, type=_Surroundings)
+    if surroundings.kernel != os.uname().release:
+        raise NoImageError(f"they were captured on another kernel, {surroundings.kernel}")
+    table = cell.table
+    if table.shell:
+        table.send([table.shell], signal.SIGKILL)
+        wait_until(lambda: not table.read(table.shell, "stat"), 5.0)
+    # After a reboot the clocks read less than they did, and timers would wait for them to catch up.
+    now = time.monotonic(), time.clock_gettime(time.CLOCK_BOOTTIME)
+    behind = [
+        max(0, math.ceil(then - here)) for then, here in zip(surroundings.clocks, now, strict=True)
+    ]
+    if any(behind):
+        cell.advance_clocks(*behind)
+    for name, output in surroundings.pipes.items():
+        cell.pipes.make(name, os.O_RDWR if output is None else os.O_RDONLY)
+    cell.ask("next_pid", 2)
+    criu.restore(cell, directory)
+    cell.ask("next_pid", surroundings.last_pid + 1)
+    table.shell = surroundings.shell
+    for name, output in surroundings.pipes.items():
+        if output is not None:
+            cell.pipes.keep_reading(name, output)
+    table.thaw(surroundings.frozen)

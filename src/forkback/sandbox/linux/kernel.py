@@ -1,0 +1,97 @@
+"""The system calls that Python does not wrap."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Collection
+
+NEW_TIME, NEW_MOUNT, NEW_UTS, NEW_IPC = 0x80, 0x20000, 0x4000000, 0x8000000
+NEW_USER, NEW_PID, NEW_NET = 0x10000000, 0x20000000, 0x40000000
+READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
+BIND, RECURSIVE, PRIVATE, SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
+ALL_CAPABILITIES = range(41)
+
+# Calls this recent have one number on every architecture that matters.
+_CLONE3, _MOUNT_SETATTR = 435, 442
+_SIGCHLD = 17
+_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+_DETACH = 2
+_DROP_BOUND, _SET_SUBREAPER, _NO_NEW_PRIVILEGES, _AMBIENT, _AMBIENT_RAISE = 24, 36, 38, 47, 2
+_CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def checked(result: int, what: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{what}: {os.strerror(code)}")
+    return result
+
+
+def unshare(namespaces: int) -> None:
+    checked(libc.unshare(namespaces), "making namespaces")
+
+
+def fork_into(namespaces: int) -> int:
+    """Fork, with the child first in new namespaces. Only for a process with a single thread."""
+    arguments = struct.pack("8Q", namespaces, 0, 0, 0, _SIGCHLD, 0, 0, 0)
+    size = ctypes.c_size_t(len(arguments))
+    return checked(libc.syscall(_CLONE3, arguments, size), "making namespaces")
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    paths = os.fsencode(source), os.fsencode(target)
+    result = libc.mount(*paths, kind.encode(), ctypes.c_ulong(flags), os.fsencode(options) or None)
+    checked(result, f"mounting {kind or source}")
+
+
+def make_read_only(path: str, *, recursive: bool = False) -> None:
+    attributes = struct.pack("4Q", READ_ONLY, 0, 0, 0)
+    flags, size = _AT_RECURSIVE if recursive else 0, ctypes.c_size_t(len(attributes))
+    result = libc.syscall(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(path), flags, attributes, size)
+    checked(result, "making a mount read-only")
+
+
+def unmount(path: str) -> None:
+    checked(libc.umount2(os.fsencode(path), _DETACH), "unmounting")
+
+
+def make_root(path: str) -> None:
+    """Make a mount this namespace's root, and let go of all that lies outside it."""
+    os.chdir(path)
+    checked(libc.pivot_root(b".", b"."), "changing the root")
+    unmount(".")
+
+
+def adopt_orphans() -> None:
+    _prctl(_SET_SUBREAPER, 1)
+
+
+def keep_only(capabilities: Collection[int]) -> None:
+    """Make sure that nothing this process executes can hold any other capability."""
+    for capability in range(64):
+        if capability not in capabilities:
+            try:
+                _prctl(_DROP_BOUND, capability)
+            except OSError:
+                if capability in ALL_CAPABILITIES:
+                    raise
+                break
+    _prctl(_NO_NEW_PRIVILEGES, 1)
+
+
+def pass_on_capabilities() -> None:
+    """Let the next program keep this process's capabilities, though its user is not root."""
+    sets = (ctypes.c_uint32 * 6)()
+    header = ctypes.create_string_buffer(_CAPABILITY_HEADER)
+    checked(libc.capget(header, sets), "reading capabilities")
+    sets[2], sets[5] = sets[1], sets[4]
+    checked(libc.capset(header, sets), "setting capabilities")
+    for capability in ALL_CAPABILITIES:
+        _prctl(_AMBIENT, _AMBIENT_RAISE, capability)
+
+
+def _prctl(option: int, first: int, second: int = 0) -> None:
+    arguments = map(ctypes.c_ulong, (first, second, 0, 0))
+    checked(libc.prctl(option, *arguments), "prctl")

@@ -1,0 +1,64 @@
+"""The first moments of a keeper, while it is still small and has one thread."""
+
+import os
+import socket
+import sys
+
+from forkback.sandbox.linux import kernel, link
+from forkback.sandbox.linux.init import fork_inits
+from forkback.sandbox.linux.rootfs import IS_ROOT
+
+LISTENER, LOCK = 3, 4
+"""The descriptors that the driver hands over."""
+
+
+def main() -> None:
+    store_path, workspace = sys.argv[-2:]
+    if os.fork():
+        os._exit(0)
+    os.closerange(LOCK + 1, 1 << 20)
+    os.umask(0o022)
+    init_parent: socket.socket | OSError
+    try:
+        _enter_cache(store_path)
+        init_parent = _start_init_parent()
+    except OSError as error:
+        init_parent = error
+    from forkback.sandbox.linux.keeper import serve
+
+    for descriptor in (LISTENER, LOCK):
+        os.set_inheritable(descriptor, False)
+    serve(store_path, workspace, socket.socket(fileno=LISTENER), init_parent)
+
+
+def _enter_cache(store_path: str) -> None:
+    """The cache is never synced, so it is trusted only during the boot that wrote it."""
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        cache = f"{store_path}/cache/{boot.read().strip()}"
+    os.makedirs(cache, exist_ok=True)
+    os.chdir(cache)
+
+
+def _start_init_parent() -> socket.socket:
+    if not IS_ROOT:
+        _become_capable()
+    ours, theirs = link.pair()
+    if os.fork() == 0:
+        ours.close()
+        os.closerange(LISTENER, LOCK + 1)
+        fork_inits(theirs)
+    theirs.close()
+    return ours
+
+
+def _become_capable() -> None:
+    """Enter a user namespace as the same user, with every capability over that user's things."""
+    user, group = os.geteuid(), os.getegid()
+    kernel.unshare(kernel.NEW_USER)
+    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    try:
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "w") as file:
+                file.write(text)
+    except OSError as error:
+        raise OSError(error.errno, f"making namespaces: {error.strerror}") from error

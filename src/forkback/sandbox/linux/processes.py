@@ -1,0 +1,171 @@
+"""Sees, signals and freezes a sandbox's processes, through its own /proc."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+_FORKED_WITHOUT_EXEC = 0x40
+_AT_REST = frozenset("TtZX")
+
+
+class Task(NamedTuple):
+    pid: int
+    state: str
+    parent: int
+    session: int
+    ticks: int
+    """The processor time that it and its ended children have used."""
+    is_copy: bool
+    """It was forked and has run no program since, so its arguments are its parent's."""
+
+
+def wait_until(condition: Callable[[], object], patience: float) -> bool:
+    deadline, pause = time.monotonic() + patience, 0.0001
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.01)
+    return True
+
+
+class ProcessTable:
+    """Ids are those seen inside. Init and the parent shell are Forkback's, and are left out."""
+
+    def __init__(self, proc: int) -> None:
+        self._proc = proc
+        self.shell = 0
+
+    def tasks(self) -> dict[int, Task]:
+        """The live processes, parents before their children."""
+        pids = {int(name) for name in os.listdir(self._proc) if name[0] <= "9"} - {1, self.shell}
+        found = {pid: task for pid in sorted(pids) if (task := self._task(pid))}
+        tops = [pid for pid, task in found.items() if task.parent not in found]
+        return {pid: found[pid] for pid in descendants(found, tops)}
+
+    def read(self, pid: int, name: str) -> bytes:
+        """A file about a process, or nothing if it has gone."""
+        try:
+            with open(os.open(f"{pid}/{name}", os.O_RDONLY, dir_fd=self._proc), "rb", 0) as file:
+                return file.readall()
+        except OSError:
+            return b""
+
+    def link(self, pid: int, name: str) -> bytes:
+        try:
+            return os.readlink(os.fsencode(f"{pid}/{name}"), dir_fd=self._proc)
+        except OSError:
+            return b""
+
+    def names(self, pid: int, directory: str) -> list[str]:
+        try:
+            return os.listdir(self.path(pid, directory))
+        except OSError:
+            return []
+
+    def path(self, pid: int, name: str) -> str:
+        return f"/proc/self/fd/{self._proc}/{pid}/{name}"
+
+    def open_files(self, pid: int) -> set[bytes]:
+        return {self.link(pid, f"fd/{name}") for name in self.names(pid, "fd")}
+
+    def mappings(self, pid: int) -> Iterator[tuple[bytes, bytes]]:
+        """The permissions and the path of each mapped file."""
+        for line in self.read(pid, "maps").splitlines():
+            if (start := line.find(b"/")) > 0:
+                yield line.split(b" ", 2)[1], line[start:]
+
+    def activity(self, pids: Iterable[int]) -> list[bytes] | None:
+        """A value that differs once any of them has run, or None if one is running now."""
+        counters = []
+        for pid in pids:
+            for thread in self.names(pid, "task"):
+                status = self.read(pid, f"task/{thread}/status")
+                if b"State:\tR" in status or b"State:\tD" in status:
+                    return None
+                counters.append(thread.encode() + status[status.find(b"voluntary_ctxt") :])
+        return counters
+
+    def holdings(self, pids: Iterable[int]) -> list[object]:
+        """A value that differs once a file that one of them holds is moved, resized or deleted."""
+        held: list[object] = []
+        for pid in pids:
+            held += self.read(pid, "maps"), self.link(pid, "cwd")
+            for name in self.names(pid, "fd"):
+                with suppress(OSError):
+                    status = os.stat(self.path(pid, f"fd/{name}"))
+                    held.append((self.link(pid, f"fd/{name}"), status.st_mode, status.st_size))
+        return held
+
+    def last_pid(self) -> int:
+        ids = [int(name) for name in os.listdir(self._proc) if name[0] <= "9"]
+        return max(*ids, 1, *(int(thread) for pid in ids for thread in self.names(pid, "task")))
+
+    def send(self, pids: Iterable[int], number: int) -> None:
+        for pid in pids:
+            with suppress(FileNotFoundError, ProcessLookupError):
+                handle = os.open(str(pid), os.O_RDONLY, dir_fd=self._proc)
+                try:
+                    signal.pidfd_send_signal(handle, number)
+                finally:
+                    os.close(handle)
+
+    def kill(self, choose: Callable[[dict[int, Task]], Collection[int]]) -> None:
+        """Kill the chosen processes, and choose again until none is left, as they may fork."""
+
+        def none_left() -> bool:
+            self.send(chosen := choose(self.tasks()), signal.SIGKILL)
+            return not chosen
+
+        wait_until(none_left, 5.0)
+
+    def freeze(self) -> list[int]:
+        """Stop every process, and give the ones to `thaw`.
+
+        Parents stop first and go on last, so that no shell sees its job stopped.
+        """
+        stopped: dict[int, None] = {}
+
+        def all_at_rest() -> bool:
+            tasks = self.tasks()
+            moving = [pid for pid in tasks if not self._is_at_rest(pid)]
+            ready = [pid for pid in moving if tasks[pid].parent not in moving]
+            self.send(ready, signal.SIGSTOP)
+            stopped.update(dict.fromkeys(ready))
+            return not moving
+
+        if not wait_until(all_at_rest, 1.0):  # One is stuck in the kernel: stop those below it.
+            rest = [pid for pid, task in self.tasks().items() if task.state not in _AT_REST]
+            self.send(rest, signal.SIGSTOP)
+            stopped.update(dict.fromkeys(rest))
+        return list(stopped)
+
+    def thaw(self, frozen: list[int]) -> None:
+        self.send(reversed(frozen), signal.SIGCONT)
+
+    def _is_at_rest(self, pid: int) -> bool:
+        stats = (self.read(pid, f"task/{thread}/stat") for thread in self.names(pid, "task"))
+        return all(chr(stat[stat.rfind(b")") + 2]) in _AT_REST for stat in stats if stat)
+
+    def _task(self, pid: int) -> Task | None:
+        fields = self.read(pid, "stat").rpartition(b")")[2].split()
+        if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+            return None
+        is_copy = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+        ticks = sum(map(int, fields[11:15]))
+        return Task(pid, fields[0].decode(), int(fields[1]), int(fields[3]), ticks, is_copy)
+
+
+def descendants(tasks: dict[int, Task], roots: Iterable[int]) -> list[int]:
+    """The roots and all below them, parents first."""
+    children: dict[int, list[int]] = {}
+    for task in tasks.values():
+        children.setdefault(task.parent, []).append(task.pid)
+    found = dict.fromkeys(pid for pid in roots if pid in tasks)
+    pending = list(found)
+    for pid in pending:
+        pending += (child for child in children.get(pid, ()) if child not in found)
+    return pending

@@ -1,0 +1,129 @@
+"""A cell that a branch is using: running jobs in it, and capturing it as a snapshot."""
+
+import os
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from forkback.sandbox.linux import rename
+from forkback.sandbox.linux.cell import Cell
+from forkback.sandbox.linux.init import PROXY_PORT
+from forkback.sandbox.linux.layers import WORKSPACE
+from forkback.sandbox.linux.processes import Task
+from forkback.sandbox.linux.request import Context
+from forkback.sandbox.linux.residents import Residents
+from forkback.sandbox.linux.shell import Caller
+from forkback.sandbox.linux.vault import Vault
+from forkback.sandbox.protocol import Completed, Job
+from forkback.snapshot import files, snapshot
+from forkback.snapshot.checkout import patch_directory
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import node_of
+
+_CATCH_UP_WEIGHT = 64
+_PROXY = f"http://127.0.0.1:{PROXY_PORT}"
+_NETWORK = {
+    "http_proxy": _PROXY,
+    "https_proxy": _PROXY,
+    "no_proxy": "localhost,127.0.0.1,::1,0.0.0.0",
+}
+_NETWORK |= {name.upper(): value for name, value in _NETWORK.items()}
+
+
+class Running:
+    def __init__(self, cell: Cell, store: Store, vault: Vault, at: bytes, context: Context) -> None:
+        self._store = store
+        self._is_touched = False
+        self.cell = cell
+        self.snapshot_id, self.snapshot = at, store.snapshot(at)
+        """What the cell held when it was last captured."""
+        self.residents = Residents(cell, store, vault, self.snapshot.processes)
+        self.use(context)
+
+    def use(self, context: Context) -> None:
+        self.context = context
+        self.cell.proxy.upstream = context.proxies
+
+    def run(self, job: Job, caller: Caller) -> Completed:
+        cell = self.cell
+        variables = {**self.context.variables, **_NETWORK, **job.env}
+        if cell.has_preload:
+            variables["LD_PRELOAD"] = f"{rename.PATH} {variables.get('LD_PRELOAD', '')}".strip()
+        workspace = cell.overlays.by_zone[WORKSPACE].path
+        cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace
+        cell.proxy.is_open = job.network
+        self._is_touched = True
+        self.residents.census.note_job(job.line, variables)
+        done = cell.shell.run(job, cwd, variables, caller._replace(umask=self.context.umask))
+        hints = (
+            rename.explain_failure(done.output, preloaded=cell.has_preload)
+            if done.exit_code
+            else ()
+        )
+        return replace(done, notices=done.notices + hints)
+
+    def write(self, old: Snapshot, new: Snapshot) -> None:
+        """Change the files under the running processes, as an editor would."""
+        self._is_touched = True
+        overlays = self.cell.overlays
+        places = {
+            overlays.by_zone[WORKSPACE].path: (old.workspace, new.workspace),
+            "/": (old.system, new.system),
+        }
+        for path, trees in places.items():
+            with files.directory_below(self.cell.root, os.fsencode(path)) as directory:
+                patch_directory(self._store, directory, *map(node_of, trees))
+
+    def capture(
+        self, template: Snapshot | None = None, *, stay_frozen: bool = False
+    ) -> tuple[str, ...]:
+        """Bring `snapshot` up to date, and give the notices. A template supplies its origin."""
+        residents, template = self.residents, template or self.snapshot
+        tasks = self.cell.table.tasks()
+        if not tasks:
+            if self._is_touched or self.snapshot.processes:
+                self._record(template, tasks, None)
+            return self.cell.overlays.notices()
+        problem_before = residents.problem
+        if stay_frozen or not self._capture_files_alone(template, tasks):
+            residents.freeze()
+            try:
+                tasks = self.cell.table.tasks()
+                self._record(template, tasks, os.urandom(16) if tasks else None)
+                residents.capture(
+                    self.snapshot, self.context, None if stay_frozen else self._files_differ
+                )
+            except BaseException:
+                residents.thaw()
+                raise
+        return self.cell.overlays.notices() + residents.take_notices(problem_before)
+
+    def _capture_files_alone(self, template: Snapshot, tasks: dict[int, Task]) -> bool:
+        """If no process runs before or during it, the last image serves this snapshot too."""
+        if not self.residents.are_as_captured(tasks):
+            return False
+        with suppress(FileNotFoundError, NotADirectoryError):
+            self._record(template, tasks, self.snapshot.image)
+        return self.residents.are_as_captured(self.cell.table.tasks())
+
+    def _record(self, template: Snapshot, tasks: dict[int, Task], image: bytes | None) -> None:
+        overlays = self.cell.overlays
+        with overlays.editing() as editor:
+            workspace, system = overlays.read(editor, self.residents.silent_writes(tasks))
+            processes = self.residents.census.take(self.cell.table, tasks, editor.batch)
+            old, new_id = self.snapshot, self.snapshot_id
+            new = Snapshot(workspace, system, template.origin, processes, image, old.parent)
+            if new != old:
+                new = replace(new, parent=self.snapshot_id)
+                new_id = editor.batch.put(snapshot.encode(new), inline=True)
+        self.snapshot_id, self.snapshot, self._is_touched = new_id, new, False
+        if tasks:
+            overlays.catch_up(_CATCH_UP_WEIGHT)
+
+    def _files_differ(self) -> bool:
+        with self._store.pinned(queue=False), self.cell.overlays.editing() as editor:
+            now = self.cell.overlays.read(
+                editor, self.residents.silent_writes(self.cell.table.tasks())
+            )
+        return now != (self.snapshot.workspace, self.snapshot.system)

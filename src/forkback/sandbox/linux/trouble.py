@@ -1,0 +1,29 @@
+"""Turns what the kernel refuses into a message with a remedy."""
+
+import errno
+
+from forkback.errors import ForkbackError
+
+_NO_NAMESPACES = (
+    "Forkback needs Linux 5.12 or later with namespaces allowed. As a plain user, check that "
+    "user.max_user_namespaces is above 0, and on Ubuntu that "
+    "kernel.apparmor_restrict_unprivileged_userns is 0. A container must be privileged."
+)
+_NO_OVERLAY = (
+    "The store must be on a filesystem that can hold overlay layers, such as ext4, XFS or Btrfs, "
+    "and not NFS or a container's own root. Point FORKBACK_HOME at one."
+)
+
+
+def explain_kernel_error(error: OSError) -> ForkbackError:
+    cause = f"{error.strerror}" + (f": {error.filename!r}" if error.filename else "")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT) and "namespaces" not in cause:
+        return ForkbackError(
+            f"The store's disk is full ({cause}). Earlier steps are safe. Free some space, or run "
+            "`forkback gc`, and try again."
+        )
+    if "overlay" in cause and error.errno not in (errno.EPERM, errno.EACCES, errno.ENODEV):
+        return ForkbackError(f"Cannot start a sandbox ({cause}). {_NO_OVERLAY}")
+    if "namespaces" in cause or "mount" in cause:
+        return ForkbackError(f"Cannot start a sandbox ({cause}). {_NO_NAMESPACES}")
+    return ForkbackError(f"The sandbox failed: {cause}. `forkback doctor` checks this machine.")

@@ -1,0 +1,141 @@
+"""The HTTP proxy that is a sandbox's only way out. It logs each connection that it makes."""
+
+import base64
+import socket
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from urllib.parse import SplitResult, unquote, urlsplit
+
+_MAX_HEAD = 1 << 16
+_PATIENCE = 30.0
+_HOP_HEADERS = (b"connection:", b"keep-alive:", b"proxy-")
+
+
+class _Refusal(Exception):
+    def __init__(self, status: str, why: str) -> None:
+        body = f"Forkback's proxy: {why}\n".encode()
+        head = f"HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+        self.response = head.encode() + body
+
+
+class Proxy:
+    """One for each sandbox."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self.upstream: dict[str, str] = {}
+        """The host's own proxies, as `host_proxies` gives them."""
+        self._lock = threading.Lock()
+        self._log: dict[str, None] = {}
+        self._clients: set[socket.socket] = set()
+
+    def take_log(self) -> tuple[str, ...]:
+        """Each `host:port` reached since the last call."""
+        with self._lock:
+            log, self._log = self._log, {}
+        return tuple(log)
+
+    def note(self, connections: Iterable[str]) -> None:
+        with self._lock:
+            self._log |= dict.fromkeys(connections)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._clients)
+
+    def serve(self, client: socket.socket) -> None:
+        self._clients.add(client)
+        with suppress(OSError), client, ExitStack() as stack:
+            stack.callback(self._clients.discard, client)
+            client.settimeout(_PATIENCE)
+            try:
+                server = self._open(client)
+            except _Refusal as refusal:
+                client.sendall(refusal.response)
+                return
+            with server:
+                relay(client, server)
+
+    def _open(self, client: socket.socket) -> socket.socket:
+        """Connect to where the client's first request is going, and pass that request on."""
+        lines, body = _read_head(client)
+        method, url, version = _parse_request(lines[0])
+        is_tunnel = method == "CONNECT"
+        host, port = url.hostname or "", url.port or 80
+        if not self.is_open:
+            raise _Refusal("403 Forbidden", "the network is off for this command.")
+        via = self._upstream_for(host, "https" if is_tunnel else "http")
+        try:
+            address = (via.hostname, via.port or 80) if via else (host, port)
+            server = socket.create_connection(address, _PATIENCE)
+        except (OSError, ValueError) as error:
+            raise _Refusal("502 Bad Gateway", f"cannot reach {host}:{port}: {error}") from None
+        self.note([f"{host}:{port}"])
+        if is_tunnel and not via:
+            client.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
+            server.sendall(body)
+            return server
+        path = (url.path or "/") + (f"?{url.query}" if url.query else "")
+        head = [lines[0] if via else f"{method} {path} {version}".encode("latin-1")]
+        head += (line for line in lines[1:] if not line.lower().startswith(_HOP_HEADERS))
+        if not is_tunnel:
+            # The next request on this connection could be for another host.
+            upgrades = any(line.lower().startswith(b"upgrade:") for line in head)
+            head.append(b"Connection: upgrade" if upgrades else b"Connection: close")
+        if via and via.username:
+            login = f"{unquote(via.username)}:{unquote(via.password or '')}".encode()
+            head.append(b"Proxy-Authorization: Basic " + base64.b64encode(login))
+        server.sendall(b"\r\n".join(head) + b"\r\n\r\n" + body)
+        return server
+
+    def _upstream_for(self, host: str, scheme: str) -> SplitResult | None:
+        url = self.upstream.get(scheme)
+        exempt = [name.strip().lstrip(".") for name in self.upstream.get("no", "").split(",")]
+        if not url or any(name in ("*", host) or host.endswith(f".{name}") for name in exempt):
+            return None
+        return urlsplit(url if "://" in url else f"http://{url}")
+
+
+def _read_head(client: socket.socket) -> tuple[list[bytes], bytes]:
+    received = b""
+    while b"\r\n\r\n" not in received:
+        more = client.recv(_MAX_HEAD)
+        if not more or len(received) > _MAX_HEAD:
+            raise _Refusal(
+                "400 Bad Request", f"a request's head must end within {_MAX_HEAD} bytes."
+            )
+        received += more
+    head, _, body = received.partition(b"\r\n\r\n")
+    return head.split(b"\r\n"), body
+
+
+def _parse_request(line: bytes) -> tuple[str, SplitResult, str]:
+    with suppress(ValueError):
+        method, target, version = line.decode("latin-1").split(" ")
+        url = urlsplit(f"http://{target}" if method == "CONNECT" else target)
+        if url.scheme == "http" and url.hostname and url.port != 0:
+            return method, url, version
+    raise _Refusal("400 Bad Request", "expected CONNECT, or a request for a full http:// URL.")
+
+
+def relay(first: socket.socket, second: socket.socket) -> None:
+    """Copy between two connections until both have ended."""
+
+    def copy(source: socket.socket, target: socket.socket) -> None:
+        try:
+            while data := source.recv(1 << 18):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+        except OSError:
+            for each in (source, target):
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+
+    for each in (first, second):
+        each.settimeout(None)
+        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    back = threading.Thread(target=copy, args=(second, first), daemon=True)
+    back.start()
+    copy(first, second)
+    back.join()

@@ -1,0 +1,34 @@
+"""The limits that a user can adjust, each through an environment variable."""
+
+import os
+import re
+from typing import NamedTuple
+
+from forkback.errors import UsageError
+
+_QUANTITY = re.compile(r"\s*(\d[\d_,]*(?:\.\d+)?)\s*([kmgt]?)i?b?\s*", re.IGNORECASE)
+
+
+class Setting(NamedTuple):
+    name: str
+    default: float
+    step: int = 1000
+    """What each of the suffixes K, M, G and T multiplies by."""
+
+    def read(self) -> float:
+        text = os.environ.get(self.name)
+        if not text:
+            return self.default
+        if not (match := _QUANTITY.fullmatch(text)) or (match[2] and self.step == 1):
+            example = "30" if self.step == 1 else "500000 or 20G"
+            raise UsageError(
+                f"{self.name} is {text[:40]!r}. Set it to a number, such as {example}."
+            )
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        return float(float(match[1].replace(",", "")) * self.step**power)
+
+
+MAX_FILES = Setting("FORKBACK_MAX_FILES", 500_000)
+MAX_BYTES = Setting("FORKBACK_MAX_BYTES", 10 << 30, step=1024)
+IMAGE_BUDGET = Setting("FORKBACK_IMAGE_BUDGET", 8 << 30, step=1024)
+PARK_AFTER = Setting("FORKBACK_PARK_AFTER", 1800, step=1)

@@ -1,0 +1,128 @@
+"""Single entries, read from a directory and written to one. No symlink is ever followed."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from hashlib import sha256
+
+from forkback.snapshot.objects import CHUNK_SIZE, Batch, Objects
+from forkback.snapshot.tree import Entry
+
+MAX_DEPTH = 200
+"""Directories nested deeper than this are left out, with a notice."""
+
+Fingerprint = tuple[int, int, int, int]
+
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_HOLE = sha256(bytes(CHUNK_SIZE)).digest()
+_CAN_CHOWN = os.geteuid() == 0
+_OWNER = (os.geteuid(), os.getegid())
+
+
+@contextmanager
+def directory(name: bytes | str, parent: int | None = None) -> Iterator[int]:
+    descriptor = os.open(name, _DIRECTORY, dir_fd=parent)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def directory_below(root: int, path: bytes) -> Iterator[int]:
+    with ExitStack() as stack:
+        for name in (b".", *filter(None, path.split(b"/"))):
+            root = stack.enter_context(directory(name, root))
+        yield root
+
+
+def names_in(descriptor: int) -> list[bytes]:
+    return list(map(os.fsencode, os.listdir(descriptor)))
+
+
+def fingerprint(status: os.stat_result) -> Fingerprint:
+    return (status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size)
+
+
+def is_settled(status: os.stat_result) -> bool:
+    """Whether another write would change the fingerprint. Within one clock tick it might not."""
+    whole_seconds = status.st_ctime_ns % 10**9 == 0
+    return time.time_ns() - status.st_ctime_ns > (2 * 10**9 if whole_seconds else 20 * 10**6)
+
+
+def entry_from(status: os.stat_result, content: bytes = b"", size: int = 0) -> Entry:
+    return Entry(status.st_mode, content, size, status.st_mtime_ns, status.st_uid, status.st_gid)
+
+
+def read_entry(batch: Batch, parent: int, name: bytes, status: os.stat_result) -> Entry:
+    """Store anything but a directory."""
+    if stat.S_ISLNK(status.st_mode):
+        return entry_from(status, os.readlink(name, dir_fd=parent))
+    if not stat.S_ISREG(status.st_mode):
+        return entry_from(status)
+    descriptor = os.open(name, _READ, dir_fd=parent)
+    try:
+        if status.st_size < CHUNK_SIZE:
+            data = os.read(descriptor, status.st_size + 1)
+            if len(data) == status.st_size:
+                return entry_from(status, batch.put(data), len(data))
+            os.lseek(descriptor, 0, os.SEEK_SET)
+        return entry_from(status, *batch.put_file(descriptor))
+    finally:
+        os.close(descriptor)
+
+
+def write_entry(objects: Objects, parent: int, name: bytes, entry: Entry) -> None:
+    """Create anything but a directory, under a name that is free."""
+    if entry.is_file:
+        descriptor = os.open(name, _CREATE, 0o600, dir_fd=parent)
+        try:
+            write_content(objects, descriptor, entry.content, entry.size)
+            set_attributes(descriptor, entry)
+        finally:
+            os.close(descriptor)
+        return
+    if entry.is_link:
+        os.symlink(entry.content, name, dir_fd=parent)
+    else:
+        os.mknod(name, entry.mode, dir_fd=parent)
+        os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=parent)
+    if _CAN_CHOWN:
+        os.chown(name, entry.uid, entry.gid, dir_fd=parent, follow_symlinks=False)
+    os.utime(name, ns=(entry.mtime, entry.mtime), dir_fd=parent, follow_symlinks=False)
+
+
+def write_content(objects: Objects, descriptor: int, content_id: bytes, size: int) -> None:
+    for chunk_id in objects.chunk_ids(content_id, size):
+        if chunk_id == _HOLE:
+            os.ftruncate(descriptor, os.lseek(descriptor, CHUNK_SIZE, os.SEEK_CUR))
+        else:
+            write_all(descriptor, objects.get(chunk_id))
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while (written := os.write(descriptor, data)) < len(data):
+        data = data[written:]
+
+
+def set_attributes(descriptor: int, entry: Entry) -> None:
+    if _CAN_CHOWN and (entry.uid, entry.gid) != _OWNER:
+        os.chown(descriptor, entry.uid, entry.gid)
+    os.chmod(descriptor, stat.S_IMODE(entry.mode))
+    os.utime(descriptor, ns=(entry.mtime, entry.mtime))
+
+
+def remove(name: bytes | str, parent: int | None = None) -> None:
+    """Remove a file or a whole directory, if it is there."""
+    with suppress(FileNotFoundError):
+        try:
+            os.unlink(name, dir_fd=parent)
+        except (IsADirectoryError, PermissionError):
+            with directory(name, parent) as descriptor:
+                for child in os.listdir(descriptor):
+                    remove(child, descriptor)
+            os.rmdir(name, dir_fd=parent)

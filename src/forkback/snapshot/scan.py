@@ -1,0 +1,171 @@
+"""Reads a directory into a tree. A file unchanged since the last scan costs one `stat`."""
+
+import os
+import stat
+from collections.abc import Callable
+
+import msgspec
+
+from forkback.errors import ForkbackError
+from forkback.settings import MAX_BYTES, MAX_FILES
+from forkback.snapshot import files
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor, join
+from forkback.trace.database import Notes
+
+Progress = Callable[[int, int], None]
+"""Takes the number of files and of bytes read so far."""
+
+_Marks = dict[bytes, files.Fingerprint | None]
+_decode = msgspec.msgpack.Decoder(tuple[bytes, _Marks]).decode
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def scan_workspace(
+    store: Store, path: str, progress: Progress | None = None
+) -> tuple[Entry, tuple[str, ...]]:
+    """The workspace as it is now, and notices of what was left out. The caller holds a pin."""
+    notes = Notes(store.database, "workspace")
+    known = notes.all()
+    quota = _Quota(path)
+    if not known:
+        quota.check_ahead(store.stores)
+    with store.edit() as editor:
+        scan = Scan(editor, known, os.stat(store.stores), quota, progress)
+        with files.directory(path) as root:
+            tree = files.entry_from(os.stat(root), scan.directory(root))
+    if scan.learned or known:
+        with store.database.transaction():
+            notes.update(scan.learned)
+            notes.remove(known)
+            Notes(store.database, "workspace size").update({b"": b"%d" % quota.files})
+    return tree, describe_skipped(scan.skipped)
+
+
+def scanned_size(store: Store) -> int:
+    """How many entries the workspace had at the last scan."""
+    return int(Notes(store.database, "workspace size").get(b"") or 0)
+
+
+def cached_roots(store: Store) -> list[Entry]:
+    """The directories that the next scan may reuse without reading them."""
+    records = Notes(store.database, "workspace").all().values()
+    return [Entry(EMPTY_DIRECTORY.mode, _decode(record)[0]) for record in records]
+
+
+def describe_skipped(skipped: dict[bytes, str]) -> tuple[str, ...]:
+    if not skipped:
+        return ()
+    shown = [f"{path.decode(errors='replace')[:200]} ({why})" for path, why in skipped.items()]
+    more = f" and {len(shown) - 5} more" if len(shown) > 5 else ""
+    return (f"Not captured: {', '.join(shown[:5])}{more}.",)
+
+
+class _Quota:
+    """Refuses a workspace that is larger than the user has allowed."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._max_files, self._max_bytes = MAX_FILES.read(), MAX_BYTES.read()
+        self.files = self.bytes = 0
+
+    def charge(self, count: int, size: int) -> None:
+        self.files += count
+        self.bytes += size
+        if self.files > self._max_files:
+            raise self._refusal(f"{self._max_files:,.0f} files", MAX_FILES.name)
+        if self.bytes > self._max_bytes:
+            raise self._refusal(f"{self._max_bytes:,.0f} bytes", MAX_BYTES.name)
+
+    def check_ahead(self, stores: str) -> None:
+        """Count before copying, so that a refusal is quick and leaves nothing behind."""
+        pending = [self._path]
+        while pending:
+            try:
+                with os.scandir(pending.pop()) as listing:
+                    entries = [entry for entry in listing if entry.path != stores]
+                pending += (entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
+                size = sum(e.stat().st_size for e in entries if e.is_file(follow_symlinks=False))
+            except OSError:
+                continue  # The scan itself reports what cannot be read.
+            self.charge(len(entries), size)
+        self.files = self.bytes = 0
+
+    def _refusal(self, limit: str, setting: str) -> ForkbackError:
+        return ForkbackError(
+            f"{self._path} holds more than {limit}, the limit for a workspace. Run Forkback in a "
+            f"project's directory (or name one with -C), or raise {setting}."
+        )
+
+
+class Scan:
+    """One walk. It takes from `known` the records that it visits, and fills `learned`."""
+
+    def __init__(
+        self,
+        editor: TreeEditor,
+        known: dict[bytes, bytes] | None = None,
+        excluded: os.stat_result | None = None,
+        quota: _Quota | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._editor = editor
+        self._known = {} if known is None else known
+        self._excluded = excluded
+        self._quota = quota
+        self._progress = progress
+        self.learned: dict[bytes, bytes] = {}
+        self.skipped: dict[bytes, str] = {}
+
+    def directory(self, descriptor: int, path: bytes = b"") -> bytes:
+        """The id of the node for an open directory."""
+        record = self._known.pop(path, None)
+        node_id, old_marks = _decode(record) if record else (EMPTY, {})
+        marks: _Marks = {}
+        changes: dict[bytes, Entry | None] = {}
+        size = 0
+        for name in files.names_in(descriptor):
+            try:
+                status = os.lstat(name, dir_fd=descriptor)
+                mark = files.fingerprint(status)
+                if old_marks.get(name) == mark:
+                    marks[name] = mark
+                    size += status.st_size
+                elif stat.S_ISDIR(status.st_mode):
+                    changes[name] = self._subdirectory(descriptor, name, join(path, name), status)
+                    marks[name] = None
+                elif stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+                    self.skipped[join(path, name)] = "a device"
+                else:
+                    self._advance(1, status.st_size)
+                    settled = files.is_settled(status)
+                    changes[name] = files.read_entry(self._editor.batch, descriptor, name, status)
+                    marks[name] = mark if settled else None
+            except FileNotFoundError:
+                continue
+            except PermissionError:
+                self.skipped[join(path, name)] = "permission denied"
+        self._advance(len(marks) - len(changes), size)
+        changes |= dict.fromkeys(old_marks.keys() - marks.keys())
+        new_id = self._editor.edit(node_id, changes)
+        if new_id != node_id or marks != old_marks or not record:
+            self.learned[path] = _encode((new_id, marks))
+        return new_id
+
+    def _subdirectory(
+        self, parent: int, name: bytes, path: bytes, status: os.stat_result
+    ) -> Entry | None:
+        self._advance(1, 0)
+        if self._excluded and os.path.samestat(status, self._excluded):
+            return None
+        if path.count(b"/") >= files.MAX_DEPTH:
+            self.skipped[path] = f"nested more than {files.MAX_DEPTH} deep"
+            return None
+        with files.directory(name, parent) as descriptor:
+            return files.entry_from(status, self.directory(descriptor, path))
+
+    def _advance(self, count: int, size: int) -> None:
+        if self._quota:
+            self._quota.charge(count, size)
+            if self._progress:
+                self._progress(self._quota.files, self._quota.bytes)
