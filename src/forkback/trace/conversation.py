@@ -1,7 +1,80 @@
 """The events that an agent writes."""
 
-from forkback.trace.events import Event
-from forkback.trace.messages import UserMessage
+import json
+from typing import Any, ClassVar, Literal
+
+from forkback.trace.events import Event, Intent, Outcome, Record
+from forkback.trace.messages import (
+    AssistantMessage,
+    Message,
+    ToolCall,
+    ToolMessage,
+    Usage,
+    UserMessage,
+)
+
+Verdict = Literal["approve", "edit", "reject"]
+
+
+def describe_call(name: str, args: dict[str, Any] | str) -> str:
+    """A call in brief: its name and its first argument."""
+    first = next(iter(args.values()), "") if isinstance(args, dict) else args
+    return f"{name} {first if isinstance(first, str) else _json(first)}".rstrip()
+
+
+def describe_usage(usage: Usage) -> str:
+    cost = "" if usage.cost is None else f", ${usage.cost:.4f}"
+    return (
+        f"{usage.input_tokens:,} in, {usage.cached_tokens:,} cached, "
+        f"{usage.output_tokens:,} out{cost}"
+    )
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=repr)
+
+
+class Interrupt(Record, frozen=True):
+    """A tool call that waits for a person's decision."""
+
+    id: str
+    name: str
+    args: dict[str, Any]
+    allowed_decisions: tuple[Verdict, ...]
+    description: str = ""
+    subagent: str | None = None
+    """The name of the subagent that made the call, if one did."""
+
+
+class Decision(Record, frozen=True):
+    type: Verdict
+    args: dict[str, Any] | None = None
+    """The arguments to run with, for an edit."""
+    message: str = ""
+    """What the model is told, for a rejection."""
+
+
+class Recipe(Record, frozen=True):
+    """How to make an agent again in another process."""
+
+    arguments: dict[str, Any] = {}  # noqa: RUF012
+    """Those of `create_deep_agent` that are plain data."""
+    complete: bool = False
+    """False if it was also given Python objects, such as tools."""
+
+
+class Configured(Event, frozen=True, kw_only=True, tag="configure"):
+    """The agent that works here from now on. Written only when it differs from the last."""
+
+    is_step: ClassVar[bool] = False
+
+    model: str
+    instructions: str
+    guidance: dict[str, str]
+    """What each middleware adds to the prompt, under its name."""
+    tools: bytes
+    """A digest of the tool schemas."""
+    recipe: Recipe = Recipe()
 
 
 class UserSaid(Event, frozen=True, kw_only=True, tag="user"):
@@ -10,5 +83,160 @@ class UserSaid(Event, frozen=True, kw_only=True, tag="user"):
     def summary(self) -> str:
         return f"user: {self.message.text}"
 
+    def details(self) -> str:
+        text = self.message.text
+        return text if "\n" in text or len(text) > 60 else ""
 
-ConversationEvent = UserSaid
+
+class ModelSaid(Event, frozen=True, kw_only=True, tag="model"):
+    message: AssistantMessage
+
+    def summary(self) -> str:
+        message = self.message
+        gist = message.text.strip() or "calls " + ", ".join(c.name for c in message.tool_calls)
+        # The figures come first, as a long line is cut at its end.
+        figures = f" ({describe_usage(message.usage)})" if message.usage.input_tokens else ""
+        return f"model{figures}: {gist}"
+
+    def details(self) -> str:
+        calls = [f"{call.name} {_json(call.args)}" for call in self.message.tool_calls]
+        return "\n".join(filter(None, [self.message.text, *calls]))
+
+
+class ToolIntent(Intent, frozen=True, kw_only=True, tag="tool_intent"):
+    call_id: str
+    name: str
+    args: dict[str, Any] | None = None
+    """Only if they differ from those that the model gave."""
+    repeatable: bool = False
+    """Whether it is safe to run again after a crash."""
+
+    def summary(self) -> str:
+        return f"call {self.name}"
+
+
+class StateChange(Outcome, frozen=True, kw_only=True):
+    """An outcome that may also change the agent's state."""
+
+    updates: tuple[tuple[str, Any], ...] = ()
+    """Keys with values, each to be merged into the state by its reducer."""
+    files: dict[str, bytes | None] = {}  # noqa: RUF012
+    """Changes to the files that are kept in the trace. None is a deletion."""
+    notes: tuple[str, ...] = ()
+    """Messages for the model."""
+    answer: str | None = None
+    """The agent's final answer, which ends the run."""
+
+
+class ToolOutcome(StateChange, frozen=True, kw_only=True, tag="tool"):
+    message: ToolMessage
+    label: str
+    """The call in brief."""
+    abridged_args: dict[str, Any] | str | None = None
+    """What later requests show in place of the call's arguments."""
+
+    def summary(self) -> str:
+        return self.label + ("  (error)" if self.message.is_error else "")
+
+    def details(self) -> str:
+        return self.message.text
+
+
+class Updated(StateChange, frozen=True, kw_only=True, tag="update"):
+    """What middleware did outside a tool's outcome."""
+
+    is_step: ClassVar[bool] = False
+
+    def summary(self) -> str:
+        return "changes by middleware"
+
+
+class Paused(Event, frozen=True, kw_only=True, tag="pause"):
+    call_id: str
+    interrupts: tuple[Interrupt, ...]
+
+    def summary(self) -> str:
+        return "waits for approval: " + "; ".join(
+            describe_call(each.name, each.args) for each in self.interrupts
+        )
+
+    def details(self) -> str:
+        return "\n".join(f"{each.id} {each.name} {_json(each.args)}" for each in self.interrupts)
+
+
+class Decided(Event, frozen=True, kw_only=True, tag="decision"):
+    decisions: dict[str, Decision]
+    """By the id of the interrupt."""
+
+    def summary(self) -> str:
+        return "decision: " + ", ".join(each.type for each in self.decisions.values())
+
+    def details(self) -> str:
+        return "\n".join(
+            f"{key} {each.type} {each.message if each.args is None else _json(each.args)}".rstrip()
+            for key, each in self.decisions.items()
+        )
+
+
+class Carried(Record, frozen=True):
+    """The rest of the state at a compaction, which saves reading anything older."""
+
+    root: str
+    configured: Configured | None
+    turn: int
+    values: dict[str, Any]
+    files: dict[str, bytes]
+
+
+class Compacted(Event, frozen=True, kw_only=True, tag="compact"):
+    messages: tuple[Message, ...]
+    """The whole context from here on: a summary, then the messages that were kept."""
+    usage: Usage = Usage()
+    carried: Carried | None = None
+
+    def summary(self) -> str:
+        figures = f" ({describe_usage(self.usage)})" if self.usage.input_tokens else ""
+        return f"summarise older messages{figures}"
+
+    def details(self) -> str:
+        return self.messages[0].text
+
+
+class SubagentStarted(Event, frozen=True, kw_only=True, tag="subagent"):
+    """The first commit of a subagent's branch. Its conversation begins here."""
+
+    name: str
+    files: dict[str, bytes] = {}  # noqa: RUF012
+    """Its own copy of the files that are kept in the trace, if it is isolated."""
+
+    def summary(self) -> str:
+        return f"start subagent {self.name}"
+
+
+class SubagentActed(StateChange, frozen=True, kw_only=True, tag="subagent_tool"):
+    """What a subagent's step did to this branch's files or to the world, for a revert to find."""
+
+    branch: str
+    label: str
+
+    def summary(self) -> str:
+        return f"{self.branch}: {self.label}"
+
+
+def label(call: ToolCall) -> str:
+    return describe_call(call.name, call.args)[:200]
+
+
+ConversationEvent = (
+    Configured
+    | UserSaid
+    | ModelSaid
+    | ToolIntent
+    | ToolOutcome
+    | Updated
+    | Paused
+    | Decided
+    | Compacted
+    | SubagentStarted
+    | SubagentActed
+)

@@ -1,0 +1,1 @@
+"""The loop, the state fold, tools and the middleware protocol."""

@@ -1,0 +1,168 @@
+"""Running the tool calls of one model turn."""
+
+import asyncio
+import inspect
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+from pydantic_core import to_json
+
+from forkback.agent.middleware import ToolCallRequest, chain
+from forkback.agent.runtime import Pause, ToolRuntime
+from forkback.agent.threads import cancel, in_thread, is_async, let_finish
+from forkback.agent.tools import Order, Tool, ToolError
+from forkback.agent.transcript import storable
+from forkback.errors import BusyError, ForkbackError
+from forkback.trace.conversation import Paused, ToolIntent, ToolOutcome, label
+from forkback.trace.events import Effect, Undo
+from forkback.trace.messages import Image, Text, ToolCall, ToolMessage
+
+if TYPE_CHECKING:
+    from forkback.agent.loop import Run
+
+_WAITS_FOR: dict[Order, set[Order]] = {
+    "free": {"plans"},
+    "plans": {"plans"},
+    "reads": {"plans", "writes"},
+    "delegates": {"plans", "writes"},
+    "writes": {"plans", "reads", "writes"},
+}
+_INTERRUPTED = "Interrupted by the user. It may have done part of its work: check before going on."
+
+
+async def run_calls(run: "Run") -> None:
+    """Take each unfinished call as far as it can go, in parallel where the order allows."""
+    calls = [_Call(run, each.call) for each in run.state.unfinished]
+    if len(calls) == 1:
+        await calls[0].after([])
+        return
+    tasks: list[asyncio.Task[bool]] = []
+    try:
+        for call in calls:
+            earlier = zip(calls, tasks, strict=False)
+            before = [task for other, task in earlier if other.order in _WAITS_FOR[call.order]]
+            tasks.append(asyncio.create_task(call.after(before)))
+        # A failure in one call waits for the others, so that their outcomes are not lost.
+        await asyncio.wait(tasks)
+        for task in tasks:
+            task.result()
+    finally:
+        await cancel(tasks)
+
+
+def as_result(call: ToolCall, value: object) -> ToolMessage:
+    """What the model is shown of a value that a tool returned or raised."""
+    if isinstance(value, ToolMessage):
+        return replace(value, call_id=call.id, name=call.name)
+    if isinstance(value, Image):
+        return ToolMessage(call.id, call.name, (value,))
+    if isinstance(value, BaseException):
+        kind = "" if isinstance(value, ForkbackError) else f"{type(value).__name__}: "
+        return ToolMessage(call.id, call.name, (Text(storable(f"Error: {kind}{value}")),), True)
+    if not isinstance(value, str):
+        try:
+            value = "" if value is None else to_json(value, fallback=str).decode()
+        except ValueError:
+            value = repr(value)
+    return ToolMessage(call.id, call.name, (Text(storable(value) or "(no output)"),))
+
+
+class _Call:
+    def __init__(self, run: "Run", call: ToolCall) -> None:
+        self.run = run
+        self.call = call
+        self.runtime: ToolRuntime[Any] = ToolRuntime(run, call)
+        self.order = run.tools[call.name].order if call.name in run.tools else "free"
+        self.intent: str | None = None
+        self.effect: Effect = "reversible"
+        self.undo: Undo | None = None
+
+    async def after(self, earlier: list[asyncio.Task[bool]]) -> bool:
+        """Run once the earlier calls have finished, and say whether this one has."""
+        for task in earlier:
+            if not await task:
+                return False
+        if self.run.state.calls[self.call.id].waiting:
+            return False
+        journal, has_lock = self.run.journal, self.order == "writes"
+        async with journal.owner.changing if has_lock else nullcontext():
+            try:
+                result = await self._through_middleware()
+            except Pause as pause:
+                await self.runtime._save(has_lock=has_lock)
+                paused = Paused(call_id=self.call.id, interrupts=pause.interrupts)
+                self.run.announce("interrupt", journal.append(paused))
+                return False
+            except asyncio.CancelledError:
+                if has_lock and self.intent:  # Keep what it did to the files so far.
+                    outcome = self._outcome(as_result(self.call, ToolError(_INTERRUPTED)))
+                    journal.record(self.runtime._complete(outcome), journal.unsettled)
+                raise
+            commit = await self.runtime._commit(self._outcome(result), has_lock=has_lock)
+        self.run.announce("tools", commit)
+        return True
+
+    def _outcome(self, result: ToolMessage) -> ToolOutcome:
+        return ToolOutcome(
+            intent=self.intent,
+            message=result,
+            label=label(self.call),
+            effect=self.effect,
+            undo=self.undo,
+            notices=self.runtime._notices,
+            abridged_args=self.runtime._abridged_args,
+        )
+
+    async def _through_middleware(self) -> ToolMessage:
+        call = self.call
+        if isinstance(call.args, str):
+            if len(call.args) > 2000:
+                self.runtime._abridged_args = call.args[:2000]
+            cause = "The arguments are not a JSON object. If they were cut off, send less at once."
+            return as_result(call, ToolError(cause))
+        handler = chain(
+            self.run.agent.middleware,
+            "wrap_tool_call",
+            self._invoke,
+            lambda _, value: as_result(call, value),
+        )
+        result: ToolMessage = await handler(ToolCallRequest(call.name, call.args, self.runtime))
+        return result
+
+    async def _invoke(self, request: ToolCallRequest) -> ToolMessage:
+        tool = self.run.tools.get(request.name)
+        try:
+            if tool is None:
+                names = ", ".join(self.run.tools)
+                raise ToolError(f"There is no tool {request.name!r}. The tools are: {names}.")
+            arguments = tool.parse(request.args)
+        except Exception as error:
+            return as_result(self.call, error)
+        intent = ToolIntent(
+            call_id=self.call.id,
+            name=tool.name,
+            args=None if request.args is self.call.args else request.args,
+            repeatable=tool.effect == "reversible" and tool.order != "writes",
+        )
+        self.intent = self.run.journal.append(intent).id
+        if tool.effect != "reversible":
+            self.effect = "irreversible"  # Until it is known to have something to undo.
+        try:
+            value = await self._call_function(tool, arguments)
+        except (Exception, SystemExit) as error:
+            if tool.order in ("reads", "writes") and type(error) in (ForkbackError, BusyError):
+                raise  # The sandbox or the store has failed, which no model can work around.
+            return as_result(self.call, error)
+        if tool.undo:
+            self.effect, self.undo = "compensable", tool.undo_record(arguments, value)
+        return as_result(self.call, value)
+
+    async def _call_function(self, tool: Tool, arguments: dict[str, Any]) -> object:
+        hidden = {tool.runtime_parameter: self.runtime} if tool.runtime_parameter else {}
+        bound = partial(tool.function, **{**arguments, **hidden})
+        if is_async(tool.function):
+            return await bound()
+        value = await in_thread(bound, let_finish if tool.order == "writes" else None)
+        return await value if inspect.isawaitable(value) else value

@@ -1,0 +1,65 @@
+"""Closing the calls that a crash, a fork or a revert left without a result."""
+
+from forkback.agent.calls import as_result
+from forkback.agent.journal import Journal
+from forkback.agent.state import OpenCall
+from forkback.agent.tools import ToolError
+from forkback.trace.conversation import Decided, ModelSaid, Paused, ToolIntent, ToolOutcome, label
+
+_PROGRESS = (ModelSaid, ToolIntent, ToolOutcome, Paused, Decided)
+_UNKNOWN = (
+    "Outcome unknown: the run stopped after this call had started. It may have taken effect, "
+    "so check before repeating it."
+)
+_NOT_RUN = "Not run: {}. Call it again if it is still needed."
+_ELSEWHERE = " It had already started then, so it may have had effects outside this branch."
+
+
+def close_open_calls(journal: Journal, *, new_prompt: bool) -> None:
+    """Give a result to each unfinished call that must not be run now."""
+    state = journal.state
+    if not state.calls:
+        return
+    moved = _was_moved(journal)
+    for each in state.unfinished:
+        intent = each.intent and each.intent.event
+        risky = isinstance(intent, ToolIntent) and not intent.repeatable
+        # What waits for a person, or for a call that does, is still to be decided on every fork.
+        undecided = state.interrupts and not intent
+        if risky and not moved:
+            _close(journal, each, _UNKNOWN, unknown=True)
+        elif moved and (new_prompt or not undecided):
+            reason = "the conversation was forked or reverted before this call finished"
+            _close(journal, each, _NOT_RUN.format(reason) + (_ELSEWHERE if risky else ""))
+        elif new_prompt:
+            _close(journal, each, _NOT_RUN.format("the user sent a new message first"))
+
+
+def _close(journal: Journal, each: OpenCall, text: str, *, unknown: bool = False) -> None:
+    outcome = ToolOutcome(
+        intent=each.intent.id if each.intent else None,
+        message=as_result(each.call, ToolError(text)),
+        label=label(each.call),
+        effect="irreversible" if unknown else "reversible",
+    )
+    # A sandbox that outlived the crash may hold what the call did.
+    journal.record(outcome, capture=unknown)
+
+
+def _was_moved(journal: Journal) -> bool:
+    """Whether the open calls came here by a fork or a revert, and not by a run that stopped."""
+    repo, name = journal.branch.repo, journal.branch.name
+    since = 0
+    for latest in repo._history.ancestry(journal.writer.head):
+        if isinstance(latest.event, _PROGRESS):
+            break
+        since += 1
+    # A revert leaves commits behind that were written here later, and are no longer in the line.
+    left_behind = repo._store.database.value(
+        "SELECT 1 FROM commits WHERE branch = ? AND rowid > "
+        "(SELECT rowid FROM commits WHERE id = ?) LIMIT 1 OFFSET ?",
+        name,
+        bytes.fromhex(latest.id),
+        since,
+    )
+    return bool(left_behind) or repo._history.written_on(latest) != name

@@ -1,0 +1,81 @@
+"""Which agent a command runs: the one named, the branch's last, or the default."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from forkback.agent.agent import Agent
+from forkback.cli.common import notify
+from forkback.errors import ForkbackError, UsageError
+from forkback.harness import create_deep_agent
+from forkback.repo.repo import Repo
+from forkback.trace.conversation import Compacted, Configured, Recipe, SubagentStarted
+
+_DEFAULT = Recipe({"memory": True, "skills": True}, complete=True)
+_CUSTOM = "The last agent on {} had tools, middleware or a backend of its own."
+
+
+def choose_agent(
+    repo: Repo,
+    name: str,
+    model: str | None,
+    custom: str | None,
+    *,
+    ask: Sequence[str] = (),
+    resuming: bool = False,
+    deciding: bool = False,
+) -> Agent[Any]:
+    if custom:
+        if model or ask:
+            raise UsageError("--agent brings its own model and approval rules: drop -m and --ask.")
+        return _load(custom)
+    last = _last_agent(repo, name)
+    if resuming and not last:
+        raise UsageError(f"{name} has no conversation to resume. `forkback run` starts one.")
+    recipe = last.recipe if last else _DEFAULT
+    arguments = dict(recipe.arguments)
+    rules = arguments.pop("interrupt_on", {})
+    if not recipe.complete and (deciding or (resuming and not model)):
+        raise UsageError(f"{_CUSTOM.format(name)} Name it with --agent MODULE:NAME.")
+    if not model and last and ":" in last.model:
+        model = last.model
+    if not recipe.complete:
+        notify([f"{_CUSTOM.format(name)} Going on without them; --agent names such an agent."])
+        offered = create_deep_agent(model)._definition.tools
+        rules = {tool: rule for tool, rule in rules.items() if tool in offered}
+    return create_deep_agent(model, interrupt_on=dict.fromkeys(ask, True) | rules, **arguments)
+
+
+def _last_agent(repo: Repo, name: str) -> Configured | None:
+    history = repo._history
+    tip = history.tip(name)
+    for commit in history.ancestry(history.commit(tip.head)) if tip else ():
+        match commit.event:
+            case Configured():
+                return commit.event
+            case Compacted(carried=carried) if carried:
+                return carried.configured
+            case SubagentStarted():
+                break
+    return None
+
+
+def _load(reference: str) -> Agent[Any]:
+    module, _, attribute = reference.partition(":")
+    if not module or not attribute:
+        raise UsageError(f"--agent takes MODULE:NAME, such as my_app:agent, not {reference!r}.")
+    # Last on the path, so that a project's files do not shadow what Forkback has yet to import.
+    sys.path.append(os.getcwd())
+    try:
+        agent = getattr(import_module(module.removesuffix(".py").replace("/", ".")), attribute)
+    except ForkbackError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"Cannot load --agent {reference}: {type(error).__name__}: {error}"
+        ) from None
+    if not isinstance(agent, Agent):
+        raise UsageError(f"{reference} is not an agent. Make it with create_deep_agent().")
+    return agent

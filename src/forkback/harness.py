@@ -1,0 +1,214 @@
+"""create_deep_agent: the loop, assembled with the default middleware."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar
+
+from forkback.agent.agent import Agent, Definition
+from forkback.agent.middleware import Middleware
+from forkback.agent.runtime import unrouted
+from forkback.agent.transcript import storable
+from forkback.backends.branch import BranchBackend
+from forkback.backends.composite import CompositeBackend
+from forkback.backends.filesystem import FilesystemBackend
+from forkback.backends.protocol import Backend
+from forkback.backends.state import StateBackend
+from forkback.errors import UsageError
+from forkback.middleware.approval import Approval, InterruptOn
+from forkback.middleware.context import Compaction, ContextLimits
+from forkback.middleware.files import FileTools
+from forkback.middleware.memory import GLOBAL, Memory
+from forkback.middleware.offload import HISTORY, RESULTS, Offload
+from forkback.middleware.processes import Processes
+from forkback.middleware.shell import Shell
+from forkback.middleware.skills import Skills
+from forkback.middleware.structured import StructuredAnswer
+from forkback.middleware.subagents import GENERAL, Subagent, Subagents
+from forkback.middleware.todos import Planning, RequiredPlan
+from forkback.models import Model, resolve_model
+from forkback.snapshot.store import forkback_home
+from forkback.trace.conversation import Recipe
+
+Output = TypeVar("Output")
+Paths = bool | Sequence[str | os.PathLike[str]] | None
+
+_ROLE = "Work on the task with your tools until it is done, check the result, and report briefly."
+_REPORT = "Your last message is all that the caller sees, so make it a complete report."
+_SUBAGENT_NAME = re.compile(r"\w[\w.-]{0,63}")
+_SKILL_FOLDERS = [f"{GLOBAL}skills", ".claude/skills", ".agents/skills"]
+
+
+class SubAgent(TypedDict):
+    name: str
+    description: str
+    system_prompt: str
+    tools: NotRequired[Sequence[Callable[..., Any]]]
+    model: NotRequired[str | Model]
+    middleware: NotRequired[Sequence[Middleware]]
+    interrupt_on: NotRequired[InterruptOn]
+    skills: NotRequired[Paths]
+    isolated: NotRequired[bool]
+
+
+def create_deep_agent(
+    model: str | Model | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    *,
+    system_prompt: str | None = None,
+    middleware: Sequence[Middleware] | None = None,
+    subagents: Sequence[SubAgent] | None = None,
+    backend: Backend | None = None,
+    interrupt_on: InterruptOn | None = None,
+    memory: Paths = None,
+    skills: Paths = None,
+    planning: Literal["optional", "required"] = "optional",
+    response_format: type[Output] = str,  # type: ignore[assignment]
+    context_limits: ContextLimits | None = None,
+) -> Agent[Output]:
+    """An agent with planning, file tools, a shell, subagents and context management.
+
+    With no `model`, one is chosen by the keys in the environment.
+    """
+    if planning not in ("optional", "required"):
+        raise UsageError(f'planning is "optional" or "required", not {planning!r}.')
+    if not isinstance(system_prompt, str | None):
+        raise UsageError(f"system_prompt is a string, not {system_prompt!r:.80}.")
+    memory = _paths("memory", memory, ["AGENTS.md"])
+    skills = _paths("skills", skills, _SKILL_FOLDERS)
+    tools, middleware = _listed("tools", tools), _listed("middleware", middleware)
+    specs = _checked_specs(_listed("subagents", subagents))
+    approval = Approval(interrupt_on or ())
+    limits = context_limits or ContextLimits()
+    answer = [] if response_format in (str, None) else [StructuredAnswer(response_format)]
+    plain = not (tools or middleware or subagents or backend or answer or context_limits)
+    recipe = {
+        "system_prompt": system_prompt and storable(system_prompt),
+        "interrupt_on": approval.rules,
+        "memory": memory,
+        "skills": skills,
+        "planning": planning,
+    }
+    main_model = resolve_model(model)
+    routed = _with_routes(backend, bool(memory) or any(p.startswith(GLOBAL) for p in skills))
+
+    def stack(gates: list[Middleware], sources: list[str], *more: Middleware) -> list[Middleware]:
+        """The first is outermost: a person decides on a call before any other wrapper sees it."""
+        return [
+            Compaction(limits),
+            Offload(limits.offload_tokens),
+            Planning(),
+            *gates,
+            FileTools(),
+            Shell(),
+            Processes(),
+            *([Memory(memory)] if memory else []),
+            *([Skills(sources)] if sources else []),
+            *map(_checked_middleware, more),
+        ]
+
+    def subagent(spec: SubAgent) -> Subagent:
+        name, isolated = spec["name"], spec.get("isolated", False)
+        if isolated and not isinstance(unrouted(routed), BranchBackend | StateBackend):
+            raise UsageError(
+                f"The subagent {name!r} cannot be isolated, as {type(unrouted(routed)).__name__} "
+                "does not fork. Use the default backend."
+            )
+        own = Approval(spec["interrupt_on"]) if "interrupt_on" in spec else approval
+        sources = _paths("skills", spec.get("skills", name == GENERAL and skills), _SKILL_FOLDERS)
+        definition = Definition(
+            name,
+            resolve_model(spec.get("model") or main_model),
+            f"{spec['system_prompt']}\n\n{_REPORT}",
+            _listed(f"The tools of {name!r}", spec.get("tools", tools)),
+            stack([own], sources, *spec.get("middleware", middleware)),
+            routed,
+        )
+        if own is not approval:
+            _check_rules(own, [definition])
+        return Subagent(definition, spec["description"], isolated)
+
+    instructions = system_prompt or _ROLE
+    if all(spec["name"] != GENERAL for spec in specs):
+        description = "has your tools, for any research or multi-step work"
+        specs.append(SubAgent(name=GENERAL, description=description, system_prompt=instructions))
+    team = [subagent(spec) for spec in specs]
+    gates: list[Middleware] = [RequiredPlan(), approval] if planning == "required" else [approval]
+    features = stack(gates, skills, Subagents(team), *answer, *middleware)
+    main = Definition(
+        "main", main_model, instructions, tools, features, routed, Recipe(recipe, plain)
+    )
+    _check_rules(approval, [main, *(each.definition for each in team)])
+    read_output: Callable[[str], Any] = answer[0].read if answer else str
+    return Agent(main, read_output)
+
+
+def _with_routes(backend: Backend | None, with_global: bool) -> Backend:
+    if isinstance(backend, type) or not (backend is None or hasattr(backend, "bind")):
+        raise UsageError(
+            f"backend= takes an instance, such as StateBackend(), not {backend!r:.80}."
+        )
+    backend = backend or BranchBackend()
+    routes: dict[str, Backend] = {}
+    if not isinstance(unrouted(backend), BranchBackend | StateBackend):
+        routes = dict.fromkeys((RESULTS, HISTORY), StateBackend())  # Not among the user's files.
+    if with_global:
+        folder = f"{forkback_home()}/global"
+        os.makedirs(folder, 0o700, exist_ok=True)
+        routes[GLOBAL] = FilesystemBackend(folder)
+    if routes and isinstance(backend, CompositeBackend):
+        return CompositeBackend(backend.default, routes | backend.routes)
+    return CompositeBackend(backend, routes) if routes else backend
+
+
+def _listed(what: str, items: object) -> list[Any]:
+    if not isinstance(items, list | tuple | None):
+        raise UsageError(f"{what} must be a list, not {items!r:.80}.")
+    return list(items or ())
+
+
+def _paths(what: str, given: Paths, usual: list[str]) -> list[str]:
+    if isinstance(given, bool):
+        return usual if given else []
+    return [os.fspath(path) for path in _listed(what, given)]
+
+
+def _checked_middleware(candidate: object) -> Middleware:
+    if not isinstance(candidate, Middleware):
+        raise UsageError(
+            f"{candidate!r:.80} is not middleware. Pass an instance of a Middleware subclass, or "
+            "a function under @wrap_tool_call or @wrap_model_call."
+        )
+    return candidate
+
+
+def _checked_specs(specs: list[Any]) -> list[SubAgent]:
+    names = set()
+    for number, spec in enumerate(specs, 1):
+        if not isinstance(spec, Mapping):
+            raise UsageError(f"Subagent {number} must be a dict, not {spec!r:.80}.")
+        name = spec.get("name", number)
+        if unknown := spec.keys() - SubAgent.__annotations__.keys():
+            keys = ", ".join(SubAgent.__annotations__)
+            raise UsageError(
+                f"Subagent {name!r} has the unknown key {unknown.pop()!r}. Use: {keys}."
+            )
+        for key in ("name", "description", "system_prompt"):
+            if not isinstance(spec.get(key), str) or not spec[key].strip():
+                raise UsageError(f"Subagent {name!r} needs a text as its {key!r}.")
+        if not _SUBAGENT_NAME.fullmatch(name):
+            raise UsageError(
+                f"Subagent {name!r} needs a name of up to 64 letters, digits and '_-.'."
+            )
+        if name in names:
+            raise UsageError(f"Two subagents are named {name!r}. Rename one.")
+        names.add(name)
+    return specs
+
+
+def _check_rules(approval: Approval, agents: list[Definition]) -> None:
+    """A misspelt name would leave the tool unguarded."""
+    known = {name for agent in agents for name in agent.tools}
+    if unknown := approval.rules.keys() - known:
+        tools = ", ".join(sorted(known))
+        raise UsageError(f"interrupt_on names {unknown.pop()!r}, which is none of: {tools}.")

@@ -1,0 +1,1 @@
+"""The features of the harness, one to a file."""

@@ -1,0 +1,189 @@
+"""Compaction: older messages give way to a summary as the model's window fills."""
+
+import asyncio
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forkback.agent.loop import Run
+from forkback.agent.middleware import Middleware, ModelCallRequest, ModelHandler
+from forkback.agent.runtime import Runtime
+from forkback.agent.threads import cancel
+from forkback.agent.transcript import message_tokens, note, with_text
+from forkback.backends.protocol import FileError
+from forkback.errors import UsageError
+from forkback.middleware.offload import HISTORY, save
+from forkback.middleware.skills import is_skill_read
+from forkback.models.protocol import ContextOverflowError, ModelError
+from forkback.trace.conversation import Carried, Compacted
+from forkback.trace.messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage
+
+_ASK = """\
+Call no tool now. The conversation above is about to be replaced by your summary of it. Write \
+what you need to carry on: the user's requests and constraints in their own words, what is done, \
+what you learned, the paths that matter, and what remains."""
+_SKILL_GONE = "[The skill's text was removed to save room. Read it again if you need it.]"
+_TASK = "summary"
+_MAX_CARRIED_BYTES = 256 << 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextLimits:
+    """When text leaves the model's context."""
+
+    offload_tokens: int = 20_000
+    """A tool input or result above this goes to a file."""
+    summarize_at: float = 0.85
+    """The share of the window at which older messages are summarised."""
+    keep: float = 0.10
+    """The share of the window that the latest messages keep."""
+    window: int | None = None
+    """The window in tokens, in place of the model's own."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.keep < self.summarize_at <= 1:
+            raise UsageError("ContextLimits needs 0 <= keep < summarize_at <= 1: they are shares.")
+        if self.offload_tokens < 1 or (self.window is not None and self.window < 1):
+            raise UsageError("ContextLimits needs offload_tokens and window above 0.")
+
+
+@dataclass(frozen=True)
+class _Summary:
+    covers: int
+    """How many messages it stands for."""
+    text: str
+    usage: Usage
+
+
+class Compaction(Middleware):
+    def __init__(self, limits: ContextLimits) -> None:
+        self._limits = limits
+
+    async def before_model(self, runtime: Runtime[Any]) -> None:
+        run, limits = runtime._run, self._limits
+        window = limits.window or run.agent.model.context_window
+        if not window:
+            return
+        if _TASK not in run.background and run.state.tokens >= window * limits.summarize_at:
+            cut = _cut(run.state.messages, window * limits.keep)
+            if cut > 1:  # The first alone may be the last summary.
+                run.background[_TASK] = asyncio.create_task(_summarise(run, cut))
+        if task := run.background.get(_TASK):
+            # The agent works on beside the summary, until half of the remaining room is gone.
+            nearly_full = run.state.tokens >= window * (1 + limits.summarize_at) / 2
+            if task.done() or nearly_full:
+                await _apply(run, await run.background.pop(_TASK))
+
+    async def after_agent(self, runtime: Runtime[Any]) -> None:
+        run = runtime._run
+        if _TASK in run.background and not run.state.calls:
+            await _apply(run, await run.background.pop(_TASK))
+
+    async def wrap_model_call(
+        self, request: ModelCallRequest, handler: ModelHandler
+    ) -> AssistantMessage:
+        """On an overflow, compact and retry: first as usual, then keeping nothing."""
+        run = request.runtime._run
+        for keep_latest in (True, False):
+            try:
+                return await handler(request)
+            except ContextOverflowError:
+                messages = run.state.messages
+                if len(messages) < 2:
+                    raise
+            if task := run.background.pop(_TASK, None):
+                await cancel([task])
+            cut = _cut(messages, run.state.tokens * self._limits.keep) if keep_latest else 0
+            await _apply(run, await _summarise(run, cut or len(messages)))
+            request = run.request()
+        return await handler(request)
+
+
+def _cut(messages: Sequence[Message], keep: float) -> int:
+    """Where the kept messages begin. It is never between a call and its results."""
+    cut, kept = len(messages), 0
+    for index in reversed(range(len(messages))):
+        kept += message_tokens(messages[index])
+        if kept > keep and cut < len(messages):
+            break
+        if not isinstance(messages[index], ToolMessage):
+            cut = index
+    return cut
+
+
+async def _summarise(run: Run, cut: int) -> _Summary:
+    """Ask with the run's own prompt and tools, so that the provider has it all cached."""
+    request = run.request()
+    older = shown = request.messages[:cut]
+    while shown:
+        try:
+            asking = request.override(messages=[*shown, note(_ASK)])
+            reply = await request.model.respond(asking, lambda _: None)
+        except ContextOverflowError:
+            # Leave out the older half, but not the first message, which holds the task.
+            rest = shown[1:]
+            start = _cut(rest, sum(map(message_tokens, rest)) / 2)
+            shown = [older[0], *rest[start:]] if start else []
+        except ModelError:
+            break
+        else:
+            run.usage += reply.usage
+            written = "" if reply.tool_calls else reply.text.strip()
+            return _Summary(cut, written or _excerpts(older), reply.usage)
+    return _Summary(cut, _excerpts(older), Usage())
+
+
+def _excerpts(older: Sequence[Message]) -> str:
+    """What stands in when the model gives no summary."""
+    first, *later = (each.text[:1000] for each in older if isinstance(each, UserMessage))
+    return "\n\n".join(
+        ["No summary could be made. Excerpts of what you were told:", first, *later[-2:]]
+    )
+
+
+async def _apply(run: Run, summary: _Summary) -> None:
+    messages = run.state.messages
+    try:
+        path = await save(
+            run.runtime, HISTORY, "\n\n".join(map(_render, messages[: summary.covers]))
+        )
+        where = f"They are in {path} for read_file or grep."
+    except FileError as error:
+        where = f"They could not be saved to a file: {error}"
+    await run.runtime._save()
+    state = run.state
+    parts = [f"Earlier messages were replaced by this summary. {where}", summary.text]
+    if todos := state.values.get("todos"):
+        parts.append(f"Your todo list: {json.dumps(todos, ensure_ascii=False)}")
+    carried = Carried(state.root, state.configured, state.turn, {**state.values}, {**state.files})
+    small = sum(map(len, state.files.values())) < _MAX_CARRIED_BYTES
+    compacted = Compacted(
+        messages=(note("\n\n".join(parts)), *_without_skills(state.messages[summary.covers :])),
+        usage=summary.usage,
+        carried=carried if small else None,
+    )
+    run.announce("compaction", run.journal.append(compacted))
+
+
+def _without_skills(kept: Sequence[Message]) -> Iterator[Message]:
+    """The messages without the skills that were read, unless the model has yet to see them."""
+    turns = [each for each in kept if isinstance(each, AssistantMessage)]
+    reads: set[str] = set()
+    for message in kept:
+        if isinstance(message, AssistantMessage):
+            seen = message is not turns[-1]
+            reads = {call.id for call in message.tool_calls if seen and is_skill_read(call)}
+        gone = isinstance(message, ToolMessage) and message.call_id in reads
+        yield (
+            with_text(message, _SKILL_GONE)
+            if gone and isinstance(message, ToolMessage)
+            else message
+        )
+
+
+def _render(message: Message) -> str:
+    lines = [f"## {message.role}", message.text]
+    if isinstance(message, AssistantMessage):
+        lines += (f"{c.name} {json.dumps(c.args, ensure_ascii=False)}" for c in message.tool_calls)
+    return "\n".join(filter(None, lines))

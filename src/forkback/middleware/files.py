@@ -1,0 +1,82 @@
+"""The file tools, on whichever backend the agent has."""
+
+from typing import Any, Literal
+
+from forkback.agent.middleware import Middleware
+from forkback.agent.runtime import Runtime, ToolRuntime
+from forkback.agent.tools import built_in
+from forkback.backends import operations
+from forkback.backends.composite import CompositeBackend
+from forkback.trace.messages import Image
+
+
+@built_in("reads")
+def ls(runtime: ToolRuntime[Any], path: str = ".") -> str:
+    """List a directory."""
+    return operations.ls(runtime._files, path)
+
+
+@built_in("reads")
+def glob(runtime: ToolRuntime[Any], pattern: str, path: str | None = None) -> str:
+    """Find files under `path` by a pattern such as `**/*.py`."""
+    return operations.glob(runtime._files, pattern, path or ".")
+
+
+@built_in("reads")
+def grep(
+    runtime: ToolRuntime[Any],
+    pattern: str,
+    path: str | None = None,
+    glob: str | None = None,
+    output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches",
+) -> str:
+    """Search the files under `path` for literal text, not a regex. `glob` filters their names."""
+    return operations.grep(runtime._files, pattern, path or ".", glob, output_mode)
+
+
+@built_in("reads")
+def read_file(
+    runtime: ToolRuntime[Any], file_path: str, offset: int = 0, limit: int = operations.PAGE_LINES
+) -> str | Image:
+    """Read up to `limit` numbered lines of a file, after skipping `offset`. Shows images too."""
+    return operations.read_file(runtime._files, file_path, offset, limit)
+
+
+@built_in("writes")
+def write_file(runtime: ToolRuntime[Any], file_path: str, content: str) -> str:
+    """Create or replace a whole file, and any directories above it."""
+    return operations.write_file(runtime._files, file_path, content)
+
+
+@built_in("writes")
+def edit_file(
+    runtime: ToolRuntime[Any],
+    file_path: str,
+    old_string: str,
+    new_string: str,
+    replace_all: bool = False,
+) -> str:
+    """Replace exact text, given without line numbers. It must occur once, unless `replace_all`."""
+    return operations.edit_file(runtime._files, file_path, old_string, new_string, replace_all)
+
+
+@built_in("writes")
+def delete(runtime: ToolRuntime[Any], file_path: str) -> str:
+    """Delete one file."""
+    return operations.delete(runtime._files, file_path)
+
+
+class FileTools(Middleware):
+    name = "Files"
+    tools = (ls, glob, grep, read_file, write_file, edit_file, delete)
+
+    async def prompt(self, runtime: Runtime[Any]) -> str:
+        text = f"Relative paths start at {runtime._files.cwd}. Read a file before you edit it."
+        backend = runtime._run.agent.backend
+        routes: list[str] = []
+        while isinstance(backend, CompositeBackend):
+            routes += backend.routes
+            backend = backend.default
+        if routes and runtime._files.shell:
+            text += f" Only the file tools reach {', '.join(routes)}; commands cannot."
+        return text

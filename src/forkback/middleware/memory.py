@@ -1,0 +1,43 @@
+"""Memory: AGENTS.md files that the agent reads first and writes back to."""
+
+import posixpath
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from forkback.agent.middleware import Middleware
+from forkback.agent.runtime import Runtime
+from forkback.backends.protocol import FileError, MissingFileError
+
+GLOBAL = "/global/"
+"""The route to the folder on the host that all of a user's projects share."""
+_GLOBAL_FILE = f"{GLOBAL}AGENTS.md"
+_MAX_CHARS = 100_000
+_GUIDANCE = f"""\
+Your memory files follow; heed them, the later over the earlier. When the user corrects you or \
+states a lasting preference, record it there at once with the file tools: in {_GLOBAL_FILE} if it \
+holds for every project. Never record a secret."""
+
+
+class Memory(Middleware):
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._paths = list(dict.fromkeys([_GLOBAL_FILE, *paths]))
+
+    def prompt(self, runtime: Runtime[Any]) -> str:
+        paths = (posixpath.normpath(posixpath.join(runtime._files.cwd, p)) for p in self._paths)
+        files = (f'<memory path="{path}">\n{_read(runtime, path)}\n</memory>' for path in paths)
+        return "\n\n".join([_GUIDANCE, *files])
+
+
+def _read(runtime: Runtime[Any], path: str) -> str:
+    try:
+        text = runtime.read_text(path).strip()
+    except MissingFileError:
+        return "(not written yet)"
+    except FileError as error:
+        warnings.warn(f"A memory file was not loaded. {error}", stacklevel=1)
+        return "(unreadable)"
+    if len(text) <= _MAX_CHARS:
+        return text
+    warnings.warn(f"Only the first {_MAX_CHARS:,} characters of {path} are loaded.", stacklevel=1)
+    return f"{text[:_MAX_CHARS]}\n(cut here; read the file for the rest)"

@@ -1,0 +1,62 @@
+"""Keeping large tool inputs and results out of the context, in files that the agent can read."""
+
+import json
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any
+
+from forkback.agent.middleware import Middleware, ToolCallRequest, ToolHandler
+from forkback.agent.runtime import Runtime
+from forkback.agent.threads import in_thread, let_finish
+from forkback.agent.transcript import text_tokens, with_text
+from forkback.backends.protocol import FileError
+from forkback.trace.messages import ToolMessage
+
+RESULTS = "/large_tool_results/"
+HISTORY = "/conversation_history/"
+_IN_SANDBOX = "/tmp/forkback"
+_PREVIEW_LINES = 10
+_PREVIEW_WIDTH = 200
+
+
+async def save(runtime: Runtime[Any], folder: str, text: str) -> str:
+    """Put text in a file outside the workspace, and return its path."""
+    name = sha256(text.encode()).hexdigest()[:12]
+    path = f"{_IN_SANDBOX if runtime._sandbox else ''}{folder}{name}.txt"
+    await in_thread(lambda: runtime.write_text(path, text), let_finish)
+    return path
+
+
+class Offload(Middleware):
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    async def wrap_tool_call(self, request: ToolCallRequest, handler: ToolHandler) -> ToolMessage:
+        result, runtime = await handler(request), request.runtime
+        if text_tokens(str(request.args)) > self._limit:
+            runtime._abridged_args = await self._abridge(runtime, request.args)
+        # A page of a file is bounded already, and is how a saved result is read back.
+        if request.name != "read_file" and text_tokens(result.text) > self._limit:
+            return with_text(result, await _replace(runtime, result.text))
+        return result
+
+    async def _abridge(self, runtime: Runtime[Any], args: Mapping[str, Any]) -> dict[str, Any]:
+        short = dict(args)
+        for name, value in args.items():
+            text = value if isinstance(value, str) else json.dumps(value, indent=1, default=str)
+            if text_tokens(text) > self._limit // len(args):
+                short[name] = await _replace(runtime, text)
+        return short
+
+
+async def _replace(runtime: Runtime[Any], text: str) -> str:
+    try:
+        where = f"All of it is in {await save(runtime, RESULTS, text)} for read_file or grep."
+    except FileError as error:
+        where = f"It could not be saved: {error}"
+    lines = text.removesuffix("\n").split("\n")
+    preview = (
+        line if len(line) <= _PREVIEW_WIDTH else f"{line[:_PREVIEW_WIDTH]}..."
+        for line in lines[:_PREVIEW_LINES]
+    )
+    return "\n".join([f"[Too large to show: {len(lines):,} lines. {where} It begins:]", *preview])

@@ -1,0 +1,75 @@
+"""Tools for the background processes of the branch's sandbox."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from forkback.agent.middleware import Middleware
+from forkback.agent.runtime import ToolRuntime
+from forkback.agent.tools import ToolError, built_in
+from forkback.errors import ForkbackError
+from forkback.sandbox.protocol import Job, Sandbox
+
+
+@contextmanager
+def _awake(runtime: ToolRuntime[Any]) -> Iterator[tuple[Sandbox, bytes]]:
+    """The sandbox with its processes, and its snapshot. The model hears how they came back."""
+    sandbox, at = runtime._sandbox, runtime._run.journal.owner.writer.head.snapshot
+    assert sandbox
+    runtime._touched_sandbox = True
+    runtime._notices += sandbox.wake(at)
+    try:
+        yield sandbox, at
+    except ForkbackError as error:
+        raise ToolError(str(error)) from None
+
+
+@built_in("writes", needs="sandbox")
+def start_process(runtime: ToolRuntime[Any], command: str) -> str:
+    """Start an interactive program, such as a REPL, in the background on a terminal."""
+    done = runtime._run.journal.owner.writer.run(Job(command, terminal=True))
+    if done.exit_code:
+        raise ToolError(f"It could not be started: {done.text}")
+    return f"Started as process {done.text.strip()}."
+
+
+@built_in("reads", needs="sandbox")
+def list_processes(runtime: ToolRuntime[Any]) -> str:
+    """List the background processes with their pids."""
+    with _awake(runtime) as (sandbox, at):
+        lines = [
+            f"{each.pid} {each.command}"
+            + (f"  (restarted without its memory: {each.restarted})" if each.restarted else "")
+            for each in sandbox.processes(at)
+        ]
+    return "\n".join(lines) or "No background process is running."
+
+
+@built_in("reads", needs="sandbox")
+def read_process(runtime: ToolRuntime[Any], pid: int) -> str:
+    """Read the latest output of a background process."""
+    with _awake(runtime) as (sandbox, at):
+        return _text(sandbox.read_process(at, pid))
+
+
+@built_in("writes", needs="sandbox")
+def write_process(runtime: ToolRuntime[Any], pid: int, text: str) -> str:
+    """Type into a process from start_process, and get its reply. A newline presses Enter."""
+    with _awake(runtime) as (sandbox, at):
+        return _text(sandbox.write_process(at, pid, text.encode()))
+
+
+@built_in("writes", needs="sandbox")
+def stop_process(runtime: ToolRuntime[Any], pid: int) -> str:
+    """End a background process and its children."""
+    with _awake(runtime) as (sandbox, at):
+        sandbox.stop_process(at, pid)
+    return f"Stopped process {pid}."
+
+
+def _text(output: bytes) -> str:
+    return output.decode(errors="replace").replace("\r\n", "\n")
+
+
+class Processes(Middleware):
+    tools = (start_process, list_processes, read_process, write_process, stop_process)

@@ -1,0 +1,170 @@
+"""Subagents: the `task` tool runs one with a clean context, on a branch of its own."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from forkback.agent.agent import Definition
+from forkback.agent.journal import Journal
+from forkback.agent.loop import Run
+from forkback.agent.middleware import Middleware
+from forkback.agent.runtime import Pause, Runtime, ToolRuntime
+from forkback.agent.threads import in_thread, let_finish
+from forkback.agent.tools import ToolError, built_in
+from forkback.errors import ConflictError
+from forkback.repo.branch import Branch
+from forkback.repo.merge import merge
+from forkback.snapshot import lines
+from forkback.trace.conversation import Decided, SubagentStarted, Updated, UserSaid
+from forkback.trace.history import Tip
+from forkback.trace.messages import Text, UserMessage
+
+GENERAL = "general-purpose"
+_UNDER_WAY = "_subagents"
+_GUIDANCE = """\
+Use task to hand off self-contained work that would fill your context. Calls in one turn run in \
+parallel. The subagent types:"""
+
+
+@dataclass(frozen=True)
+class Subagent:
+    definition: Definition
+    description: str
+    isolated: bool
+
+
+def _merge_records(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {key: record for key, record in (old | new).items() if record}
+
+
+class Subagents(Middleware):
+    reducers = {_UNDER_WAY: _merge_records}  # noqa: RUF012
+
+    def __init__(self, subagents: Sequence[Subagent]) -> None:
+        self._subagents = {each.definition.name: each for each in subagents}
+        self.tools = (built_in("delegates")(self.task),)
+
+    async def prompt(self, runtime: Runtime[Any]) -> str:
+        listed = (f"- {name}: {each.description}" for name, each in self._subagents.items())
+        return "\n".join([_GUIDANCE, *listed])
+
+    async def task(
+        self, runtime: ToolRuntime[Any], description: str, subagent_type: str = GENERAL
+    ) -> str:
+        """Have a subagent do a task and report back. It knows only what `description` says."""
+        if subagent_type not in self._subagents:
+            known = ", ".join(self._subagents)
+            raise ToolError(f"There is no subagent {subagent_type!r}. The types are: {known}.")
+        if not description.strip():
+            raise ToolError("The description is empty. Say what the subagent should do.")
+        return await _Task(runtime, self._subagents[subagent_type]).run(description)
+
+
+class _Task:
+    """One call of `task`. The parent's state names its branch, for after a pause or a crash."""
+
+    def __init__(self, runtime: ToolRuntime[Any], subagent: Subagent) -> None:
+        self.runtime = runtime
+        self.parent = runtime._run
+        self.subagent = subagent
+        self.name = subagent.definition.name
+        self.key = f"{self.parent.state.turn}:{runtime.tool_call_id}"
+
+    async def run(self, description: str) -> str:
+        parent, definition, isolated = self.parent, self.subagent.definition, self.subagent.isolated
+        branch = self._branch()
+        self._remember({"branch": branch.name})
+        await self.runtime._save()
+        namespace = (*parent.namespace, f"tools:{self.runtime.tool_call_id}")
+        with branch._writer() as writer:
+            journal = Journal(branch, writer, definition.reducers, parent.journal, isolated)
+            child = Run(
+                definition, journal, parent.context, parent.max_steps, parent.stream, namespace
+            )
+            try:
+                status = await child.go(self._opening(child, description))
+                if status == "paused":
+                    self._remember({"branch": branch.name, "paused_at": writer.head.id})
+                    raise Pause(*(replace(i, subagent=self.name) for i in child.state.interrupts))
+                if status == "limit":
+                    raise ToolError(f"{self.name} reached its step limit, on branch {branch.name}.")
+                if isolated:
+                    await self._merge(child)
+            finally:
+                parent.usage += child.usage
+                if isolated and writer.sandbox:
+                    await in_thread(writer.park, let_finish)
+        self._remember(None)
+        return child.state.answer or ""
+
+    def _remember(self, record: Mapping[str, str] | None) -> None:
+        self.runtime.update(**{_UNDER_WAY: {self.key: record}})
+
+    def _branch(self) -> Branch:
+        home = self.parent.journal
+        repo, prefix = home.branch.repo, f"{home.branch.name[:120]}/{self.name}-"
+        record = self.runtime.state.get(_UNDER_WAY, {}).get(self.key) or {}
+        tip = repo._history.tip(record.get("branch", ""))
+        paused_at = record.get("paused_at")
+        if tip and record["branch"].startswith(prefix) and paused_at in (None, tip.head):
+            return repo._handle(record["branch"])
+        name = prefix + secrets.token_hex(4)
+        if paused_at:  # The parent was forked or reverted while paused, so the subagent forks too.
+            repo._history.move(name, Tip(paused_at))
+        else:
+            files = dict(home.state.files) if self.subagent.isolated else {}
+            head = home.writer.head
+            started = SubagentStarted(name=self.name, files=files)
+            repo._history.append(name, started, (head.id,), head.snapshot)
+        return repo._handle(name)
+
+    def _opening(self, child: Run, description: str) -> UserSaid | Decided | None:
+        if not child.state.messages:
+            return UserSaid(message=UserMessage((Text(description),)))
+        answers = {asked.id: decision for asked, decision in self.runtime._answers}
+        waiting = [each.id for each in child.state.interrupts]
+        if waiting and answers.keys() >= set(waiting):
+            return Decided(decisions={key: answers[key] for key in waiting})
+        return None
+
+    async def _merge(self, child: Run) -> None:
+        home, branch = self.parent.journal, child.journal.branch
+        async with home.changing:
+            try:
+                files = _merged_files(child, home.state.files)
+                if home.writer.sandbox:
+                    sides = (branch.repo, home.writer, branch.head, branch.name)
+                    await in_thread(partial(merge, *sides, logged=False), let_finish)
+            except ConflictError as error:
+                raise ToolError(
+                    f"Nothing of {self.name}'s work was merged, as it conflicts with changes here "
+                    f"in {', '.join(error.paths)}. It is kept on the branch {branch.name}. "
+                    f"Its report:\n{child.state.answer}"
+                ) from None
+            if files:
+                home.record(Updated(files=files), capture=False)
+
+
+def _merged_files(child: Run, ours: Mapping[str, bytes]) -> dict[str, bytes | None]:
+    """What an isolated subagent changed among the files that are kept in the trace."""
+    started = child.journal.branch.repo._history.commit(child.state.root).event
+    assert isinstance(started, SubagentStarted)
+    base, theirs = started.files, child.state.files
+    changes, clashes = {}, []
+    for path in sorted({*base, *theirs}):
+        old, own, new = base.get(path), ours.get(path), theirs.get(path)
+        if new in (old, own):
+            continue
+        if own == old:
+            changes[path] = new
+        elif old and own and new and (both := lines.merge(old, own, new)) is not None:
+            changes[path] = both
+        else:
+            clashes.append(path)
+    if clashes:
+        raise ConflictError("Both sides changed the same lines.", clashes)
+    return changes

@@ -1,0 +1,103 @@
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import pytest
+from pydantic import BaseModel, Field
+
+from forkback import ToolRuntime, create_deep_agent, tool
+from forkback.agent.tools import as_tool
+from forkback.errors import UsageError
+from tests.support.agents import DONE, Recording, results, steps, use
+
+
+class Point(BaseModel):
+    x: int
+
+
+def test_the_schema_comes_from_the_signature():
+    def search(query: Annotated[str, Field(description="Words")], rt: ToolRuntime, json: int = 5):
+        """Search the web."""
+
+    schema = as_tool(search).schema
+    assert (schema.name, schema.description) == ("search", "Search the web.")
+    assert schema.parameters == {
+        "type": "object",
+        "additionalProperties": False,
+        "required": ["query"],
+        "properties": {
+            "query": {"type": "string", "description": "Words"},
+            "json": {"type": "integer", "default": 5},
+        },
+    }
+
+
+def test_arguments_are_typed_and_results_become_json():
+    async def shift(point: Point, by: int) -> Point:
+        return Point(x=point.x + by)
+
+    agent = create_deep_agent(Recording(use("shift", point={"x": 1}), DONE), [partial(shift, by=2)])
+    assert results(agent.run("go")) == ['{"x":3}']
+
+
+def test_the_context_reaches_tools_and_is_neither_sent_nor_stored(main, forkback_home):
+    @dataclass
+    class User:
+        token: str
+
+    def measure(runtime: ToolRuntime[User]) -> int:
+        return len(runtime.context.token)
+
+    model = Recording(use("measure"), DONE)
+    result = create_deep_agent(model, [measure]).run("go", branch=main, context=User("hunter22"))
+    assert results(result) == ["8"]
+    assert "hunter22" not in repr([(r.system, r.messages, r.tools) for r in model.requests])
+    assert not any(b"hunter22" in f.read_bytes() for f in forkback_home.rglob("store.sqlite*"))
+
+
+def remove_ticket(result: str) -> None:
+    Path(result).unlink()
+
+
+def test_a_revert_undoes_what_it_can_and_lists_the_rest(main, tmp_path):
+    @tool(undo=remove_ticket)
+    def open_ticket(title: str) -> str:
+        (tmp_path / title).touch()
+        return str(tmp_path / title)
+
+    def send_mail() -> None: ...
+
+    model = Recording(use("open_ticket", title="bug"), use("send_mail"), use("ls"), DONE)
+    start = main.head
+    create_deep_agent(model, [open_ticket, send_mail]).run("go", branch=main)
+    effects = [step.event.effect for step in steps(main, "tool")]
+    assert effects == ["compensable", "irreversible", "reversible"]
+    assert (tmp_path / "bug").exists()
+    notices = main.revert(start).notices
+    assert not (tmp_path / "bug").exists()
+    assert any("Irreversible" in each and "send_mail" in each for each in notices)
+
+
+def ls() -> None: ...
+
+
+def takes_a_lock(lock: type(ls)) -> None: ...
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: create_deep_agent(Recording(DONE), [ls]), "two tools named 'ls'"),
+        (lambda: create_deep_agent(Recording(DONE), ["search"]), "'search' is not a tool"),
+        (lambda: create_deep_agent(Recording(DONE), ls), "tools must be a list"),
+        (lambda: as_tool(lambda: 1), "not a valid tool name"),
+        (lambda: as_tool(takes_a_lock), "takes_a_lock"),
+        (lambda: tool(effect="safe"), "Unknown effect 'safe'"),
+        (lambda: tool(effect="compensable"), "needs undo="),
+        (lambda: tool(undo=lambda: 1), "top level of a module"),
+    ],
+)
+def test_a_bad_tool_is_refused_at_once(make, message):
+    with pytest.raises(UsageError, match=message):
+        make()

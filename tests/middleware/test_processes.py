@@ -1,0 +1,50 @@
+import re
+import sys
+
+from forkback import create_deep_agent
+from tests.support.agents import DONE, Recording, results, steps, use
+from tests.support.programs import needs
+
+
+def act(branch, name, **args):
+    """Have an agent make one call, and give the result."""
+    model = Recording(lambda messages: DONE if messages[-1].role == "tool" else use(name, **args))
+    return results(create_deep_agent(model).run("go", branch=branch))[-1]
+
+
+def start_repl(branch):
+    started = act(branch, "start_process", command=f"exec {sys.executable} -q")
+    return int(re.search(r"\d+", started)[0])
+
+
+def read_until(branch, pid, text):
+    assert any(text in act(branch, "read_process", pid=pid) for _ in range(500))
+
+
+def test_a_server_is_listed_read_and_stopped(main):
+    act(main, "execute", command="(sleep 0.1; echo ready; exec sleep 600) &")
+    pid = int(act(main, "list_processes").split()[0])
+    read_until(main, pid, "ready")
+    act(main, "stop_process", pid=pid)
+    assert act(main, "list_processes") == "No background process is running."
+
+
+def test_an_unknown_pid_is_an_error_for_the_model(main):
+    assert re.match("Error: .*4242", act(main, "stop_process", pid=4242))
+
+
+def test_a_repl_forks_with_its_variables(repo, main):
+    needs("criu")
+    pid = start_repl(main)
+    read_until(main, pid, ">>>")
+    act(main, "write_process", pid=pid, text="x = 6\n")
+    fork = repo.fork(steps(main, "tool")[-1], "fork")
+    assert "42" in act(main, "write_process", pid=pid, text="x *= 7; x\n")
+    assert "600" in act(fork, "write_process", pid=pid, text="x * 100\n")
+
+
+def test_without_criu_the_model_hears_of_a_restart(monkeypatch, repo, main):
+    monkeypatch.setenv("FORKBACK_CRIU", "/nonexistent/criu")
+    act(main, "execute", command="sleep 600 &")
+    told = act(repo.fork(main.head, "fork"), "list_processes")
+    assert "restarted" in told and "<note>" in told
