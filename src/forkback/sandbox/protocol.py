@@ -77,7 +77,7 @@ class Sandbox(Protocol):
         """Store the present state. If nothing changed, its snapshot is `at`."""
 
     def update(self, at: bytes, target: bytes) -> Captured:
-        """Change the files from `at`, just captured, to `target`. Keep the processes, and capture."""
+        """Change the files from `at`, just captured, to `target`, keep processes, and capture."""
 
     def wake(self, at: bytes, *, strict: bool = False) -> tuple[str, ...]:
         """Bring back the snapshot's processes now, not at the next job, and say how that went.

@@ -24,6 +24,8 @@ _NAMESPACES = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NET | kernel.NEW_IP
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
 _ROOT_KEEPS = (0, 1, 3, 4, 5, 6, 7, 10, 18, 31)
+# With SETUID, CRIU tries to become root, who does not exist in a plain user's namespace.
+_USER_PASSES_ON = set(kernel.ALL_CAPABILITIES) - {7}
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _SIGNALS_PYTHON_SETS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD)
 
@@ -122,7 +124,7 @@ class Init:
                 for number, descriptor in enumerate(moved, 3):
                     os.dup2(descriptor, number)
                 if not IS_ROOT:
-                    kernel.pass_on_capabilities()
+                    kernel.pass_on(_USER_PASSES_ON)
                 _execute(argv, env)
             finally:
                 os._exit(127)

@@ -81,14 +81,14 @@ def keep_only(capabilities: Collection[int]) -> None:
     _prctl(_NO_NEW_PRIVILEGES, 1)
 
 
-def pass_on_capabilities() -> None:
-    """Let the next program keep this process's capabilities, though its user is not root."""
+def pass_on(capabilities: Collection[int]) -> None:
+    """Let the next program have these capabilities, though its user is not root."""
     sets = (ctypes.c_uint32 * 6)()
     header = ctypes.create_string_buffer(_CAPABILITY_HEADER)
     checked(libc.capget(header, sets), "reading capabilities")
     sets[2], sets[5] = sets[1], sets[4]
     checked(libc.capset(header, sets), "setting capabilities")
-    for capability in ALL_CAPABILITIES:
+    for capability in capabilities:
         _prctl(_AMBIENT, _AMBIENT_RAISE, capability)
 
 

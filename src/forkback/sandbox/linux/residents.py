@@ -120,7 +120,8 @@ class Residents:
                 self.census.note_restart(replace(process, pid=pid, restarted=reason))
         self.wait_for_quiet(0.05, 3.0)
         names = ", ".join(f"`{process.command[:80]}`" for process in leaders) or "none"
-        notice = f"Background processes were restarted without their memory, as {reason}: {names}."
+        notice = f"Background processes were restarted, not restored: {names}."
+        notice += f" Their memory is lost because {reason}."
         if any(process.is_subshell and not process.parent for process in processes):
             notice += " A background part of a shell line, such as a loop, is not run again."
         if leaders and not self._table.tasks():
