@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 WITH_TOOLS := . .cache/tools.env &&
 PYTEST := "$(BIN)/pytest" -n auto --maxprocesses 4 -ra $(ARGS)
 
-.PHONY: test lint pytest demo bench acceptance format tools install clean
+.PHONY: test test-model lint pytest demo bench acceptance format tools install clean
 .NOTPARALLEL:
 
 test: lint pytest
@@ -21,6 +21,10 @@ pytest: install tools
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST)
 endif
+
+test-model: install
+	scripts/get-local-model
+	FORKBACK_TEST_MODEL=1 "$(BIN)/pytest" -m local_model $(ARGS)
 
 demo: install
 	@scripts/get-tools criu

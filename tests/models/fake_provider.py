@@ -26,6 +26,8 @@ class Reply:
     """Sent with the signature `signature_of(thinking)`."""
     cut: str | None = None
     """Stop before the closing events: "abruptly", "cleanly", or by going "silent"."""
+    item_ids: bool = True
+    """Without them, a Responses stream names its calls as llama.cpp does."""
     wait_for: threading.Event | None = None
 
 
@@ -225,11 +227,14 @@ def _responses(reply: Reply, model: str, number: int) -> Iterator[dict]:
     for index, (name, args) in enumerate(reply.calls):
         ids = {"id": f"fc_{number}_{index}", "call_id": f"call_{number}_{index}"}
         item = {"type": "function_call", "name": name, "arguments": "", **ids}
+        if not reply.item_ids:
+            del item["id"]
         items.append((item, "function_call_arguments", args, {"arguments": args}))
     output = [item | end | {"status": "completed"} for item, _, _, end in items]
     for index, (item, kind, text, _) in enumerate(items):
         yield event("output_item.added", output_index=index, item=item)
-        place = {"item_id": item["id"], "output_index": index, "content_index": 0}
+        place = {"output_index": index, "content_index": 0}
+        place["item_id"] = item.get("id") or item["call_id"]
         for half in _halves(text):
             yield event(f"{kind}.delta", delta=half, **place)
         yield event("output_item.done", output_index=index, item=output[index])

@@ -56,6 +56,12 @@ def test_tool_calls_and_their_results_go_round(server, wire):
     assert "error" in sent
 
 
+def test_calls_keep_their_arguments_when_a_responses_stream_has_no_item_ids(server):
+    server.replies = [Reply(calls=[("add", '{"n": 1}'), ("add", '{"n": 2}')], item_ids=False)]
+    answer = ask(resolve_model(MODELS["responses"]))
+    assert [call.args for call in answer.tool_calls] == [{"n": 1}, {"n": 2}]
+
+
 @pytest.mark.parametrize("wire", ["anthropic", "responses", "chat"])
 @pytest.mark.parametrize("args", ['{"n": ', "[1]", '{"n": 123456789012345678901234567890}'])
 def test_arguments_that_are_no_storable_object_stay_text(server, wire, args):

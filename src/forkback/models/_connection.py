@@ -1,7 +1,8 @@
 """pydantic-ai's models, on HTTP connections of ours."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,7 +28,37 @@ class _RewritingClient(httpx2.AsyncClient):
             content=rewrite_body.get()(await request.aread()),
             extensions=request.extensions,
         )
-        return await super().send(rewritten, **options)
+        response = await super().send(rewritten, **options)
+        if request.url.path.endswith("/responses") and "content-encoding" not in response.headers:
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            response.stream = _NamedCalls(response.stream)
+        return response
+
+
+class _NamedCalls(httpx2.AsyncByteStream):
+    """llama.cpp's Responses stream gives a tool call no id, and its arguments would be lost."""
+
+    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        unfinished = b""
+        async for chunk in self._stream:
+            lines, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
+            yield b"\n".join(map(_with_call_id, lines.split(b"\n"))) + newline
+        yield unfinished
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+def _with_call_id(line: bytes) -> bytes:
+    if not line.startswith(b"data:") or b'"response.output_item.' not in line:
+        return line
+    event = json.loads(line.removeprefix(b"data:"))
+    if "call_id" in (item := event.get("item", {})):
+        item.setdefault("id", item["call_id"])
+    return b"data: " + json.dumps(event).encode()
 
 
 class Connections:
