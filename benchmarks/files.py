@@ -114,7 +114,7 @@ def long_history(bench: Bench) -> Iterator[Row]:
                     output = fork_and_read(repo, branch.head)
                 expect(output, text)
 
-            large[pace] = bench.series(repo, trial, 201, pause)
+            large[pace] = bench.series(repo, trial, 200, pause)
     yield from _against_small("Fork at steps 900 to 1,100", large, _forks_at_step_one(bench, 100))
 
 
@@ -171,7 +171,7 @@ def fork_disk(bench: Bench) -> Iterator[Row]:
             # SQLite reuses its log, so only what the log holds is the forks' cost.
             with closing(sqlite3.connect(Path(repo._store.path, "store.sqlite"))) as database:
                 database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            return disk_use(repo._store.home)
+            return disk_use(repo._store.path)
 
         before = used()
         for _ in range(forks):

@@ -37,6 +37,8 @@ Trial = Callable[[Stopwatch], object]
 
 
 def sample(trial: Trial, count: int, pause: float = PAUSE) -> list[float]:
+    """Samples after one try to warm up, which Forkback and its peers are allowed alike."""
+    trial(Stopwatch())
     stopwatch = Stopwatch(lambda: pause and time.sleep(pause))
     for _ in range(count):
         trial(stopwatch)

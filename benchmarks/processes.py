@@ -2,11 +2,13 @@
 
 import os
 import shlex
+import shutil
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from statistics import mean
 
 from benchmarks import peers
@@ -19,10 +21,10 @@ THINKING = 0.3
 """A rest as short as a model's, in which the capture of a small server finishes."""
 
 
-@contextmanager
-def live_repo(bench: Bench, **settings: str) -> Iterator[Repo]:
-    with bench.repo(bench.workspace(100), **settings) as repo:
-        yield repo
+def live_repo(bench: Bench, **settings: str) -> AbstractContextManager[Repo]:
+    if not shutil.which(os.environ.get("FORKBACK_CRIU") or "criu"):
+        raise peers.UnavailableError("CRIU was not found")
+    return bench.repo(bench.workspace(100), **settings)
 
 
 def serve(branch: Branch, megabytes: int = 20, ballast: str = "") -> int:
@@ -43,18 +45,20 @@ def past_commit(branch: Branch) -> tuple[Commit, int]:
     return commit, count + 1
 
 
+def time_fork(repo: Repo, commit: Commit, reply: int, stopwatch: Stopwatch, keep=False) -> None:
+    with stopwatch:
+        fork = repo.fork(commit, unique())
+        answer = ask(fork)
+    expect(answer, reply)
+    if not keep:
+        repo.discard(fork)
+
+
 def fork_times(bench: Bench, main: Branch, count: int, pause: float = PAUSE) -> Series:
     repo, (commit, reply) = main.repo, past_commit(main)
-
-    def trial(stopwatch: Stopwatch) -> None:
-        with stopwatch:
-            fork = repo.fork(commit, unique())
-            answer = ask(fork)
-        expect(answer, reply)
-        if pause:
-            repo.discard(fork.name)
-
-    repo.discard(main.name)
+    repo.stop()
+    # Discarding between forks would be a rest.
+    trial = partial(time_fork, repo, commit, reply, keep=not pause)
     return bench.series(repo, trial, count, pause)
 
 
@@ -79,7 +83,7 @@ def capture_and_fork(bench: Bench) -> Iterator[Row]:
                 fork = repo.fork(main.head, unique())
                 answer = ask(fork)
             expect(answer, count + 1)
-            repo.discard(fork.name)
+            repo.discard(fork)
 
         ours = bench.series(repo, trial, 20, THINKING)
     samples = peers.containers("podman", bench.folder(), bench.workspace(100), bench.count(8))
@@ -103,7 +107,7 @@ def capture_overhead(bench: Bench) -> Iterator[Row]:
             expect(ask(restored), 1 if settings else count + 1)
         return Series(stopwatch.samples, name=name)
 
-    on, off = steps("Forkback"), steps("capture off", FORKBACK_CRIU="off")
+    on, off = steps("Forkback"), steps("capture off", FORKBACK_IMAGE_BUDGET="0")
     yield Row("Step with a 1 s model delay", on, off, Within(1.03), judged_by=mean)
 
 
@@ -113,8 +117,8 @@ def image_disk(bench: Bench) -> Iterator[Row]:
         main, steps = repo.branch(), bench.count(100)
         raw = Series([serve(main, 200)], name="one raw image")
         commits = {ask(main): main.head for _ in range(steps)}
-        ask(main)
-        used = Series([disk_use(repo._store.home)])
+        repo.stop()  # Waits until the last image is stored.
+        used = Series([disk_use(repo._store.path)])
         # A small store is worth nothing if its images were thrown away.
         for count in (1, steps // 2, steps):
             expect(ask(repo.fork(commits[count], unique())), count + 1)
@@ -137,6 +141,21 @@ def live_step_after_install(bench: Bench) -> Iterator[Row]:
         without = Series(steps(), name="without them")
         write_many_files(main)
         yield Row("Live step after 30,000 new files", Series(steps()), without, Within(2))
+
+
+def compressed_fork(bench: Bench) -> Iterator[Row]:
+    """A fork of a commit whose image is only in the store, compressed."""
+    with live_repo(bench) as repo:
+        serve(repo.branch(), ballast="text")
+        commit, reply = past_commit(repo.branch())
+        repo.stop()
+
+        def trial(stopwatch: Stopwatch) -> None:
+            repo._driver.trim(keep={commit.snapshot})
+            expect(os.listdir(f"{repo._store.path}/cache/images"), [])
+            time_fork(repo, commit, reply, stopwatch)
+
+        yield Row("Live fork from a compressed image", bench.series(repo, trial, 10))
 
 
 def large_servers(bench: Bench) -> Iterator[Row]:
@@ -170,6 +189,7 @@ BENCHMARKS = (
     capture_overhead,
     image_disk,
     live_step_after_install,
+    compressed_fork,
     large_servers,
     many_live_forks,
 )

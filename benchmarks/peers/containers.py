@@ -57,11 +57,6 @@ def make_image(unpacked: Path, scratch: Path, workspace: Path) -> Path:
     return scratch / "image.tar"
 
 
-def warmed(trial: Trial, count: int) -> list[float]:
-    """A peer's first try is not held against it."""
-    return sample(trial, count + 1)[1:]
-
-
 def time_docker(scratch: Path, image: Path, count: int) -> dict[str, list[float]]:
     address = "/run/benchmark.sock"
     docker = ("docker", "-H", f"unix://{address}")
@@ -111,7 +106,7 @@ def time_docker(scratch: Path, image: Path, count: int) -> dict[str, list[float]
 
         return trial
 
-    samples = {"cli": warmed(trial_of(by_cli), count), "api": warmed(trial_of(by_api), count)}
+    samples = {"cli": sample(trial_of(by_cli), count), "api": sample(trial_of(by_api), count)}
     call(*docker, "rm", "-f", origin)
     return samples
 
@@ -145,7 +140,7 @@ def time_podman(scratch: Path, image: Path, count: int) -> list[float]:
             call(*podman, "container", "restore", server)
         expect(ask(), before + 1)
 
-    samples = warmed(trial, count)
+    samples = sample(trial, count)
     call(*podman, "rm", "-f", "--time", 0, server)
     return samples
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from uuid import uuid4
 
 import shepherd
 
@@ -16,9 +17,8 @@ manager = shepherd.open(workspace, backend="kernel").mg
 
 def trial(stopwatch: Stopwatch) -> None:
     with stopwatch:
-        scope = manager.fork(manager.ground, f"f{len(stopwatch.samples)}", hints={"isolated": True})
+        scope = manager.fork(manager.ground, f"fork-{uuid4().hex}", hints={"isolated": True})
     manager.discard(scope)
 
 
-# A peer's first try is not held against it.
-print(json.dumps(sample(trial, count + 1)[1:]))
+print(json.dumps(sample(trial, count)))
