@@ -16,8 +16,9 @@ _MODULES = {
     "execute": ("exec",),
     "history": ("log", "branches", "show", "diff", "replay"),
     "operations": ("fork", "revert", "merge", "discard", "undo", "redo", "apply", "sync"),
-    "processes": ("ps", "stop"),
+    "processes": ("ps", "stop", "forward"),
     "upkeep": ("gc", "fsck", "doctor"),
+    "demo": ("demo",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 _INTERRUPTED = 130

@@ -61,11 +61,11 @@ def open_branch(repo: Repo, name: str) -> Branch:
     """The branch to work on. Says what a new one left out, or what an old one lacks."""
     is_new = repo._history.tip(name) is None
     branch = repo.branch(name)
-    notify(getattr(branch.head.event, "notices", ()) if is_new else behind(repo, name, True))
+    notify(branch.notices if is_new else behind(repo, name, if_cheap=True))
     return branch
 
 
-def behind(repo: Repo, revision: str, if_cheap: bool = False) -> tuple[str, ...]:
+def behind(repo: Repo, revision: str, *, if_cheap: bool = False) -> tuple[str, ...]:
     """A notice if the workspace has edits that a revision lacks. It never fails a command."""
     with suppress(ForkbackError):
         if paths := unsynced(repo, [revision], if_cheap=if_cheap)[0]:

@@ -21,6 +21,10 @@ from forkback.repo.report import Report, readable
 
 _SHOWN_PATHS = 20
 
+_strict_option = click.option(
+    "--strict", is_flag=True, help="Fail, instead of restarting processes that cannot be restored."
+)
+
 
 def reporting(operation: Callable[..., Report]) -> click.Command:
     """Make a command, with -C and --json, of a function that gives a report."""
@@ -50,18 +54,20 @@ def reporting(operation: Callable[..., Report]) -> click.Command:
 @reporting
 @click.argument("rev")
 @click.argument("name")
-def fork(rev: str, name: str) -> Report:
+@_strict_option
+def fork(rev: str, name: str, strict: bool) -> Report:
     """Make a branch NAME with the conversation, files and processes of REV."""
-    branch = open_repo().fork(rev, name)
-    return Report(f"Forked {name} from {branch.head.short_id}.")
+    branch = open_repo().fork(rev, name, strict=strict)
+    return Report(f"Forked {name} from {branch.head.short_id}.", (), branch.notices)
 
 
 @reporting
 @click.argument("branch")
 @click.argument("rev")
-def revert(branch: str, rev: str) -> Report:
+@_strict_option
+def revert(branch: str, rev: str, strict: bool) -> Report:
     """Move BRANCH to REV, and list what cannot be taken back."""
-    return open_repo()._existing(branch).revert(rev)
+    return open_repo()._existing(branch).revert(rev, strict=strict)
 
 
 @reporting

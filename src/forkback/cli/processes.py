@@ -1,5 +1,9 @@
 """The commands for what runs in the background."""
 
+import re
+import signal
+from contextlib import ExitStack, suppress
+
 import click
 
 from forkback.cli.common import (
@@ -12,6 +16,7 @@ from forkback.cli.common import (
     print_table,
 )
 from forkback.cli.operations import reporting
+from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.repo.report import Report
 
 
@@ -38,3 +43,33 @@ def ps(as_json: bool) -> None:
 def stop(branch: str | None) -> Report:
     """Park the processes of BRANCH, or of all, until its next command."""
     return open_repo().stop(branch)
+
+
+@click.command()
+@directory_option
+@click.argument("branch")
+@click.argument("ports", metavar="[HOSTPORT:]PORT")
+def forward(branch: str, ports: str) -> None:
+    """Make a port of BRANCH reachable on the host's loopback, until Ctrl-C.
+
+    Without HOSTPORT it takes the same number if that is free, and else any free port.
+    """
+    if not (match := re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,5})", ports)):
+        raise UsageError(f"{ports[:40]!r} is not a port. Use a form such as 8000 or 8080:8000.")
+    source, port = open_repo()._existing(branch), int(match[2])
+
+    def complain(error: ForkbackError) -> None:
+        notify([str(error)])
+
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        try:
+            host_port = stack.enter_context(
+                source.forward(port, int(match[1] or port), on_error=complain)
+            )
+        except BusyError:
+            if match[1]:
+                raise
+            host_port = stack.enter_context(source.forward(port, on_error=complain))
+        click.echo(f"http://127.0.0.1:{host_port} leads to port {port} of {branch}.")
+        while True:
+            signal.pause()

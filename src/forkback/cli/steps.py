@@ -11,6 +11,8 @@ import click
 from forkback.cli.common import one_line, safe
 from forkback.cli.graph import draw
 from forkback.repo.repo import Repo
+from forkback.snapshot.images import Images
+from forkback.snapshot.objects import DamagedError
 from forkback.trace.commit import Commit
 from forkback.trace.events import Outcome
 
@@ -21,6 +23,8 @@ _NARROWEST = 40
 class Steps:
     def __init__(self, repo: Repo) -> None:
         self._history = repo._history
+        self._store = repo._store
+        self._images = Images(repo._store)
         self._names: dict[str, list[str]] = {}
         for name, tip in self._history.tips().items():
             self._names.setdefault(self._step_at(tip.head), []).append(name)
@@ -33,6 +37,7 @@ class Steps:
             "time": commit.time,
             "parents": self._parents(commit),
             "branches": self._names.get(commit.id, []),
+            "processes": self._processes(commit),
             "event": commit.event,
         }
 
@@ -51,14 +56,41 @@ class Steps:
         click.echo(safe(event.summary()))
         if details := event.details():
             click.echo(indent(safe(details).removesuffix("\n"), "    "))
+        for process in self._processes(commit):
+            click.echo(f"  running  {one_line(process['command'], _PIPED_WIDTH)}")
+            if process["restarted"]:
+                click.echo(f"           restarted, as {safe(process['restarted'])}")
+            if process["memory_lost"]:
+                click.echo(f"           a fork would restart it, as {safe(process['memory_lost'])}")
         for remark in _remarks(commit):
             click.secho(f"  ! {safe(remark)}", fg="magenta")
 
     def _line(self, step: Commit, used: int) -> str:
-        heading = self._heading(step) + (" !" if _remarks(step) else "")
+        heading = self._heading(step) + self._process_mark(step) + (" !" if _remarks(step) else "")
         columns = os.get_terminal_size().columns if sys.stdout.isatty() else _PIPED_WIDTH
         room = max(columns - used - len(click.unstyle(heading)) - 1, _NARROWEST)
         return f"{heading} {one_line(step.event.summary(), room)}"
+
+    def _process_mark(self, step: Commit) -> str:
+        if not (processes := self._processes(step)):
+            return ""
+        mark = f"{len(processes)} running"
+        if any(each["restarted"] for each in processes):
+            mark += ", restarted"
+        elif any(each["memory_lost"] for each in processes):
+            mark += ", would restart"
+        return click.style(f" [{mark}]", fg="cyan")
+
+    def _processes(self, commit: Commit) -> list[dict[str, str]]:
+        try:
+            snapshot = self._store.snapshot(commit.snapshot)
+        except DamagedError:
+            return []  # The log must still lead to a sound step.
+        lost = (self._images.why_lost(snapshot.image) if snapshot.image else None) or ""
+        return [
+            {"command": each.command, "restarted": each.restarted, "memory_lost": lost}
+            for each in snapshot.processes
+        ]
 
     def _heading(self, commit: Commit) -> str:
         heading = click.style(commit.short_id, fg="yellow")

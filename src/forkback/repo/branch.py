@@ -4,7 +4,7 @@ import fcntl
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from forkback.errors import BusyError, UsageError
 from forkback.repo import merge, moves
 from forkback.repo.diff import unsynced
 from forkback.repo.execute import ExecResult, close_intent, execute
+from forkback.repo.forward import OnError, forward
 from forkback.repo.report import Report, explained
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Job, OnOutput
@@ -27,6 +28,8 @@ class Branch:
     def __init__(self, repo: "Repo", name: str) -> None:
         self.repo = repo
         self.name = name
+        self.notices: tuple[str, ...] = ()
+        """From the call that made it: files left out, or how its processes came back."""
         self._turn = threading.Lock()
         self._writing = threading.Lock()
 
@@ -62,9 +65,12 @@ class Branch:
         return result
 
     @explained()
-    def revert(self, revision: "Revision") -> Report:
-        """Move to another commit, with its conversation, files and processes."""
-        return moves.revert(self, self.repo.resolve(revision))
+    def revert(self, revision: "Revision", *, strict: bool = False) -> Report:
+        """Move to another commit, with its conversation, files and processes.
+
+        With `strict`, processes that would be restarted instead of restored are an error.
+        """
+        return moves.revert(self, self.repo.resolve(revision), strict=strict)
 
     @explained()
     def sync(self) -> Report:
@@ -75,6 +81,15 @@ class Branch:
     def unsynced(self) -> tuple[str, ...]:
         """The paths that `sync` would bring in, apart from `.git` and what Git ignores."""
         return unsynced(self.repo, [self])[0]
+
+    def forward(
+        self, port: int, host_port: int = 0, *, on_error: OnError | None = None
+    ) -> AbstractContextManager[int]:
+        """While in use, a port on the host's loopback leads to one of this branch's.
+
+        It gives the host port. `on_error` learns why a connection could not be passed on.
+        """
+        return forward(self, port, host_port, on_error)
 
     def log(self) -> list[Commit]:
         """Its steps, newest first."""

@@ -50,9 +50,9 @@ def gc(repo: "Repo", keep_days: float) -> Report:
             database.write_many("DELETE FROM objects WHERE id = ?", zip(objects - marks.objects))
         repo._history.commit.cache_clear()
         store.snapshot.cache_clear()
+        Images(store).retain(marks.images)
         if repo._driver:
             repo._driver.trim({branch.head.snapshot for branch in repo.branches()})
-        Images(store).retain(marks.images)
         _repack(store)
         database.rows("PRAGMA incremental_vacuum")
         database.rows("PRAGMA wal_checkpoint(TRUNCATE)")

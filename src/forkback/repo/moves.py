@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from forkback import settings
 from forkback.errors import UsageError
 from forkback.repo.effects import take_back
+from forkback.repo.processes import check_restorable, wake, wake_moved
 from forkback.repo.report import Report, count
 from forkback.trace.commit import Commit
 from forkback.trace.history import Tip
@@ -14,28 +16,38 @@ if TYPE_CHECKING:
     from forkback.repo.repo import Revision
 
 
-def fork(revision: "Revision", branch: "Branch") -> None:
+def fork(revision: "Revision", branch: "Branch", *, strict: bool) -> None:
     repo, name = branch.repo, branch.name
     exists = UsageError(f"Branch {name!r} already exists. Choose another name, or discard it.")
     if repo._history.tip(name):
         raise exists
-    with branch._locked(), repo._store.pinned(), repo._store.database.transaction():
+    source = repo._locate(revision)
+    head = source.commit
+    with branch._locked():
         if repo._history.tip(name):
             raise exists
-        source = repo._locate(revision)
-        head = source.commit.id
-        repo._history.move(name, Tip(head, source.applied))
-        repo._operations.record(Operation(f"fork {source.label} as {name}", name, None, head))
+        notices = wake(repo, name, head, strict=strict)
+        with repo._store.pinned(), repo._store.database.transaction():
+            repo._history.position(head.id)  # `gc` may have run meanwhile.
+            repo._history.move(name, Tip(head.id, source.applied))
+            repo._operations.record(
+                Operation(f"fork {source.label} as {name}", name, None, head.id)
+            )
+    branch.notices = notices
 
 
-def revert(branch: "Branch", target: Commit) -> Report:
+def revert(branch: "Branch", target: Commit, *, strict: bool) -> Report:
     repo, name = branch.repo, branch.name
     with branch._writer() as writer:
         repo._history.position(target.id)  # Refuse a commit of another store before anything ends.
-        notices = writer.park()
+        if strict or settings.STRICT.read():
+            check_restorable(repo, target)
+        notices = writer.save_background()
         before = writer.head.id
         if before == target.id:
             return Report(f"{name} is already at {target.short_id}.", (), notices)
+        if writer.sandbox:
+            writer.sandbox.drop()
         abandoned = list(repo._history.abandoned(before, target.id))
         # Before the name moves, so that a revert which is killed can be run again to finish.
         compensated, left = take_back(repo, name, abandoned)
@@ -45,6 +57,7 @@ def revert(branch: "Branch", target: Commit) -> Report:
             repo._history.set_head(name, target.id)
             operation = Operation(title, name, Tip(before), target.id, compensated=compensated)
             repo._operations.record(operation)
+        notices += wake_moved(repo, name, target)
     steps = count(sum(commit.event.is_step for commit in abandoned), "step")
     return Report(
         f"Reverted {name} to {target.short_id}, leaving {steps} behind.", (), notices + left
@@ -54,7 +67,7 @@ def revert(branch: "Branch", target: Commit) -> Report:
 def discard(branch: "Branch") -> Report:
     repo, name = branch.repo, branch.name
     with branch._writer() as writer:
-        notices = writer.park()
+        notices = writer.vacate()
         with repo._store.pinned(), repo._store.database.transaction():
             repo._operations.record(Operation(f"discard {name}", name, repo._history.tip(name)))
             repo._history.move(name, None)

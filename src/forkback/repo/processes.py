@@ -1,11 +1,16 @@
-"""Listing and stopping what runs in the branches."""
+"""Waking, listing and stopping what runs in the branches."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from forkback.errors import BusyError
+from forkback.errors import BusyError, ForkbackError
 from forkback.repo.report import Report
+from forkback.sandbox.protocol import Driver, Sandbox
+from forkback.trace.commit import Commit
 
 if TYPE_CHECKING:
     from forkback.repo.branch import Branch
@@ -23,18 +28,44 @@ class BranchProcess(Struct, frozen=True):
     """Why it was started anew in this branch, instead of restored with its memory."""
 
 
+def wake(repo: "Repo", name: str, head: Commit, *, strict: bool = False) -> tuple[str, ...]:
+    """Bring back a commit's processes in a branch's sandbox, and say how that went."""
+    return repo._driver.sandbox(name).wake(head.snapshot, strict=strict) if repo._driver else ()
+
+
+def wake_moved(repo: "Repo", name: str, head: Commit) -> tuple[str, ...]:
+    """As `wake`, for a branch that has moved already, so that a failure is only a notice."""
+    try:
+        return wake(repo, name, head)
+    except ForkbackError as error:
+        return (f"The background processes are not back yet. {error}",)
+
+
+def check_restorable(repo: "Repo", commit: Commit) -> None:
+    if repo._driver:
+        with scratch_sandbox(repo._driver) as sandbox:
+            sandbox.wake(commit.snapshot, strict=True)
+
+
+@contextmanager
+def scratch_sandbox(driver: Driver) -> Iterator[Sandbox]:
+    sandbox = driver.sandbox(f"~{os.urandom(6).hex()}")  # No branch can have such a name.
+    try:
+        yield sandbox
+    finally:
+        sandbox.drop()
+
+
 def ps(repo: "Repo") -> list[BranchProcess]:
-    live = repo._driver.running() if repo._driver else {}
+    if (driver := repo._driver) is None:
+        return []
+    live = driver.running()
     return [
         BranchProcess(
-            branch.name,
-            process.pid,
-            "running" if branch.name in live else "parked",
-            process.command,
-            process.restarted,
+            name, each.pid, "running" if name in live else "parked", each.command, each.restarted
         )
-        for branch in repo.branches()
-        for process in live.get(branch.name, repo._store.snapshot(branch.head.snapshot).processes)
+        for name, head in ((branch.name, branch.head) for branch in repo.branches())
+        for each in live.get(name) or driver.sandbox(name).parked(head.snapshot)
     ]
 
 

@@ -1,12 +1,12 @@
 """Showing a run again from its trace, and checking that its commands still do the same."""
 
-import os
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from forkback.repo.processes import scratch_sandbox
 from forkback.repo.report import listed
 from forkback.repo.writer import run_and_digest
 from forkback.sandbox.protocol import Job, Sandbox
@@ -34,14 +34,11 @@ def replay(repo: "Repo", head: Commit, *, verify: bool) -> Replay:
     steps = tuple(commit for commit in commits if commit.event.is_step)
     if not verify or repo._driver is None:
         return Replay(steps)
-    sandbox = repo._driver.sandbox(f"~verify-{os.urandom(6).hex()}")  # No branch has such a name.
-    scratch = _Scratch(repo, sandbox, commits[0].snapshot)
-    try:
+    with scratch_sandbox(repo._driver) as sandbox:
+        scratch = _Scratch(repo, sandbox, commits[0].snapshot)
         for previous, commit in pairwise(commits):
             if difference := scratch.repeat(previous, commit):
                 return Replay(steps, commit, difference, tuple(scratch.notices))
-    finally:
-        sandbox.drop()
     return Replay(steps, notices=tuple(scratch.notices))
 
 

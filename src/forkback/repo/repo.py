@@ -110,10 +110,13 @@ class Repo:
         return diff.diff(self, revision, other, ignored=all)
 
     @explained()
-    def fork(self, revision: Revision, name: str) -> Branch:
-        """A new branch with the conversation, files and processes of a revision."""
+    def fork(self, revision: Revision, name: str, *, strict: bool = False) -> Branch:
+        """A new branch with the conversation, files and processes of a revision.
+
+        With `strict`, processes that would be restarted instead of restored are an error.
+        """
         branch = self._handle(name)
-        moves.fork(revision, branch)
+        moves.fork(revision, branch, strict=strict)
         return branch
 
     @explained()

@@ -30,6 +30,7 @@ def start(branch: "Branch") -> None:
         with store.database.transaction():
             starts.update({_LATEST: first})
             repo._history.append(branch.name, started, (), first)
+        branch.notices = started.notices
 
 
 def has_started(workspace: str) -> bool:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from forkback.errors import ForkbackError
 from forkback.repo import apply
 from forkback.repo.effects import reaches_outside
+from forkback.repo.processes import wake_moved
 from forkback.repo.report import Report, count
 from forkback.trace.operations import Operation, State
 
@@ -42,7 +43,7 @@ def _swap(repo: "Repo", number: int, operation: Operation, state: State) -> tupl
     history, name, other = repo._history, operation.branch, operation.other
     branch = repo._handle(name)
     with branch._locked():
-        notices = branch._new_writer().park() if history.tip(name) else ()
+        notices = branch._new_writer().vacate() if history.tip(name) else ()
         with repo._store.pinned(), repo._store.database.transaction():
             present = history.tip(name)
             if present and other and operation.left_at:
@@ -51,6 +52,8 @@ def _swap(repo: "Repo", number: int, operation: Operation, state: State) -> tupl
                 history.move(name, other)
             swapped = replace(operation, other=present, left_at=other.head if other else None)
             repo._operations.update(number, state, swapped)
+        if other:
+            notices += wake_moved(repo, name, branch.head)
     if present and present.head != operation.left_at:
         notices += tuple(_set_aside(repo, operation, present.head, state))
     return notices

@@ -100,8 +100,15 @@ class Writer:
                 self.commit_capture(Background(), captured)
             return captured.notices
 
-    def park(self) -> tuple[str, ...]:
+    def vacate(self) -> tuple[str, ...]:
         """End the sandbox, with all of its state in the head commit. Gives notices."""
+        notices = self.save_background()
+        if self.sandbox:
+            self.sandbox.drop()
+        return notices
+
+    def park(self) -> tuple[str, ...]:
+        """As `vacate`, but it waits to learn whether the memory of the processes was kept."""
         return self.save_background() + (self.sandbox.park() if self.sandbox else ())
 
     def commit_capture(self, outcome: Outcome, captured: Captured, *merged: str) -> Commit:

@@ -1,0 +1,78 @@
+"""A port of a branch's own loopback, made reachable on the host's."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from forkback.errors import BusyError, ForkbackError, UsageError
+from forkback.sandbox.protocol import Sandbox
+from forkback.sandbox.proxy import relay
+
+if TYPE_CHECKING:
+    from forkback.repo.branch import Branch
+
+OnError = Callable[[ForkbackError], None]
+
+
+@contextmanager
+def forward(branch: "Branch", port: int, host_port: int, on_error: OnError | None) -> Iterator[int]:
+    if not (0 < port < 65536 and 0 <= host_port < 65536):
+        raise UsageError("A port is a number from 1 to 65535. A host port of 0 picks a free one.")
+    if branch.repo._driver is None:
+        raise UsageError("A branch in memory has no ports. Use a branch of Repo.open(path).")
+    try:
+        listener = socket.create_server(("127.0.0.1", host_port))
+    except OSError as error:
+        raise BusyError(
+            f"Cannot listen on port {host_port}: {os.strerror(error.errno or 0)}. "
+            "Name another host port, or 0 for a free one."
+        ) from error
+    bridge = _Bridge(branch, branch.repo._driver.sandbox(branch.name), port, on_error)
+    acceptor = threading.Thread(target=bridge.accept, args=(listener,), daemon=True)
+    acceptor.start()
+    try:
+        yield listener.getsockname()[1]
+    finally:
+        listener.shutdown(socket.SHUT_RDWR)
+        acceptor.join()
+        listener.close()
+        bridge.hang_up()
+
+
+class _Bridge:
+    """It holds no lock and looks up the head for each connection, so it follows a revert."""
+
+    def __init__(
+        self, branch: "Branch", sandbox: Sandbox, port: int, on_error: OnError | None
+    ) -> None:
+        self._branch = branch
+        self._sandbox = sandbox
+        self._port = port
+        self._on_error = on_error
+        self._clients: set[socket.socket] = set()
+
+    def accept(self, listener: socket.socket) -> None:
+        with suppress(OSError):  # The listener was shut down.
+            while True:
+                client, _ = listener.accept()
+                self._clients.add(client)
+                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+
+    def hang_up(self) -> None:
+        for client in list(self._clients):
+            with suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
+
+    def _serve(self, client: socket.socket) -> None:
+        with client, suppress(OSError):
+            try:
+                with self._sandbox.connect(self._branch.head.snapshot, self._port) as server:
+                    relay(client, server)
+            except ForkbackError as error:
+                if self._on_error:
+                    self._on_error(error)
+            finally:
+                self._clients.discard(client)

@@ -1,0 +1,135 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.files import write
+from tests.support.waiting import host_processes, unique_sleep, wait_until
+
+
+@pytest.fixture
+def start(workspace):
+    """Start `forkback exec` on a shell line, and wait for its first line of output."""
+    started = []
+
+    def run(line):
+        command = [Path(sys.executable).with_name("forkback"), "exec", "--", "sh", "-c", line]
+        process = subprocess.Popen(
+            command,
+            cwd=workspace,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        started.append(process)
+        assert process.stdout.readline()
+        return process
+
+    yield run
+    for process in started:
+        with process:
+            process.kill()
+
+
+def summaries(cli):
+    return [step["summary"] for step in json.loads(cli("log", "--json").stdout)]
+
+
+def test_status_streams_and_arguments_pass_through(cli):
+    arguments = ["a b", "$HOME", "it's", "*", "", "-b", b"\xff\n"]
+    script = 'printf "[%s]" "$@"; echo oops >&2; exit 7'
+    done = cli("exec", "--", "sh", "-c", script, "sh", *arguments, status=7, text=False, input=b"")
+    assert done.stdout == b"[a b][$HOME][it's][*][][-b][\xff\n]"
+    assert done.stderr == b"oops\n"
+
+
+def test_the_workspace_is_found_upward_and_the_command_runs_where_it_was_called(
+    cli, workspace, tmp_path
+):
+    cli("log", cwd=workspace / "src")  # A look must not make a workspace of this directory.
+    cli("-C", workspace, "exec", "touch", "top", cwd=tmp_path)
+    done = cli("exec", "sh", "-c", "pwd; ls ../top", cwd=workspace / "src")
+    assert done.stdout == f"{workspace}/src\n../top\n"
+
+
+def test_only_the_variables_named_are_passed_in(cli):
+    line = ["sh", "-c", "echo $ONE $TWO $SECRET_TOKEN"]
+    env = {"ONE": "1", "SECRET_TOKEN": "s"}
+    assert cli("exec", "-e", "ONE", "-e", "TWO=a=b", *line, env=env).stdout == "1 a=b\n"
+
+
+def test_a_timeout_gives_124_and_keeps_the_output(cli):
+    done = cli("exec", "--timeout", "0.3", "sh", "-c", "echo part; sleep 60", status=124)
+    assert done.stdout == "part\n"
+    assert "timed out after 0.3 s" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["-b", "bad name"], "not a valid branch name"),
+        (["--timeout", "nan"], "above zero"),
+        (["-e", "NOT_SET_ANYWHERE"], "is not set"),
+        (["-e", "1-1=x"], "cannot name a variable"),
+    ],
+)
+def test_its_own_failures_give_125(cli, options, message):
+    done = cli("exec", *options, "true", status=125)
+    assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_workspace_past_the_limit_is_refused(cli):
+    done = cli("exec", "true", status=125, env={"FORKBACK_MAX_FILES": "2"})
+    assert "raise FORKBACK_MAX_FILES" in done.stderr
+
+
+def test_ctrl_c_ends_the_command_and_records_the_step(cli, start):
+    sleep = unique_sleep()
+    process = start(f"touch made; echo ready; {sleep}")
+    assert "already has a writer" in cli("exec", "true", status=125).stderr
+    process.send_signal(signal.SIGINT)
+    assert process.wait(20) == 130
+    assert not host_processes(sleep)
+    assert summaries(cli)[0].endswith("(interrupted)")
+    assert "added    made" in cli("show", "main").stdout
+    assert "never finished" in cli("replay", "main", "--verify").stderr
+
+
+def test_the_next_writer_closes_a_step_that_was_killed(cli, start):
+    sleep = unique_sleep()
+    process = start(f"touch made; echo ready; {sleep}")
+    process.kill()
+    process.wait()
+    cli("exec", "test", "-e", "made")
+    assert summaries(cli)[1].endswith("(outcome unknown)")
+    wait_until(lambda: not host_processes(sleep))
+
+
+@pytest.mark.parametrize(
+    ("line", "status"), [("seq 200000; touch made", 0), ("touch made; yes", 141)]
+)
+def test_a_closed_pipe_loses_no_step(cli, start, line, status):
+    process = start(line)
+    process.stdout.close()
+    assert (process.wait(60), process.stderr.read()) == (status, b"")
+    cli("exec", "test", "-e", "made")
+
+
+def test_edits_to_a_small_workspace_are_pointed_out(cli, workspace):
+    assert cli("exec", "true").stderr == ""
+    write(workspace, {"README.md": "edited"})
+    for command in (["exec", "true"], ["diff", "main"], ["apply", "main"]):
+        assert "README.md. `forkback sync main`" in cli(*command).stderr
+    assert "main (1 file)" in cli("branches").stderr
+    cli("sync")
+    assert cli("exec", "cat", "README.md").stdout == "edited"
+
+
+def test_exec_loads_nothing_heavy(cli):
+    loaded = cli("exec", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    modules = {line.rpartition("|")[2].strip() for line in loaded.splitlines()}
+    assert "forkback.repo.repo" in modules
+    assert not modules & {"pydantic", "rich", "asyncio", "forkback.agent"}

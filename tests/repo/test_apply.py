@@ -1,0 +1,230 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from forkback import ConflictError, ForkbackError, Repo
+from tests.support.files import commit_all, sh, state, write
+
+NUMBERS = "".join(f"{number}\n" for number in range(1, 10))
+MANY_KINDS = (
+    "echo new > README.md; rm -r src; echo flat > src; rm numbers; mkdir -p numbers/deep;"
+    "echo 1 > numbers/deep/one; ln -s src link; chmod +x .gitignore"
+)
+
+
+@pytest.fixture
+def workspace(workspace):
+    write(workspace, {"numbers": NUMBERS})
+    return workspace
+
+
+def edit(workspace, old, new):
+    write(workspace, {"numbers": (workspace / "numbers").read_text().replace(old, new)})
+
+
+def numbers(workspace):
+    return " ".join((workspace / "numbers").read_text().split())
+
+
+def test_edits_of_both_sides_merge_by_line_and_undo_takes_out_only_ours(repo, main, workspace):
+    sh(main, "sed -i s/1/one/ numbers")
+    edit(workspace, "5", "five")
+    assert repo.apply(main).paths == ("numbers",)
+    edit(workspace, "9", "nine")
+    assert numbers(workspace) == "one 2 3 4 five 6 7 8 nine"
+    repo.undo()
+    assert numbers(workspace) == "1 2 3 4 five 6 7 8 nine"
+    repo.redo()
+    assert numbers(workspace) == "one 2 3 4 five 6 7 8 nine"
+
+
+def test_a_conflict_writes_nothing_and_lists_the_paths(repo, main, workspace):
+    sh(main, "sed -i s/5/agent/ numbers; echo a > both; echo fine > fine; rm README.md")
+    edit(workspace, "5", "user")
+    write(workspace, {"both": "u", "README.md": "edited"})
+    before = state(workspace)
+    with pytest.raises(ConflictError) as raised:
+        repo.apply(main)
+    assert raised.value.paths == ("README.md", "both", "numbers")
+    assert state(workspace) == before
+
+
+def test_an_undo_that_conflicts_changes_nothing_and_can_be_tried_again(repo, main, workspace):
+    sh(main, "sed -i s/5/agent/ numbers")
+    repo.apply(main)
+    edit(workspace, "agent", "user")
+    with pytest.raises(ConflictError, match="numbers"):
+        repo.undo()
+    edit(workspace, "user", "agent")
+    repo.undo()
+    assert (workspace / "numbers").read_text() == NUMBERS
+
+
+def test_every_kind_of_change_is_written_and_taken_back(repo, main, workspace):
+    before = state(workspace)
+    sh(main, MANY_KINDS + "; mkdir -m 700 empty; mkdir shut; touch shut/in; chmod 500 shut/in")
+    repo.apply(main)
+    after = state(workspace)
+    assert after["src"][1] == b"flat\n"
+    assert after["numbers/deep/one"][1] == b"1\n"
+    assert (after["link"][1], after["empty"][0], after["shut/in"][0]) == ("src", 0o40700, 0o100500)
+    assert os.access(workspace / ".gitignore", os.X_OK)
+    repo.undo()
+    assert state(workspace) == before
+    repo.redo()
+    assert state(workspace) == after
+
+
+def test_a_second_apply_writes_only_what_is_new(repo, main, workspace):
+    sh(main, "sed -i s/1/one/ numbers")
+    repo.apply(main)
+    edit(workspace, "one", "uno")
+    assert "Nothing to apply" in repo.apply(main).summary
+    sh(main, "sed -i s/9/nine/ numbers")
+    repo.apply(main)
+    assert numbers(workspace) == "uno 2 3 4 5 6 7 8 nine"
+
+
+def test_an_apply_after_a_revert_or_from_an_earlier_fork_takes_the_change_out(
+    repo, main, workspace
+):
+    before, start = state(workspace), main.head
+    sh(main, "echo 1 > added; rm numbers")
+    repo.apply(main)
+    assert repo.apply(repo.fork(start, "retry").name).paths == ("added", "numbers")
+    assert state(workspace) == before
+    repo.undo()
+    main.revert(start)
+    repo.apply(main)
+    assert state(workspace) == before
+
+
+def test_a_revert_past_a_sync_never_takes_out_the_users_edits(repo, main, workspace):
+    start = main.head
+    edit(workspace, "5", "five")
+    write(workspace, {"mine": "mine"})
+    main.sync()
+    sh(main, "sed -i s/1/one/ numbers")
+    repo.apply(main)
+    main.revert(start)
+    repo.apply(main)
+    assert numbers(workspace) == "1 2 3 4 five 6 7 8 9"
+    assert main.unsynced() == ("mine", "numbers")
+
+
+def test_what_is_skipped_is_named_and_all_still_writes_it_later(repo, main, workspace, tmp_path):
+    sh(main, f"mkdir -p new/__pycache__; touch new/__pycache__/x a.log kept {tmp_path}/outside")
+    sh(main, "git init -q; mkfifo pipe")
+    report = repo.apply(main)
+    assert report.paths == ("kept",)
+    for skipped in ("a.log, new/__pycache__", ".git", "pipe", "outside the workspace"):
+        assert skipped in " ".join(report.notices)
+    assert repo.apply(main, all=True).paths == ("a.log", "new/__pycache__/x")
+    assert not any(path.exists() for path in (workspace / ".git", tmp_path / "outside"))
+
+
+def test_removing_the_ignore_file_does_not_expose_ignored_files(repo, workspace):
+    write(workspace, {"precious.log": "keep"})
+    sh(repo.branch(), "rm .gitignore precious.log")
+    assert repo.apply("main").paths == (".gitignore",)
+
+
+def test_a_file_that_the_branch_added_to_git_by_force_is_written(repo, workspace):
+    commit_all(workspace)
+    sh(repo.branch(), "touch sample.log other.log; git add -f sample.log")
+    assert repo.apply("main").paths == ("sample.log",)
+
+
+def test_a_link_that_took_a_directorys_place_is_not_followed(repo, main, workspace, tmp_path):
+    sh(main, "echo changed > src/app.py; touch src/new.py")
+    shutil.move(workspace / "src", tmp_path / "elsewhere")
+    (workspace / "src").symlink_to(tmp_path / "elsewhere")
+    before = state(tmp_path / "elsewhere")
+    with pytest.raises(ConflictError, match="src"):
+        repo.apply(main)
+    assert state(tmp_path / "elsewhere") == before
+
+
+def test_a_link_that_the_branch_made_a_directory_is_replaced(repo, workspace, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (workspace / "out").symlink_to(tmp_path / "elsewhere")
+    sh(repo.branch(), "rm out; mkdir out; touch out/file")
+    assert repo.apply("main").paths == ("out", "out/file")
+    assert not os.listdir(tmp_path / "elsewhere")
+
+
+def test_a_directory_with_the_users_own_files_is_neither_removed_nor_replaced(
+    repo, main, workspace
+):
+    write(workspace, {"src/mine.py": "mine"})
+    sh(main, "rm -r src")
+    repo.apply(main)
+    assert os.listdir(workspace / "src") == ["mine.py"]
+    sh(main, "echo flat > src")
+    with pytest.raises(ConflictError, match="src"):
+        repo.apply(main)
+
+
+def test_a_file_does_not_replace_a_nested_repository(repo, workspace):
+    commit_all(workspace / "src")
+    sh(repo.branch(), "rm -rf src; touch src")
+    with pytest.raises(ConflictError, match="src"):
+        repo.apply("main", all=True)
+
+
+def test_written_files_are_fresh_and_have_no_set_id_bit(repo, main, workspace):
+    sh(main, "echo x > old; touch -d 2001-01-01 old; chmod 4755 old")
+    repo.apply(main)
+    assert (workspace / "old").stat().st_mtime > time.time() - 3600
+    assert (workspace / "old").stat().st_mode == 0o100755
+
+
+def test_a_failed_write_is_explained_and_changes_nothing(repo, main, workspace, monkeypatch):
+    """The full disk is simulated, at a moment when some files are already in place."""
+    sh(main, MANY_KINDS)
+    before, mkdir = state(workspace), os.mkdir
+
+    def full(name, *arguments, **options):
+        if name == b"deep":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        mkdir(name, *arguments, **options)
+
+    with monkeypatch.context() as patched, pytest.raises(ForkbackError, match=r"deep.*Free some"):
+        patched.setattr(os, "mkdir", full)
+        repo.apply(main)
+    assert state(workspace) == before
+    assert repo.apply(main).paths
+
+
+KILLED_APPLY = """
+import os, sys
+from forkback import Repo
+repo, left = Repo.open(sys.argv[1]), int(sys.argv[2])
+def count(event, arguments):
+    global left
+    if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink"):
+        left -= 1
+        if left < 0:
+            os.kill(os.getpid(), 9)
+sys.addaudithook(count)
+repo.apply("main")
+"""
+
+
+def test_an_apply_killed_at_any_point_is_rolled_back_by_the_next_command(main, workspace):
+    sh(main, MANY_KINDS)
+    before, point = state(workspace), 0
+    while status := subprocess.call([sys.executable, "-c", KILLED_APPLY, workspace, str(point)]):
+        assert status == -signal.SIGKILL
+        with Repo.open(workspace) as repo:
+            assert "rolled back" in repo.notices[0]
+        assert state(workspace) == before
+        point += 1
+    assert point > 8
+    assert (workspace / "src").is_file()

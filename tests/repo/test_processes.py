@@ -1,0 +1,94 @@
+"""Live processes through the operations. The driver's own tests try real programs."""
+
+import socket
+import sys
+
+import pytest
+
+from forkback import ForkbackError
+from forkback.errors import BusyError, UsageError
+from tests.support.files import sh, write
+from tests.support.programs import needs
+from tests.support.waiting import wait_until
+
+COUNTER = """
+import itertools, os, socket
+server = socket.create_server(("127.0.0.1", 8000))
+if os.fork() == 0:
+    for number in itertools.count(1):
+        with server.accept()[0] as client:
+            client.sendall(b"%d" % number)
+"""
+
+
+@pytest.fixture
+def workspace(workspace):
+    write(workspace, {"counter.py": COUNTER})
+    return workspace
+
+
+def ask(port):
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        return connection.recv(10)
+
+
+def test_forwarded_ports_reach_each_fork_and_follow_a_revert_and_its_undo(repo, main, monkeypatch):
+    monkeypatch.setenv("FORKBACK_CRIU", str(needs("criu")))
+    sh(main, f"{sys.executable} counter.py")
+    started, side = main.head, repo.fork(main, "side", strict=True)
+    assert "restored" in side.notices[0]
+    with main.forward(8000) as first, side.forward(8000) as second:
+        assert [ask(first), ask(first), ask(second)] == [b"1", b"2", b"1"]
+        main.revert(started, strict=True)
+        assert ask(first) == b"1"
+        repo.undo()
+        repo.stop(main)
+        repo.gc()
+        assert ask(first) == b"3"
+    with pytest.raises(ConnectionRefusedError):
+        ask(first)
+
+
+def test_a_forward_that_cannot_work_says_why(main):
+    errors = []
+    with main.forward(8000, on_error=errors.append) as port:
+        assert ask(port) == b""
+        with pytest.raises(BusyError, match="another host port"), main.forward(8000, port):
+            pass
+    assert "Nothing listens on port 8000" in str(errors[0])
+    with pytest.raises(UsageError, match="1 to 65535"), main.forward(70000):
+        pass
+
+
+def test_without_criu_a_fork_restarts_and_a_strict_move_changes_nothing(
+    repo, main, cli, monkeypatch
+):
+    monkeypatch.setenv("FORKBACK_CRIU", "/no/such/criu")
+    sh(main, f"{sys.executable} counter.py")
+    started = main.head
+    head = main.exec("touch later").commit
+    for move in (
+        lambda: repo.fork(started, "side", strict=True),
+        lambda: main.revert(started, strict=True),
+    ):
+        with pytest.raises(ForkbackError, match="cannot be restored"):
+            move()
+    assert (main.head, repo.branches(), len(repo.ps())) == (head, [main], 1)
+    assert "would restart" in cli("log").stdout
+    assert "restarted" in repo.fork(started, "side").notices[0]
+    assert [bool(each.restarted) for each in repo.ps()] == [False, True]
+    assert "could not be kept" in " ".join(repo.stop(main).notices)
+
+
+def test_a_process_that_ended_since_the_last_step_is_not_listed(repo, main):
+    sh(main, "sleep 0.3 &")
+    wait_until(lambda: not repo.ps())
+
+
+def test_a_bare_stop_leaves_a_busy_branch_alone(repo, main):
+    side = repo.fork(main, "side")
+    for branch in (main, side):
+        sh(branch, "sleep 600 &")
+    with main._writer(), pytest.raises(BusyError, match="every branch but main"):
+        repo.stop()
+    assert [each.state for each in repo.ps()] == ["running", "parked"]

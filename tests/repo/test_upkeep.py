@@ -1,0 +1,103 @@
+"""gc and fsck."""
+
+import os
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from forkback import ForkbackError, Repo
+from forkback.errors import UsageError
+from tests.support.files import sh, write
+
+RANDOM = "head -c 3000000 /dev/urandom >"
+
+
+def packs(repo):
+    return list(Path(repo._store.path, "packs").iterdir())
+
+
+def test_gc_keeps_what_recent_operations_reach_and_frees_it_a_month_on(repo, main, monkeypatch):
+    start = main.head
+    digest = sh(main, f"{RANDOM} big; md5sum big")
+    abandoned = main.head
+    main.revert(start)
+    assert "Removed 0 commits" in repo.gc().summary
+    repo.undo()
+    assert sh(main, "md5sum big") == digest
+    repo.redo()
+    repo.stop()  # What is still mounted is kept.
+    next_month = time.time() + 31 * 86400
+    with monkeypatch.context() as patched:
+        patched.setattr(time, "time", lambda: next_month)
+        assert "Removed 4 commits" in repo.gc().summary
+    assert packs(repo) == []
+    with pytest.raises(ForkbackError, match="`gc` removed it"):
+        repo.fork(abandoned, "late")
+    assert repo.fsck().problems == ()
+
+
+def test_gc_keeps_the_steps_of_an_undone_fork_that_cannot_be_redone(repo, main):
+    aside = repo.fork(main, "side").exec("echo kept > file").commit
+    repo.undo()
+    repo.fork(main, "other")
+    repo.gc()
+    assert sh(repo.fork(aside, "back"), "cat file") == "kept\n"
+
+
+def test_a_pack_is_rewritten_without_its_dead_objects(repo, main, workspace):
+    write(workspace, {name: os.urandom(3_000_000) for name in ("dead", "live")})
+    repo.discard(repo.branch("first"))
+    (workspace / "dead").unlink()
+    second = repo.branch("second")
+    write(Path(repo._store.path), {"packs/orphan": "left by a crash"})
+    repo.gc(keep_days=0)
+    assert sum(pack.stat().st_size for pack in packs(repo)) < 3_001_000
+    assert repo.fsck().problems == ()
+    assert sh(second, "wc -c < live") == "3000000\n"
+
+
+def test_applies_and_running_branches_work_after_gc(repo, main, workspace):
+    sh(main, "echo agent >> README.md; sleep 600 &")
+    write(workspace, {"README.md": "# Mine\n\nSays hello.\n"})
+    repo.apply(main)
+    repo.gc()
+    repo.undo()
+    assert (workspace / "README.md").read_text() == "# Mine\n\nSays hello.\n"
+    repo.redo()
+    repo.gc(keep_days=0)
+    sh(main, "touch more")
+    assert repo.apply(main).paths == ("more",)
+    assert sh(repo.branch("new"), "tail -1 README.md") == "agent\n"
+    assert repo.fsck().problems == ()
+
+
+@pytest.mark.parametrize("days", [-1, float("nan")])
+def test_a_bad_number_of_days_is_refused(repo, days):
+    with pytest.raises(UsageError, match="zero or more"):
+        repo.gc(keep_days=days)
+
+
+def test_fsck_names_the_path_and_the_steps_that_damage_affects(repo, main):
+    sound = main.head
+    hurt = main.exec(f"{RANDOM} src/big").commit
+    [pack] = packs(repo)
+    with pack.open("r+b") as file:
+        file.write(b"rot" * 10)
+    problems = "\n".join(repo.fsck().problems)
+    assert f"src/big is damaged in 1 step: {hurt.short_id}" in problems
+    assert sound.short_id not in problems
+    with pytest.raises(ForkbackError, match="forkback fsck"):
+        repo.apply(main)
+
+
+def test_a_damaged_commit_is_found_and_stops_gc(repo, main, workspace):
+    hurt = main.exec("echo secret").commit
+    with closing(sqlite3.connect(repo._store.database.path)) as database, database:
+        database.execute("UPDATE commits SET body = x'00' WHERE id = ?", [bytes.fromhex(hurt.id)])
+    with Repo.open(workspace) as fresh:
+        assert f"Commit {hurt.short_id} is damaged" in fresh.fsck().problems[0]
+        with pytest.raises(ForkbackError, match="forkback fsck"):
+            fresh.gc(keep_days=0)

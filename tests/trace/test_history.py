@@ -1,0 +1,65 @@
+import pytest
+
+from forkback.errors import UsageError
+from forkback.trace.database import MEMORY, Database
+from forkback.trace.events import ExecIntent, ExecOutcome, Started
+from forkback.trace.history import History, check_branch_name
+
+
+@pytest.fixture
+def history():
+    database = Database(MEMORY)
+    yield History(database)
+    database.close()
+
+
+def step(history, branch, parent, *merged):
+    intent = history.append(branch, ExecIntent(command=branch), (parent.id,), b"")
+    parents = (intent.id, *(each.id for each in merged))
+    return history.append(branch, ExecOutcome(command=branch), parents, b"")
+
+
+@pytest.fixture
+def root(history):
+    return history.append("main", Started(), (), b"")
+
+
+def test_revisions_count_steps_and_not_intents(history, root):
+    first = step(history, "main", root)
+    second = step(history, "main", first)
+    assert history.resolve("main") == history.resolve("main~0") == second
+    assert history.resolve("main~") == history.resolve(f"{second.id[:8]}~1") == first
+    assert history.resolve("main~2") == history.resolve("main~1~1") == root
+    with pytest.raises(UsageError, match=r"first step is main~2"):
+        history.resolve("main~3")
+
+
+@pytest.mark.parametrize("revision", ["", "nope", "main^", "main~x", "ffff" * 20, "a\0", "\udcff"])
+def test_an_unknown_revision_names_what_would_do(history, root, revision):
+    with pytest.raises(UsageError, match=r"Unknown revision.*Use a branch \(main\)"):
+        history.resolve(revision)
+
+
+@pytest.mark.parametrize("name", ["", "-x", "a b", "a~1", "../x", "a\n", "x" * 201])
+def test_bad_branch_names(name):
+    with pytest.raises(UsageError, match="not a valid branch name"):
+        check_branch_name(name)
+
+
+def test_the_common_ancestor_moves_up_with_each_merge(history, root):
+    side = step(history, "side", root)
+    main = step(history, "main", root)
+    assert history.common_ancestor(main, side) == root
+    merged = step(history, "main", main, side)
+    assert history.common_ancestor(merged, step(history, "side", side)) == side
+    assert history.common_ancestor(merged, history.append("new", Started(), (), b"")) is None
+
+
+def test_what_is_abandoned_is_found_without_reading_older_history(history, root):
+    shared = root
+    for _ in range(100):
+        shared = step(history, "main", shared)
+    side, main = step(history, "side", shared), step(history, "main", shared)
+    abandoned = [commit.id for commit in history.abandoned(main.id, side.id)]
+    assert abandoned == [main.id, main.parents[0]]
+    assert history.commit.cache_info().currsize <= 5
