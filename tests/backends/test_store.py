@@ -65,7 +65,7 @@ def test_a_namespace_that_names_nobody_is_refused(namespace):
 
 def test_the_default_store_is_private(forkback_home):
     tools.write_file(StoreBackend().bind(Scope()), "a", "x")
-    assert stat.S_IMODE((forkback_home / "files.sqlite").stat().st_mode) == 0o600
+    assert stat.S_IMODE((forkback_home / "stores/memory/files.sqlite").stat().st_mode) == 0o600
 
 
 def test_a_file_that_is_no_database_is_named_and_kept(tmp_path):

@@ -8,7 +8,8 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from forkback.models import _client, resolve_model
+from forkback import create_deep_agent
+from forkback.models import ProviderModel, _client, resolve_model
 from forkback.trace.messages import Image, Message, Text
 from tests.models.fake_provider import MODELS, Failure, Reply, signature_of
 from tests.models.talk import ADD, ask, history_of, request, results, user
@@ -68,6 +69,23 @@ def test_runs_and_their_forks_keep_the_whole_shared_prefix(server, wire):
         assert fork[:-1] == run[step]
     if wire in ("responses", "chat"):
         assert {body["prompt_cache_key"] for body in server.requests} == {"run-1"}
+
+
+def test_an_agents_forks_extend_what_the_run_had_sent(server, wire, repo, main):
+    server.replies = [Reply(calls=[("ls", "{}")] * 2, thinking=f"Step {n}") for n in range(3)]
+    create_deep_agent(MODELS[wire]).run("Look around", branch=main)
+    run, steps = [blocks_of(body)[0] for body in server.requests], main.log()[::-1]
+    for number, step in enumerate(steps[2:]):  # From the first answer on, and inside each group.
+        fork = repo.fork(step, f"fork-{number}")
+        create_deep_agent(MODELS[wire]).run("Try another way", branch=fork)
+        shared = run[number // 3]
+        assert blocks_of(server.requests[-1])[0][: len(shared)] == shared
+    assert len({body.get("prompt_cache_key") for body in server.requests}) == 1
+
+
+def test_a_longer_life_applies_to_every_breakpoint(server):
+    converse(server, ProviderModel(MODELS["anthropic"], settings={"cache": "1h"}), 2)
+    assert json.dumps(server.requests[1]).count('"ttl": "1h"') == 4
 
 
 def test_reusing_what_was_sent_changes_nothing_on_the_wire(server, wire):

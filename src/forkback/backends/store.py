@@ -29,7 +29,8 @@ class StoreBackend:
         *,
         namespace: Namespace | Callable[[Scope], Namespace] = "default",
     ) -> None:
-        self._database = Database(store or os.path.join(forkback_home(), "files.sqlite"))
+        # The default lies among the stores, because sandboxes cannot see that directory.
+        self._database = Database(store or f"{forkback_home()}/stores/memory/files.sqlite")
         self._namespace = namespace
 
     def bind(self, scope: Scope) -> Files:
