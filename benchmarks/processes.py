@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
+from glob import glob
 from statistics import mean
 
 from benchmarks import peers
@@ -151,8 +152,8 @@ def compressed_fork(bench: Bench) -> Iterator[Row]:
         repo.stop()
 
         def trial(stopwatch: Stopwatch) -> None:
-            repo._driver.trim(keep={commit.snapshot})
-            expect(os.listdir(f"{repo._store.path}/cache/images"), [])
+            repo.gc()  # Clears the images that were ready to restore.
+            expect(glob("cache/*/images/*", root_dir=repo._store.path), [])
             time_fork(repo, commit, reply, stopwatch)
 
         yield Row("Live fork from a compressed image", bench.series(repo, trial, 10))

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from forkback import Branch, Repo
+from forkback.sandbox.linux.driver import shut_down
+from forkback.snapshot.files import remove
 from tests.support.prefix import stable_prefix  # noqa: F401
 
 PROVIDER_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "OLLAMA_HOST")
@@ -28,9 +30,8 @@ def forkback_home(tmp_path_factory, monkeypatch) -> Iterator[Path]:
         monkeypatch.delenv(name)
     yield home
     for store in home.glob("stores/*"):
-        from forkback.sandbox.linux.driver import shut_down
-
         shut_down(str(store))
+    remove(str(home))
 
 
 @pytest.fixture
