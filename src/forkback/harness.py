@@ -74,6 +74,8 @@ def create_deep_agent(
         raise UsageError(f'planning is "optional" or "required", not {planning!r}.')
     if not isinstance(system_prompt, str | None):
         raise UsageError(f"system_prompt is a string, not {system_prompt!r:.80}.")
+    if not isinstance(context_limits, ContextLimits | None):
+        raise UsageError(f"context_limits takes ContextLimits(...), not {context_limits!r:.80}.")
     memory = _paths("memory", memory, ["AGENTS.md"])
     skills = _paths("skills", skills, _SKILL_FOLDERS)
     tools, middleware = _listed("tools", tools), _listed("middleware", middleware)

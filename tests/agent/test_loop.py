@@ -239,3 +239,15 @@ def test_other_instructions_start_a_new_prefix(stable_prefix):
     create_deep_agent(model, system_prompt="Be bold.").run("again", branch=branch)
     assert model.requests[1].system.startswith("Be bold.")
     assert stable_prefix == ["turn 1 on main: the system prompt changed"]
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+def test_a_tool_may_raise_keyboard_interrupt(calls):
+    def give_up():
+        raise KeyboardInterrupt
+
+    agent = create_deep_agent(Recording(turn(*[call("give_up")] * calls), DONE), [give_up])
+    branch = Repo._in_memory().branch()
+    with pytest.raises(KeyboardInterrupt):
+        agent.run("go", branch=branch)
+    assert agent.run("Leave it", branch=branch).output == "done"

@@ -138,3 +138,33 @@ def test_the_prompt_is_the_users_then_guidance_and_later_changes_are_appended():
 def test_a_plain_function_is_not_middleware():
     with pytest.raises(UsageError, match="wrap_tool_call"):
         create_deep_agent(Recording(DONE), middleware=[print])
+
+
+def test_after_a_kill_and_on_a_fork_the_request_is_the_one_that_was_due(workspace):
+    class Greeting(Counter):
+        def prompt(self, runtime):
+            return f"The user is {runtime.context}."
+
+    def script(messages):
+        return die() or DONE if len(messages) > 3 else use("bump")
+
+    model = Recording(script)
+    agent = create_deep_agent(model, middleware=[Greeting()])
+    with killed(workspace, agent, context="Ada") as repo:
+        branches = [repo.fork("main", "fork"), repo.branch(), repo.branch("unbroken")]
+        sent = []
+        for branch, prompt in zip(branches, [None, None, "go"], strict=True):
+            agent.run(prompt, branch=branch, context="Ada")
+            last = model.requests[-1]
+            sent.append((last.system, last.tools, list(last.messages)))
+    assert sent[0] == sent[1] == sent[2]
+
+
+def test_a_hook_at_the_end_can_ask_for_more():
+    class Checker(Middleware):
+        def after_agent(self, runtime):
+            if runtime.messages[-1].text == "done":
+                runtime.tell("Run the tests first.")
+
+    model = Recording(DONE, {"text": "tested"})
+    assert create_deep_agent(model, middleware=[Checker()]).run("go").output == "tested"

@@ -1,3 +1,4 @@
+import tempfile
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -6,7 +7,7 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field
 
-from forkback import ToolRuntime, create_deep_agent, tool
+from forkback import ToolRuntime, create_deep_agent, tool, wrap_tool_call
 from forkback.agent.tools import as_tool
 from forkback.errors import UsageError
 from tests.support.agents import DONE, Recording, results, steps, use
@@ -101,3 +102,19 @@ def takes_a_lock(lock: type(ls)) -> None: ...
 def test_a_bad_tool_is_refused_at_once(make, message):
     with pytest.raises(UsageError, match=message):
         make()
+
+
+def test_each_try_of_a_retried_call_is_undone(main, tmp_path):
+    @tool(undo=remove_ticket)
+    def open_ticket() -> str:
+        return tempfile.mkstemp(".ticket", dir=tmp_path)[1]
+
+    twice = wrap_tool_call(lambda request, handler: handler(request) and handler(request))
+    agent = create_deep_agent(
+        Recording(use("open_ticket"), DONE), [open_ticket], middleware=[twice]
+    )
+    start = main.head
+    agent.run("go", branch=main)
+    assert len(list(tmp_path.glob("*.ticket"))) == 2
+    main.revert(start)
+    assert not list(tmp_path.glob("*.ticket"))

@@ -162,3 +162,26 @@ def test_another_process_reads_only_back_to_the_last_compaction(workspace, monke
 def test_bad_limits_are_refused(limits):
     with pytest.raises(UsageError, match=next(iter(limits))):
         ContextLimits(**limits)
+
+
+def test_a_model_that_calls_a_tool_instead_is_asked_again_with_none():
+    def script(messages):
+        if len(messages) == 1 and "your summary" in messages[0].text:
+            return {"text": "SUMMARY"}
+        return DONE if "SUMMARY" in messages[0].text else use("fetch", page=1)
+
+    model = Recording(script, context_window=4000)
+    assert create_deep_agent(model, [fetch]).run("go", max_steps=30).output == "done"
+    assert [each.tools for each in model.requests].count(()) == 1
+
+
+def test_an_offloaded_result_survives_a_kill_and_a_fork(workspace):
+    def script(messages):
+        if len(messages) == 3:
+            return die() or use("execute", command=f"wc -l < {saved_path(messages[-1].text)}")
+        return DONE if messages[1:] else use("dump")
+
+    agent = create_deep_agent(Recording(script), [tool(name="dump")(lambda: BIG)])
+    with killed(workspace, agent) as repo:
+        for branch in (repo.fork("main", "fork"), repo.branch()):
+            assert results(agent.run(branch=branch))[-1] == "10000"

@@ -15,7 +15,7 @@ from forkback.agent.threads import cancel, in_thread, is_async, let_finish
 from forkback.agent.tools import Order, Tool, ToolError
 from forkback.agent.transcript import storable
 from forkback.errors import BusyError, ForkbackError
-from forkback.trace.conversation import Paused, ToolIntent, ToolOutcome, label
+from forkback.trace.conversation import Paused, ToolIntent, ToolOutcome, Updated, label
 from forkback.trace.events import Effect, Undo
 from forkback.trace.messages import Image, Text, ToolCall, ToolMessage
 
@@ -140,6 +140,9 @@ class _Call:
             arguments = tool.parse(request.args)
         except Exception as error:
             return as_result(self.call, error)
+        if self.effect != "reversible":  # Middleware is retrying, and the first try counts too.
+            self.run.journal.record(Updated(effect=self.effect, undo=self.undo), capture=False)
+            self.undo = None
         intent = ToolIntent(
             call_id=self.call.id,
             name=tool.name,

@@ -65,16 +65,18 @@ class Run:
             if opening:
                 self.journal.append(opening)
             await self._hooks("before_agent")
-            status = await self._loop()
-            await self._hooks("after_agent")
-            return status
+            last_turn = self.state.turn + self.max_steps
+            while True:
+                status = await self._loop(last_turn)
+                await self._hooks("after_agent")
+                if status != "done" or self.state.answer is not None:  # A hook may ask for more.
+                    return status
         finally:
             await cancel(list(self.background.values()))
             self.journal.close()
             current_run.reset(outer)
 
-    async def _loop(self) -> Status:
-        last_turn = self.state.turn + self.max_steps
+    async def _loop(self, last_turn: int) -> Status:
         while True:
             # Let in a cancel, and do not run ahead of whoever reads the stream.
             await (self.stream.read() if self.stream else asyncio.sleep(0))

@@ -3,27 +3,49 @@
 import asyncio
 import contextvars
 import inspect
+import os
 import threading
-import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
 from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 Drive = Callable[[Coroutine[Any, Any, Any]], Any]
-_PATIENCE = 10.0
+_TICK = 0.1
+_IDLE_KEPT = 8
+_idle: list[SimpleQueue[Callable[[], None]]] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _start(job: Callable[[], None]) -> None:
+    """Use a free daemon thread. An executor would cap parallel calls, and hold up Ctrl-C."""
+    try:
+        jobs = _idle.pop()
+    except IndexError:
+        jobs = SimpleQueue()
+        threading.Thread(target=_serve, args=(jobs,), daemon=True).start()
+    jobs.put(job)
+
+
+def _serve(jobs: SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        jobs.get()()
+        if len(_idle) >= _IDLE_KEPT:
+            return
+        _idle.append(jobs)
 
 
 def is_async(function: object) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return inspect.iscoroutinefunction(function) or (
+        not inspect.isroutine(function) and inspect.iscoroutinefunction(type(function).__call__)
+    )
 
 
 async def in_thread(function: Callable[[], T], on_cancel: Callable[[], object] | None = None) -> T:
-    """Run blocking code. A cancel abandons it, or with `on_cancel` calls that until it returns.
-
-    Each call has a daemon thread: a pool would cap parallel calls, and hold up Ctrl-C at exit.
-    """
+    """Run blocking code. A cancel abandons it, or with `on_cancel` calls that until it returns."""
     future: futures.Future[T] = futures.Future()
     future.set_running_or_notify_cancel()
 
@@ -35,13 +57,12 @@ async def in_thread(function: Callable[[], T], on_cancel: Callable[[], object] |
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    _start(partial(contextvars.copy_context().run, work))
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
-        deadline = time.monotonic() + _PATIENCE
         # This blocks the loop on purpose, so that a second cancel cannot cut it short.
-        while on_cancel and not future.done() and time.monotonic() < deadline:
+        while on_cancel and not future.done():
             on_cancel()
             futures.wait([future], timeout=0.05)
         raise
@@ -99,12 +120,18 @@ async def cancel(tasks: list[asyncio.Task[Any]]) -> None:
             task.exception()  # Seen, so that asyncio does not log it.
 
 
+def _tick(loop: asyncio.AbstractEventLoop) -> None:
+    """A signal that lands just as the loop goes to sleep is handled only once it wakes."""
+    loop.call_later(_TICK, _tick, loop)
+
+
 @contextmanager
 def private_loop() -> Iterator[Drive]:
     """A function that runs coroutines to their end, all on one new loop. Ctrl-C cancels them."""
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     if asyncio._get_running_loop() is None:
         with runner:
+            _tick(runner.get_loop())
             yield runner.run
         return
     # This thread already runs a loop, as in a notebook.

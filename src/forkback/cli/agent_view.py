@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 from forkback.agent.agent import MAX_STEPS, Agent, Prompt, Result
 from forkback.agent.stream import Chunk
 from forkback.cli.common import fail, notify, one_line, print_json, safe
+from forkback.models.protocol import ModelError
 from forkback.repo.branch import Branch
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Compacted, ToolOutcome, describe_call, describe_usage
@@ -42,6 +43,8 @@ def show_run(
                 view.show(chunk)
     except KeyboardInterrupt:
         fail(f"Interrupted. Every finished step is saved: `{resume}` goes on.", _INTERRUPTED)
+    except ModelError as error:
+        fail(f"{error}\nEvery finished step is saved: `{resume}` tries again.")
     result: Result[Any] = chunk["data"]
     if as_json:
         print_json(_as_json(result))

@@ -24,6 +24,8 @@ Call no tool now. The conversation above is about to be replaced by your summary
 what you need to carry on: the user's requests and constraints in their own words, what is done, \
 what you learned, the paths that matter, and what remains."""
 _SKILL_GONE = "[The skill's text was removed to save room. Read it again if you need it.]"
+_NO_SUMMARY = "[No summary could be made, so these are excerpts of what you were told.]"
+_EXCERPT = 2000
 _TASK = "summary"
 _MAX_CARRIED_BYTES = 256 << 10
 
@@ -113,47 +115,52 @@ def _cut(messages: Sequence[Message], keep: float) -> int:
 
 
 async def _summarise(run: Run, cut: int) -> _Summary:
-    """Ask with the run's own prompt and tools, so that the provider has it all cached."""
-    request = run.request()
-    older = shown = request.messages[:cut]
-    while shown:
+    request, usage = run.request(), Usage()
+    older = request.messages[:cut]
+    for attempt, asking in enumerate(_ways_to_ask(request, older)):
         try:
-            asking = request.override(messages=[*shown, note(_ASK)])
             reply = await request.model.respond(asking, lambda _: None)
         except ContextOverflowError:
-            # Leave out the older half, but not the first message, which holds the task.
-            rest = shown[1:]
-            start = _cut(rest, sum(map(message_tokens, rest)) / 2)
-            shown = [older[0], *rest[start:]] if start else []
+            continue
         except ModelError:
             break
-        else:
-            run.usage += reply.usage
-            written = "" if reply.tool_calls else reply.text.strip()
-            return _Summary(cut, written or _excerpts(older), reply.usage)
-    return _Summary(cut, _excerpts(older), Usage())
+        usage += reply.usage
+        run.usage += reply.usage
+        if reply.text.strip() and not reply.tool_calls:
+            return _Summary(cut, reply.text.strip(), usage)
+        if attempt:
+            break
+    return _Summary(cut, _excerpts(older), usage)
+
+
+def _ways_to_ask(request: ModelCallRequest, older: Sequence[Message]) -> Iterator[ModelCallRequest]:
+    """First as the run does, which is cached. Then as ever less plain text, with no tools."""
+    yield request.override(messages=[*older, note(_ASK)])
+    text = _render(older)
+    while True:
+        yield request.override(system="", tools=(), messages=[note(f"{text}\n\n{_ASK}")])
+        if len(text) < _EXCERPT:
+            return
+        text = f"{text[: len(text) // 8]}\n[...]\n{text[-len(text) * 3 // 8 :]}"
 
 
 def _excerpts(older: Sequence[Message]) -> str:
-    """What stands in when the model gives no summary."""
-    first, *later = (each.text[:1000] for each in older if isinstance(each, UserMessage))
-    return "\n\n".join(
-        ["No summary could be made. Excerpts of what you were told:", first, *later[-2:]]
-    )
+    """What stands in when the model gives no summary. The first message holds the task."""
+    first, *later = (each.text for each in older if isinstance(each, UserMessage))
+    first = first.removeprefix("<note>\n").partition(_NO_SUMMARY)[0].strip()
+    return "\n\n".join([*(text[:_EXCERPT] for text in (first, *later[-2:])), _NO_SUMMARY])
 
 
 async def _apply(run: Run, summary: _Summary) -> None:
     messages = run.state.messages
     try:
-        path = await save(
-            run.runtime, HISTORY, "\n\n".join(map(_render, messages[: summary.covers]))
-        )
+        path = await save(run.runtime, HISTORY, _render(messages[: summary.covers]))
         where = f"They are in {path} for read_file or grep."
     except FileError as error:
         where = f"They could not be saved to a file: {error}"
     await run.runtime._save()
     state = run.state
-    parts = [f"Earlier messages were replaced by this summary. {where}", summary.text]
+    parts = [summary.text, f"The above stands in for the earlier messages. {where}"]
     if todos := state.values.get("todos"):
         parts.append(f"Your todo list: {json.dumps(todos, ensure_ascii=False)}")
     carried = Carried(state.root, state.configured, state.turn, {**state.values}, {**state.files})
@@ -174,16 +181,15 @@ def _without_skills(kept: Sequence[Message]) -> Iterator[Message]:
         if isinstance(message, AssistantMessage):
             seen = message is not turns[-1]
             reads = {call.id for call in message.tool_calls if seen and is_skill_read(call)}
-        gone = isinstance(message, ToolMessage) and message.call_id in reads
-        yield (
-            with_text(message, _SKILL_GONE)
-            if gone and isinstance(message, ToolMessage)
-            else message
-        )
+        elif isinstance(message, ToolMessage) and message.call_id in reads:
+            message = with_text(message, _SKILL_GONE)
+        yield message
 
 
-def _render(message: Message) -> str:
-    lines = [f"## {message.role}", message.text]
-    if isinstance(message, AssistantMessage):
-        lines += (f"{c.name} {json.dumps(c.args, ensure_ascii=False)}" for c in message.tool_calls)
+def _render(messages: Sequence[Message]) -> str:
+    lines = []
+    for message in messages:
+        lines += [f"## {message.role}", message.text]
+        for call in message.tool_calls if isinstance(message, AssistantMessage) else ():
+            lines.append(f"{call.name} {json.dumps(call.args, ensure_ascii=False)}")
     return "\n".join(filter(None, lines))
