@@ -5,8 +5,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from forkback.cli import main as command_line
 from forkback.cli.graph import draw
+from forkback.cli.group import commands
 from tests.support.files import git, sh, write
 from tests.support.waiting import host_processes, unique_sleep, wait_until
 
@@ -15,7 +15,7 @@ from tests.support.waiting import host_processes, unique_sleep, wait_until
 def run(workspace):
     def invoke(*arguments, status=0):
         result = CliRunner().invoke(
-            command_line, [*arguments, "-C", str(workspace)], catch_exceptions=False, color=True
+            commands, [*arguments, "-C", str(workspace)], catch_exceptions=False, color=True
         )
         assert result.exit_code == status, result.output
         return result
@@ -120,7 +120,7 @@ def test_an_empty_store_reads_as_empty(run):
 
 def test_help_lists_every_command(cli):
     listed = cli("--help").stdout
-    assert all(f"\n  {name} " in listed for name in command_line.list_commands(None))
+    assert all(f"\n  {name} " in listed for name in commands.list_commands(None))
 
 
 def test_the_graph_joins_lanes_across_others():

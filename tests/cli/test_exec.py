@@ -129,7 +129,7 @@ def test_edits_to_a_small_workspace_are_pointed_out(cli, workspace):
 
 
 def test_exec_loads_nothing_heavy(cli):
-    loaded = cli("exec", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    loaded = cli("exec", "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     modules = {line.rpartition("|")[2].strip() for line in loaded.splitlines()}
     assert "forkback.repo.repo" in modules
-    assert not modules & {"pydantic", "rich", "asyncio", "forkback.agent"}
+    assert not modules & {"click", "pydantic", "rich", "asyncio", "forkback.agent"}

@@ -1,58 +1,29 @@
 """The `forkback` command."""
 
-import io
+import gc
 import sys
-from importlib import import_module
-
-import click
-
-from forkback.cli.common import directory_option, fail
-from forkback.errors import ForkbackError, UsageError
-from forkback.repo.report import explained
-
-# Each module is loaded when one of its commands is, so that `exec` does not pay for the agent.
-_MODULES = {
-    "agent": ("run", "resume"),
-    "execute": ("exec",),
-    "history": ("log", "branches", "show", "diff", "replay"),
-    "operations": ("fork", "revert", "merge", "discard", "undo", "redo", "apply", "sync"),
-    "processes": ("ps", "stop", "forward"),
-    "upkeep": ("gc", "fsck", "doctor"),
-    "demo": ("demo",),
-}
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
-_INTERRUPTED = 130
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_HOMES)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _HOMES:
-            return None
-        command: click.Command = vars(import_module(f"{__name__}.{_HOMES[cmd_name]}"))[cmd_name]
-        return command
-
-    def invoke(self, ctx: click.Context) -> object:
-        try:
-            with explained():
-                return super().invoke(ctx)
-        except ForkbackError as error:
-            if isinstance(error.__cause__, BrokenPipeError):
-                raise error.__cause__ from None  # The reader has left, and click ends quietly.
-            fail(error, 2 if isinstance(error, UsageError) else 1)
-        except KeyboardInterrupt:
-            fail("Interrupted.", _INTERRUPTED)
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="forkback", message="%(prog)s %(version)s")
-@directory_option
 def main() -> None:
-    """Run AI agents so that any step can be forked, reverted or replayed.
+    """Scripts call `exec` in loops, and loading click would be a third of each call's time.
 
-    A REV is a branch or the start of a commit id, either with ~N for N steps back.
+    So its plain forms are read here, and all else goes to click.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    match sys.argv[1:]:
+        case ["exec", "--", *command] if command:
+            _exec("main", command)
+        case ["exec", "-b", name, "--", *command] if command:
+            _exec(name, command)
+        case _:
+            from forkback.cli.group import commands
+
+            commands()
+
+
+def _exec(name: str, command: list[str]) -> None:
+    gc.disable()  # The process is short, and has nothing to gain from looking for cycles.
+    from forkback.cli.execute import execute
+
+    status = execute(None, name, command)
+    gc.freeze()  # Nor on its way out.
+    sys.exit(status)

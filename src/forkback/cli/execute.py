@@ -3,18 +3,10 @@
 import os
 import select
 import shlex
-import sys
+from collections.abc import Sequence
 
-import click
-
-from forkback.cli.common import (
-    branch_option,
-    directory_option,
-    fail,
-    notify,
-    open_branch,
-    open_repo,
-)
+from forkback.cli.opening import open_branch, open_workspace
+from forkback.cli.terminal import INTERRUPTED, notify
 from forkback.errors import ForkbackError, UsageError
 from forkback.sandbox.protocol import Stream
 
@@ -28,40 +20,32 @@ class _NobodyReadsError(Exception):
     pass
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
-@directory_option
-@branch_option
-@click.option("--timeout", type=float, metavar="SECONDS", help="End the command after this long.")
-@click.option(
-    "-e",
-    "--env",
-    "variables",
-    multiple=True,
-    metavar="NAME[=VALUE]",
-    help="Set a variable, or pass yours in. The trace records it.",
-)
-@click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARG]...")
-def exec(
-    name: str, timeout: float | None, variables: tuple[str, ...], command: tuple[str, ...]
-) -> None:
-    """Run one command in a branch, as one step.
-
-    Exits with the command's status, 124 after a timeout, or 125 if Forkback itself failed.
-    """
+def execute(
+    directory: str | None,
+    name: str,
+    command: Sequence[str],
+    timeout: float | None = None,
+    variables: Sequence[str] = (),
+) -> int:
+    """Gives the exit status."""
     try:
         env = dict(map(_variable, variables))
-        repo = open_repo()
-        line, cwd = " ".join(map(_quote, command)), _callers_directory(repo.workspace)
-        branch = open_branch(repo, name)
-        done = branch.exec(line, timeout=timeout, cwd=cwd, env=env, on_output=_Relay())
+        with open_workspace(directory) as repo:
+            line, cwd = " ".join(map(_quote, command)), _callers_directory(repo.workspace)
+            branch = open_branch(repo, name)
+            done = branch.exec(line, timeout=timeout, cwd=cwd, env=env, on_output=_Relay())
     except ForkbackError as error:
-        fail(error, _OWN_FAILURE)
+        notify([str(error)])
+        return _OWN_FAILURE
     except _NobodyReadsError:
-        sys.exit(_BROKEN_PIPE)
+        return _BROKEN_PIPE
+    except KeyboardInterrupt:
+        notify(["Interrupted."])
+        return INTERRUPTED
     notify(done.notices)
     if done.exit_code == _NOT_FOUND and " " in command[0]:
         notify([f"To run a shell line, use: forkback exec -- sh -c {_quote(command[0])}"])
-    sys.exit(done.exit_code)
+    return done.exit_code
 
 
 def _variable(assignment: str) -> tuple[str, str]:

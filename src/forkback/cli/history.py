@@ -7,17 +7,13 @@ from itertools import islice
 import click
 
 from forkback.cli.common import (
-    behind,
     directory_option,
     json_option,
-    notify,
-    one_line,
     open_repo,
-    print_json,
-    print_table,
-    safe,
 )
+from forkback.cli.opening import behind
 from forkback.cli.steps import Steps
+from forkback.cli.terminal import notify, one_line, print_json, print_table, safe
 from forkback.errors import ForkbackError
 from forkback.repo.diff import changed_by, unsynced
 from forkback.repo.report import count, readable

@@ -7,15 +7,13 @@ import click
 from msgspec.structs import replace
 
 from forkback.cli.common import (
-    behind,
     directory_option,
     json_option,
-    notify,
     open_repo,
-    print_json,
-    safe,
 )
 from forkback.cli.history import all_option
+from forkback.cli.opening import behind
+from forkback.cli.terminal import notify, print_json, safe
 from forkback.errors import ConflictError
 from forkback.repo.report import Report, readable
 

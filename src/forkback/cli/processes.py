@@ -1,23 +1,47 @@
-"""The commands for what runs in the background."""
+"""The commands that start, list, stop and reach processes."""
 
 import re
 import signal
+import sys
 from contextlib import ExitStack, suppress
 
 import click
 
 from forkback.cli.common import (
+    branch_option,
     directory_option,
     json_option,
-    notify,
-    one_line,
+    named_directory,
     open_repo,
-    print_json,
-    print_table,
 )
+from forkback.cli.execute import execute
 from forkback.cli.operations import reporting
+from forkback.cli.terminal import notify, one_line, print_json, print_table
 from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.repo.report import Report
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@directory_option
+@branch_option
+@click.option("--timeout", type=float, metavar="SECONDS", help="End the command after this long.")
+@click.option(
+    "-e",
+    "--env",
+    "variables",
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="Set a variable, or pass yours in. The trace records it.",
+)
+@click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARG]...")
+def exec(
+    name: str, timeout: float | None, variables: tuple[str, ...], command: tuple[str, ...]
+) -> None:
+    """Run one command in a branch, as one step.
+
+    Exits with the command's status, 124 after a timeout, or 125 if Forkback itself failed.
+    """
+    sys.exit(execute(named_directory(), name, command, timeout, variables))
 
 
 @click.command()

@@ -8,8 +8,8 @@ from textwrap import indent
 
 import click
 
-from forkback.cli.common import one_line, safe
 from forkback.cli.graph import draw
+from forkback.cli.terminal import one_line, safe
 from forkback.repo.repo import Repo
 from forkback.snapshot.images import Images
 from forkback.snapshot.objects import DamagedError

@@ -4,8 +4,13 @@ import sys
 
 import click
 
-from forkback.cli.common import directory_option, json_option, notify, open_repo, print_json, safe
+from forkback.cli.common import (
+    directory_option,
+    json_option,
+    open_repo,
+)
 from forkback.cli.operations import reporting
+from forkback.cli.terminal import notify, print_json, safe
 from forkback.repo.gc import KEEP_DAYS
 from forkback.repo.report import Report
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.sandbox.protocol import Sandbox
-from forkback.sandbox.proxy import relay
 
 if TYPE_CHECKING:
     from forkback.repo.branch import Branch
@@ -67,6 +66,8 @@ class _Bridge:
                 client.shutdown(socket.SHUT_RDWR)
 
     def _serve(self, client: socket.socket) -> None:
+        from forkback.sandbox.proxy import relay  # Slow to import, and `exec` has no need of it.
+
         with client, suppress(OSError):
             try:
                 with self._sandbox.connect(self._branch.head.snapshot, self._port) as server:

@@ -63,6 +63,7 @@ class Directory:
         for change in real_changes(self._store.trees, before, after):
             place, name = self._staging(before, change.path)
             with suppress(FileNotFoundError, NotADirectoryError), self._open(place) as directory:
+                os.lstat(name, dir_fd=directory)  # On a read-only disk, any unlink is refused.
                 os.unlink(name, dir_fd=directory)
 
     def _read(

@@ -1,0 +1,69 @@
+"""Finding and opening the workspace and the branch that a command is for."""
+
+import os
+import time
+from contextlib import suppress
+
+from forkback.cli.terminal import notify
+from forkback.errors import ForkbackError
+from forkback.repo.branch import Branch
+from forkback.repo.diff import unsynced
+from forkback.repo.repo import Repo
+from forkback.repo.report import count, listed
+from forkback.repo.start import has_started
+
+_PROGRESS_DELAY = 1.0
+
+
+def open_workspace(directory: str | None) -> Repo:
+    repo = Repo.open(directory or _find_workspace(), on_progress=_Progress())
+    notify(repo.notices)
+    return repo
+
+
+def open_branch(repo: Repo, name: str) -> Branch:
+    """The branch to work on. Says what a new one left out, or what an old one lacks."""
+    is_new = repo._history.tip(name) is None
+    branch = repo.branch(name)
+    notify(branch.notices if is_new else behind(repo, name, if_cheap=True))
+    return branch
+
+
+def behind(repo: Repo, revision: str, *, if_cheap: bool = False) -> tuple[str, ...]:
+    """A notice if the workspace has edits that a revision lacks. It never fails a command."""
+    with suppress(ForkbackError):
+        if paths := unsynced(repo, [revision], if_cheap=if_cheap)[0]:
+            name = repo._locate(revision).branch
+            return (
+                f"The workspace has edits that {revision} lacks: {listed(paths)}. "
+                f"`forkback sync {name}` brings them in.",
+            )
+    return ()
+
+
+def _find_workspace() -> str:
+    try:
+        here = directory = os.getcwd()
+    except FileNotFoundError:
+        raise ForkbackError("The current directory is gone. Change to your project's.") from None
+    while not (has_started(directory) or os.path.lexists(os.path.join(directory, ".git"))):
+        if directory == "/":
+            return here
+        directory = os.path.dirname(directory)
+    return directory
+
+
+class _Progress:
+    """Says how far a slow read of the workspace has come, ever less often."""
+
+    def __init__(self) -> None:
+        self._wait = _PROGRESS_DELAY
+        self._due = 0.0
+
+    def __call__(self, files: int, size: int) -> None:
+        now = time.monotonic()
+        self._due = self._due or now + self._wait
+        if now >= self._due:
+            self._wait *= 1.5
+            self._due = now + self._wait
+            notify([f"Reading the workspace: {count(files, 'file')}, {size / 1e6:,.0f} MB so far."])

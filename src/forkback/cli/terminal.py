@@ -1,0 +1,47 @@
+"""Printing, so that nothing recorded can drive the user's terminal."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+INTERRUPTED = 130
+
+
+def safe(text: str) -> str:
+    """Recorded text with its control codes spelled out, so that it cannot drive a terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int) -> str:
+    """Cut in the middle, as the end of a step's summary tells how it went."""
+    line = safe(" ".join(text.split()))
+    tail = width // 3
+    return line if len(line) <= width else f"{line[: width - tail - 1]}…{line[-tail:]}"
+
+
+def notify(notices: Iterable[str]) -> None:
+    for notice in notices:
+        with suppress(BrokenPipeError):
+            print(f"forkback: {safe(notice)}", file=sys.stderr, flush=True)
+
+
+def fail(problem: object, status: int = 1) -> NoReturn:
+    notify([str(problem)])
+    sys.exit(status)
+
+
+def print_json(value: object) -> None:
+    import json
+
+    print(json.dumps(msgspec.to_builtins(value), indent=2), flush=True)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
