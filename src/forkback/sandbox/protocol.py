@@ -88,6 +88,9 @@ class Sandbox(Protocol):
     def processes(self, at: bytes) -> tuple[Process, ...]:
         """The background processes, woken if need be."""
 
+    def parked(self, at: bytes) -> tuple[Process, ...]:
+        """The processes that the next job would wake. It starts nothing."""
+
     def read_process(self, at: bytes, pid: int) -> bytes:
         """The latest output of a background process."""
 

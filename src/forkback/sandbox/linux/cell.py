@@ -123,8 +123,8 @@ class Cell:
             os.close(descriptor)
         files.remove(self.directory)
 
-    def _start_shell(self, script: str) -> int:
-        return int(self.ask("start_shell", script)[0])
+    def _start_shell(self) -> int:
+        return int(self.ask("start_shell")[0])
 
     def _ended_within(self, seconds: int) -> bool:
         poller = select.poll()

@@ -3,17 +3,19 @@
 import math
 import os
 import re
-import signal
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from forkback.errors import ForkbackError
 from forkback.sandbox.linux.cell import Cell
 from forkback.sandbox.linux.criu import Criu
 from forkback.sandbox.linux.processes import Task, wait_until
+from forkback.sandbox.linux.relock import Lock
 from forkback.sandbox.linux.request import Context
 from forkback.snapshot.images import NoImageError
 from forkback.snapshot.snapshot import Snapshot
@@ -33,6 +35,7 @@ class _Surroundings(Struct):
     pipes: dict[str, bytes | None]
     """The latest output on each, or None for one that carries input."""
     clocks: tuple[float, float]
+    locks: dict[int, list[Lock]]
 
 
 def choose_criu(context: Context, trees: Trees, snapshot: Snapshot) -> Criu:
@@ -67,6 +70,7 @@ def dump(
         last_pid=cell.table.last_pid(),
         pipes={name: output.get(name) for name in cell.pipes.names() if "." in name},
         clocks=cell.clocks(),
+        locks={pid: locks for pid in cell.table.tasks() if (locks := cell.table.locks(pid))},
     )
     Path(directory, _SURROUNDINGS).write_bytes(msgspec.msgpack.encode(surroundings))
     criu.dump(cell, directory, list(places))
@@ -79,8 +83,7 @@ def restore(criu: Criu, cell: Cell, directory: str) -> None:
         raise NoImageError(f"they were captured on another kernel, {surroundings.kernel}")
     table = cell.table
     if table.shell:
-        table.send([table.shell], signal.SIGKILL)
-        wait_until(lambda: not table.read(table.shell, "stat"), 5.0)
+        cell.ask("end_shell", table.shell)
     # After a reboot the clocks read less than they did, and timers would wait for them to catch up.
     now = time.monotonic(), time.clock_gettime(time.CLOCK_BOOTTIME)
     behind = [
@@ -90,11 +93,19 @@ def restore(criu: Criu, cell: Cell, directory: str) -> None:
         cell.advance_clocks(*behind)
     for name, output in surroundings.pipes.items():
         cell.pipes.make(name, os.O_RDWR if output is None else os.O_RDONLY)
-    cell.ask("next_pid", 2)
-    criu.restore(cell, directory)
-    cell.ask("next_pid", surroundings.last_pid + 1)
-    table.shell = surroundings.shell
+    table.shell = criu.restore(cell, directory, surroundings.shell, surroundings.last_pid + 1)
     for name, output in surroundings.pipes.items():
         if output is not None:
             cell.pipes.keep_reading(name, output)
+    for pid, locks in surroundings.locks.items():
+        _take_back_locks(cell, pid, locks)
     table.thaw(surroundings.frozen)
+
+
+def _take_back_locks(cell: Cell, pid: int, locks: list[Lock]) -> None:
+    table = cell.table
+    if table.locks(pid) != locks and wait_until(lambda: table.is_at_rest(pid), 5.0):
+        with suppress(ForkbackError):
+            cell.ask("take_locks", pid, locks)
+    if table.locks(pid) != locks:
+        raise NoImageError("their file locks could not be taken again")

@@ -4,7 +4,8 @@ import os
 import re
 import shutil
 import subprocess
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -40,38 +41,45 @@ class Criu:
         """`watched` holds the paths that inotify watches, which CRIU cannot find on an overlay."""
         options = ["--leave-running", "--ghost-limit=1G", "--skip-in-flight", "--force-irmap"]
         options += (f"--irmap-scan-path={path}" for path in watched)
-        self._run(cell, directory, "dump", f"--tree={cell.table.shell}", *options)
+        tree = f"--tree={cell.table.shell}"
+        with self._running(cell, directory, "dump", tree, *options) as (command, descriptors):
+            status, _ = cell.ask("dump", *command, descriptors=descriptors)
+        _check(cell, "dump", status)
 
-    def restore(self, cell: Cell, directory: str) -> None:
-        self._run(cell, directory, "restore", "--restore-detached")
+    def restore(self, cell: Cell, directory: str, old_shell: int, next_pid: int) -> int:
+        """Gives the id of the processes' new parent shell."""
+        with self._running(cell, directory, "restore", "-d") as (command, descriptors):
+            request = ("restore", old_shell, next_pid, *command)
+            (status, shell), _ = cell.ask(*request, descriptors=descriptors)
+        _check(cell, "restore", status)
+        return int(shell)
 
-    def _run(self, cell: Cell, directory: str, *arguments: str) -> None:
+    @contextmanager
+    def _running(
+        self, cell: Cell, directory: str, *arguments: str
+    ) -> Iterator[tuple[tuple[list[str], dict[str, str]], list[int]]]:
+        """The arguments and variables of a run, and its descriptors."""
         known, learned = Path(_FEATURES), Path(f"/proc/self/fd/{cell.control}/{_FEATURES}")
         if known.exists() and not learned.exists():
             learned.write_bytes(known.read_bytes())
-        log = Path(cell.directory, "log")
-        log.unlink(missing_ok=True)
         with ExitStack() as stack:
             places = ("/", directory, cell.directory)
             descriptors = [stack.enter_context(files.directory(place)) for place in places]
-            status, _ = cell.ask(
-                "run_privileged",
-                [*self._command, *arguments, *_OPTIONS],
-                {"XDG_RUNTIME_DIR": _RUNTIME, "PATH": "/dev/null"},
-                descriptors=[*descriptors, cell.control],
-            )
+            env = {"XDG_RUNTIME_DIR": _RUNTIME, "PATH": "/dev/null"}
+            yield ([*self._command, *arguments, *_OPTIONS], env), [*descriptors, cell.control]
         with suppress(OSError):
             if not known.exists() or known.read_bytes() != learned.read_bytes():
                 shutil.copy(learned, unfinished := f"{cell.directory}/{_FEATURES}")
                 os.rename(unfinished, known)
-        if status != 0:
-            raise NoImageError(f"CRIU could not {arguments[0]} them ({_first_error(log, status)})")
 
 
-def _first_error(log: Path, status: int) -> str:
-    text = log.read_text(errors="replace") if log.exists() else ""
-    errors = re.findall(r"Error \((?!criu/(?:util|kerndat|net|tun)\.c)[^)]*\): (.*)", text)
-    return str(errors[0])[:200] if errors else f"status {status}"
+def _check(cell: Cell, action: str, status: int) -> None:
+    if status != 0:
+        log = Path(cell.directory, "log")
+        text = log.read_text(errors="replace") if log.exists() else ""
+        errors = re.findall(r"Error \((?!criu/(?:util|kerndat|net|tun)\.c)[^)]*\): (.*)", text)
+        cause = errors[0][:200] if errors else f"status {status}"
+        raise NoImageError(f"CRIU could not {action} them ({cause})")
 
 
 @lru_cache(maxsize=4)

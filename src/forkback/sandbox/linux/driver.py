@@ -169,6 +169,14 @@ class LinuxSandbox:
     def processes(self, at: bytes) -> tuple[Process, ...]:
         return tuple(self._call("processes", at))
 
+    def parked(self, at: bytes) -> tuple[Process, ...]:
+        store = self._driver.store
+        left_over = Unsaved(store).get(self._name, at) or Captured(at)
+        processes = store.snapshot(left_over.snapshot).processes
+        return (
+            () if processes and self._driver.call(self._name, "is_up", start=False) else processes
+        )
+
     def read_process(self, at: bytes, pid: int) -> bytes:
         return bytes(self._call("read_process", at, pid))
 
@@ -244,6 +252,7 @@ def _context() -> Context:
         criu=os.environ.get("FORKBACK_CRIU"),
         image_budget=settings.IMAGE_BUDGET.read(),
         park_after=settings.PARK_AFTER.read(),
+        strict=bool(settings.STRICT.read()),
     )
 
 

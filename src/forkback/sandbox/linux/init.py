@@ -9,17 +9,20 @@ import os
 import signal
 import socket
 import struct
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-from forkback.sandbox.linux import kernel, link
+from forkback.sandbox.linux import kernel, link, relock
 from forkback.sandbox.linux.rootfs import CONTROL, IS_ROOT, RootBuilder, mount_overlay, mount_point
 
 PROXY_PORT = 61080
 """On each sandbox's own loopback, above the ports that the kernel hands out."""
-FIRST_PID = 100
-"""Commands start here, which leaves the lower ids free for the CRIU that restores them."""
 
+_SHELL_PIDS, _FIRST_PID = (98, 99), 100
+"""The ids below these stay free for the CRIU that restores a sandbox."""
+_SHELL_LOOP = f"""trap : HUP INT QUIT TERM
+while :; do read -r job || continue; (. {CONTROL}/"$job"); echo $?; done"""
 _NAMESPACES = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NET | kernel.NEW_IPC | kernel.NEW_UTS
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
@@ -98,46 +101,54 @@ class Init:
         kernel.unmount(path)
         return None, []
 
-    def start_shell(self, script: str) -> Reply:
-        """Start the parent of all commands, without the capabilities to leave the sandbox."""
-        self.next_pid(FIRST_PID)
-        if pid := os.fork():
-            return pid, []
-        try:
-            os.setsid()
-            os.chdir("/")
-            os.dup2(os.open(f"{CONTROL}/jobs", os.O_RDWR), 0)
-            os.dup2(os.open(f"{CONTROL}/results", os.O_WRONLY), 1)
-            os.dup2(os.open("/dev/null", os.O_WRONLY), 2)
-            kernel.adopt_orphans()
-            kernel.keep_only(_ROOT_KEEPS if IS_ROOT else ())
-            _execute(["/bin/sh", "-c", script], {})
-        finally:
-            os._exit(127)
-
-    def run_privileged(self, argv: list[str], env: dict[str, str], *descriptors: int) -> Reply:
-        """Run a program with init's capabilities, and with the descriptors as 3, 4 and so on."""
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    def start_shell(self) -> Reply:
+        """Start the parent of all commands, and give its id."""
+        self._next_pid(_SHELL_PIDS[0])
         if not (pid := os.fork()):
-            try:
-                moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 64) for each in descriptors]
-                for number, descriptor in enumerate(moved, 3):
-                    os.dup2(descriptor, number)
-                if not IS_ROOT:
-                    kernel.pass_on(_USER_PASSES_ON)
-                _execute(argv, env)
-            finally:
-                os._exit(127)
-        while (ended := os.wait())[0] != pid:
-            pass
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        return os.waitstatus_to_exitcode(ended[1]), []
+            with _until_exec():
+                kernel.adopt_orphans()
+                self._next_pid(_FIRST_PID)
+                _become_shell()
+        return pid, []
 
-    def next_pid(self, pid: int) -> Reply:
-        os.pwrite(self._last_pid, b"%d" % (pid - 1), 0)
+    def end_shell(self, pid: int) -> Reply:
+        """When this replies, its id is free again."""
+        with suppress(ProcessLookupError), _waiting_for_children():
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+        return None, []
+
+    def dump(self, argv: list[str], env: dict[str, str], *descriptors: int) -> Reply:
+        with _waiting_for_children():
+            return _run_privileged(argv, env, descriptors), []
+
+    def restore(
+        self, old_shell: int, next_pid: int, argv: list[str], env: dict[str, str], *descriptors: int
+    ) -> Reply:
+        """Run CRIU from a process that then becomes the shell. Gives CRIU's status and that id.
+
+        The shell in the image cannot go on as the parent: while CRIU rebuilds sessions whose
+        leaders have ended, it would not yet adopt their orphans.
+        """
+        report, reporter = os.pipe()
+        self._next_pid(next(pid for pid in _SHELL_PIDS if pid != old_shell))
+        if not (pid := os.fork()):
+            with _until_exec(), _waiting_for_children():
+                kernel.adopt_orphans()
+                self._next_pid(2)
+                if (status := _run_privileged(argv, env, descriptors)) == 0:
+                    os.kill(old_shell, signal.SIGKILL)
+                    os.waitpid(old_shell, 0)
+                self._next_pid(max(next_pid, _FIRST_PID))
+                os.write(reporter, b"%d" % status)
+                _become_shell()
+        os.close(reporter)
+        with open(report, "rb") as statuses:
+            return (int(statuses.read() or 1), pid), []
+
+    def take_locks(self, pid: int, locks: list[relock.Lock]) -> Reply:
+        with _waiting_for_children():
+            relock.take_locks(pid, locks)
         return None, []
 
     def advance_clocks(self, monotonic: int, boot: int) -> Reply:
@@ -152,6 +163,51 @@ class Init:
     def open_socket(self, family: int) -> Reply:
         """A socket on the sandbox's own loopback, for the keeper to connect."""
         return None, [socket.socket(family).detach()]
+
+    def _next_pid(self, pid: int) -> None:
+        os.pwrite(self._last_pid, b"%d" % (pid - 1), 0)
+
+
+@contextmanager
+def _until_exec() -> Iterator[None]:
+    """Keeps a forked child that fails from going on as a second init."""
+    try:
+        yield
+    finally:
+        os._exit(127)
+
+
+@contextmanager
+def _waiting_for_children() -> Iterator[None]:
+    """At all other times, init has the kernel reap them."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+
+def _become_shell() -> NoReturn:
+    os.setsid()
+    os.chdir("/")
+    os.dup2(os.open(f"{CONTROL}/jobs", os.O_RDWR), 0)
+    os.dup2(os.open(f"{CONTROL}/results", os.O_WRONLY), 1)
+    os.dup2(os.open("/dev/null", os.O_WRONLY), 2)
+    kernel.keep_only(_ROOT_KEEPS if IS_ROOT else ())
+    _execute(["/bin/sh", "-c", _SHELL_LOOP], {})
+
+
+def _run_privileged(argv: list[str], env: dict[str, str], descriptors: Sequence[int]) -> int:
+    """Run a program with init's capabilities, and with the descriptors as 3, 4 and so on."""
+    if not (pid := os.fork()):
+        with _until_exec():
+            moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 64) for each in descriptors]
+            for number, descriptor in enumerate(moved, 3):
+                os.dup2(descriptor, number)
+            if not IS_ROOT:
+                kernel.pass_on(_USER_PASSES_ON)
+            _execute(argv, env)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def _execute(argv: list[str], env: dict[str, str]) -> NoReturn:

@@ -57,7 +57,7 @@ class Keeper:
         self._sessions: dict[str, Session] = {}
         self._door = threading.Lock()
         """Held to let a caller in, and for good once the keeper has decided to leave."""
-        self._callers = 0
+        self._callers: set[Wire] = set()
         self._last_needed = time.monotonic()
 
     def accept(self, listener: socket.socket) -> NoReturn:
@@ -68,8 +68,8 @@ class Keeper:
                 time.sleep(_TICK)  # Out of descriptors, until a sandbox goes.
                 continue
             with self._door:
-                self._callers += 1
-            threading.Thread(target=self._attend, args=(Wire(connection),), daemon=True).start()
+                self._callers.add(wire := Wire(connection))
+            threading.Thread(target=self._attend, args=(wire,), daemon=True).start()
 
     def tend(self) -> NoReturn:
         while os.stat(".").st_nlink and os.path.exists(self._store.database.path):
@@ -101,8 +101,12 @@ class Keeper:
 
         return diagnose(self._pool, self._vault, context)
 
-    def shut_down(self) -> NoReturn:
+    def _shut_down(self, asker: Wire) -> NoReturn:
+        """The asker's connection closes last, which tells it that all is over."""
         with self._door:
+            for wire in self._callers - {asker}:
+                with suppress(OSError):
+                    wire.socket.shutdown(socket.SHUT_RDWR)
             self._leave()
 
     def _leave(self) -> NoReturn:
@@ -121,10 +125,12 @@ class Keeper:
             wire.send(GREETING, None)
             while True:
                 name, method, arguments = wire.receive()
+                if method == "shut_down":
+                    self._shut_down(wire)
                 if method != "interrupt":  # It has done its work by making the socket readable.
                     self._answer(wire, name, method, arguments)
         with self._door:
-            self._callers -= 1
+            self._callers.discard(wire)
 
     def _answer(
         self, wire: Wire, name: str | None, method: str, arguments: tuple[Any, ...]

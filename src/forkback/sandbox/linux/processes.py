@@ -1,12 +1,16 @@
 """Sees, signals and freezes a sandbox's processes, through its own /proc."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from forkback.sandbox.linux.relock import Lock
+
+_LOCK = re.compile(rb"lock:.*POSIX +\w+ +(READ|WRITE) \S+ \S+ (\d+) (\w+)")
 _FORKED_WITHOUT_EXEC = 0x40
 _AT_REST = frozenset("TtZX")
 
@@ -100,6 +104,19 @@ class ProcessTable:
                     held.append((self.link(pid, f"fd/{name}"), status.st_mode, status.st_size))
         return held
 
+    def locks(self, pid: int) -> list[Lock]:
+        """The POSIX locks that a process holds."""
+        return [
+            (
+                int(name),
+                kind == b"WRITE",
+                int(start),
+                0 if end == b"EOF" else int(end) - int(start) + 1,
+            )
+            for name in sorted(self.names(pid, "fd"))
+            for kind, start, end in sorted(_LOCK.findall(self.read(pid, f"fdinfo/{name}")))
+        ]
+
     def last_pid(self) -> int:
         ids = [int(name) for name in os.listdir(self._proc) if name[0] <= "9"]
         return max(*ids, 1, *(int(thread) for pid in ids for thread in self.names(pid, "task")))
@@ -131,7 +148,7 @@ class ProcessTable:
 
         def all_at_rest() -> bool:
             tasks = self.tasks()
-            moving = [pid for pid in tasks if not self._is_at_rest(pid)]
+            moving = [pid for pid in tasks if not self.is_at_rest(pid)]
             ready = [pid for pid in moving if tasks[pid].parent not in moving]
             self.send(ready, signal.SIGSTOP)
             stopped.update(dict.fromkeys(ready))
@@ -146,7 +163,7 @@ class ProcessTable:
     def thaw(self, frozen: list[int]) -> None:
         self.send(reversed(frozen), signal.SIGCONT)
 
-    def _is_at_rest(self, pid: int) -> bool:
+    def is_at_rest(self, pid: int) -> bool:
         stats = (self.read(pid, f"task/{thread}/stat") for thread in self.names(pid, "task"))
         return all(chr(stat[stat.rfind(b")") + 2]) in _AT_REST for stat in stats if stat)
 

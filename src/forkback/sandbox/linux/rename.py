@@ -19,7 +19,8 @@ def library(store: Store) -> bytes | None:
     if IS_ROOT:
         return None
     source = Path(__file__).with_suffix(".c")
-    built = Path(store.stores, f"rename-{sha256(source.read_bytes()).hexdigest()[:16]}.so")
+    version = sha256(source.read_bytes()).hexdigest()[:16]
+    built = Path(store.stores).with_name(f"rename-{version}.so")
     with suppress(OSError, subprocess.SubprocessError):
         if not built.exists():
             unfinished = Path(NAME).resolve()

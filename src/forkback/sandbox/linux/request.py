@@ -19,6 +19,7 @@ class Context(Struct, frozen=True):
     criu: str | None
     image_budget: float
     park_after: float
+    strict: bool
 
 
 class Unsaved:

@@ -100,8 +100,8 @@ class Residents:
         if not problem or problem == told:
             return ()
         return (
-            f"The memory of the background processes is not captured: {problem}. They keep running, "
-            "but a fork or revert will restart them.",
+            f"The memory of the background processes is not captured: {problem}. They keep "
+            "running, but a fork or revert will restart them.",
         )
 
     def restore(self, snapshot: Snapshot, context: Context) -> None:

@@ -114,6 +114,9 @@ class Session:
             self._drop()
         return True
 
+    def is_up(self) -> bool:
+        return self.running is not None
+
     def live_processes(self) -> tuple[Process, ...]:
         if not (running := self.running):
             return ()
@@ -162,7 +165,7 @@ class Session:
                 running.residents.restore(snapshot, context)
             except (NoImageError, OSError) as error:
                 self._pool.discard(running.cell)
-                if strict:
+                if strict or context.strict:
                     raise ForkbackError(
                         f"The background processes cannot be restored: {error}. "
                         "Without the strict option they are restarted."

@@ -19,8 +19,6 @@ from forkback.sandbox.output import Output
 from forkback.sandbox.protocol import TIMEOUT_STATUS, Completed, Job, OnOutput, Stream
 from forkback.snapshot.files import write_all
 
-_PARENT = f"""trap : HUP INT QUIT TERM
-while :; do read -r job || continue; (. {CONTROL}/"$job"); echo $?; done"""
 _ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON_A_TERMINAL)))
 """The start of the arguments of a process that holds a terminal for its child."""
@@ -46,7 +44,7 @@ def quote(text: str | bytes) -> bytes:
 
 class Shell:
     def __init__(
-        self, control: int, pipes: Pipes, table: ProcessTable, start: Callable[[str], int]
+        self, control: int, pipes: Pipes, table: ProcessTable, start: Callable[[], int]
     ) -> None:
         self._control = control
         self._pipes = pipes
@@ -60,7 +58,7 @@ class Shell:
             # The pipe that the last one held now reads as ended.
             self._pipes.remove("results")
             self._results = self._pipes.make("results")
-            self._table.shell = self._start(_PARENT)
+            self._table.shell = self._start()
 
     def run(self, job: Job, cwd: str, env: dict[str, str], caller: Caller) -> Completed:
         name = os.urandom(6).hex()
