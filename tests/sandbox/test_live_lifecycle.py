@@ -1,0 +1,272 @@
+"""When memory is captured, kept, evicted and lost, and what happens instead."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from forkback import ForkbackError
+from forkback.sandbox.linux.driver import shut_down
+from forkback.snapshot.images import Images
+from tests.support.files import sh
+from tests.support.programs import needs
+from tests.support.servers import count, start_counter, when_listening
+from tests.support.waiting import host_processes, unique_sleep, wait_until
+
+
+@pytest.fixture
+def criu():
+    return needs("criu")
+
+
+@pytest.fixture
+def no_criu(monkeypatch):
+    monkeypatch.setenv("FORKBACK_CRIU", "/nonexistent/criu")
+
+
+def image_of(branch):
+    return branch.repo._store.snapshot(branch.head.snapshot).image
+
+
+def reboot(repo):
+    """All that a reboot leaves of a store: no process, and no cache."""
+    shut_down(repo._store.path)
+    shutil.rmtree(f"{repo._store.path}/cache")
+
+
+def test_many_forks_serve_on_one_port_at_once(criu, repo, main):
+    start_counter(main)
+
+    def diverge(number):
+        fork = repo.fork(main.head, f"fork-{number}", strict=True)
+        return [count(fork, "add") for _ in range(number)][-1]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(diverge, range(1, 7))) == [1, 2, 3, 4, 5, 6]
+    assert count(main) == 0
+
+
+def test_memory_comes_back_after_a_reboot(criu, repo, main):
+    start_counter(main)
+    count(main, "add")
+    reboot(repo)
+    assert count(main, "add") == 2
+    assert sh(main, "cat began.txt") == "began\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to set a clock ahead")
+def test_timers_fire_though_a_reboot_has_put_the_clock_back(criu, repo, workspace):
+    ticker = "import time\nwhile True: time.sleep(0.2); open('tick', 'w')"
+    forkback = Path(sys.executable).with_name("forkback")
+    earlier_boot = ["unshare", "--time", "--monotonic=900000", "--boottime=900000", "--fork"]
+    line = f'python3 -c "{ticker}" & until rm tick; do sleep 0.1; done'
+    subprocess.run(
+        [*earlier_boot, forkback, "exec", "--", "sh", "-c", line], cwd=workspace, check=True
+    )
+    reboot(repo)
+    for name in ("first", "second"):
+        fork = repo.fork(repo.branches()[0], name, strict=True)
+        assert fork.exec("rm -f tick; until rm tick; do sleep 0.1; done", timeout=20).exit_code == 0
+
+
+def test_nothing_is_dumped_when_no_process_has_run(criu, repo, main):
+    assert main.exec("true") and image_of(main) is None
+    sh(main, f"exec 3>>held; {unique_sleep()} &")
+
+    def step_keeps_the_image():
+        before = image_of(main)
+        sh(main, "echo more >> other")
+        return image_of(main) == before
+
+    wait_until(step_keeps_the_image)
+    before = image_of(main)
+    sh(main, "echo more >> held")
+    assert image_of(main) != before
+    assert sh(repo.fork(main, "fork", strict=True), "pgrep -c sleep") == "1\n"
+
+
+def test_files_and_memory_are_of_one_instant(criu, repo, main):
+    writer = "import itertools, os\nfor n in itertools.count(): os.write(3, b'%d\\n' % n)"
+    sh(main, f"""python3 -c "{writer}" 3>>numbers & until [ -s numbers ]; do sleep 0.01; done""")
+    fork = repo.fork(main, "fork", strict=True)
+    in_order = "sleep 0.05; pkill python3; sleep 0.05; awk 'NR - 1 != $0 { exit 1 }' numbers"
+    assert fork.exec(in_order).exit_code == 0
+
+
+def test_a_process_that_was_stopped_stays_stopped(criu, repo, main):
+    sh(main, f"{unique_sleep()} & sleep 0.1; kill -STOP $!; echo $! > pid")
+    for branch in (main, repo.fork(main, "fork", strict=True)):
+        assert sh(branch, "ps -o state= -p $(cat pid)") == "T\n"
+
+
+def test_without_criu_processes_are_restarted_from_their_own_arguments(no_criu, repo, main):
+    sh(main, "mkdir inner")
+    start_counter(main, "inner/counter.py")
+    sleep = unique_sleep()
+    started = main.exec(f"cd inner && MARK='a b' {sleep} > log &")
+    assert count(main, "add") == 1
+    notices = [notice for step in main.log() for notice in step.event.notices]
+    assert len(notices) == 1
+    assert "no CRIU at /nonexistent/criu" in notices[0]
+
+    fork = repo.fork(main, "fork")
+    assert "restarted, not restored" in fork.notices[0]
+    assert "no CRIU" in fork.notices[0]
+    first = fork.exec(when_listening(8000))
+    assert first.notices[0] == fork.notices[0]
+    assert (count(fork), count(main)) == (0, 1)
+    assert sh(fork, "cat began.txt") == "began\n"
+    found = f"cd /proc/$(pgrep -fx '{sleep}'); readlink cwd fd/1; grep -zc 'MARK=a b' environ"
+    assert sh(fork, found).split() == [
+        f"{repo.workspace}/inner",
+        f"{repo.workspace}/inner/log",
+        "1",
+    ]
+    assert {bool(each.restarted) for each in repo.ps() if each.branch == "fork"} == {True}
+    assert started.exit_code == 0
+
+
+def test_a_program_that_overwrites_its_arguments_is_restarted_too(no_criu, repo, main):
+    line = f"{needs('redis')} --port 7001 --daemonize yes >/dev/null; {when_listening(7001)}"
+    sh(main, line)
+    sh(repo.fork(main, "fork"), when_listening(7001))
+
+
+def test_a_background_loop_is_not_run_again_and_that_is_said(no_criu, repo, main):
+    sh(main, "echo once >> began; while :; do sleep 600; done &")
+    fork = repo.fork(main, "fork")
+    assert "such as a loop" in fork.notices[0]
+    assert sh(fork, "cat began") == "once\n"
+
+
+def test_strict_refuses_to_restart(no_criu, repo, main):
+    sh(main, f"{unique_sleep()} &")
+    with pytest.raises(ForkbackError, match="cannot be restored: there is no CRIU"):
+        repo.fork(main, "fork", strict=True)
+    assert [branch.name for branch in repo.branches()] == ["main"]
+
+
+IO_URING = "import ctypes, time; assert ctypes.CDLL(None).syscall(425, 8, bytes(120)) > 0"
+NOT_DUMPABLE = "import ctypes, time; assert ctypes.CDLL(None).syscall(434, 1, 0) > 0"
+
+
+@pytest.mark.parametrize(("setup", "cause"), [(IO_URING, "io_uring"), (NOT_DUMPABLE, "CRIU")])
+def test_a_process_that_cannot_be_dumped_is_unharmed(criu, repo, main, setup, cause):
+    if main.exec(f"python3 -c '{setup}'").exit_code:
+        pytest.skip("this kernel lacks the feature")
+    sh(main, f"""python3 -c '{setup}; open("up", "w"); time.sleep(600)' & echo $! > pid""")
+    sh(main, "until [ -e up ]; do sleep 0.01; done; echo kept > file")
+    assert sh(main, "sleep 0.05; ps -o state= -p $(cat pid)") == "S\n"
+    assert any(cause in notice for step in main.log() for notice in step.event.notices)
+    fork = repo.fork(main, "fork")
+    assert "restarted" in fork.notices[0]
+    assert cause in fork.notices[0]
+    assert sh(fork, "cat file") == "kept\n"
+
+
+def test_an_image_from_another_kernel_is_not_used(criu, repo, main):
+    sh(main, f"{unique_sleep()} &")
+    repo.stop(main)
+    (notes,) = Path(repo._store.path).glob(f"cache/*/images/{image_of(main).hex()}/forkback.*")
+    release = os.uname().release.encode()
+    notes.write_bytes(notes.read_bytes().replace(release, b"0" * len(release)))
+    assert "another kernel" in repo.fork(main, "fork").notices[0]
+
+
+def test_a_damaged_image_is_never_restored(criu, repo, main):
+    sh(main, f"{unique_sleep()} &")
+    reboot(repo)
+    chunk = max(
+        Path(repo._store.path).glob("images/chunks/*"), key=lambda each: each.stat().st_size
+    )
+    chunk.write_bytes(chunk.read_bytes()[:-9] + b"123456789")
+    assert "damaged" in repo.fork(main, "fork").notices[0]
+
+
+def test_a_preload_in_the_branch_never_runs_with_crius_capabilities(criu, main):
+    if os.geteuid() != 0:
+        pytest.skip("only root can write that file")
+    done = main.exec(f"touch /etc/ld.so.preload; {unique_sleep()} &")
+    assert "ld.so.preload" in done.notices[0]
+
+
+CHURN = """
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+steady = os.urandom(8 << 20)
+while True:
+    changing = os.urandom(3 << 20)
+    open("done", "w").close()
+    signal.sigwait([signal.SIGUSR1])
+"""
+
+
+def test_images_share_chunks_and_the_oldest_go_to_keep_the_budget(criu, repo, main, monkeypatch):
+    monkeypatch.setenv("FORKBACK_IMAGE_BUDGET", "30M")
+    done = "until rm done 2>/dev/null; do sleep 0.01; done"
+    sh(main, f"python3 -c '{CHURN}' & echo $! > pid; {done}")
+    steps = [main.exec(f"kill -USR1 $(cat pid); {done}").commit for _ in range(9)]
+    reboot(repo)
+    images = Images(repo._store)
+    assert images.size() <= 30 << 20
+    assert sum(repo._store.snapshot(step.snapshot).image in images for step in steps) >= 3
+    assert "restored with their memory" in repo.fork(steps[-1], "new").notices[0]
+    assert "evicted" in repo.fork(steps[0], "old").notices[0]
+
+
+def test_memory_over_the_budget_is_not_dumped(criu, main, monkeypatch):
+    monkeypatch.setenv("FORKBACK_IMAGE_BUDGET", "2M")
+    start_counter(main)
+    assert "over FORKBACK_IMAGE_BUDGET" in main.head.event.notices[0]
+    assert count(main, "add") == 1
+
+
+def test_an_idle_sandbox_is_parked_and_wakes_with_its_memory(criu, repo, main, monkeypatch):
+    monkeypatch.setenv("FORKBACK_PARK_AFTER", "0.5")
+    start_counter(main)
+    count(main, "add")
+    wait_until(lambda: [each.state for each in repo.ps()] == ["parked"])
+    assert count(main, "add") == 2
+
+
+def test_a_sandbox_that_cannot_be_captured_is_parked_only_when_asked(repo, main, monkeypatch):
+    monkeypatch.setenv("FORKBACK_PARK_AFTER", "0.1")
+    monkeypatch.setenv("FORKBACK_IMAGE_BUDGET", "0")
+    sleep = unique_sleep()
+    sh(main, f"{sleep} &")
+    original = host_processes(sleep)
+    witness = repo.branch("witness")  # An empty sandbox takes far longer to go than that.
+    sh(witness, "true")
+    wait_until(lambda: not repo._driver.call("witness", "is_up"))
+    assert host_processes(sleep) == original
+    assert "could not be kept" in repo.stop(main).notices[-1]
+    assert not host_processes(sleep)
+
+
+def test_doctor_tries_a_real_dump_and_says_how_to_get_criu(criu, repo, monkeypatch):
+    assert {check.status for check in repo.doctor()} == {"ok"}
+    monkeypatch.setenv("FORKBACK_CRIU", "/bin/true")
+    (failed,) = [check for check in repo.doctor() if check.status != "ok"]
+    assert "FORKBACK_CRIU" in failed.detail
+
+
+def test_output_is_read_and_a_process_is_stopped_with_its_children(criu, repo, main):
+    sleep = unique_sleep()
+    pid = int(sh(main, f"sh -c 'sleep 0.1; echo later; {sleep}; :' & echo $!"))
+    wait_until(
+        lambda: b"later" in repo._driver.sandbox("main").read_process(main.head.snapshot, pid)
+    )
+    sh(main, "true")
+    at, fork = repo.fork(main, "fork", strict=True).head.snapshot, repo._driver.sandbox("fork")
+    assert fork.read_process(at, pid).endswith(b"later\n")
+    with pytest.raises(ForkbackError, match="takes no input"):
+        fork.write_process(at, pid, b"x")
+    fork.stop_process(at, pid)
+    assert fork.processes(at) == ()
+    assert len(host_processes(sleep)) == 1
+    with pytest.raises(ForkbackError, match=f"No background process has the id {pid}"):
+        fork.stop_process(at, pid)
