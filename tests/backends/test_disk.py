@@ -45,6 +45,16 @@ def test_grep_goes_through_many_files(files):
     assert len(list(files.scan(files.cwd, lambda path: True, [b"x"]))) == 600
 
 
+def test_a_find_that_lacks_the_options_is_not_taken_for_an_empty_result(
+    workspace, bound, monkeypatch
+):
+    (workspace / "find").write_text("#!/bin/sh\necho 'find: unrecognized' >&2; exit 1")
+    (workspace / "find").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{workspace}:{os.environ['PATH']}")
+    with pytest.raises(FileError, match="needs GNU find"):
+        tools.glob(bound("sandbox"), "*")
+
+
 def test_nothing_leads_out_of_a_virtual_root(root, tmp_path):
     outside = tmp_path / "root-sibling"
     outside.mkdir()

@@ -28,15 +28,22 @@ def test_pages_say_how_to_go_on():
 
 
 def test_results_are_bounded_and_the_cut_is_stated():
-    files = holding((b"y" * 999 + b"\n") * 900 + b"z" * 1_000_000)
+    files = holding((b"y" * 999 + b"\n") * 900 + b"z" * 999_997 + b"END")
     outputs = {
         "Go on with offset=49.]": tools.read_file(files, "f"),
-        "[950000 more characters]": tools.read_file(files, "f", 900),
+        "z\n[Lines 901 to 901 of 901. Go on with offset=901.]": tools.read_file(files, "f", 900),
+        "zEND": tools.read_file(files, "f", 919),
         "Narrow the search.]": tools.grep(files, "y", output_mode="content"),
     }
     for ending, output in outputs.items():
         assert output.endswith(ending)
         assert len(output) < 51_000
+
+
+def test_grep_shows_the_part_of_a_long_line_that_matches():
+    files = holding(b"a" * 90_000 + b"needle" + b"b" * 10)
+    hit = tools.grep(files, "needle", output_mode="content")
+    assert hit == f"/f:1:{'a' * 500}needle{'b' * 10} [Characters 89501 to 90016 of 90016.]"
 
 
 @pytest.mark.parametrize(

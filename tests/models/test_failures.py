@@ -133,6 +133,21 @@ def test_lasting_failures_name_the_remedy_at_once(server, name, failure, remedy)
     assert len(server.requests) == 1
 
 
+def test_a_server_that_rejects_the_cache_key_is_asked_without_it(server):
+    server.replies = [Failure(400, "property 'prompt_cache_key' is unsupported")]
+    model = resolve_model("openai-chat:mine")
+    assert ask(model).text == ask(model).text == "ok"
+    assert ["prompt_cache_key" in body for body in server.requests] == [True, False, False]
+
+
+def test_a_proxy_variable_that_cannot_be_used_gives_a_model_error(server, monkeypatch):
+    monkeypatch.setenv("all_proxy", "gopher://me:hunter2@127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(ModelError, match=r"could not be set up.*proxy") as caught:
+        _ = resolve_model(MODELS["chat"]).context_window
+    assert "hunter2" not in str(caught.value)
+
+
 def test_a_server_of_another_kind_gives_a_model_error(server, wire):
     server.answer = lambda body: Failure(200, "Welcome to my home page")
     with pytest.raises(ModelError):

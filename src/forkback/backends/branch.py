@@ -79,13 +79,14 @@ class _SandboxFiles(Files):
     def _read_all(self, files: list[str]) -> Iterator[tuple[str, bytes]]:
         """Read many files with one job, or with more if they are too large together."""
         names = b"\0".join(map(os.fsencode, files))
-        pack = "tar -cPh --hard-dereference --null -T - -f - 2>/dev/null; true"
+        pack = _leniently("tar", "-cPh --hard-dereference --null -T - -f -")
         try:
             archive = self._run("/", pack, stdin=names)
-        except OSError:
-            if half := len(files) // 2:
-                yield from self._read_all(files[:half])
-                yield from self._read_all(files[half:])
+        except OSError as error:
+            if error.errno != errno.E2BIG or len(files) == 1:
+                raise
+            yield from self._read_all(files[: len(files) // 2])
+            yield from self._read_all(files[len(files) // 2 :])
             return
         with tarfile.open(fileobj=io.BytesIO(archive), mode="r:") as packed:
             for member in packed:
@@ -101,7 +102,8 @@ class _SandboxFiles(Files):
         job = Job(line, cwd="/", stdin=stdin, timeout=_TIMEOUT, output_limit=_OUTPUT_LIMIT)
         done = self._writer.run(job, changes=changes)
         if done.timed_out or done.cut:
-            raise OSError(errno.E2BIG, "Too much to go through; name a narrower path")
+            code = errno.ETIMEDOUT if done.timed_out else errno.E2BIG
+            raise OSError(code, "Too much to go through; name a narrower path")
         if done.exit_code - _ERRNO_BASE in _NAMED_ERRORS:
             raise os_error(done.exit_code - _ERRNO_BASE)
         if done.exit_code:
@@ -117,14 +119,21 @@ _REGULAR = f'[ -f "$p" ] || [ ! -e "$p" ] || exit {_ERRNO_BASE + errno.EINVAL}'
 
 
 def _for_each_file(action: str) -> str:
-    """A `find` that passes over `.git`, the kernel's directories and whatever it cannot read."""
+    """A `find` that passes over `.git` and the kernel's directories."""
     skipped = r'\( -name .git -type d -o -path /proc -o -path /sys \) ! -samefile "$p" -prune'
-    return f'find -H "$p" {skipped} -o -xtype f {action} 2>/dev/null; true'
+    return _leniently("find", f'-H "$p" {skipped} -o -xtype f {action}')
+
+
+def _leniently(program: str, arguments: str) -> str:
+    """Pass over files that cannot be read, but not over a program that lacks these options."""
+    is_gnu = f"{program} --version 2>&1 | grep -q GNU"
+    complain = f"echo 'This needs GNU {program}, so install it or use execute'; exit 1"
+    return f"{program} {arguments} 2>/dev/null || {is_gnu} || {{ {complain}; }}"
 
 
 def _as_regex(hint: bytes) -> str:
     """A pattern that `grep` finds wherever the hint is. It cannot hold a newline or a NUL."""
-    longest = max(hint.split(b"\n"), key=len)
+    longest = max(hint.split(b"\n"), key=len)[:200]
     return os.fsdecode(re.sub(rb"[][\\.*^$]", rb"\\\g<0>", longest).replace(b"\0", b"."))
 
 

@@ -15,7 +15,7 @@ from forkback.trace.messages import Image
 
 PAGE_LINES = 1000
 _PAGE_CHARS = 50_000
-_LINE_CHARS = 2000
+_MATCH_CHARS = 2000
 _MAX_IMAGE_BYTES = 3_750_000  # Five million as base64, the least that a provider takes.
 _IMAGE_STARTS = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -64,7 +64,7 @@ def grep(
     def report(file: str, data: bytes) -> list[str]:
         document = decode(data)
         lines = enumerate(document.lines if document else (), 1)
-        hits = [f"{file}:{number}:{_clipped(line)}" for number, line in lines if pattern in line]
+        hits = [f"{file}:{n}:{_around(pattern, line)}" for n, line in lines if pattern in line]
         if not hits or output_mode == "content":
             return hits
         return [f"{file}:{len(hits)}" if output_mode == "count" else file]
@@ -173,15 +173,20 @@ def _image(file: str, data: bytes) -> Image | None:
 
 
 def _page(document: Document, offset: int, limit: int) -> str:
-    lines = document.lines
+    # A line longer than a page counts as several, under one number, so all of it can be reached.
+    lines = [
+        (number, line[start : start + _PAGE_CHARS])
+        for number, line in enumerate(document.lines, 1)
+        for start in range(0, len(line) or 1, _PAGE_CHARS)
+    ]
     if not lines:
         return "The file is empty."
     if offset >= len(lines):
-        raise FileError(f"offset {offset} is past the end: the file has {len(lines)} lines.")
-    chosen = enumerate(lines[offset : offset + limit], offset + 1)
-    page, _ = _fill(f"{number:6}\t{_clipped(line, _PAGE_CHARS)}" for number, line in chosen)
+        raise FileError(f"offset {offset} is past the end: the file has {lines[-1][0]} lines.")
+    page, _ = _fill(f"{number:6}\t{line}" for number, line in lines[offset : offset + limit])
     if (end := offset + len(page)) < len(lines):
-        page.append(f"[Lines {offset + 1} to {end} of {len(lines)}. Go on with offset={end}.]")
+        shown = f"Lines {lines[offset][0]} to {lines[end - 1][0]} of {lines[-1][0]}"
+        page.append(f"[{shown}. Go on with offset={end}.]")
     if document.doubt:
         page.append(f"[{document.doubt}]")
     return "\n".join(page)
@@ -206,8 +211,13 @@ def _fill(lines: Iterable[str]) -> tuple[list[str], bool]:
     return page, False
 
 
-def _clipped(line: str, limit: int = _LINE_CHARS) -> str:
-    return line if len(line) <= limit else f"{line[:limit]} [{len(line) - limit} more characters]"
+def _around(pattern: str, line: str) -> str:
+    """The part of a long line where the pattern is."""
+    if len(line) <= _MATCH_CHARS:
+        return line
+    start = max(0, line.find(pattern) - _MATCH_CHARS // 4)
+    end = min(len(line), start + _MATCH_CHARS)
+    return f"{line[start:end]} [Characters {start + 1} to {end} of {len(line)}.]"
 
 
 def _replace(document: Document, old: str, new: str) -> tuple[str, int]:

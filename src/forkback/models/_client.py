@@ -36,10 +36,15 @@ class Client:
         self._connections = Connections(endpoint)
         self._prefixes = Prefixes(self._name)
         self._refused_images: set[Image] = set()
+        self._takes_cache_key = endpoint.provider.startswith("openai")
         self._filling_cache: dict[str, Future[None]] = {}
 
     def context_window(self) -> int | None:
-        return build_model(self._endpoint, new_http_client()).context_window
+        try:
+            return build_model(self._endpoint, new_http_client()).context_window
+        except Exception as error:  # Such as a proxy variable that cannot be used.
+            problem = _failures.cause(error, self._endpoint)
+            raise ModelError(f"{self._name} could not be set up: {problem}.") from None
 
     async def respond(
         self, request: ModelRequest, on_text: Callable[[str], None]
@@ -47,6 +52,8 @@ class Client:
         outgoing, listener, retries = self._prefixes.split(request), _Listener(on_text), 0
         refused = set(self._refused_images)
         while True:
+            listener.restart()
+            sent_key = self._takes_cache_key
             try:
                 response = await self._stream(request, outgoing, refused, listener)
                 break
@@ -58,11 +65,13 @@ class Client:
                     refused |= images
                     await self._back_off(error, "Leaving the images out", 0)
                     continue
+                if sent_key and _failures.is_about_the_cache_key(error):
+                    self._takes_cache_key = False
+                    continue
                 delay = _failures.retry_delay(error, retries)
                 if delay is None or retries >= self._max_retries:
                     raise _failures.explain(error, self._endpoint) from None
                 retries += 1
-                listener.restart()
                 await self._back_off(error, f"Trying again in {delay:.0f} s", delay)
         self._refused_images |= refused
         self._prefixes.remember(outgoing)
@@ -131,7 +140,7 @@ class Client:
         settings: dict[str, Any] = {"cache": True, "framing_announcement": "never"}
         if self._endpoint.provider == "openai":
             settings["openai_store"] = False
-        if self._endpoint.provider.startswith("openai") and request.cache_key:
+        if self._takes_cache_key and request.cache_key:
             settings["openai_prompt_cache_key"] = request.cache_key[:64]
         return cast(ModelSettings, {**settings, **self._settings, "max_retries": 0})
 

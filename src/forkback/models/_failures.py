@@ -48,6 +48,12 @@ def is_about_images(error: Exception) -> bool:
     return refusal and bool(_IMAGE.search(_server_said(error)))
 
 
+def is_about_the_cache_key(error: Exception) -> bool:
+    """Some compatible servers reject any field that they do not know."""
+    rejected = isinstance(error, library.ModelRequestRejectedError)
+    return rejected and "prompt_cache_key" in str(getattr(error, "body", ""))
+
+
 def cause(error: Exception, endpoint: Endpoint) -> str:
     """The failure in one short line, with no key in it."""
     status = f"HTTP {error.status_code}: " if isinstance(error, library.ModelHTTPError) else ""
