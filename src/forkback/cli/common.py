@@ -2,23 +2,8 @@
 
 import click
 
-from forkback.cli.opening import open_branch, open_workspace
-from forkback.cli.terminal import fail, notify, one_line, print_json, safe
+from forkback.cli.opening import open_workspace
 from forkback.repo.repo import Repo
-
-__all__ = [
-    "branch_option",
-    "directory_option",
-    "fail",
-    "json_option",
-    "named_directory",
-    "notify",
-    "one_line",
-    "open_branch",
-    "open_repo",
-    "print_json",
-    "safe",
-]
 
 _DIRECTORY = "forkback.directory"
 

@@ -3,6 +3,7 @@
 import os
 import select
 import shlex
+import sys
 from collections.abc import Sequence
 
 from forkback.cli.opening import open_branch, open_workspace
@@ -78,12 +79,12 @@ class _Relay:
         self._unread = 0
 
     def __call__(self, stream: Stream, data: bytes) -> None:
-        descriptor = 1 if stream == "stdout" else 2
-        while data:
+        file = getattr(sys, f"__{stream}__")  # None if the caller closed it.
+        while data and file:
             try:
-                data = data[os.write(descriptor, data) :]
+                data = data[os.write(file.fileno(), data) :]
             except BlockingIOError:
-                select.select([], [descriptor], [])
+                select.select([], [file], [])
             except BrokenPipeError:
                 self._unread += len(data)
                 if self._unread > _UNREAD_LIMIT:

@@ -33,7 +33,7 @@ all_option = click.option("--all", "ignored", is_flag=True, help="Include what G
 def log(rev: str | None, graph: bool, limit: int | None, as_json: bool) -> None:
     """List the steps of REV, newest first.
 
-    REV is main by default. A step marked ! has remarks, which `show` prints.
+    REV is main by default. `show` explains what stands in brackets.
     """
     repo = open_repo()
     history, view = repo._history, Steps(repo)

@@ -66,7 +66,7 @@ class Steps:
             click.secho(f"  ! {safe(remark)}", fg="magenta")
 
     def _line(self, step: Commit, used: int) -> str:
-        heading = self._heading(step) + self._process_mark(step) + (" !" if _remarks(step) else "")
+        heading = self._heading(step) + self._process_mark(step) + _remark_mark(step)
         columns = os.get_terminal_size().columns if sys.stdout.isatty() else _PIPED_WIDTH
         room = max(columns - used - len(click.unstyle(heading)) - 1, _NARROWEST)
         return f"{heading} {one_line(step.event.summary(), room)}"
@@ -103,6 +103,13 @@ class Steps:
 
     def _step_at(self, commit_id: str) -> str:
         return next(self._history.steps(self._history.commit(commit_id))).id
+
+
+def _remark_mark(step: Commit) -> str:
+    if not _remarks(step):
+        return ""
+    irreversible = isinstance(step.event, Outcome) and step.event.effect == "irreversible"
+    return click.style(" [irreversible]" if irreversible else " [notice]", fg="magenta")
 
 
 def _remarks(commit: Commit) -> list[str]:

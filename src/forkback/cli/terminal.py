@@ -25,8 +25,8 @@ def one_line(text: str, width: int) -> str:
 
 
 def notify(notices: Iterable[str]) -> None:
-    for notice in notices:
-        with suppress(BrokenPipeError):
+    for notice in notices if sys.stderr else ():
+        with suppress(OSError):
             print(f"forkback: {safe(notice)}", file=sys.stderr, flush=True)
 
 

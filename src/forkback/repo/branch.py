@@ -4,7 +4,7 @@ import fcntl
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
@@ -98,8 +98,8 @@ class Branch:
     @contextmanager
     def _writer(self) -> Iterator[Writer]:
         """Be the branch's only writer until the block ends, in whichever thread that is."""
-        with self._locked():
-            yield self._new_writer()
+        with self._locked(), closing(self._new_writer()) as writer:
+            yield writer
 
     def _new_writer(self) -> Writer:
         """For a caller who holds `_locked`."""

@@ -4,11 +4,12 @@ import math
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
-from forkback.errors import UsageError
+from forkback.errors import ForkbackError, UsageError
+from forkback.repo.report import readable
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Job, OnOutput, Sandbox, Stream
 from forkback.trace.commit import Commit
@@ -34,7 +35,12 @@ def execute(
     intent = writer.append(ExecIntent(command=job.line))
     watch = _Watch(writer.sandbox, on_output)
     with watch.catching_ctrl_c():
-        done = writer.run(job, watch.pass_on if on_output else None)
+        try:
+            done = writer.run(job, watch.pass_on if on_output else None)
+        except ForkbackError as error:
+            with suppress(ForkbackError):  # Then the next writer closes it.
+                close_intent(writer, readable(str(error)))
+            raise
         interrupted = watch.finish()
         commit = writer.settle(
             ExecOutcome(
@@ -51,10 +57,10 @@ def execute(
     return result, watch.cause
 
 
-def close_intent(writer: Writer) -> None:
-    """Give an outcome to a command that a crash left without one."""
+def close_intent(writer: Writer, *reasons: str) -> None:
+    """Give an outcome to a command that a crash or a failure left without one."""
     if isinstance(intent := writer.head.event, ExecIntent):
-        writer.settle(ExecOutcome(intent=writer.head.id, command=intent.command))
+        writer.settle(ExecOutcome(intent=writer.head.id, command=intent.command, notices=reasons))
 
 
 def _check(job: Job) -> None:

@@ -1,6 +1,8 @@
 """Bringing another commit's files, or the user's own edits, into a branch."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -26,8 +28,7 @@ def merge(
 ) -> Report:
     """Merge into a writer's branch as one step, which is also an operation if it is `logged`."""
     store = repo._store
-    writer.save_background()
-    with store.pinned():
+    with _up_to_date(writer), store.pinned():
         ancestor = repo._history.common_ancestor(writer.head, source)
         if ancestor and ancestor.id == source.id:
             return Report(f"Nothing to merge: {writer.name} already has {label}.")
@@ -37,16 +38,17 @@ def merge(
         target, notices = _combine(repo, writer.name, label, base, ours, theirs)
         outcome = Merged(source=label, notices=notices)
         title = f"merge {label} into {writer.name}" if logged else None
-        paths = _commit(repo, writer, title, outcome, replace(target, origin=newer), source.id)
+        paths, notices = _commit(
+            repo, writer, title, outcome, replace(target, origin=newer), source.id
+        )
     summary = f"Merged {label} into {writer.name}: {count(len(paths), 'file')} changed."
-    return Report(summary, paths, _notices(writer))
+    return Report(summary, paths, notices)
 
 
 def sync(repo: "Repo", writer: Writer) -> Report:
     store, workspace = repo._store, repo._workspace
     workspace.require()
-    writer.save_background()
-    with workspace.locked() as mended, store.pinned():
+    with _up_to_date(writer), workspace.locked() as mended, store.pinned():
         ours = store.snapshot(writer.head.snapshot)
         base = workspace.base(ours.origin, repo._locate(writer.name).applied)
         origin, unread = workspace.scan()
@@ -56,11 +58,19 @@ def sync(repo: "Repo", writer: Writer) -> Report:
             repo, writer.name, "the workspace", Snapshot(base), ours, Snapshot(origin.tree)
         )
         outcome = Synced(notices=(*mended, *unread, *notices))
-        paths = _commit(
+        paths, notices = _commit(
             repo, writer, f"sync {writer.name}", outcome, replace(target, origin=origin)
         )
     summary = f"Synced {writer.name} with the workspace: {count(len(paths), 'file')} changed."
-    return Report(summary, paths, _notices(writer))
+    return Report(summary, paths, notices)
+
+
+@contextmanager
+def _up_to_date(writer: Writer) -> Iterator[None]:
+    """Keep the sandbox to oneself, with all that it holds in the head commit."""
+    with writer.turn():
+        writer.save_background()
+        yield
 
 
 def _combine(
@@ -98,8 +108,8 @@ def _commit(
     outcome: Outcome,
     target: Snapshot,
     *merged: str,
-) -> tuple[str, ...]:
-    """Put the sandbox in the target state and commit it. Gives the paths that changed."""
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Put the sandbox in the target state and commit it. Gives the changed paths, and notices."""
     store, before = repo._store, writer.head
     target_id = store.put_snapshot(replace(target, parent=before.snapshot))
     old = store.snapshot(before.snapshot).workspace
@@ -110,9 +120,5 @@ def _commit(
         after = writer.commit_capture(outcome, captured, *merged)
         if title:
             repo._operations.record(Operation(title, writer.name, Tip(before.id), after.id))
-    return paths
-
-
-def _notices(writer: Writer) -> tuple[str, ...]:
-    assert isinstance(writer.head.event, Outcome)
-    return writer.head.event.notices
+    assert isinstance(after.event, Outcome)
+    return paths, after.event.notices

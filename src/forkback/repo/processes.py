@@ -91,4 +91,4 @@ def stop_all(repo: "Repo") -> Report:
         raise BusyError("\n".join([*notices, problem]))
     if repo._driver:
         repo._driver.shut_down()
-    return Report("Stopped every branch.", (), tuple(notices))
+    return Report("Nothing runs in any branch now.", (), tuple(notices))

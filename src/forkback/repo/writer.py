@@ -2,12 +2,14 @@
 
 import re
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from forkback.errors import UsageError
+from forkback.errors import ForkbackError, UsageError
 from forkback.sandbox.output import Output
 from forkback.sandbox.protocol import Captured, Completed, Job, OnOutput, Sandbox, Stream
 from forkback.snapshot.store import Store
@@ -48,6 +50,8 @@ class Writer:
         self._store = store
         self._history = history
         self._lock = threading.RLock()
+        self._turn = threading.RLock()
+        self._closed = False
         self._ran: list[tuple[Action, bytes | None]] = []
         self._notices: list[str] = []
         self.name = name
@@ -58,6 +62,28 @@ class Writer:
     def unsettled(self) -> bool:
         """Whether a job has left something for the next `settle` to record."""
         return bool(self._ran or self._notices)
+
+    @contextmanager
+    def turn(self) -> Iterator[bytes]:
+        """Have the sandbox to oneself. It gives the head's snapshot, which no other thread changes.
+
+        A sandbox takes a snapshot that is out of date for a revert, and drops what it holds.
+        Take the turn before a pin.
+        """
+        with self._turn:
+            self._check_open()
+            yield self.head.snapshot
+
+    def close(self) -> None:
+        """End the job of any thread that was left behind, and refuse whatever it tries next."""
+        patience = 0.0
+        while not self._turn.acquire(timeout=patience):
+            patience = 0.05
+            if self.sandbox:
+                self.sandbox.interrupt()
+        with self._lock:
+            self._closed = True
+        self._turn.release()
 
     def append(self, event: Event) -> Commit:
         """Commit an event with the files and processes of the commit before it."""
@@ -70,31 +96,32 @@ class Writer:
         """Run a job for the next `settle` to record. One that `changes` nothing is not replayed."""
         if self.sandbox is None:
             raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
-        done, digest = run_and_digest(self.sandbox, self.head.snapshot, job, on_output)
-        action = Action(
-            line=job.line,
-            exit_code=done.exit_code,
-            output_digest=digest,
-            cwd=job.cwd,
-            env=job.env,
-            timeout=job.timeout,
-            streamed=on_output is not None,
-            terminal=job.terminal,
-        )
-        with self._lock:
-            self._notices += done.notices
-            if changes:
-                self._ran.append((action, job.stdin))
-        return done
+        with self.turn() as at:
+            done, digest = run_and_digest(self.sandbox, at, job, on_output)
+            action = Action(
+                line=job.line,
+                exit_code=done.exit_code,
+                output_digest=digest,
+                cwd=job.cwd,
+                env=job.env,
+                timeout=job.timeout,
+                streamed=on_output is not None,
+                terminal=job.terminal,
+            )
+            with self._lock:
+                self._notices += done.notices
+                if changes:
+                    self._ran.append((action, job.stdin))
+            return done
 
     def settle(self, outcome: Outcome) -> Commit:
         """Capture the sandbox, and commit the outcome with all that happened there."""
-        with self._lock, self._store.pinned():
+        with self.turn(), self._lock, self._store.pinned():
             return self.commit_capture(outcome, self._capture())
 
     def save_background(self) -> tuple[str, ...]:
         """Commit what happened in the sandbox since the last step, if anything. Gives notices."""
-        with self._lock, self._store.pinned():
+        with self.turn(), self._lock, self._store.pinned():
             captured = self._capture()
             if captured.snapshot != self.head.snapshot or captured.connections:
                 self.commit_capture(Background(), captured)
@@ -118,6 +145,10 @@ class Writer:
             self._ran, self._notices = [], []
             return commit
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ForkbackError(f"The run on {self.name!r} has ended, so this was not done.")
+
     def _capture(self) -> Captured:
         at = self.head.snapshot
         return self.sandbox.capture(at) if self.sandbox else Captured(at)
@@ -138,5 +169,6 @@ class Writer:
             return replace(action, stdin=batch.put_content(stdin), stdin_size=len(stdin))
 
     def _commit(self, event: Event, snapshot: bytes, *merged: str) -> Commit:
+        self._check_open()
         self.head = self._history.append(self.name, event, (self.head.id, *merged), snapshot)
         return self.head
