@@ -54,7 +54,7 @@ def first_requests_of_forks(repo: Repo, provider: str) -> Iterator[tuple[int, Us
         steps = run.branch.log()[::-1]
         for step in FORK_STEPS:
             fork = repo.fork(steps[step], f"{provider}-{step}")
-            agent = create_deep_agent(local_model(provider, url), [add_one])
+            agent = create_deep_agent(local_model(provider, url, max_tokens=40), [add_one])
             yield step, agent.run("Stop and say hello.", branch=fork, max_steps=1).usage
 
 

@@ -2,6 +2,7 @@
 
 import json
 import stat
+import time
 from pkgutil import resolve_name
 from uuid import uuid4
 
@@ -67,6 +68,7 @@ def test_one_call_may_write_many_files(backend):
     [
         ((tools.write_file, "new", "ours"), (tools.write_file, "new", "theirs")),
         ((tools.write_file, "a", "ours"), (tools.write_file, "a", "theirs")),
+        ((tools.write_file, "a", "same"), (tools.write_file, "a", "same")),
         ((tools.write_file, "a", "ours"), (tools.delete, "a")),
         ((tools.delete, "a"), (tools.write_file, "a", "theirs")),
     ],
@@ -74,6 +76,7 @@ def test_one_call_may_write_many_files(backend):
 def test_a_later_write_by_someone_else_stays(backend, ours, theirs):
     call(backend, tools.write_file, "a", "first")
     scope = call(backend, *ours)
+    time.sleep(0.02)  # A file's time moves in ticks.
     call(backend, *theirs)
     left = contents(backend)
     with pytest.raises(ConflictError, match="has changed since"):

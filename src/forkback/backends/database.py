@@ -17,13 +17,13 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS forkback_files (
     namespace TEXT NOT NULL,
     path {path_type} NOT NULL,
     content {content_type} NOT NULL,
-    digest TEXT NOT NULL,
+    version TEXT NOT NULL,
     PRIMARY KEY (namespace, path)
 )"""
 _PATIENCE = 30
 _SSL_MODES = ("disable", "prefer", "require", "verify-full")
 _passwords: dict[str, str] = {}
-"""By location. A location goes into the trace with each undo, and its password must not."""
+"""Those that worked, by location, for undos: the trace holds a location but never its password."""
 
 
 class Database:
@@ -33,7 +33,7 @@ class Database:
         location = os.fspath(location)
         self._is_server = "://" in location
         if self._is_server:
-            self.location = _without_password(location)
+            self.location, self._password = _split_password(location)
         else:
             self.location = os.path.abspath(os.path.expanduser(location))
         self._connection: Any = None
@@ -59,7 +59,10 @@ class Database:
         if self._connection:
             self._close()
             self._connection = None
-        connection = (_open_postgres if self._is_server else _open_sqlite)(self.location)
+        if self._is_server:
+            connection = _open_postgres(self.location, self._password)
+        else:
+            connection = _open_sqlite(self.location)
         self._close: weakref.finalize[..., Database] = weakref.finalize(self, _close, connection)
         types = ('TEXT COLLATE "C"', "BYTEA") if self._is_server else ("TEXT", "BLOB")
         try:
@@ -93,9 +96,10 @@ def _open_sqlite(path: str) -> sqlite3.Connection:
     return sqlite3.connect(path, _PATIENCE, isolation_level=None, check_same_thread=False)
 
 
-def _open_postgres(location: str) -> Any:
+def _open_postgres(location: str, password: str) -> Any:
     import ssl
 
+    password = password or _passwords.get(location) or os.environ.get("PGPASSWORD", "")
     url = urlsplit(location)
     options = dict(parse_qsl(url.query))
     host, port = options.get("host") or url.hostname or "localhost", url.port or 5432
@@ -105,7 +109,7 @@ def _open_postgres(location: str) -> Any:
         tls = ssl.create_default_context(cafile=options.get("sslrootcert"))
     connection = _postgres_driver().connect(
         user=unquote(url.username or "postgres"),
-        password=_passwords.get(location) or os.environ.get("PGPASSWORD"),
+        password=password or None,
         database=unquote(url.path.lstrip("/")) or None,
         host=host,
         port=port,
@@ -114,6 +118,7 @@ def _open_postgres(location: str) -> Any:
         timeout=_PATIENCE,
     )
     connection.autocommit = True
+    _passwords[location] = password
     return connection
 
 
@@ -124,15 +129,13 @@ def _postgres_driver() -> Any:
         raise UsageError("PostgreSQL needs an extra: pip install 'forkback[postgres]'") from None
 
 
-def _without_password(location: str) -> str:
+def _split_password(location: str) -> tuple[str, str]:
     url = _checked(location)
     _postgres_driver()
     user = f"{url.username}@" if url.username else ""
     public = f"postgresql://{user}{url.netloc.rpartition('@')[2]}{url.path}"
     public += f"?{url.query}" if url.query else ""
-    if url.password:
-        _passwords[public] = unquote(url.password)
-    return public
+    return public, unquote(url.password or "")
 
 
 def _checked(location: str) -> SplitResult:

@@ -4,8 +4,11 @@ import errno
 import os
 import secrets
 import stat
+from base64 import b64decode, b64encode
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from forkback.backends import undo
 from forkback.backends.protocol import Entry, Files, Scope, check_size, os_error
@@ -51,20 +54,16 @@ class _DiskFiles(Files):
             raise undo.written_meanwhile()
         if before is not None and not os.access(real, os.W_OK):
             raise os_error(errno.EACCES)
+        old = None if before is None else _saved(real, before)
         made = [str(parent) for parent in real.parents if not parent.exists()]
         _replace(real, data)
-        self._record(real, before=undo.pack(before), after=undo.digest(data), made=made)
+        self._record(real, old=old, expected=_version(real, data), made=made)
 
     def delete(self, path: str) -> None:
         real = self._real(os.path.dirname(path)) / os.path.basename(path)
-        if real.is_symlink():
-            target = os.readlink(real)
-            real.unlink()
-            self._record(real, link=target)
-        else:
-            before, mode = _read(real), stat.S_IMODE(real.stat().st_mode)
-            real.unlink()
-            self._record(real, before=undo.pack(before), mode=mode)
+        old = {"link": os.readlink(real)} if real.is_symlink() else _saved(real, _read(real))
+        real.unlink()
+        self._record(real, old=old, expected=None, made=[])
 
     def entries(self, path: str) -> list[Entry]:
         return [self._entry(os.path.join(path, name)) for name in os.listdir(self._real(path))]
@@ -111,27 +110,32 @@ class _DiskFiles(Files):
         undo.record(self._scope, restore, path=str(real), **arguments)
 
 
-def restore(
-    path: str,
-    before: str | None = None,
-    after: str | None = None,
-    mode: int | None = None,
-    link: str | None = None,
-    made: list[str] | None = None,
-) -> None:
+def restore(path: str, old: dict[str, Any] | None, expected: str | None, made: list[str]) -> None:
     """Undo a write or a deletion. Traces name this function and its arguments."""
     real = Path(path)
-    if os.path.realpath(real) != path or undo.digest(_content(real)) != after:
+    if os.path.realpath(real) != path or _version(real, _content(real)) != expected:
         raise undo.written_since(path)
-    if link is not None:
-        real.symlink_to(link)
-    elif (data := undo.unpack(before)) is not None:
-        _replace(real, data, mode)
-    else:
+    if old is None:
         real.unlink()
+    elif "link" in old:
+        real.symlink_to(old["link"])
+    else:
+        _replace(real, b64decode(old["content"]), old["mode"])
+        os.utime(real, ns=(old["mtime"], old["mtime"]))
     with suppress(OSError):  # It stops at a directory that has gained other files.
-        for directory in made or ():
+        for directory in made:
             os.rmdir(directory)
+
+
+def _saved(real: Path, data: bytes) -> dict[str, Any]:
+    status = real.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    return {"content": b64encode(data).decode(), "mode": mode, "mtime": status.st_mtime_ns}
+
+
+def _version(real: Path, data: bytes | None) -> str | None:
+    """The time is part of it, so that even a later write of the same content shows."""
+    return None if data is None else f"{sha256(data).hexdigest()}@{real.stat().st_mtime_ns}"
 
 
 def _read(real: Path) -> bytes:

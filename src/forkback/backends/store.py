@@ -2,7 +2,10 @@
 
 import json
 import os
+import secrets
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from forkback.backends import undo
 from forkback.backends.database import Database
@@ -50,26 +53,34 @@ class StoreBackend:
         return json.dumps([str(part) for part in parts])
 
 
+class _Row(NamedTuple):
+    content: bytes
+    version: str
+    """New with each write, so that even one of the same content shows."""
+
+
 class _StoreFiles(FlatFiles):
     def __init__(self, database: Database, namespace: str, scope: Scope) -> None:
         self._database = database
         self._namespace = namespace
         self._scope = scope
-        self._seen: dict[str, bytes] = {}
+        self._seen: dict[str, _Row] = {}
 
     def read(self, path: str) -> bytes:
-        data = super().read(path)
-        self._seen = {path: data}
-        return data
+        row = self._row(path)
+        if row is None:
+            return super().read(path)
+        self._seen = {path: row}
+        return row.content
 
     def get(self, path: str) -> bytes | None:
-        sql = f"SELECT content FROM forkback_files WHERE {_ONE_FILE}"
-        rows, _ = self._database.run(sql, self._namespace, path)
-        return bytes(rows[0][0]) if rows else None
+        row = self._row(path)
+        return row.content if row else None
 
     def put(self, path: str, data: bytes | None) -> None:
-        before = self._seen.pop(path) if path in self._seen else self.get(path)
-        if not _swap(self._database, self._namespace, path, undo.digest(before), data):
+        old = self._seen.pop(path, None) or self._row(path)
+        new = None if data is None else _Row(data, secrets.token_hex(8))
+        if not _swap(self._database, self._namespace, path, old.version if old else None, new):
             raise undo.written_meanwhile()
         undo.record(
             self._scope,
@@ -77,8 +88,8 @@ class _StoreFiles(FlatFiles):
             store=self._database.location,
             namespace=self._namespace,
             path=path,
-            before=undo.pack(before),
-            after=undo.digest(data),
+            expected=new.version if new else None,
+            old=[b64encode(old.content).decode(), old.version] if old else None,
         )
 
     def sizes(self, prefix: str) -> dict[str, int]:
@@ -91,25 +102,33 @@ class _StoreFiles(FlatFiles):
         )
         return dict(rows)
 
+    def _row(self, path: str) -> _Row | None:
+        sql = f"SELECT content, version FROM forkback_files WHERE {_ONE_FILE}"
+        rows, _ = self._database.run(sql, self._namespace, path)
+        return _Row(*rows[0]) if rows else None
 
-def restore(store: str, namespace: str, path: str, before: str | None, after: str | None) -> None:
+
+def restore(
+    store: str, namespace: str, path: str, expected: str | None, old: list[str] | None
+) -> None:
     """Undo a write or a deletion. Traces name this function and its arguments."""
-    if not _swap(Database(store), namespace, path, after, undo.unpack(before)):
+    row = _Row(b64decode(old[0]), old[1]) if old else None
+    if not _swap(Database(store), namespace, path, expected, row):
         raise undo.written_since(path)
 
 
 def _swap(
-    database: Database, namespace: str, path: str, expected: str | None, data: bytes | None
+    database: Database, namespace: str, path: str, expected: str | None, new: _Row | None
 ) -> bool:
-    """Change a file, in one statement, only if its digest is the one expected."""
-    new = (data, undo.digest(data))
-    if expected is None:
+    """Change a file, in one statement, only if it has the version expected. None is no file."""
+    unchanged = f"{_ONE_FILE} AND version = ?"
+    if new is None:
+        sql = f"DELETE FROM forkback_files WHERE {unchanged}"
+        _, changed = database.run(sql, namespace, path, expected)
+    elif expected is None:
         sql = "INSERT INTO forkback_files VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
         _, changed = database.run(sql, namespace, path, *new)
-    elif data is None:
-        sql = f"DELETE FROM forkback_files WHERE {_ONE_FILE} AND digest = ?"
-        _, changed = database.run(sql, namespace, path, expected)
     else:
-        sql = f"UPDATE forkback_files SET content = ?, digest = ? WHERE {_ONE_FILE} AND digest = ?"
+        sql = f"UPDATE forkback_files SET content = ?, version = ? WHERE {unchanged}"
         _, changed = database.run(sql, *new, namespace, path, expected)
     return changed == 1

@@ -1,9 +1,7 @@
 """Taking back writes to a disk or a store, which no snapshot holds."""
 
 import errno
-from base64 import b64decode, b64encode
 from collections.abc import Callable
-from hashlib import sha256
 from pkgutil import resolve_name
 from typing import Any
 
@@ -39,19 +37,6 @@ def in_turn(undos: list[dict[str, Any]]) -> None:
             kept += error.paths
     if kept:
         raise written_since(*dict.fromkeys(kept))
-
-
-def digest(data: bytes | None) -> str | None:
-    """How an undo knows that a file is still as it was left. None stands for no file."""
-    return None if data is None else sha256(data).hexdigest()
-
-
-def pack(data: bytes | None) -> str | None:
-    return None if data is None else b64encode(data).decode()
-
-
-def unpack(text: str | None) -> bytes | None:
-    return None if text is None else b64decode(text)
 
 
 def written_since(*paths: str) -> ConflictError:
