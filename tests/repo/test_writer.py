@@ -1,3 +1,4 @@
+import errno
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,3 +39,22 @@ def test_a_command_that_the_sandbox_refuses_is_recorded_with_the_reason(main, mo
     with pytest.raises(ForkbackError, match="FORKBACK_PARK_AFTER"):
         main.exec("true")
     assert "FORKBACK_PARK_AFTER" in main.head.event.notices[0]
+
+
+def test_a_write_too_large_to_store_does_not_block_the_command_that_removes_it(
+    repo, main, monkeypatch
+):
+    """The full disk is simulated."""
+    sandbox = repo._driver.sandbox("main")
+    capture = sandbox.capture
+
+    def capture_if_small(at):
+        if sandbox.run(at, Job("test -e huge")).exit_code == 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return capture(at)
+
+    monkeypatch.setattr(sandbox, "capture", capture_if_small)
+    with pytest.raises(ForkbackError, match="Free some space"):
+        main.exec("touch huge small")
+    sh(main, "rm huge")
+    assert repo.diff(main).paths == ("small",)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
-from forkback.repo.report import readable
+from forkback.repo.report import explained, readable
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Job, OnOutput, Sandbox, Stream
 from forkback.trace.commit import Commit
@@ -59,8 +60,16 @@ def execute(
 
 def close_intent(writer: Writer, *reasons: str) -> None:
     """Give an outcome to a command that a crash or a failure left without one."""
-    if isinstance(intent := writer.head.event, ExecIntent):
-        writer.settle(ExecOutcome(intent=writer.head.id, command=intent.command, notices=reasons))
+    if not isinstance(intent := writer.head.event, ExecIntent):
+        return
+    outcome = ExecOutcome(intent=writer.head.id, command=intent.command, notices=reasons)
+    try:
+        with explained():
+            writer.settle(outcome)
+    except ForkbackError as error:
+        # What it wrote may be too large to store, and only a next command can remove that.
+        later = f"What it wrote is left for the next step to store. {readable(str(error))}"
+        writer.append(replace(outcome, notices=(*reasons, later)))
 
 
 def _check(job: Job) -> None:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from forkback import settings
-from forkback.errors import UsageError
+from forkback.errors import ForkbackError, UsageError
 from forkback.repo.effects import take_back
 from forkback.repo.processes import check_restorable, wake, wake_moved
 from forkback.repo.report import Report, count
@@ -18,22 +18,22 @@ if TYPE_CHECKING:
 
 def fork(revision: "Revision", branch: "Branch", *, strict: bool) -> None:
     repo, name = branch.repo, branch.name
-    exists = UsageError(f"Branch {name!r} already exists. Choose another name, or discard it.")
-    if repo._history.tip(name):
-        raise exists
     source = repo._locate(revision)
     head = source.commit
+    operation = Operation(f"fork {source.label} as {name}", name, None, head.id)
+    _check_free(branch)  # Before the lock too, which would only say that the name has a writer.
     with branch._locked():
-        if repo._history.tip(name):
-            raise exists
-        notices = wake(repo, name, head, strict=strict)
-        with repo._store.pinned(), repo._store.database.transaction():
-            repo._history.position(head.id)  # `gc` may have run meanwhile.
-            repo._history.move(name, Tip(head.id, source.applied))
-            repo._operations.record(
-                Operation(f"fork {source.label} as {name}", name, None, head.id)
-            )
-    branch.notices = notices
+        _check_free(branch)
+        try:
+            branch.notices = wake(repo, name, head, strict=strict)
+            with repo._store.pinned(), repo._store.database.transaction():
+                repo._history.position(head.id)  # `gc` may have run meanwhile.
+                repo._history.move(name, Tip(head.id, source.applied))
+                repo._operations.record(operation)
+        except ForkbackError:
+            if repo._driver:
+                repo._driver.sandbox(name).drop()
+            raise
 
 
 def revert(branch: "Branch", target: Commit, *, strict: bool) -> Report:
@@ -72,3 +72,8 @@ def discard(branch: "Branch") -> Report:
             repo._operations.record(Operation(f"discard {name}", name, repo._history.tip(name)))
             repo._history.move(name, None)
     return Report(f"Discarded {name}, which was at {writer.head.short_id}.", (), notices)
+
+
+def _check_free(branch: "Branch") -> None:
+    if branch.repo._history.tip(branch.name):
+        raise UsageError(f"Branch {branch.name!r} already exists. Choose another name.")

@@ -12,17 +12,9 @@ from typing import Any
 
 import click
 
-from forkback.cli.common import branch_option as branch_option
-from forkback.cli.common import directory_option as directory_option
-from forkback.cli.common import json_option as json_option
-from forkback.cli.common import named_directory as named_directory
-from forkback.cli.common import open_repo as open_repo
 from forkback.cli.demo import project
-from forkback.cli.opening import behind as behind
 from forkback.cli.steps import Steps
 from forkback.cli.terminal import notify, print_table, safe
-from forkback.cli.terminal import one_line as one_line
-from forkback.cli.terminal import print_json as print_json
 from forkback.errors import ForkbackError
 from forkback.repo.branch import Branch
 from forkback.repo.repo import Repo
