@@ -8,6 +8,7 @@ from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 from forkback.agent.agent import Agent, Definition
 from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import unrouted
+from forkback.agent.tools import as_tool
 from forkback.agent.transcript import storable
 from forkback.backends.branch import BranchBackend
 from forkback.backends.composite import CompositeBackend
@@ -35,6 +36,7 @@ Paths = bool | Sequence[str | os.PathLike[str]] | None
 
 _ROLE = "Work on the task with your tools until it is done, check the result, and report briefly."
 _REPORT = "Your last message is all that the caller sees, so make it a complete report."
+_GENERAL_USE = "has your tools, for any research or multi-step work"
 _SUBAGENT_NAME = re.compile(r"\w[\w.-]{0,63}")
 _SKILL_FOLDERS = [f"{GLOBAL}skills", ".claude/skills", ".agents/skills"]
 
@@ -78,7 +80,8 @@ def create_deep_agent(
         raise UsageError(f"context_limits takes ContextLimits(...), not {context_limits!r:.80}.")
     memory = _paths("memory", memory, ["AGENTS.md"])
     skills = _paths("skills", skills, _SKILL_FOLDERS)
-    tools, middleware = _listed("tools", tools), _listed("middleware", middleware)
+    tools = [as_tool(each) for each in _listed("tools", tools)]
+    middleware = _listed("middleware", middleware)
     specs = _checked_specs(_listed("subagents", subagents))
     approval = Approval(interrupt_on or ())
     limits = context_limits or ContextLimits()
@@ -113,8 +116,8 @@ def create_deep_agent(
         name, isolated = spec["name"], spec.get("isolated", False)
         if isolated and not isinstance(unrouted(routed), BranchBackend | StateBackend):
             raise UsageError(
-                f"The subagent {name!r} cannot be isolated, as {type(unrouted(routed)).__name__} "
-                "does not fork. Use the default backend."
+                f"It cannot be isolated, as {type(unrouted(routed)).__name__} does not fork. "
+                "Use the default backend."
             )
         own = Approval(spec["interrupt_on"]) if "interrupt_on" in spec else approval
         sources = _paths("skills", spec.get("skills", name == GENERAL and skills), _SKILL_FOLDERS)
@@ -122,8 +125,8 @@ def create_deep_agent(
             name,
             resolve_model(spec.get("model") or main_model),
             f"{spec['system_prompt']}\n\n{_REPORT}",
-            _listed(f"The tools of {name!r}", spec.get("tools", tools)),
-            stack([own], sources, *spec.get("middleware", middleware)),
+            _listed("tools", spec.get("tools", tools)),
+            stack([own], sources, *_listed("middleware", spec.get("middleware", middleware))),
             routed,
         )
         if own is not approval:
@@ -131,10 +134,16 @@ def create_deep_agent(
         return Subagent(definition, spec["description"], isolated)
 
     instructions = system_prompt or _ROLE
+    team = []
+    for spec in specs:
+        try:
+            team.append(subagent(spec))
+        except UsageError as error:
+            raise UsageError(f"Subagent {spec['name']!r}: {error}") from None
     if all(spec["name"] != GENERAL for spec in specs):
-        description = "has your tools, for any research or multi-step work"
-        specs.append(SubAgent(name=GENERAL, description=description, system_prompt=instructions))
-    team = [subagent(spec) for spec in specs]
+        team.append(
+            subagent({"name": GENERAL, "description": _GENERAL_USE, "system_prompt": instructions})
+        )
     gates: list[Middleware] = [RequiredPlan(), approval] if planning == "required" else [approval]
     features = stack(gates, skills, Subagents(team), *answer, *middleware)
     main = Definition(

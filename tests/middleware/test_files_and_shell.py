@@ -81,7 +81,9 @@ def test_a_timeout_is_named(main):
 
 def test_ctrl_c_ends_the_command_and_keeps_what_it_wrote(repo, main):
     def press_ctrl_c() -> None:
-        while not any("sleep" in p.command for ps in repo._driver.running().values() for p in ps):
+        while not any(
+            p.command.startswith("sleep") for ps in repo._driver.running().values() for p in ps
+        ):
             time.sleep(0.01)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 

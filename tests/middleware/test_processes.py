@@ -2,7 +2,7 @@ import re
 import sys
 
 from forkback import create_deep_agent
-from tests.support.agents import DONE, Recording, results, steps, use
+from tests.support.agents import DONE, Recording, call, results, steps, turn, use
 from tests.support.programs import needs
 
 
@@ -46,5 +46,21 @@ def test_a_repl_forks_with_its_variables(repo, main):
 def test_without_criu_the_model_hears_of_a_restart(monkeypatch, repo, main):
     monkeypatch.setenv("FORKBACK_CRIU", "/nonexistent/criu")
     act(main, "execute", command="sleep 600 &")
-    told = act(repo.fork(main.head, "fork"), "list_processes")
-    assert "restarted" in told and "<note>" in told
+    fork, model = repo.fork(main.head, "fork"), Recording(lambda messages: DONE)
+    create_deep_agent(model).run("go", branch=fork)
+    assert "restarted, not restored" in model.requests[0].messages[-1].text
+    assert "restarted" in act(fork, "list_processes")
+
+
+def test_reads_beside_writes_lose_no_file_and_no_process(main):
+    def helper(name):
+        write = call("execute", command=f"echo {name} >> log")
+        model = Recording(*[turn(call("ls"), call("list_processes"), write)] * 5, DONE)
+        return {"name": name, "description": "d", "system_prompt": "p", "model": model}
+
+    main.exec("sleep 600 &")
+    tasks = [call("task", description="x", subagent_type=name) for name in "abcd"]
+    agent = create_deep_agent(Recording(turn(*tasks), DONE), subagents=[*map(helper, "abcd")])
+    agent.run("go", branch=main)
+    assert sorted(main.exec("cat log").output.split()) == sorted("abcd" * 5)
+    assert "restarted" not in act(main, "list_processes")

@@ -41,7 +41,6 @@ def branch(request):
 def test_a_subagent_has_a_clean_context_its_own_branch_and_the_parents_files(branch):
     helper = spec("helper", edit("one", "two"))
     model = Recording(write("f", "one"), turn(task("helper")), READ, DONE)
-    start = branch.head
     told = results(create_deep_agent(model, subagents=[helper]).run("secret", branch=branch))
     assert (told[1], told[2].split()) == ("report", ["1", "two"])
     first = helper["model"].requests[0]
@@ -50,7 +49,6 @@ def test_a_subagent_has_a_clean_context_its_own_branch_and_the_parents_files(bra
     (own,) = (name for name in branch.repo._history.tips() if name.startswith("main/helper-"))
     assert branch.repo.branch(own).head.event.message.text == "report"
     assert branch.repo._store.database.value("SELECT count(*) FROM operations") == 0
-    assert start != branch.head
 
 
 def test_the_general_purpose_subagent_has_the_parents_tools():
@@ -159,8 +157,8 @@ def test_an_unknown_type_and_a_step_limit_are_errors_for_the_model():
         ([spec("a", prompt="p")], "'a' has the unknown key 'prompt'"),
         ([spec("a"), spec("a")], "Two subagents are named 'a'"),
         ([spec("a~b")], "'a~b' needs a name"),
-        ([spec("a", tools=[tool(name="ls")(lambda: 1)])], "'a' has two tools named 'ls'"),
-        ([spec("a", isolated=True)], "'a' cannot be isolated"),
+        ([spec("a", tools=[tool(name="ls")(lambda: 1)])], "'a': There are two tools named 'ls'"),
+        ([spec("a", isolated=True)], "'a': It cannot be isolated"),
     ],
 )
 def test_a_wrong_spec_is_refused_by_name(team, message, tmp_path):

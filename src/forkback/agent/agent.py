@@ -74,8 +74,8 @@ class Definition:
         for tool in map(as_tool, [*(tool for each in middleware for tool in each.tools), *tools]):
             if tool.name in self.tools:
                 raise UsageError(
-                    f"The agent {name!r} has two tools named {tool.name!r}, counting the built-in "
-                    "ones. Rename one, or use tool(name=...)."
+                    f"There are two tools named {tool.name!r}, counting the built-in ones. "
+                    "Rename one, or use tool(name=...)."
                 )
             self.tools[tool.name] = tool
 

@@ -111,7 +111,6 @@ class _Call:
             label=label(self.call),
             effect=self.effect,
             undo=self.undo,
-            notices=self.runtime._notices,
             abridged_args=self.runtime._abridged_args,
         )
 

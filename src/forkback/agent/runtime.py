@@ -149,7 +149,8 @@ class Runtime(Generic[Context]):
         """Commit what was done through this runtime so far, if anything."""
         scope = self._bound and self._bound[0]
         wrote = scope and (scope.changes or scope.undo or self._run.journal.unsettled)
-        if wrote or self._updates or self._notes or self._answer is not None:
+        said = self._updates or self._notes or self._answer is not None
+        if wrote or said or self._touched_sandbox:
             self._run.announce("middleware", await self._commit(Updated(), has_lock=has_lock))
         self._bound = None
 
@@ -161,7 +162,6 @@ class ToolRuntime(Runtime[Context]):
         super().__init__(run)
         self.tool_call_id = call.id
         self._call = call
-        self._notices: tuple[str, ...] = ()
         self._abridged_args: dict[str, Any] | str | None = None
 
     @property

@@ -9,9 +9,9 @@ from forkback.cli.common import (
     branch_option,
     directory_option,
     json_option,
-    open_branch,
     open_repo,
 )
+from forkback.cli.opening import open_branch
 from forkback.errors import UsageError
 
 _model_option = click.option(

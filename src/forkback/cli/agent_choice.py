@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from forkback.agent.agent import Agent
-from forkback.cli.common import notify
+from forkback.cli.terminal import notify
 from forkback.errors import ForkbackError, UsageError
 from forkback.harness import create_deep_agent
 from forkback.repo.repo import Repo

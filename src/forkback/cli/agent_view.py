@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from forkback.agent.agent import MAX_STEPS, Agent, Prompt, Result
 from forkback.agent.stream import Chunk
-from forkback.cli.common import fail, notify, one_line, print_json, safe
+from forkback.cli.terminal import fail, notify, one_line, print_json, safe
 from forkback.models.protocol import ModelError
 from forkback.repo.branch import Branch
 from forkback.trace.commit import Commit

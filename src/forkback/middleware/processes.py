@@ -2,26 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from forkback.agent.middleware import Middleware
-from forkback.agent.runtime import ToolRuntime
+from forkback.agent.runtime import Runtime, ToolRuntime
+from forkback.agent.threads import in_thread, let_finish
 from forkback.agent.tools import ToolError, built_in
-from forkback.errors import ForkbackError
 from forkback.sandbox.protocol import Job, Sandbox
 
 
 @contextmanager
-def _awake(runtime: ToolRuntime[Any]) -> Iterator[tuple[Sandbox, bytes]]:
-    """The sandbox with its processes, and its snapshot. The model hears how they came back."""
-    sandbox, at = runtime._sandbox, runtime._run.journal.owner.writer.head.snapshot
-    assert sandbox
+def _awake(runtime: Runtime[Any]) -> Iterator[tuple[Sandbox, bytes]]:
+    """The sandbox and its snapshot. A capture follows, as using it may wake its processes."""
+    assert runtime._sandbox
     runtime._touched_sandbox = True
-    runtime._notices += sandbox.wake(at)
-    try:
-        yield sandbox, at
-    except ForkbackError as error:
-        raise ToolError(str(error)) from None
+    with runtime._run.journal.owner.writer.turn() as at:
+        yield runtime._sandbox, at
 
 
 @built_in("writes", needs="sandbox")
@@ -67,9 +64,21 @@ def stop_process(runtime: ToolRuntime[Any], pid: int) -> str:
     return f"Stopped process {pid}."
 
 
+def _wake(runtime: Runtime[Any]) -> None:
+    with _awake(runtime) as (sandbox, at):
+        sandbox.wake(at)  # The capture tells how it went, also if a fork woke them earlier.
+
+
 def _text(output: bytes) -> str:
     return output.decode(errors="replace").replace("\r\n", "\n")
 
 
 class Processes(Middleware):
     tools = (start_process, list_processes, read_process, write_process, stop_process)
+
+    async def before_agent(self, runtime: Runtime[Any]) -> None:
+        """Bring the processes back now, so that the model hears of a restart before it acts."""
+        journal = runtime._run.journal
+        has_any = journal.branch.repo._store.snapshot(journal.writer.head.snapshot).processes
+        if has_any and runtime._sandbox and journal.owner is journal:
+            await in_thread(partial(_wake, runtime), let_finish)
