@@ -6,6 +6,7 @@ from forkback.models.protocol import ModelRequest, ToolSchema
 from forkback.trace.messages import AssistantMessage, Text, ToolMessage, UserMessage
 
 ADD = ToolSchema("add", "Add one.", {"type": "object", "properties": {"n": {"type": "integer"}}})
+STOP = ToolSchema("stop", "Stop.", {"type": "object", "properties": {}})
 
 
 def user(text: str) -> UserMessage:
@@ -18,7 +19,7 @@ def results(answer: AssistantMessage, *parts, is_error=False) -> list[ToolMessag
 
 
 def request(*messages, **options) -> ModelRequest:
-    options = {"system": "Be brief.", "tools": [ADD], "cache_key": "run-1"} | options
+    options = {"system": "Be brief.", "tools": [ADD, STOP], "cache_key": "run-1"} | options
     return ModelRequest(messages=messages or (user("Hi"),), **options)
 
 

@@ -134,7 +134,7 @@ def test_a_fork_from_any_step_finds_an_entry_under_anthropics_rules(server, call
 def test_claudes_thinking_is_dropped_once_its_prefix_is_rewritten(server, change):
     model = resolve_model(MODELS["anthropic"])
     history = converse(server, model, 3)[-1]
-    options = {"system": {"system": "Be long."}, "tools": {"tools": [ADD, ADD]}}.get(change, {})
+    options = {"system": {"system": "Be long."}, "tools": {"tools": [ADD]}}.get(change, {})
     if change == "compaction":
         history = [user("Summary"), *history[3:]]
     server.replies = [Reply("New", thinking="Afresh.")]

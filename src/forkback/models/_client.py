@@ -86,11 +86,12 @@ class Client:
     async def _stream(
         self, request: ModelRequest, outgoing: Outgoing, refused: set[Image], listener: "_Listener"
     ) -> library.ModelResponse:
+        tools = request.tools[:1] if outgoing.earlier else request.tools
         opening = model_request_stream(
             await self._connections.model(),
             to_library(outgoing.to_convert, self._name, refused),
             model_settings=self._settings_for(request),
-            model_request_parameters=to_parameters(request),
+            model_request_parameters=to_parameters(request.system, tools),
             instrument=False,
         )
         token = rewrite_body.set(outgoing.complete)

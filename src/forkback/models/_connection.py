@@ -56,7 +56,7 @@ def _with_call_id(line: bytes) -> bytes:
     if not line.startswith(b"data:") or b'"response.output_item.' not in line:
         return line
     event = json.loads(line.removeprefix(b"data:"))
-    if "call_id" in (item := event.get("item", {})):
+    if "call_id" in (item := event.get("item") or {}):
         item.setdefault("id", item["call_id"])
     return b"data: " + json.dumps(event).encode()
 

@@ -1,8 +1,8 @@
 """The part of a request that was sent before.
 
 The SDKs convert and check the whole history on every request, which soon costs more than the rest
-of a step. So they are given only the new messages, behind a placeholder, and the JSON that they
-made of the earlier ones is put in its place on the way out.
+of a step. So they are given only the new messages behind a placeholder, and one of the tools. The
+JSON that they made of the rest last time is put back on the way out.
 """
 
 import threading
@@ -28,6 +28,7 @@ class _Sent:
     messages: list[Message]
     digest: str
     items: list[Raw]
+    tools: Raw | None
 
 
 class Outgoing:
@@ -36,7 +37,7 @@ class Outgoing:
     def __init__(self, seed: str, messages: list[Message], earlier: _Sent | None) -> None:
         self._seed = seed
         self._messages = messages
-        self._items: list[Raw] | None = None
+        self.sent: _Sent | None = None
         self.earlier = earlier
         self.digest = earlier.digest if earlier else seed
         """Of the tools, the system prompt and all the messages."""
@@ -64,15 +65,13 @@ class Outgoing:
         if self.earlier:
             held = next(n for n, item in enumerate(items) if _PLACEHOLDER.encode() in bytes(item))
             items = self.earlier.items + items[held + 1 :]
-        self._items = items
+            if self.earlier.tools:
+                fields["tools"] = self.earlier.tools
+        tools = fields["tools"].copy() if "tools" in fields else None
+        self.sent = _Sent(self._seed, self._messages, self.digest, items, tools)
         mark = fields.get("cache_control")
         fields[history] = _with_breakpoint(items, mark) if mark else items
         return msgspec.json.encode(fields)
-
-    def as_sent(self) -> _Sent | None:
-        if self._items is None:
-            return None
-        return _Sent(self._seed, self._messages, self.digest, self._items)
 
 
 class Prefixes:
@@ -92,7 +91,7 @@ class Prefixes:
         return Outgoing(seed, messages, earlier)
 
     def remember(self, outgoing: Outgoing) -> None:
-        if sent := outgoing.as_sent():
+        if sent := outgoing.sent:
             with self._lock:
                 others = [old for old in self._sent if old is not outgoing.earlier]
                 self._sent = [sent, *others][:_CONVERSATIONS_KEPT]

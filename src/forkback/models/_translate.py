@@ -12,7 +12,7 @@ from pydantic_ai import messages as library
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.tools import ToolDefinition
 
-from forkback.models.protocol import ModelRequest
+from forkback.models.protocol import ToolSchema
 from forkback.trace.messages import (
     AssistantMessage,
     Image,
@@ -28,7 +28,7 @@ from forkback.trace.messages import (
 _NO_IMAGE = "[An image was left out here, because the model's server would not take it.]"
 
 
-def to_parameters(request: ModelRequest) -> ModelRequestParameters:
+def to_parameters(system: str, schemas: Iterable[ToolSchema]) -> ModelRequestParameters:
     tools = [
         ToolDefinition(
             name=tool.name,
@@ -36,9 +36,9 @@ def to_parameters(request: ModelRequest) -> ModelRequestParameters:
             parameters_json_schema=tool.parameters,
             strict=False,
         )
-        for tool in request.tools
+        for tool in schemas
     ]
-    instructions = [library.InstructionPart(request.system)] if request.system else None
+    instructions = [library.InstructionPart(system)] if system else None
     return ModelRequestParameters(function_tools=tools, instruction_parts=instructions)
 
 
