@@ -2,13 +2,13 @@
 
 import os
 import random
-import shutil
 import sys
 
 import pytest
 
 from forkback import Repo
 from forkback.sandbox.linux.driver import shut_down
+from forkback.snapshot import files
 from tests.support.files import sh
 from tests.support.waiting import unique_sleep, wait_until
 
@@ -72,7 +72,7 @@ def test_every_step_of_a_random_history_forks_to_what_its_shell_saw(
                 assert sh(fork, describe) == expected, line
                 repo.discard(fork)
             shut_down(repo._store.path)
-            shutil.rmtree(f"{repo._store.path}/cache")
+            files.remove(f"{repo._store.path}/cache")
 
 
 def test_a_long_history_stays_within_the_kernels_limit_on_layers(repo, main):

@@ -42,17 +42,9 @@ def test_it_leaves_when_its_store_is_deleted(repo, main):
 
 
 def test_an_empty_sandbox_goes_away_and_its_files_stay(repo, main):
-    namespace = "readlink /proc/self/ns/pid"
-    first = sh(main, f"echo kept > file; {namespace}").strip()
-    wait_until(lambda: first not in {_namespace(pid) for pid in helpers(repo)})
+    sh(main, "echo kept > file")
+    wait_until(lambda: not repo._driver.call("main", "is_up"))
     assert sh(main, "cat file") == "kept\n"
-
-
-def _namespace(pid: int) -> str | None:
-    try:
-        return os.readlink(f"/proc/{pid}/ns/pid")
-    except OSError:
-        return None
 
 
 def test_paths_with_commas_colons_and_spaces_work(tmp_path, monkeypatch):
@@ -67,11 +59,11 @@ def test_paths_with_commas_colons_and_spaces_work(tmp_path, monkeypatch):
             repo.stop()
 
 
-def in_private_namespaces(setup: str, *command: str, cwd: Path, **env: str):
+def in_private_namespaces(setup: str, *command: str, cwd: Path, real_root=False, **env: str):
     """Run the command line after a set-up that is confined to new namespaces."""
     forkback = Path(sys.executable).with_name("forkback")
     unshare = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--user", "-r"]
-    if os.geteuid() == 0 and "max_" not in setup:
+    if real_root:
         del unshare[-2:]
     script = f'{setup}; forkback() {{ {forkback} "$@"; }}; {"; ".join(command)}'
     return subprocess.run(
@@ -101,8 +93,34 @@ def test_a_full_disk_is_explained_and_loses_nothing(workspace, forkback_home):
         "forkback exec -- sh -c 'cat kept; wc -c large'",
         "forkback fsck",
         cwd=workspace,
+        real_root=True,
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("status 125\nfirst\n10485760 large\n")
     assert "full" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_the_root_of_a_user_namespace_gets_a_working_sandbox(workspace):
+    commands = "forkback exec -- touch made", "forkback exec -- ls made", "forkback stop"
+    done = in_private_namespaces("true", *commands, cwd=workspace)
+    assert done.returncode == 0, done.stderr
+    assert "made" in done.stdout.split()
+
+
+def test_the_default_store_works_inside_the_home_that_commands_write_to(workspace, tmp_path):
+    """Without root, a home with a mount below it cannot be a single overlay."""
+    (home := tmp_path / "home" / "me" / "mounted").mkdir(parents=True)
+    (home.parent / ".profile").write_text("from the host\n")
+    done = in_private_namespaces(
+        f"mount -t tmpfs none {home}",
+        "forkback exec -- sh -c 'cd; echo added | tee -a .profile .local/file mounted/file'",
+        "forkback stop >&2",
+        "forkback exec -- sh -c 'cd; cat .profile .local/file mounted/file; ls .local/share/*/*/'",
+        "forkback stop >&2; ls ~/mounted; cat ~/.profile",
+        cwd=workspace,
+        HOME=str(home.parent),
+        FORKBACK_HOME="",
+        XDG_DATA_HOME="",
+    )
+    assert done.stdout == "added\nfrom the host\nadded\nadded\nadded\nfrom the host\n", done.stderr

@@ -1,7 +1,6 @@
 """When memory is captured, kept, evicted and lost, and what happens instead."""
 
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import pytest
 
 from forkback import ForkbackError
 from forkback.sandbox.linux.driver import shut_down
+from forkback.snapshot import files
 from forkback.snapshot.images import Images
 from tests.support.files import sh
 from tests.support.programs import needs
@@ -35,7 +35,7 @@ def image_of(branch):
 def reboot(repo):
     """All that a reboot leaves of a store: no process, and no cache."""
     shut_down(repo._store.path)
-    shutil.rmtree(f"{repo._store.path}/cache")
+    files.remove(f"{repo._store.path}/cache")
 
 
 def test_many_forks_serve_on_one_port_at_once(criu, repo, main):

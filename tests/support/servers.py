@@ -19,7 +19,9 @@ HTTPServer(("127.0.0.1", 8000), Counter).serve_forever()
 
 
 def when_listening(port: int) -> str:
-    return f"timeout 60 bash -c 'until : </dev/tcp/127.0.0.1/{port}; do sleep 0.02; done' 2>/dev/null"
+    return (
+        f"timeout 60 bash -c 'until : </dev/tcp/127.0.0.1/{port}; do sleep 0.02; done' 2>/dev/null"
+    )
 
 
 def start_counter(branch, workspace_file: str = "counter.py") -> None:

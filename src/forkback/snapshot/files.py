@@ -92,7 +92,8 @@ def write_entry(objects: Objects, parent: int, name: bytes, entry: Entry) -> Non
         os.mknod(name, entry.mode, dir_fd=parent)
         os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=parent)
     if _CAN_CHOWN:
-        os.chown(name, entry.uid, entry.gid, dir_fd=parent, follow_symlinks=False)
+        with suppress(OSError):
+            os.chown(name, entry.uid, entry.gid, dir_fd=parent, follow_symlinks=False)
     os.utime(name, ns=(entry.mtime, entry.mtime), dir_fd=parent, follow_symlinks=False)
 
 
@@ -111,18 +112,22 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 def set_attributes(descriptor: int, entry: Entry) -> None:
     if _CAN_CHOWN and (entry.uid, entry.gid) != _OWNER:
-        os.chown(descriptor, entry.uid, entry.gid)
+        with suppress(OSError):  # The root of a user namespace may not know that owner.
+            os.chown(descriptor, entry.uid, entry.gid)
     os.chmod(descriptor, stat.S_IMODE(entry.mode))
     os.utime(descriptor, ns=(entry.mtime, entry.mtime))
 
 
 def remove(name: bytes | str, parent: int | None = None) -> None:
-    """Remove a file or a whole directory, if it is there."""
+    """Remove a file or a whole directory, if it is there, whatever its modes."""
     with suppress(FileNotFoundError):
-        try:
+        mode = os.lstat(name, dir_fd=parent).st_mode
+        if not stat.S_ISDIR(mode):
             os.unlink(name, dir_fd=parent)
-        except (IsADirectoryError, PermissionError):
-            with directory(name, parent) as descriptor:
-                for child in os.listdir(descriptor):
-                    remove(child, descriptor)
-            os.rmdir(name, dir_fd=parent)
+            return
+        if ~mode & stat.S_IRWXU:
+            os.chmod(name, stat.S_IRWXU, dir_fd=parent, follow_symlinks=False)
+        with directory(name, parent) as descriptor:
+            for child in os.listdir(descriptor):
+                remove(child, descriptor)
+        os.rmdir(name, dir_fd=parent)

@@ -21,12 +21,15 @@ class Process(Record, frozen=True):
     """The file that its output goes to, if it goes to one."""
     is_subshell: bool = False
     """A part of a shell line. Its arguments are the whole line, so it is never started again."""
+    holds_terminal: bool = False
+    """It only gives a terminal to its child, whose shell line is its last argument."""
     restarted: str = ""
     """Why it was started anew in this branch, instead of restored with its memory."""
 
     @property
     def command(self) -> str:
-        return b" ".join(self.argv).decode(errors="replace")
+        words = (b"terminal:", self.argv[-1]) if self.holds_terminal else self.argv
+        return b" ".join(words).decode(errors="replace")
 
 
 class Origin(Record, frozen=True):

@@ -12,6 +12,7 @@ from typing import Any
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.linux import link, rename
+from forkback.sandbox.linux.layers import WORKSPACE
 from forkback.sandbox.linux.layout import Layout
 from forkback.sandbox.linux.overlays import Overlays
 from forkback.sandbox.linux.pipes import Pipes
@@ -55,10 +56,10 @@ class Cell:
         reactor.watch(listener, self._accept)
         self.table = ProcessTable(proc)
         self.pipes = Pipes(self.control, reactor)
-        self.shell = Shell(self.control, self.pipes, self.table, self._start_shell)
+        self.shell = Shell(self.pipes, self.table, self._start_shell)
         self.has_preload = preload is not None
         if preload:
-            self.shell.put_file(rename.NAME, preload)
+            self.pipes.put_file(rename.NAME, preload)
 
     def ask(self, *request: object, descriptors: Sequence[int] = ()) -> tuple[Any, list[int]]:
         """Have init do something."""
@@ -80,6 +81,17 @@ class Cell:
         self.ask(
             "mount_workspace", path, overlay.layer_paths or ["layers/empty"], overlay.upper.path
         )
+
+    def vacate(self) -> bool:
+        """Make it as it was before `mount_workspace`, if its branch left no other trace in it."""
+        is_bare = self.table.is_standing_by and self.overlays.system_is_unchanged
+        if not is_bare or any(self._clocks_ahead) or self.ask("has_leftovers")[0]:
+            return False
+        self.ask("unmount_workspace", self.overlays.by_zone[WORKSPACE].path)
+        self.ask("see_host_afresh")
+        self.overlays.remove_workspace()
+        self.proxy = Proxy()
+        return True
 
     def connect(self, port: int) -> socket.socket:
         for family, address in _LOOPBACKS.items():

@@ -4,9 +4,9 @@ import os
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.linux.criu import HOW_TO_GET
+from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.pool import Pool
 from forkback.sandbox.linux.request import Context
-from forkback.sandbox.linux.rootfs import IS_ROOT
 from forkback.sandbox.linux.session import Session
 from forkback.sandbox.linux.shell import Caller
 from forkback.sandbox.linux.vault import Vault

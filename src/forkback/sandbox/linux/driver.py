@@ -12,7 +12,6 @@ from typing import Any
 
 import msgspec
 
-import forkback
 from forkback import settings
 from forkback.errors import ForkbackError, UsageError
 from forkback.sandbox.environment import harmless_variables, host_proxies
@@ -293,7 +292,7 @@ def _connect(store_path: str) -> Wire | None:
 
 
 def _spawn_keeper(store_path: str, workspace: str, listener: int, lock: int) -> None:
-    homes = [os.path.dirname(module.__path__[0]) for module in (forkback, msgspec)]
+    homes = [os.path.dirname(os.path.dirname(each.__file__ or "")) for each in (settings, msgspec)]
     log = f"{store_path}/keeper.log"
     with ExitStack() as stack:
         moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 5) for each in (listener, lock)]

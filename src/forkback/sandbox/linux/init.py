@@ -14,15 +14,16 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from forkback.sandbox.linux import kernel, link, relock
-from forkback.sandbox.linux.rootfs import CONTROL, IS_ROOT, RootBuilder, mount_overlay, mount_point
+from forkback.sandbox.linux.kernel import IS_ROOT
+from forkback.sandbox.linux.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
 
 PROXY_PORT = 61080
 """On each sandbox's own loopback, above the ports that the kernel hands out."""
 
 _SHELL_PIDS, _FIRST_PID = (98, 99), 100
 """The ids below these stay free for the CRIU that restores a sandbox."""
-_SHELL_LOOP = f"""trap : HUP INT QUIT TERM
-while :; do read -r job || continue; (. {CONTROL}/"$job"); echo $?; done"""
+_SHELL_LOOP = """trap : HUP INT QUIT TERM
+while :; do read -r job || continue; (eval "$job"); echo $?; done"""
 _NAMESPACES = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NET | kernel.NEW_IPC | kernel.NEW_UTS
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
@@ -60,7 +61,8 @@ class Init:
 
     def __init__(self, keeper: socket.socket) -> None:
         self._keeper = keeper
-        self._last_pid = -1
+        self._held: dict[str, int] = {}
+        self._over_host: list[tuple[int, bool]] = []
 
     def serve(self) -> NoReturn:
         try:
@@ -84,12 +86,12 @@ class Init:
         for step, *arguments in plan:
             getattr(builder, step)(*arguments)
         builder.finish()
-        self._last_pid = builder.descriptors["last_pid"]
+        self._held, self._over_host = builder.descriptors, builder.over_host
         proxy = socket.socket()
         fcntl.ioctl(proxy, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         proxy.bind(("127.0.0.1", PROXY_PORT))
         proxy.listen(256)
-        proc, control = builder.descriptors["proc"], builder.descriptors["control"]
+        proc, control = self._held.pop("proc"), self._held.pop("control")
         return None, [os.pidfd_open(1), os.open("/", os.O_PATH), proc, control, proxy.detach()]
 
     def mount_workspace(self, path: str, layers: list[str], upper: str) -> Reply:
@@ -101,6 +103,19 @@ class Init:
         kernel.unmount(path)
         return None, []
 
+    def see_host_afresh(self) -> Reply:
+        """An overlay remembers what it has looked up, even that a name was missing."""
+        for descriptor, read_only in reversed(self._over_host):
+            kernel.forget_lookups(descriptor, read_only=read_only)
+        return None, []
+
+    def has_leftovers(self) -> Reply:
+        """Whether ended processes left IPC objects, or connections that are still closing."""
+        tables = (_read(f"/proc/sysvipc/{kind}") for kind in ("msg", "sem", "shm"))
+        queues = "queues" in self._held and os.listdir(self._held["queues"])
+        is_closing = b" tw 0 " not in _read("/proc/net/sockstat")
+        return any(table.count(b"\n") > 1 for table in tables) or bool(queues) or is_closing, []
+
     def start_shell(self) -> Reply:
         """Start the parent of all commands, and give its id."""
         self._next_pid(_SHELL_PIDS[0])
@@ -111,11 +126,13 @@ class Init:
                 _become_shell()
         return pid, []
 
-    def end_shell(self, pid: int) -> Reply:
-        """When this replies, its id is free again."""
-        with suppress(ProcessLookupError), _waiting_for_children():
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+    def end_all(self) -> Reply:
+        """When this replies, every id but init's is free again."""
+        assert os.getpid() == 1, "-1 must mean only the sandbox's own processes"
+        with suppress(ProcessLookupError, ChildProcessError), _waiting_for_children():
+            os.kill(-1, signal.SIGKILL)
+            while True:
+                os.wait()
         return None, []
 
     def dump(self, argv: list[str], env: dict[str, str], *descriptors: int) -> Reply:
@@ -165,7 +182,13 @@ class Init:
         return None, [socket.socket(family).detach()]
 
     def _next_pid(self, pid: int) -> None:
-        os.pwrite(self._last_pid, b"%d" % (pid - 1), 0)
+        os.pwrite(self._held["last_pid"], b"%d" % (pid - 1), 0)
+
+
+def _read(path: str) -> bytes:
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        return file.readall()
+    return b""
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from forkback.snapshot.store import Store
 
 _TICK = 0.5
 _LINGER = 10.0
+_UNCHANGED_KEPT = 2
 
 
 def serve(
@@ -55,6 +56,7 @@ class Keeper:
         self._pool = Pool(store, workspace, init_parent)
         self._vault = Vault(store)
         self._sessions: dict[str, Session] = {}
+        self._unchanged: list[Session] = []
         self._door = threading.Lock()
         """Held to let a caller in, and for good once the keeper has decided to leave."""
         self._callers: set[Wire] = set()
@@ -117,8 +119,9 @@ class Keeper:
             self._vault.flush()
             self._pool.close()
             self._store.close()
-        finally:
-            os._exit(0)
+        except Exception:
+            traceback.print_exc()
+        os._exit(0)
 
     def _attend(self, wire: Wire) -> None:
         with suppress(EOFError, OSError), wire.socket:
@@ -151,7 +154,18 @@ class Keeper:
         else:
             wire.send("result", result)
         if method != "run":  # Not between a job and its capture, which someone is waiting for.
-            self._pool.refill()
+            self._restock(self._sessions.get(name) if name else None)
+
+    def _restock(self, last_used: Session | None) -> None:
+        """A sandbox that has changed nothing loses nothing by handing its cell on."""
+        if last_used and last_used.is_unchanged() and last_used not in self._unchanged:
+            self._unchanged.append(last_used)
+            if (
+                len(self._unchanged) > _UNCHANGED_KEPT
+                and (oldest := self._unchanged.pop(0)).is_unchanged()
+            ):
+                self._pool.later(oldest.tend, alone=True)
+        self._pool.refill()
 
     def _session(self, name: str) -> Session:
         session = self._sessions.get(name)

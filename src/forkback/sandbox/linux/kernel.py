@@ -12,14 +12,26 @@ BIND, RECURSIVE, PRIVATE, SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
 ALL_CAPABILITIES = range(41)
 
 # Calls this recent have one number on every architecture that matters.
-_CLONE3, _MOUNT_SETATTR = 435, 442
-_SIGCHLD = 17
+_FSCONFIG, _FSPICK, _CLONE3, _MOUNT_SETATTR = 431, 433, 435, 442
+_PICK_DESCRIPTOR, _SET_FLAG, _RECONFIGURE = 9, 0, 7
+_SIGCHLD, _SYS_ADMIN = 17, 21
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _DETACH = 2
 _DROP_BOUND, _SET_SUBREAPER, _NO_NEW_PRIVILEGES, _AMBIENT, _AMBIENT_RAISE = 24, 36, 38, 47, 2
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
 
 libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _is_root() -> bool:
+    """Whether this is the machine's real root, and not one in a container or a user namespace."""
+    with open("/proc/self/status", "rb") as status, open("/proc/self/uid_map", "rb") as users:
+        held = next(int(line.split()[1], 16) for line in status if line.startswith(b"CapEff"))
+        is_whole_machine = users.read().split() == [b"0", b"0", b"4294967295"]
+    return os.geteuid() == 0 and is_whole_machine and bool(held >> _SYS_ADMIN & 1)
+
+
+IS_ROOT = _is_root()
 
 
 def checked(result: int, what: str) -> int:
@@ -53,6 +65,17 @@ def make_read_only(path: str, *, recursive: bool = False) -> None:
     checked(result, "making a mount read-only")
 
 
+def forget_lookups(mount_root: int, *, read_only: bool) -> None:
+    """Remount a filesystem as it is, which empties its cache of names."""
+    context = checked(libc.syscall(_FSPICK, mount_root, b"", _PICK_DESCRIPTOR), "remounting")
+    try:
+        if read_only:
+            checked(libc.syscall(_FSCONFIG, context, _SET_FLAG, b"ro", None, 0), "remounting")
+        checked(libc.syscall(_FSCONFIG, context, _RECONFIGURE, None, None, 0), "remounting")
+    finally:
+        os.close(context)
+
+
 def unmount(path: str) -> None:
     checked(libc.umount2(os.fsencode(path), _DETACH), "unmounting")
 
@@ -83,10 +106,11 @@ def keep_only(capabilities: Collection[int]) -> None:
 
 def pass_on(capabilities: Collection[int]) -> None:
     """Let the next program have these capabilities, though its user is not root."""
+    keep_only(capabilities)
     sets = (ctypes.c_uint32 * 6)()
     header = ctypes.create_string_buffer(_CAPABILITY_HEADER)
     checked(libc.capget(header, sets), "reading capabilities")
-    sets[2], sets[5] = sets[1], sets[4]
+    sets[5], sets[2] = divmod(sum(1 << capability for capability in capabilities), 1 << 32)
     checked(libc.capset(header, sets), "setting capabilities")
     for capability in capabilities:
         _prctl(_AMBIENT, _AMBIENT_RAISE, capability)

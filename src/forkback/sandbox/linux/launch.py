@@ -6,7 +6,7 @@ import sys
 
 from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.init import fork_inits
-from forkback.sandbox.linux.rootfs import IS_ROOT
+from forkback.sandbox.linux.kernel import IS_ROOT
 
 LISTENER, LOCK = 3, 4
 """The descriptors that the driver hands over."""

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from forkback.sandbox.linux.rootfs import IS_ROOT
+from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.snapshot import files
 from forkback.snapshot.objects import DamagedError
 from forkback.snapshot.store import Store

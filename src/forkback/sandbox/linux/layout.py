@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, Literal, NamedTuple
 
-from forkback.sandbox.linux.rootfs import IS_ROOT
+from forkback.sandbox.linux.kernel import IS_ROOT
 
 _TEMPORARY = ("/tmp", "/var/tmp")
 _SYSTEM = ("/bin", "/etc", "/home", "/lib", "/nix", "/opt", "/root", "/srv", "/usr", "/var")
@@ -22,6 +22,12 @@ class Zone(NamedTuple):
     beneath: Literal["host", "outline", "nothing"] = "host"
 
 
+class _Mount(NamedTuple):
+    device: str
+    root: str
+    is_capturable: bool
+
+
 class Layout:
     def __init__(
         self, mountinfo: str, workspace: str, stores: str, personal: Collection[str]
@@ -31,10 +37,16 @@ class Layout:
         self._stores = stores
         self._mounts = dict(_parse(mountinfo))
         self._read_only: set[str] = set()
+        self._outlined: dict[str, int] = {}
         wanted = {os.path.realpath(path) for path in (*_TEMPORARY, *personal)}
         wanted = {path for path in wanted if os.path.isdir(path) and not self._is_covered(path)}
         zones = self._zones_for_root(wanted) if IS_ROOT else self._zones_for_user(wanted)
         self.zones = sorted([*zones, Zone("/dev/shm", "nothing")])
+
+    @property
+    def is_current(self) -> bool:
+        """Given the same mounts. An outlined directory needs a zone for each folder it gains."""
+        return all(os.stat(path).st_mtime_ns == was for path, was in self._outlined.items())
 
     def plan(self, overlays: dict[str, tuple[list[str], str]]) -> list[tuple[Any, ...]]:
         """The steps for `RootBuilder`, given each zone's layers and upper directory."""
@@ -46,22 +58,25 @@ class Layout:
         if not IS_ROOT and os.path.isdir("/run"):
             # The host's service sockets are here, and a read-only mount would not close them.
             steps.append(("/run", ("empty", "/run", self._mount_points_in("/run"), True)))
-        hider = self._zone_that_holds_stores()
         for zone in self.zones:
-            hidden = os.path.relpath(self._stores, zone.path) if zone == hider else ""
+            hidden = self._stores_beneath(zone.path) if zone.beneath == "host" else ""
             steps.append((zone.path, ("overlay", *zone, hidden, *overlays[zone.path])))
-        if not hider and self._shows(self._stores):
+        if self._shows(self._stores):
             steps.append((self._stores, ("empty", self._stores, [], False)))
         return [step for _, step in sorted(steps, key=lambda pair: pair[0].split("/"))]
 
     def _zones_for_root(self, wanted: set[str]) -> list[Zone]:
         """An overlay stops at a mount point, so each system mount needs one of its own."""
         paths = {"/"}
-        for path, writable in sorted(self._mounts.items()):
+        for path, mount in sorted(self._mounts.items()):
             if self._is_covered(path) or any(within(path, each) for each in _REPLACED):
                 continue
             is_system = any(within(path, each) for each in _SYSTEM)
-            if writable and os.path.isdir(path) and (is_system or _holds_any(path, wanted)):
+            if (
+                mount.is_capturable
+                and os.path.isdir(path)
+                and (is_system or _holds_any(path, wanted))
+            ):
                 paths.add(path)
             elif path != "/":
                 self._read_only.add(path)
@@ -83,10 +98,12 @@ class Layout:
                 zones.append(Zone(path))
                 continue
             zones.append(Zone(path, "outline"))
+            self._outlined[path] = os.stat(path).st_mtime_ns
             for entry in os.scandir(path):
                 if not entry.is_dir(follow_symlinks=False) or self._is_covered(entry.path):
                     continue
-                is_mine = os.access(entry.path, os.W_OK) and self._mounts.get(entry.path, True)
+                mount = self._mounts.get(entry.path)
+                is_mine = os.access(entry.path, os.W_OK) and (not mount or mount.is_capturable)
                 if is_mine and len(zones) + len(pending) < _MAX_ZONES:
                     pending.append(entry.path)
                 else:
@@ -106,9 +123,19 @@ class Layout:
     def _is_covered(self, path: str) -> bool:
         return within(path, self._workspace)
 
-    def _zone_that_holds_stores(self) -> Zone | None:
-        holder = _nearest(self._stores, {*self._read_only, *(zone.path for zone in self.zones)})
-        return Zone(holder) if holder and Zone(holder) in self.zones else None
+    def _stores_beneath(self, directory: str) -> str:
+        """The way from a directory to the stores within one filesystem, if there is one."""
+        (device, outer), (stores_device, inner) = map(self._on_disk, (directory, self._stores))
+        is_beneath = device == stores_device and within(inner, outer)
+        return os.path.relpath(inner, outer) if is_beneath else ""
+
+    def _on_disk(self, path: str) -> tuple[str, str]:
+        """A path's filesystem, and its place there, whatever bind mounts lead to it."""
+        point = path if path in self._mounts else _nearest(path, self._mounts) or "/"
+        mount = self._mounts[point]
+        return mount.device, os.path.normpath(
+            os.path.join(mount.root, os.path.relpath(path, point))
+        )
 
     def _shows(self, path: str) -> bool:
         places = {*self._read_only, *_REPLACED, *(zone.path for zone in self.zones)}
@@ -133,10 +160,12 @@ def _nearest(path: str, directories: Collection[str]) -> str | None:
     return max(above, key=len, default=None)
 
 
-def _parse(mountinfo: str) -> Iterator[tuple[str, bool]]:
-    """Each mount point, and whether an overlay can and should capture writes to it."""
+def _parse(mountinfo: str) -> Iterator[tuple[str, _Mount]]:
     for line in mountinfo.splitlines():
         fields = line.split(" ")
+        root, point = (
+            _ESCAPE.sub(lambda octal: chr(int(octal[1], 8)), each) for each in fields[3:5]
+        )
         kind = fields[fields.index("-") + 1]
-        path = _ESCAPE.sub(lambda match: chr(int(match[1], 8)), fields[4])
-        yield path, fields[5].startswith("rw") and not kind.startswith(_NOT_LAYERS)
+        is_capturable = fields[5].startswith("rw") and not kind.startswith(_NOT_LAYERS)
+        yield point, _Mount(fields[2], root, is_capturable)

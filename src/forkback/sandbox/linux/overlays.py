@@ -15,7 +15,7 @@ from forkback.snapshot import files
 from forkback.snapshot.scan import describe_skipped
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import EMPTY, Entry, TreeEditor, node_of
+from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor, node_of
 
 _FURTHEST_ANCESTOR = 256
 
@@ -58,6 +58,17 @@ class Overlays:
             )
             self._prepare(zone, zone, tree, self._layers.provide(zone, tree.content, earlier))
         self.make_upper(WORKSPACE)
+
+    def remove_workspace(self) -> None:
+        upper = self.by_zone.pop(WORKSPACE).upper
+        upper.close()
+        files.remove(upper.path)
+        files.remove(f"{upper.path}.work")
+        self.make_upper(WORKSPACE)
+
+    @property
+    def system_is_unchanged(self) -> bool:
+        return self.system == self._mounted_system
 
     def prepare_workspace(self, path: str, snapshot: Snapshot) -> Overlay:
         earlier = (each.workspace.content for each in self._ancestors(snapshot))
@@ -185,4 +196,7 @@ def _plant(editor: TreeEditor, root: Entry, location: str, path: bytes, tree: En
 
 
 def _as_on_host(path: str) -> Entry:
-    return files.entry_from(os.stat(path), EMPTY)
+    try:
+        return files.entry_from(os.stat(path), EMPTY)
+    except FileNotFoundError:
+        return EMPTY_DIRECTORY

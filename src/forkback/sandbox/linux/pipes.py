@@ -1,18 +1,21 @@
-"""The named pipes in a sandbox's control directory.
+"""The pipes and files in a sandbox's control directory.
 
-They have names so that CRIU can reopen them. The keeper reads those that background processes
+The pipes have names so that CRIU can reopen them. The keeper reads those that background processes
 still hold, so that such a process never blocks on its output.
 """
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from forkback.sandbox.linux.reactor import Reactor
 from forkback.sandbox.output import Output
+from forkback.snapshot.files import write_all
 
 READ_SIZE = 1 << 16
 _KEPT_OUTPUT = 1 << 15
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class Pipes:
@@ -28,6 +31,25 @@ class Pipes:
         self._open[name] = descriptor = os.open(name, mode | os.O_NONBLOCK, dir_fd=self._control)
         os.chmod(descriptor, 0o666)  # For programs that change user, then open /dev/stderr.
         return descriptor
+
+    def put_file(self, name: str, data: bytes) -> None:
+        descriptor = os.open(name, _CREATE, 0o644, dir_fd=self._control)
+        try:
+            write_all(descriptor, data)
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def file(self, name: str, data: bytes | None) -> Iterator[None]:
+        """A file that lasts as long as the block, unless there is no data."""
+        if data is None:
+            yield
+            return
+        try:
+            self.put_file(name, data)
+            yield
+        finally:
+            os.unlink(name, dir_fd=self._control)
 
     def get(self, name: str) -> int | None:
         return self._open.get(name)

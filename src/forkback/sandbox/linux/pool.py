@@ -2,24 +2,30 @@
 
 import itertools
 import os
+import select
 import socket
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from contextlib import suppress
+from typing import ParamSpec
 
+from forkback.errors import ForkbackError
 from forkback.sandbox.linux import link, rename
 from forkback.sandbox.linux.cell import Cell
-from forkback.sandbox.linux.layers import Layers
+from forkback.sandbox.linux.layers import WORKSPACE, Layers
 from forkback.sandbox.linux.layout import Layout
-from forkback.sandbox.linux.overlays import Overlays
+from forkback.sandbox.linux.overlays import Overlay, Overlays
 from forkback.sandbox.linux.reactor import Reactor
+from forkback.sandbox.linux.rootfs import tidy_work_directory
 from forkback.snapshot import files
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry
 
-_SIZE = 2
+_FEWEST, _MOST = 2, 4
+_Arguments = ParamSpec("_Arguments")
+_MOUNTS = "/proc/self/mountinfo"
 
 
 class Pool:
@@ -42,12 +48,14 @@ class Pool:
         self._wanted: Snapshot | None = None
         self._builder = ThreadPoolExecutor(1)
         self._janitor = ThreadPoolExecutor(1)
-        self._layout_for = lru_cache(maxsize=1)(self._make_layout)
+        self._mount_changes = select.poll()
+        self._mount_changes.register(os.open(_MOUNTS, os.O_RDONLY), select.POLLPRI)
+        self._last_layout: Layout | None = None
         files.remove("cells")
         for directory in ("cells", "stage"):
             os.makedirs(directory, exist_ok=True)
         for earlier_boot in set(os.listdir("..")) - {os.path.basename(os.getcwd())}:
-            self._janitor.submit(files.remove, f"../{earlier_boot}")
+            self.later(files.remove, f"../{earlier_boot}")
 
     def take(self, snapshot: Snapshot) -> Cell:
         """A cell that shows a snapshot's files."""
@@ -66,22 +74,37 @@ class Pool:
             except BaseException:
                 self.discard(cell)
                 raise
+        self.later(tidy_work_directory, cell.overlays.by_zone[WORKSPACE].upper.path)
         return cell
 
     def refill(self) -> None:
-        if self._wanted and len(self._ready) < _SIZE:
+        if self._wanted and len(self._ready) < _FEWEST:
             self._builder.submit(self._refill)
 
     def seal(self, cell: Cell) -> None:
         for zone, node in cell.overlays.seal():
-            self._janitor.submit(self._shorten, zone, node)
+            self.later(self._shorten, zone, node)
 
     def discard(self, cell: Cell) -> None:
-        self._janitor.submit(self._dispose, cell)
+        self.later(self._dispose, cell)
+
+    def give_back(self, cell: Cell) -> None:
+        """For a cell whose changes have all been captured. Reuse costs a fraction of a new one."""
+        self.later(self._reuse, cell)
+
+    def later(
+        self,
+        chore: Callable[_Arguments, object],
+        *arguments: _Arguments.args,
+        **options: _Arguments.kwargs,
+    ) -> None:
+        with suppress(RuntimeError):  # After `close`, which clears everything away itself.
+            self._janitor.submit(chore, *arguments, **options)
 
     def trees_in_use(self) -> list[Entry]:
-        overlays = [each for cell in list(self._cells) for each in cell.overlays.by_zone.values()]
-        return [tree for overlay in overlays for tree in (overlay.mounted, overlay.upper.tree)]
+        return [
+            tree for overlay in self._overlays() for tree in (overlay.mounted, overlay.upper.tree)
+        ]
 
     def trim(self, keep: Iterable[Snapshot]) -> None:
         finder = Overlays(self.store, self._layers, self._layout(), "")
@@ -100,11 +123,14 @@ class Pool:
         for cell in self._cells:
             cell.dispose()
 
+    def _overlays(self) -> list[Overlay]:
+        return [each for cell in list(self._cells) for each in list(cell.overlays.by_zone.values())]
+
     def _refill(self) -> None:
-        while (wanted := self._wanted) and len(self._ready) < _SIZE:
+        while (wanted := self._wanted) and len(self._ready) < _FEWEST:
             with self.store.pinned(queue=False):
                 cell = self._build(self._layout(), wanted)
-            cell.shell.ensure_started()
+            cell.shell.stand_by()
             with self._lock:
                 self._ready.append(cell)
 
@@ -129,6 +155,15 @@ class Pool:
         with self.store.pinned(queue=False):
             self._layers.shorten(zone, node)
 
+    def _reuse(self, cell: Cell) -> None:
+        with suppress(ForkbackError, OSError):
+            is_wanted = self._wanted and cell.fits(self._layout(), self._wanted)
+            if is_wanted and len(self._ready) < _MOST and cell.vacate():
+                with self._lock:
+                    self._ready.append(cell)
+                return
+        self._dispose(cell)
+
     def _dispose(self, cell: Cell) -> None:
         try:
             cell.dispose()
@@ -136,9 +171,13 @@ class Pool:
             self._cells.discard(cell)
 
     def _layout(self) -> Layout:
-        with open("/proc/self/mountinfo", "rb", buffering=0) as mountinfo:
-            return self._layout_for(mountinfo.readall())
-
-    def _make_layout(self, mountinfo: bytes) -> Layout:
-        personal = (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp"))
-        return Layout(os.fsdecode(mountinfo), self._workspace, self.store.stores, personal)
+        with self._lock:
+            last = self._last_layout
+            if self._mount_changes.poll(0) or not (last and last.is_current):
+                personal = (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp"))
+                with open(_MOUNTS, "rb") as mounts:
+                    table = os.fsdecode(mounts.read())
+                last = self._last_layout = Layout(
+                    table, self._workspace, self.store.stores, personal
+                )
+            return last

@@ -42,9 +42,13 @@ class ProcessTable:
     def __init__(self, proc: int) -> None:
         self._proc = proc
         self.shell = 0
+        self.is_standing_by = False
+        """All that runs is the next job's shell, which waits for that job."""
 
     def tasks(self) -> dict[int, Task]:
         """The live processes, parents before their children."""
+        if self.is_standing_by:
+            return {}
         pids = {int(name) for name in os.listdir(self._proc) if name[0] <= "9"} - {1, self.shell}
         found = {pid: task for pid in sorted(pids) if (task := self._task(pid))}
         tops = [pid for pid, task in found.items() if task.parent not in found]
@@ -169,7 +173,8 @@ class ProcessTable:
 
     def _task(self, pid: int) -> Task | None:
         fields = self.read(pid, "stat").rpartition(b")")[2].split()
-        if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        # CRIU is in init's session, which lies outside the namespace and so shows as 0.
+        if not fields or fields[3] == b"0" or (fields[0] in b"ZX" and int(fields[17]) <= 1):
             return None
         is_copy = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
         ticks = sum(map(int, fields[11:15]))

@@ -18,6 +18,19 @@ static int move(int from, const char *old, int to, const char *new, unsigned fla
 
 static int lift(int parent, const char *name);
 
+static int move_child(int source, int target, const char *name) {
+    struct stat status;
+    if (fstatat(source, name, &status, AT_SYMLINK_NOFOLLOW))
+        return errno == ENOENT ? 0 : -1; /* Listed twice, as `lift` made it anew. */
+    if (!S_ISDIR(status.st_mode)) return move(source, name, target, name, 0);
+    fchmodat(source, name, status.st_mode | S_IRWXU, 0); /* Moving a directory writes to it. */
+    int result = move(source, name, target, name, 0);
+    if (result && errno == EXDEV && !lift(source, name))
+        result = move(source, name, target, name, 0);
+    fchmodat(result ? source : target, name, status.st_mode, 0);
+    return result;
+}
+
 static int move_children(int source, int target) {
     DIR *listing = fdopendir(openat(source, ".", DIRECTORY));
     if (!listing) return -1;
@@ -25,10 +38,7 @@ static int move_children(int source, int target) {
     for (struct dirent *entry; !result && (entry = readdir(listing));) {
         const char *name = entry->d_name;
         if (!strcmp(name, ".") || !strcmp(name, "..")) continue;
-        result = move(source, name, target, name, 0);
-        if (result && errno == EXDEV && !lift(source, name))
-            result = move(source, name, target, name, 0);
-        if (result && errno == ENOENT) result = 0; /* Listed twice, as `lift` made it anew. */
+        result = move_child(source, target, name);
     }
     closedir(listing);
     return result;

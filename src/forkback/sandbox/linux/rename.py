@@ -6,7 +6,8 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-from forkback.sandbox.linux.rootfs import CONTROL, IS_ROOT
+from forkback.sandbox.linux.kernel import IS_ROOT
+from forkback.sandbox.linux.rootfs import CONTROL
 from forkback.snapshot.store import Store
 
 NAME = "rename.so"

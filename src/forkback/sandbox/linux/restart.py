@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from forkback.sandbox.linux.cell import Cell
 from forkback.sandbox.linux.processes import ProcessTable, Task
-from forkback.sandbox.linux.shell import TERMINAL, Caller
+from forkback.sandbox.linux.shell import TERMINAL, Caller, quote
 from forkback.sandbox.protocol import Job
 from forkback.snapshot.objects import Batch, Objects
 from forkback.snapshot.snapshot import Process
@@ -81,6 +81,7 @@ class Census:
             executable=executable,
             environment=batch.put(environment),
             log=table.link(pid, "fd/1") if writes_to_file(table, pid) else b"",
+            holds_terminal=argv[1 : len(TERMINAL)] == TERMINAL[1:],
             is_subshell=task.is_copy and os.path.basename(executable) in _SHELLS,
         )
 
@@ -133,10 +134,12 @@ def start_again(cell: Cell, objects: Objects, process: Process) -> int | None:
     argv = [b"/bin/sh", b"-c", choose.encode(), process.executable, *process.argv]
     if process.log:
         argv = [b"/bin/sh", b"-c", b'exec "$@" >>"$0" 2>&1', process.log, *argv]
-    script = cell.shell.launcher(
+    line = cell.shell.launcher(
         [b"/usr/bin/env", b"-i", b"--", *variables, *argv],
-        process.cwd,
-        terminal=process.argv[1 : len(TERMINAL)] == TERMINAL[1:],
+        terminal=process.holds_terminal,
     )
-    printed = cell.shell.run_script(script, Job("", timeout=30), Caller()).output.strip()
+    done = cell.shell.run_line(
+        b"cd %s || exit" % quote(process.cwd), line, Job("", timeout=30), Caller()
+    )
+    printed = done.output.strip()
     return int(printed) if printed.isdigit() else None

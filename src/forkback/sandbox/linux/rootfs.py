@@ -1,18 +1,18 @@
 """Builds the filesystem that a sandbox sees. This runs in its init, in the cache directory."""
 
 import errno
+import itertools
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from forkback.sandbox.linux import kernel
-from forkback.sandbox.linux.kernel import BIND, NO_DEVICES, NO_EXEC, NO_SETUID, RECURSIVE
+from forkback.sandbox.linux.kernel import BIND, IS_ROOT, NO_DEVICES, NO_EXEC, NO_SETUID, RECURSIVE
 
 CONTROL = "/dev/.forkback"
 """Where the keeper's jobs and pipes appear, read-only."""
 
-IS_ROOT = os.geteuid() == 0
 _STAGE = "stage"
 _ROOT = f"{_STAGE}/root"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -23,6 +23,7 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
+_KERNEL_SETTINGS = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
 _SMALL_FILE = 1 << 20
 _PATH_ONLY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _FEATURES = "index=off,metacopy=off," + ("redirect_dir=on" if IS_ROOT else "userxattr")
@@ -35,16 +36,24 @@ class RootBuilder:
         kernel.mount("none", "/", flags=RECURSIVE | kernel.PRIVATE)
         kernel.mount("stage", _STAGE, "tmpfs")
         os.mkdir(_ROOT)
-        self._scratch_count = 0
+        self._numbers = itertools.count()
         self.descriptors: dict[str, int] = {}
+        self.over_host: list[tuple[int, bool]] = []
+        """Each overlay of the host's files, lower ones first, and whether it is read-only."""
 
     def overlay(self, path: str, beneath: str, hidden: str, layers: list[str], upper: str) -> None:
         """Capture writes to `path`, over the host's directory, an outline of it, or nothing."""
-        with _opened(path) if beneath == "host" else self._scratch() as host:
+        with ExitStack() as stack:
+            lowest = self._scratch()
             if beneath == "outline":
-                _outline(path, host)
-            with self._masked(host, hidden) as lowest, mount_point(_ROOT, path) as target:
-                mount_overlay(target, [*layers, lowest], upper)
+                _outline(path, lowest)
+            elif beneath == "host":
+                with suppress(FileNotFoundError):  # It was removed since the plan was made.
+                    lowest = self._masked(stack.enter_context(_opened(path)), hidden)
+            mount_overlay(stack.enter_context(mount_point(_ROOT, path)), [*layers, lowest], upper)
+        tidy_work_directory(upper)
+        if beneath == "host":
+            self.over_host.append((os.open(_ROOT + path, _PATH_ONLY), False))
 
     def read_only(self, path: str) -> None:
         """Show the host's own directory or file, and all that is mounted below it."""
@@ -73,7 +82,11 @@ class RootBuilder:
         self.descriptors["proc"] = os.open(proc, os.O_RDONLY)
         self.descriptors["last_pid"] = os.open(f"{proc}/sys/kernel/ns_last_pid", os.O_WRONLY)
         # Root can set the host's kernel through these without any capability.
-        for name in ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi") if IS_ROOT else ():
+        for name in (
+            ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
+            if os.geteuid() == 0
+            else ()
+        ):
             with suppress(FileNotFoundError):
                 _bind_read_only(f"{proc}/{name}", f"{proc}/{name}")
 
@@ -93,6 +106,9 @@ class RootBuilder:
 
     def finish(self) -> None:
         """Enter the new root, keeping the cache as a working directory that no path leads to."""
+        with suppress(OSError):
+            kernel.mount("mqueue", queues := self._scratch(), "mqueue")
+            self.descriptors["queues"] = os.open(queues, os.O_RDONLY)
         control = _ROOT + CONTROL
         kernel.mount(".", control, flags=BIND)
         cache = os.open(control, _PATH_ONLY)
@@ -103,35 +119,42 @@ class RootBuilder:
         os.chdir(cache)
         os.close(cache)
 
-    @contextmanager
-    def _scratch(self) -> Iterator[str]:
-        self._scratch_count += 1
-        path = f"{_STAGE}/{self._scratch_count}"
-        os.mkdir(path)
-        yield path
+    def _scratch(self) -> str:
+        os.mkdir(path := f"{_STAGE}/{next(self._numbers)}")
+        return path
 
-    @contextmanager
-    def _masked(self, host: str, hidden: str) -> Iterator[str]:
+    def _masked(self, host: str, hidden: str) -> str:
         """A view of `host` without the relative path `hidden`, which holds the store.
 
         It also gets round the kernel's refusal of a layer that lies beneath another layer.
         """
         if not hidden:
-            yield host
-            return
-        with self._scratch() as mask, self._scratch() as view:
-            os.makedirs(os.path.dirname(f"{mask}/{hidden}"), exist_ok=True)
-            os.mknod(f"{mask}/{hidden}", stat.S_IFCHR)
-            while hidden := os.path.dirname(hidden):
+            return host
+        mask, view = self._scratch(), self._scratch()
+        os.makedirs(os.path.dirname(f"{mask}/{hidden}"), exist_ok=True)
+        os.mknod(f"{mask}/{hidden}", stat.S_IFCHR)
+        while hidden := os.path.dirname(hidden):
+            with suppress(FileNotFoundError, PermissionError):
                 _copy_attributes(f"{host}/{hidden}", f"{mask}/{hidden}")
-            kernel.mount("host", view, "overlay", options=f"lowerdir={mask}:{host},{_FEATURES}")
-            yield view
+        kernel.mount("host", view, "overlay", options=f"lowerdir={mask}:{host},{_FEATURES}")
+        self.over_host.append((os.open(view, _PATH_ONLY), True))
+        return view
 
 
 def mount_overlay(target: str, layers: list[str], upper: str) -> None:
     # Without `volatile`, every unmount and fsync would wait for the disk. This is only a cache.
     options = f"lowerdir={':'.join(layers)},upperdir={upper},workdir={upper}.work"
     kernel.mount("forkback", target, "overlay", NO_DEVICES, f"{options},volatile,{_FEATURES}")
+
+
+def tidy_work_directory(upper: str) -> None:
+    """Remove the mark against a second mount, which nothing here tries. It is 8 KB a sandbox."""
+    mark = f"{upper}.work/work/incompat"
+    with suppress(FileNotFoundError):
+        os.chmod(f"{upper}.work/work", 0o700)  # Or its owner could not delete the store.
+        os.unlink(f"{mark}/volatile/dirty")
+        os.rmdir(f"{mark}/volatile")
+        os.rmdir(mark)
 
 
 @contextmanager

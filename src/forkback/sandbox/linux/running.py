@@ -1,6 +1,7 @@
 """A cell that a branch is using: running jobs in it, and capturing it as a snapshot."""
 
 import os
+import time
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from forkback.snapshot.store import Store
 from forkback.snapshot.tree import node_of
 
 _CATCH_UP_WEIGHT = 64
+_STALE_SECONDS = 1.0
 _PROXY = f"http://127.0.0.1:{PROXY_PORT}"
 _NETWORK = {
     "http_proxy": _PROXY,
@@ -34,7 +36,9 @@ _NETWORK |= {name.upper(): value for name, value in _NETWORK.items()}
 class Running:
     def __init__(self, cell: Cell, store: Store, vault: Vault, at: bytes, context: Context) -> None:
         self._store = store
-        self._is_touched = False
+        self._last_job = time.monotonic()
+        self.is_touched = False
+        """A job has run since the last capture."""
         self.cell = cell
         self.snapshot_id, self.snapshot = at, store.snapshot(at)
         """What the cell held when it was last captured."""
@@ -53,9 +57,13 @@ class Running:
         workspace = cell.overlays.by_zone[WORKSPACE].path
         cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace
         cell.proxy.is_open = job.network
-        self._is_touched = True
+        if time.monotonic() - self._last_job > _STALE_SECONDS:
+            cell.ask("see_host_afresh")
+        self.is_touched = True
         self.residents.census.note_job(job.line, variables)
         done = cell.shell.run(job, cwd, variables, caller._replace(umask=self.context.umask))
+        cell.shell.stand_by()
+        self._last_job = time.monotonic()
         hints = (
             rename.explain_failure(done.output, preloaded=cell.has_preload)
             if done.exit_code
@@ -65,7 +73,7 @@ class Running:
 
     def write(self, old: Snapshot, new: Snapshot) -> None:
         """Change the files under the running processes, as an editor would."""
-        self._is_touched = True
+        self.is_touched = True
         overlays = self.cell.overlays
         places = {
             overlays.by_zone[WORKSPACE].path: (old.workspace, new.workspace),
@@ -82,7 +90,7 @@ class Running:
         residents, template = self.residents, template or self.snapshot
         tasks = self.cell.table.tasks()
         if not tasks:
-            if self._is_touched or self.snapshot.processes:
+            if self.is_touched or self.snapshot.processes:
                 self._record(template, tasks, None)
             return self.cell.overlays.notices()
         problem_before = residents.problem
@@ -117,7 +125,7 @@ class Running:
             if new != old:
                 new = replace(new, parent=self.snapshot_id)
                 new_id = editor.batch.put(snapshot.encode(new), inline=True)
-        self.snapshot_id, self.snapshot, self._is_touched = new_id, new, False
+        self.snapshot_id, self.snapshot, self.is_touched = new_id, new, False
         if tasks:
             overlays.catch_up(_CATCH_UP_WEIGHT)
 

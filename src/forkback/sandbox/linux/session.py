@@ -22,7 +22,6 @@ from forkback.snapshot.snapshot import Process
 _SEAL_WEIGHT = 24
 """Past this, upper directories become layers, so that later steps and forks need not read them."""
 _EMPTY_SECONDS = 2.0
-"""An overlay does not notice all changes on the host, so an empty sandbox does not stay long."""
 _BUSY_TICKS = 3
 
 
@@ -65,7 +64,7 @@ class Session:
     def wake(self, at: bytes, context: Context, strict: bool) -> tuple[str, ...]:
         with self._using(at):
             if self.running:
-                return ()
+                return tuple(self._notices)
             running = self._start(at, context, strict)
             names = ", ".join(f"`{each.command[:80]}`" for each in running.snapshot.processes[:4])
             restored = f"Background processes were restored with their memory: {names}."
@@ -117,6 +116,10 @@ class Session:
     def is_up(self) -> bool:
         return self.running is not None
 
+    def is_unchanged(self) -> bool:
+        running = self.running
+        return bool(running and not running.snapshot.processes and not running.cell.overlays.weight)
+
     def live_processes(self) -> tuple[Process, ...]:
         if not (running := self.running):
             return ()
@@ -147,7 +150,7 @@ class Session:
                 if not running.cell.is_alive or (at and at not in self._known):
                     self._release(seal=False)
             if at:
-                self._head, self._known = at, {at}
+                self._head = at
             try:
                 yield
             finally:
@@ -173,7 +176,7 @@ class Session:
                 running = self._mount(left_over.snapshot, context)
                 self._notices.append(running.residents.restart(snapshot.processes, str(error)))
         running.cell.proxy.note(left_over.connections)
-        self.running = running
+        self.running, self._known = running, {at}
         return running
 
     def _mount(self, at: bytes, context: Context) -> Running:
@@ -237,4 +240,7 @@ class Session:
             with suppress(OSError):  # Layers are only a cache.
                 if seal:
                     self._pool.seal(cell)
-            self._pool.discard(cell)
+            if running.is_touched or running.snapshot.processes:
+                self._pool.discard(cell)
+            else:
+                self._pool.give_back(cell)

@@ -2,10 +2,13 @@
 
 Every command descends from one small `sh`, which adopts whatever they leave behind. So all of a
 sandbox's processes form one tree with no connection to the outside, which is what CRIU can capture.
+
+Starting a shell is most of what a short command costs, so the next one is started ahead of its job.
 """
 
 import os
 import select
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -17,16 +20,16 @@ from forkback.sandbox.linux.processes import ProcessTable, Task, descendants
 from forkback.sandbox.linux.rootfs import CONTROL
 from forkback.sandbox.output import Output
 from forkback.sandbox.protocol import TIMEOUT_STATUS, Completed, Job, OnOutput, Stream
-from forkback.snapshot.files import write_all
 
 _ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON_A_TERMINAL)))
 """The start of the arguments of a process that holds a terminal for its child."""
 
-_LONGEST_ARGUMENT = 100_000
 _INTERRUPTED, _KILLED = 130, 137
 _SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-_SETSID = b"/usr/bin/setsid" if os.path.exists("/usr/bin/setsid") else b"setsid"
+_SETSID = "/usr/bin/setsid" if os.path.exists("/usr/bin/setsid") else "setsid"
+_LINE = "BASH_EXECUTION_STRING"
+"""Where bash keeps the line of a `bash -c`, so that this adds no variable."""
 
 
 class Caller(NamedTuple):
@@ -43,123 +46,111 @@ def quote(text: str | bytes) -> bytes:
 
 
 class Shell:
-    def __init__(
-        self, control: int, pipes: Pipes, table: ProcessTable, start: Callable[[], int]
-    ) -> None:
-        self._control = control
+    def __init__(self, pipes: Pipes, table: ProcessTable, start: Callable[[], int]) -> None:
         self._pipes = pipes
         self._table = table
         self._start = start
         self._jobs = pipes.make("jobs", os.O_RDWR)
+        self._go = pipes.make("go", os.O_RDWR)
         self._results = pipes.make("results")
 
-    def ensure_started(self) -> None:
-        if not self._table.shell:
-            # The pipe that the last one held now reads as ended.
-            self._pipes.remove("results")
-            self._results = self._pipes.make("results")
-            self._table.shell = self._start()
+    def stand_by(self) -> None:
+        """Start the next job's shell. Only where nothing else runs, as a dump must not meet it."""
+        if not self._table.is_standing_by and not self._table.tasks():
+            self._start_job_shell()
+            self._table.is_standing_by = True
+
+    def forget_all(self) -> None:
+        """For when init has ended the parent shell and its children."""
+        self._table.shell, self._table.is_standing_by = 0, False
+        self._drain_requests()
 
     def run(self, job: Job, cwd: str, env: dict[str, str], caller: Caller) -> Completed:
-        name = os.urandom(6).hex()
-        argv = [_SHELL, "-c", job.line]
-        inputs = {} if job.stdin is None else {f"{name}.in": job.stdin}
-        stdin = f"{CONTROL}/{name}.in" if inputs else "/dev/null"
-        if len(line := os.fsencode(job.line)) > _LONGEST_ARGUMENT:
-            argv[1:], inputs[f"{name}.sh"] = [f"{CONTROL}/{name}.sh"], line
-        variables = (quote(f"{key}={value}") for key, value in env.items())
-        setup = b"unset job OLDPWD\numask %o\nexport %s\n" % (caller.umask, b" ".join(variables))
+        variables = b" ".join(quote(f"{name}={value}") for name, value in env.items())
+        setup = b"umask %o; export %s; cd %s || exit 125; unset OLDPWD" % (
+            caller.umask,
+            variables,
+            quote(cwd),
+        )
+        line = os.fsencode(job.line)
         if job.terminal:
-            sized = [_SHELL, "-c", 'stty rows 50 cols 200 2>/dev/null; exec "$@"', _SHELL, *argv]
-            command = setup + self.launcher([*TERMINAL, *sized], cwd, terminal=True)
-        else:
-            command = setup + b"cd %s || exit 125\nunset OLDPWD\n" % quote(cwd)
-            command += b"exec %s %s <%s" % (_SETSID, _join(argv), stdin.encode())
-        return self.run_script(command, job, caller, inputs)
+            sized = 'stty rows 50 cols 200 2>/dev/null; exec "$0" -c "$1"'
+            line = self.launcher([*TERMINAL, _SHELL, "-c", sized, _SHELL, line], terminal=True)
+        return self.run_line(setup, line, job, caller)
 
-    def launcher(self, argv: Sequence[str | bytes], cwd: str | bytes, *, terminal: bool) -> bytes:
-        """A script that starts a program in the background, on its own pipes, and prints its id."""
+    def launcher(self, argv: Sequence[str | bytes], *, terminal: bool) -> bytes:
+        """A line that starts a program in the background, on its own pipes, and prints its id."""
         name = os.urandom(6).hex()
         self._pipes.make(f"{name}.out")
         self._pipes.keep_reading(f"{name}.out")
-        stdin = "</dev/null"
+        streams = f"3>&1 >{CONTROL}/{name}.out 2>&1"
         if terminal:
             self._pipes.make(f"{name}.keys", os.O_RDWR)
-            stdin = f"<>{CONTROL}/{name}.keys"
+            streams += f" <>{CONTROL}/{name}.keys"
         # `setsid -f`, because a shell's `&` would leave the program deaf to Ctrl-C.
-        announce = ["/bin/sh", "-c", 'echo $$ >&3; exec "$@" 3>&-', "sh", *argv]
-        start = b"%s -f %s 3>&1 %s" % (_SETSID, _join(announce), stdin.encode())
-        output = f">{CONTROL}/{name}.out 2>&1".encode()
-        return b'cd %s && echo "$(%s %s)"\n' % (quote(cwd), start, output)
+        words = [_SETSID, "-f", "/bin/sh", "-c", 'echo $$ >&3; exec "$@" 3>&-', "sh", *argv]
+        return b'echo "$(%s %s)"' % (b" ".join(map(quote, words)), streams.encode())
 
-    def run_script(
-        self, script: bytes, job: Job, caller: Caller, inputs: dict[str, bytes] | None = None
-    ) -> Completed:
-        self.ensure_started()
+    def run_line(self, setup: bytes, line: bytes, job: Job, caller: Caller) -> Completed:
         name = os.urandom(6).hex()
         streams: dict[str, Stream] = {f"{name}.out": "stdout"}
         errors = "&1"  # One pipe keeps the two streams in order.
         if caller.on_output:
             streams[f"{name}.err"], errors = "stderr", f"{CONTROL}/{name}.err"
-        redirect = f"exec </dev/null >{CONTROL}/{name}.out 2>{errors}\n".encode()
-        inputs = {**(inputs or {}), name: redirect + script}
+        stdin = "/dev/null" if job.stdin is None else f"{CONTROL}/stdin"
+        redirect = f"exec <{stdin} >{CONTROL}/{name}.out 2>{errors}".encode()
+        script = b"%s\n%s\n%s=%s" % (redirect, setup, _LINE.encode(), quote(line))
         output = Output(job.output_limit // 2, job.output_limit - job.output_limit // 2)
         readers = {self._pipes.make(pipe): pipe for pipe in streams}
+
+        def receive(descriptor: int, size: int) -> bool:
+            """Read a pipe once, and say whether anything still writes to it."""
+            try:
+                data = os.read(descriptor, size)
+            except BlockingIOError:
+                return True
+            output.add(data)
+            if data and caller.on_output:
+                caller.on_output(streams[readers[descriptor]], data)
+            return bool(data)
+
         try:
-            for file_name, data in inputs.items():
-                self.put_file(file_name, data)
-
-            def receive(descriptor: int, size: int) -> bool:
-                """Read a pipe once, and say whether anything still writes to it."""
-                try:
-                    data = os.read(descriptor, size)
-                except BlockingIOError:
-                    return True
-                output.add(data)
-                if data and caller.on_output:
-                    caller.on_output(streams[readers[descriptor]], data)
-                return bool(data)
-
-            status = self._attend(name, job, caller, readers, receive)
+            with self._pipes.file("job", script), self._pipes.file("stdin", job.stdin):
+                status = self._attend(job, caller, readers, receive)
             for descriptor in list(readers):
                 if receive(descriptor, 1 << 20) and receive(descriptor, READ_SIZE):
                     self._pipes.keep_reading(readers.pop(descriptor), bytes(output))
         finally:
             for pipe in readers.values():
                 self._pipes.remove(pipe)
-            for file_name in inputs:
-                with suppress(FileNotFoundError):
-                    os.unlink(file_name, dir_fd=self._control)
         if status is None:
             notice = f"The command timed out after {job.timeout:g} s, and was ended."
             return Completed(TIMEOUT_STATUS, bytes(output), True, output.cut, (notice,))
         return Completed(status, bytes(output), cut=output.cut)
 
-    def put_file(self, name: str, data: bytes) -> None:
-        descriptor = os.open(
-            name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755, dir_fd=self._control
-        )
-        try:
-            write_all(descriptor, data)
-        finally:
-            os.close(descriptor)
+    def _start_job_shell(self) -> None:
+        if not self._table.shell:
+            # The pipe that the last one held now reads as ended.
+            self._pipes.remove("results")
+            self._results = self._pipes.make("results")
+            self._table.shell = self._start()
+        waiter = f'read -r _ <{CONTROL}/go && . {CONTROL}/job && eval "${_LINE}"'
+        os.write(self._jobs, f"exec {_SETSID} {_SHELL} -c '{waiter}' </dev/null >&2\n".encode())
 
     def _attend(
-        self,
-        name: str,
-        job: Job,
-        caller: Caller,
-        readers: Iterable[int],
-        receive: Callable[[int, int], bool],
+        self, job: Job, caller: Caller, readers: Iterable[int], receive: Callable[[int, int], bool]
     ) -> int | None:
         """Start a job, read its output, and give its status, or None for a timeout."""
         older = self._table.tasks()
+        if not self._table.is_standing_by:
+            self._start_job_shell()
+        self._table.is_standing_by = False
+        os.write(self._go, b"\n")
         poller = select.poll()
         for descriptor in (*readers, self._results, caller.interrupt):
             if descriptor is not None:
                 poller.register(descriptor, select.POLLIN)
         deadline = None if job.timeout is None else time.monotonic() + job.timeout
-        os.write(self._jobs, f"{name}\n".encode())
         while deadline is None or (left := deadline - time.monotonic()) > 0:
             for descriptor, _ in poller.poll(None if deadline is None else min(left, 3600) * 1000):
                 if descriptor == self._results:
@@ -176,20 +167,24 @@ class Shell:
 
     def _status(self) -> int | None:
         """What the parent shell reports, or None if a command has killed it."""
-        if reported := os.read(self._results, 64):
+        reported = os.read(self._results, 64)
+        if reported != b"0\n":
+            self._drain_requests()  # The job's shell may have ended before it read its signal.
+        if reported:
             return int(reported) if reported.strip().isdigit() else _KILLED
         self._table.shell = 0
-        with suppress(BlockingIOError):
-            os.read(self._jobs, READ_SIZE)
         return None
+
+    def _drain_requests(self) -> None:
+        for pipe in (self._jobs, self._go):
+            with suppress(BlockingIOError):
+                os.read(pipe, READ_SIZE)
 
     def _end_job(self, older: dict[int, Task]) -> None:
         sessions = {task.session for task in older.values()}
 
         def newer(tasks: dict[int, Task]) -> set[int]:
-            spared = (
-                pid for pid, task in tasks.items() if pid in older or task.session in sessions
-            )
+            spared = (pid for pid in tasks if pid in older or tasks[pid].session in sessions)
             return tasks.keys() - descendants(tasks, spared)
 
         poller = select.poll()
@@ -203,8 +198,4 @@ class Shell:
                 self._table.kill(newer)
                 return
             if attempt == 100:
-                self._table.send([self._table.shell], 9)
-
-
-def _join(argv: Iterable[str | bytes]) -> bytes:
-    return b" ".join(map(quote, argv))
+                self._table.send([self._table.shell], signal.SIGKILL)
