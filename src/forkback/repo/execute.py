@@ -1,6 +1,5 @@
 """One shell line as one step, which is recorded however the command ends."""
 
-import math
 import signal
 import threading
 from collections.abc import Iterator
@@ -30,7 +29,7 @@ def execute(
     writer: Writer, job: Job, on_output: OnOutput | None
 ) -> tuple[ExecResult, BaseException | None]:
     """Also gives what cut the command short: Ctrl-C, or an error from `on_output`."""
-    _check(job)
+    job.check()
     if writer.sandbox is None:
         raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
     intent = writer.append(ExecIntent(command=job.line))
@@ -70,20 +69,6 @@ def close_intent(writer: Writer, *reasons: str) -> None:
         # What it wrote may be too large to store, and only a next command can remove that.
         later = f"What it wrote is left for the next step to store. {readable(str(error))}"
         writer.append(replace(outcome, notices=(*reasons, later)))
-
-
-def _check(job: Job) -> None:
-    if job.timeout is not None and not 0 < job.timeout < math.inf:
-        raise UsageError(f"A timeout is a number of seconds above zero, not {job.timeout}.")
-    for name in job.env:
-        if not (name.isascii() and name.isidentifier()):
-            raise UsageError(f"{name!r} cannot name a variable. Use letters, digits and '_'.")
-    for text in (job.line, job.cwd or "", *job.env, *job.env.values()):
-        if "\0" in text or text.encode(errors="ignore").decode() != text:
-            raise UsageError(
-                f"{text[:80]!r} holds a zero byte or is not UTF-8. In a shell line, write such "
-                r"bytes as $'\xff'."
-            )
 
 
 class _Watch:

@@ -155,13 +155,13 @@ def _repack(store: Store) -> None:
 
 def _copy_live(store: Store, name: str) -> None:
     rows = store.database.rows(
-        "SELECT id, start, length, compressed FROM objects WHERE pack = ? ORDER BY start", name
+        "SELECT id, start, length FROM objects WHERE pack = ? ORDER BY start", name
     )
     pack = Pack(store.objects)
     try:
         with open(f"{store.objects.pack_directory}/{name}", "rb") as old:
-            for object_id, start, length, compressed in rows:
-                pack.add(object_id, os.pread(old.fileno(), length, start), compressed=compressed)
+            for object_id, start, length in rows:
+                pack.add(object_id, os.pread(old.fileno(), length, start))
         pack.publish()
     finally:
         pack.abandon()

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from forkback.errors import UsageError
 from forkback.snapshot.snapshot import Process
 
 OUTPUT_LIMIT = 1 << 20
@@ -30,6 +31,19 @@ class Job(Struct, frozen=True):
     network: bool = True
     terminal: bool = False
     """Start it in the background on a terminal of its own. The output is its process id."""
+
+    def check(self) -> None:
+        if self.timeout is not None and not 0 < self.timeout < float("inf"):
+            raise UsageError(f"A timeout is a number of seconds above zero, not {self.timeout}.")
+        for name in self.env:
+            if not (name.isascii() and name.isidentifier()):
+                raise UsageError(f"{name!r} cannot name a variable. Use letters, digits and '_'.")
+        for text in (self.line, self.cwd or "", *self.env.values()):
+            if "\0" in text or text.encode(errors="ignore").decode() != text:
+                raise UsageError(
+                    f"{text[:80]!r} holds a zero byte or is not UTF-8. In a shell line, write such "
+                    r"bytes as $'\xff'."
+                )
 
 
 class Completed(Struct, frozen=True):

@@ -1,7 +1,6 @@
 """Bytes under their SHA-256: small writes in the database, large ones in pack files."""
 
 import os
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
@@ -46,7 +45,7 @@ class Objects:
                 data = self._fetch(object_id)
             except FileNotFoundError:  # gc may have just moved it to another pack.
                 data = self._fetch(object_id)
-        except (FileNotFoundError, zlib.error) as error:
+        except FileNotFoundError as error:
             raise DamagedError(object_id, "unreadable") from error
         if sha256(data).digest() != object_id:
             raise DamagedError(object_id, "damaged")
@@ -77,19 +76,19 @@ class Objects:
 
     def _fetch(self, object_id: bytes) -> bytes:
         rows = self.database.rows(
-            "SELECT data, pack, start, length, compressed FROM objects WHERE id = ?", object_id
+            "SELECT data, pack, start, length FROM objects WHERE id = ?", object_id
         )
         if not rows:
             raise DamagedError(object_id, "missing")
         data: bytes
-        data, pack, start, length, compressed = rows[0]
+        data, pack, start, length = rows[0]
         if pack is not None:
             descriptor = os.open(f"{self.pack_directory}/{pack}", os.O_RDONLY)
             try:
                 data = os.pread(descriptor, length, start)
             finally:
                 os.close(descriptor)
-        return zlib.decompress(data) if compressed else data
+        return data
 
 
 class Batch:
@@ -170,17 +169,17 @@ class Pack:
         self._name = os.urandom(12).hex()
         self._path = f"{objects.pack_directory}/{self._name}"
         self._file: BinaryIO = open(self._path, "xb", buffering=CHUNK_SIZE)  # noqa: SIM115
-        self._places: dict[bytes, tuple[int, int, bool]] = {}
+        self._places: dict[bytes, tuple[int, int]] = {}
         self._written_back = 0
         self.size = 0
 
     def __contains__(self, object_id: bytes) -> bool:
         return object_id in self._places
 
-    def add(self, object_id: bytes, stored: bytes, *, compressed: bool = False) -> None:
-        self._file.write(stored)
-        self._places[object_id] = (self.size, len(stored), compressed)
-        self.size += len(stored)
+    def add(self, object_id: bytes, data: bytes) -> None:
+        self._file.write(data)
+        self._places[object_id] = (self.size, len(data))
+        self.size += len(data)
         if self.size - self._written_back >= _WRITEBACK_SIZE and hasattr(os, "posix_fadvise"):
             # This starts the disk early, so that `publish` has little left to wait for.
             os.posix_fadvise(self._file.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
@@ -193,7 +192,7 @@ class Pack:
         self._file.close()
         sync_directory(self._objects.pack_directory)
         self._objects.database.write_many(
-            "INSERT OR REPLACE INTO objects VALUES (?, NULL, ?, ?, ?, ?)",
+            "INSERT OR REPLACE INTO objects VALUES (?, NULL, ?, ?, ?)",
             ((object_id, self._name, *place) for object_id, place in sorted(self._places.items())),
         )
 

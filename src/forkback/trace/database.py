@@ -27,8 +27,7 @@ CREATE INDEX operations_by_state ON operations (state, number);
 CREATE TABLE objects (
     id BLOB NOT NULL UNIQUE,
     data BLOB,  -- or else a range of a pack file
-    pack TEXT, start INTEGER, length INTEGER,
-    compressed INTEGER NOT NULL DEFAULT 0
+    pack TEXT, start INTEGER, length INTEGER
 );
 CREATE TABLE notes (
     topic TEXT NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, UNIQUE (topic, key)

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from forkback import settings
-from forkback.errors import ForkbackError, UsageError
+from forkback.errors import ForkbackError
 from forkback.sandbox.environment import harmless_variables, host_proxies
 from forkback.sandbox.linux.request import Context, Unsaved
 from forkback.sandbox.linux.wire import GREETING, SOCKET, Wire
@@ -130,7 +130,7 @@ class LinuxSandbox:
         self._running_lock = threading.Lock()
 
     def run(self, at: bytes, job: Job, on_output: OnOutput | None = None) -> Completed:
-        _check(job)
+        job.check()
         context = _context()
         with self._driver.wire() as wire:
             assert wire
@@ -231,16 +231,6 @@ def shut_down(store_path: str) -> None:
             with wire.socket, suppress(ConnectionError):
                 wire.send(None, "shut_down", ())
                 wire.socket.recv(1)
-
-
-def _check(job: Job) -> None:
-    if job.timeout is not None and not job.timeout > 0:
-        raise UsageError(f"A timeout of {job.timeout} is not valid. Give seconds above zero.")
-    if "\0" in "".join((job.line, job.cwd or "", *job.env.values())):
-        raise UsageError("A command cannot hold a zero byte. Write it as $'\\0', or use printf.")
-    for name in job.env:
-        if not (name.isascii() and name.isidentifier()):
-            raise UsageError(f"{name!r} cannot name a variable. Use letters, digits and '_'.")
 
 
 def _context() -> Context:
