@@ -36,7 +36,7 @@ bench: install
 
 acceptance: install
 	@scripts/get-tools criu
-	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/acceptance
+	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/acceptance $(ARGS)
 
 format: install
 	"$(BIN)/ruff" check --fix-only

@@ -62,6 +62,8 @@ def main() -> int:
             except Exception:
                 outcome, failed = f"failed\n{traceback.format_exc()}", True
             print(f"{name}: {outcome}", file=sys.stderr)
+    except KeyboardInterrupt:
+        failed, options.write_docs = True, False
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     print(f"\n{report.machine()}\n\n{report.table(rows)}\nRaw samples: {options.samples}")

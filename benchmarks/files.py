@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 from statistics import median
 
@@ -72,6 +73,7 @@ def fork_and_revert(bench: Bench) -> Iterator[Row]:
                 yield Row(f"{work}, 10,000 files{pace}", ours, shepherd, Better(50))
 
 
+@cache
 def _forks_at_step_one(bench: Bench, files: int) -> dict[str, Series]:
     with bench.repo(bench.workspace(files)) as repo:
         start = repo.branch().head

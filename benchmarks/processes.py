@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
 from glob import glob
@@ -14,7 +14,7 @@ from statistics import mean
 
 from benchmarks import peers
 from benchmarks.bench import Bench, disk_use, run, unique, write_many_files
-from benchmarks.measure import PAUSE, Better, Row, Series, Stopwatch, Within, expect, sample
+from benchmarks.measure import Better, Row, Series, Stopwatch, Within, expect, sample
 from benchmarks.programs import counter
 from forkback import Branch, Commit, Repo
 
@@ -28,10 +28,10 @@ def live_repo(bench: Bench, **settings: str) -> AbstractContextManager[Repo]:
     return bench.repo(bench.workspace(100), **settings)
 
 
-def serve(branch: Branch, megabytes: int = 20, ballast: str = "") -> int:
-    """Start the server, and say how many bytes a raw image of it holds."""
-    program = shlex.join([os.path.realpath(sys.executable), counter.__file__, str(megabytes)])
-    return int(run(branch, f"{program} {ballast}"))
+def server(megabytes: int = 20, ballast: str = "") -> str:
+    """The line that starts the server. It prints how many bytes a raw image of it holds."""
+    program = shlex.join([os.path.realpath(sys.executable), counter.__file__])
+    return f"{program} {megabytes} {ballast}"
 
 
 def ask(branch: Branch) -> int:
@@ -55,20 +55,16 @@ def time_fork(repo: Repo, commit: Commit, reply: int, stopwatch: Stopwatch, keep
         repo.discard(fork)
 
 
-def fork_times(bench: Bench, main: Branch, count: int, pause: float = PAUSE) -> Series:
-    repo, (commit, reply) = main.repo, past_commit(main)
-    repo.stop()
-    # Discarding between forks would be a rest.
-    trial = partial(time_fork, repo, commit, reply, keep=not pause)
-    return bench.series(repo, trial, count, pause)
-
-
 def live_fork(bench: Bench) -> Iterator[Row]:
     """A fork of a past commit, to a 20 MB server's first reply, against Docker's files only."""
     for pace, pause in {"": THINKING, ", back to back": 0}.items():
         with live_repo(bench) as repo:
-            serve(repo.branch())
-            ours = fork_times(bench, repo.branch(), 20, pause)
+            run(repo.branch(), server())
+            commit, reply = past_commit(repo.branch())
+            repo.stop()
+            # Discarding between forks would be a rest.
+            trial = partial(time_fork, repo, commit, reply, keep=not pause)
+            ours = bench.series(repo, trial, 20, pause)
         yield Row(f"Live fork of a past commit{pace}", ours, bench.docker["cli"], Better(10))
 
 
@@ -76,7 +72,7 @@ def capture_and_fork(bench: Bench) -> Iterator[Row]:
     """A step, its capture and a fork, to the first reply, against Podman."""
     with live_repo(bench) as repo:
         main = repo.branch()
-        serve(main)
+        run(main, server())
 
         def trial(stopwatch: Stopwatch) -> None:
             with stopwatch:
@@ -91,32 +87,37 @@ def capture_and_fork(bench: Bench) -> Iterator[Row]:
     yield Row("Capture and live fork", ours, Series(samples, name="Podman"), Better(5))
 
 
+def slow_steps(bench: Bench, capture: bool, start: float) -> list[float]:
+    stopwatch = Stopwatch()
+    with live_repo(bench, **({} if capture else {"FORKBACK_IMAGE_BUDGET": "0"})) as repo:
+        main = repo.branch()
+        run(main, server())
+        time.sleep(max(0, start - time.monotonic()))
+        for step in range(1, bench.count(50) + 1):
+            with stopwatch:
+                time.sleep(1)
+                count = ask(main)
+            expect(count, step)
+        expect(ask(repo.fork(main.head, unique())), count + 1 if capture else 1)
+    return stopwatch.samples
+
+
 def capture_overhead(bench: Bench) -> Iterator[Row]:
     """50 steps that change the server, a second's thought apart, with capture on against off."""
-
-    def steps(name: str, **settings: str) -> Series:
-        stopwatch = Stopwatch()
-        with live_repo(bench, **settings) as repo:
-            main = repo.branch()
-            serve(main)
-            for step in range(1, bench.count(50) + 1):
-                with stopwatch:
-                    time.sleep(1)
-                    count = ask(main)
-                expect(count, step)
-            restored = repo.fork(main.head, unique())
-            expect(ask(restored), 1 if settings else count + 1)
-        return Series(stopwatch.samples, name=name)
-
-    on, off = steps("Forkback"), steps("capture off", FORKBACK_IMAGE_BUDGET="0")
-    yield Row("Step with a 1 s model delay", on, off, Within(1.03), judged_by=mean)
+    bench.workspace(100)
+    # Both sides mostly sleep, so they share the minute: one steps while the other thinks.
+    start = time.monotonic() + 1
+    with ProcessPoolExecutor(2) as sides:
+        on, off = sides.map(partial(slow_steps, bench), (True, False), (start, start + 0.5))
+    baseline = Series(off, name="capture off")
+    yield Row("Step with a 1 s model delay", Series(on), baseline, Within(1.03), judged_by=mean)
 
 
 def image_disk(bench: Bench) -> Iterator[Row]:
     """The whole store after 100 steps with a 200 MB server, against one raw image."""
     with live_repo(bench) as repo:
         main, steps = repo.branch(), bench.count(100)
-        raw = Series([serve(main, 200)], name="one raw image")
+        raw = Series([int(run(main, server(200)))], name="one raw image")
         commits = {ask(main): main.head for _ in range(steps)}
         repo.stop()  # Waits until the last image is stored.
         used = Series([disk_use(repo._store.path)])
@@ -130,7 +131,7 @@ def live_step_after_install(bench: Bench) -> Iterator[Row]:
     """A step with a live server after one that wrote 30,000 files, against none such."""
     with live_repo(bench) as repo:
         main = repo.branch()
-        serve(main)
+        run(main, server())
 
         def trial(stopwatch: Stopwatch) -> None:
             with stopwatch:
@@ -147,7 +148,7 @@ def live_step_after_install(bench: Bench) -> Iterator[Row]:
 def compressed_fork(bench: Bench) -> Iterator[Row]:
     """A fork of a commit whose image is only in the store, compressed."""
     with live_repo(bench) as repo:
-        serve(repo.branch(), ballast="text")
+        run(repo.branch(), server(ballast="text"))
         commit, reply = past_commit(repo.branch())
         repo.stop()
 
@@ -160,17 +161,20 @@ def compressed_fork(bench: Bench) -> Iterator[Row]:
 
 
 def large_servers(bench: Bench) -> Iterator[Row]:
-    """Forks of a past commit with servers of 200 MB and 2 GB."""
-    for size, megabytes, count in (("200 MB", 200, 5), ("2 GB", 2000, 2)):
+    """Forks of a stopped branch with servers of 200 MB and 2 GB."""
+    for size, megabytes, count in (("200 MB", 200, 5), ("2 GB", 2000, 1)):
         with live_repo(bench) as repo:
-            serve(repo.branch(), megabytes)
-            yield Row(f"Live fork, {size} server", fork_times(bench, repo.branch(), count))
+            main = repo.branch()
+            reply = int(run(main, f"{server(megabytes)} > /dev/null; {counter.ASK}")) + 1
+            repo.stop()
+            samples = sample(partial(time_fork, repo, main.head, reply), bench.count(count))
+        yield Row(f"Live fork, {size} server", Series(samples))
 
 
 def many_live_forks(bench: Bench) -> Iterator[Row]:
     """32 live forks of one commit at once, until all have replied."""
     with live_repo(bench) as repo, ThreadPoolExecutor(32) as threads:
-        serve(repo.branch())
+        run(repo.branch(), server())
         commit, reply = past_commit(repo.branch())
 
         def trial(stopwatch: Stopwatch) -> None:
