@@ -33,7 +33,7 @@ def execute(
         env = dict(map(_variable, variables))
         with open_workspace(directory) as repo:
             line, cwd = " ".join(map(_quote, command)), _callers_directory(repo.workspace)
-            branch = open_branch(repo, name)
+            branch = open_branch(repo, name, if_cheap=True)
             done = branch.exec(line, timeout=timeout, cwd=cwd, env=env, on_output=_Relay())
     except ForkbackError as error:
         notify([str(error)])

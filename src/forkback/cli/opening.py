@@ -21,11 +21,11 @@ def open_workspace(directory: str | None) -> Repo:
     return repo
 
 
-def open_branch(repo: Repo, name: str) -> Branch:
+def open_branch(repo: Repo, name: str, *, if_cheap: bool = False) -> Branch:
     """The branch to work on. Says what a new one left out, or what an old one lacks."""
     is_new = repo._history.tip(name) is None
     branch = repo.branch(name)
-    notify(branch.notices if is_new else behind(repo, name, if_cheap=True))
+    notify(branch.notices if is_new else behind(repo, name, if_cheap=if_cheap))
     return branch
 
 

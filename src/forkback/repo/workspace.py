@@ -21,8 +21,8 @@ from forkback.trace.database import Notes
 from forkback.trace.events import Record
 
 _JOURNAL = b"rewrite"
-_SMALL_FILES = 2000
-_SMALL_BYTES = 64 << 20
+_SMALL_FILES = 10_000
+_SMALL_BYTES = 512 << 20
 
 
 class _NotSmallError(Exception):
