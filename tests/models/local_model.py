@@ -41,6 +41,8 @@ def llama_server() -> Iterator[str]:
         *(FOLDER / "llama-server", "--model", FOLDER / "model.gguf", "--ctx-size", str(WINDOW)),
         *("--host", "127.0.0.1", "--port", str(port), "--parallel", "1", "--offline"),
         *("--temp", "0"),
+        # These let BLAS do the attention, which portable builds are otherwise slow at.
+        *("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"),
         # The model's own template leaves tools out.
         *("--jinja", "--chat-template-file", ROOT / "scripts/local-model/smollm-tools.jinja"),
     ]

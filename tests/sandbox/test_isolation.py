@@ -87,10 +87,10 @@ def test_the_hosts_loopback_and_sockets_are_not_the_branchs(main, tmp_path):
         assert "refused" in main.exec(f'python3 -c "{connect}"').output
 
 
-def test_a_program_installed_on_the_host_shows_in_a_new_sandbox(repo, main, tmp_path):
+def test_a_file_made_on_the_host_shows_to_the_next_caller_at_once(main, cli, tmp_path):
     assert main.exec(f"cat {tmp_path}/later").exit_code != 0
     (tmp_path / "later").write_text("live\n")
-    assert sh(repo.fork(main, "fork"), f"cat {tmp_path}/later") == "live\n"
+    assert cli("exec", "--", "cat", f"{tmp_path}/later").stdout == "live\n"
 
 
 def test_a_sandbox_that_stays_up_sees_the_host_change(main, tmp_path):
@@ -102,7 +102,6 @@ def test_a_sandbox_that_stays_up_sees_the_host_change(main, tmp_path):
 
 LEAVE_AND_LOOK = {
     "file": ("touch /tmp/left-{mark}", "test -e /tmp/left-{mark}"),
-    "lookup": ("cat {host}", "! cat {host}"),
     "ipc": ("ipcmk -Q", "ipcs -q | grep 0x"),
     "queue": ("{libc}.mq_open(b'/q', 66, 384, 0) < 0)\"", "{libc}.mq_open(b'/q', 0) < 0)\""),
     "connection": ("curl $http_proxy", "test $(wc -l </proc/net/tcp) != 2"),
@@ -110,12 +109,11 @@ LEAVE_AND_LOOK = {
 
 
 @pytest.mark.parametrize("kind", LEAVE_AND_LOOK)
-def test_namespaces_are_reused_only_when_nothing_is_left_in_them(repo, main, tmp_path, kind):
+def test_namespaces_are_reused_only_when_nothing_is_left_in_them(repo, main, kind):
     libc = 'python3 -c "import ctypes; exit(ctypes.CDLL(None)'
-    values = {"mark": os.urandom(4).hex(), "host": tmp_path / "host", "libc": libc}
+    values = {"mark": os.urandom(4).hex(), "libc": libc}
     leave, look = (line.format(**values) for line in LEAVE_AND_LOOK[kind])
     sh(first := repo.fork(main, "first"), f"{leave}; {look}")
-    (tmp_path / "host").touch()
     repo.discard(first)
     for number in range(5):
         assert repo.fork(main, f"next-{number}").exec(look).exit_code == 1

@@ -24,6 +24,7 @@ from forkback.sandbox.proxy import Proxy
 from forkback.snapshot import files
 from forkback.snapshot.snapshot import Snapshot
 
+_STALE_SECONDS = 1.0
 _LOOPBACKS = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 
 
@@ -42,6 +43,8 @@ class Cell:
         self._layout = layout
         self._reactor = reactor
         self._clocks_ahead = (0, 0)
+        self._looked: tuple[int, float] | None = None
+        """Who first ran a job since the overlays forgot what they had looked up, and when."""
         self.overlays = overlays
         self.directory = overlays.directory
         mounts = {
@@ -82,14 +85,22 @@ class Cell:
             "mount_workspace", path, overlay.layer_paths or ["layers/empty"], overlay.upper.path
         )
 
+    def refresh(self, caller: int) -> None:
+        """Let a job see the host as it is, unless the same process has had a job only just now."""
+        now = time.monotonic()
+        if self._looked and (self._looked[0] != caller or now - self._looked[1] > _STALE_SECONDS):
+            self.ask("see_host_afresh")
+            self._looked = None
+        self._looked = self._looked or (caller, now)
+
     def vacate(self) -> bool:
         """Make it as it was before `mount_workspace`, if its branch left no other trace in it."""
-        is_bare = self.table.is_standing_by and self.overlays.system_is_unchanged
+        is_bare = not self.table.tasks() and self.overlays.system_is_unchanged
         if not is_bare or any(self._clocks_ahead) or self.ask("has_leftovers")[0]:
             return False
         self.ask("unmount_workspace", self.overlays.by_zone[WORKSPACE].path)
-        self.ask("see_host_afresh")
         self.overlays.remove_workspace()
+        self.shell.stand_by()
         self.proxy = Proxy()
         return True
 

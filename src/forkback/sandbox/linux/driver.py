@@ -235,6 +235,7 @@ def shut_down(store_path: str) -> None:
 
 def _context() -> Context:
     return Context(
+        pid=os.getpid(),
         variables=harmless_variables(),
         proxies=host_proxies(),
         umask=_umask(),

@@ -20,6 +20,9 @@ from forkback.sandbox.linux.rootfs import CONTROL, RootBuilder, mount_overlay, m
 PROXY_PORT = 61080
 """On each sandbox's own loopback, above the ports that the kernel hands out."""
 
+LOCALE = {name: os.environ[name] for name in ("LANG", "LC_ALL") if name in os.environ}
+"""All that a shell knows before its job comes. Loading a locale takes as long as a short job."""
+
 _SHELL_PIDS, _FIRST_PID = (98, 99), 100
 """The ids below these stay free for the CRIU that restores a sandbox."""
 _SHELL_LOOP = """trap : HUP INT QUIT TERM
@@ -217,7 +220,7 @@ def _become_shell() -> NoReturn:
     os.dup2(os.open(f"{CONTROL}/results", os.O_WRONLY), 1)
     os.dup2(os.open("/dev/null", os.O_WRONLY), 2)
     kernel.keep_only(_ROOT_KEEPS if IS_ROOT else ())
-    _execute(["/bin/sh", "-c", _SHELL_LOOP], {})
+    _execute(["/bin/sh", "-c", _SHELL_LOOP], LOCALE)
 
 
 def _run_privileged(argv: list[str], env: dict[str, str], descriptors: Sequence[int]) -> int:

@@ -153,11 +153,14 @@ class Keeper:
                 wire.send_socket(result)
         else:
             wire.send("result", result)
-        if method != "run":  # Not between a job and its capture, which someone is waiting for.
+        # Not between a job and its capture, which someone is waiting for.
+        if method != "run" or not wire.has_more(within=0.002):
             self._restock(self._sessions.get(name) if name else None)
 
     def _restock(self, last_used: Session | None) -> None:
-        """A sandbox that has changed nothing loses nothing by handing its cell on."""
+        if last_used:
+            last_used.stand_by()
+        # A sandbox that has changed nothing loses nothing by handing its cell on.
         if last_used and last_used.is_unchanged() and last_used not in self._unchanged:
             self._unchanged.append(last_used)
             if (

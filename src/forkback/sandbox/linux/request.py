@@ -13,6 +13,7 @@ _decode = msgspec.msgpack.Decoder(tuple[bytes, Captured]).decode
 class Context(Struct, frozen=True):
     """The caller's settings. They come with each request, as a keeper outlives its callers."""
 
+    pid: int
     variables: dict[str, str]
     proxies: dict[str, str]
     umask: int

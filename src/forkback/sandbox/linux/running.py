@@ -1,7 +1,6 @@
 """A cell that a branch is using: running jobs in it, and capturing it as a snapshot."""
 
 import os
-import time
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -23,7 +22,6 @@ from forkback.snapshot.store import Store
 from forkback.snapshot.tree import node_of
 
 _CATCH_UP_WEIGHT = 64
-_STALE_SECONDS = 1.0
 _PROXY = f"http://127.0.0.1:{PROXY_PORT}"
 _NETWORK = {
     "http_proxy": _PROXY,
@@ -36,7 +34,6 @@ _NETWORK |= {name.upper(): value for name, value in _NETWORK.items()}
 class Running:
     def __init__(self, cell: Cell, store: Store, vault: Vault, at: bytes, context: Context) -> None:
         self._store = store
-        self._last_job = time.monotonic()
         self.is_touched = False
         """A job has run since the last capture."""
         self.cell = cell
@@ -57,13 +54,10 @@ class Running:
         workspace = cell.overlays.by_zone[WORKSPACE].path
         cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace
         cell.proxy.is_open = job.network
-        if time.monotonic() - self._last_job > _STALE_SECONDS:
-            cell.ask("see_host_afresh")
+        cell.refresh(self.context.pid)
         self.is_touched = True
         self.residents.census.note_job(job.line, variables)
         done = cell.shell.run(job, cwd, variables, caller._replace(umask=self.context.umask))
-        cell.shell.stand_by()
-        self._last_job = time.monotonic()
         hints = (
             rename.explain_failure(done.output, preloaded=cell.has_preload)
             if done.exit_code

@@ -113,6 +113,13 @@ class Session:
             self._drop()
         return True
 
+    def stand_by(self) -> None:
+        if self.running and self._lock.acquire(blocking=False):
+            with suppress(ForkbackError, OSError):
+                if self.running and not self.running.snapshot.processes:
+                    self.running.cell.shell.stand_by()
+            self._lock.release()
+
     def is_up(self) -> bool:
         return self.running is not None
 

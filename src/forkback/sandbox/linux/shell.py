@@ -7,6 +7,7 @@ Starting a shell is most of what a short command costs, so the next one is start
 """
 
 import os
+import re
 import select
 import signal
 import sys
@@ -26,10 +27,14 @@ TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON
 """The start of the arguments of a process that holds a terminal for its child."""
 
 _INTERRUPTED, _KILLED = 130, 137
+_READS_TO_EMPTY = 17
+"""A pipe can be made to hold 1 MB. One more read learns whether it still has a writer."""
 _SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 _SETSID = "/usr/bin/setsid" if os.path.exists("/usr/bin/setsid") else "setsid"
 _LINE = "BASH_EXECUTION_STRING"
 """Where bash keeps the line of a `bash -c`, so that this adds no variable."""
+
+_SIMPLE_COMMAND = re.compile(rb"""(?!time\b)(\w[\w.+-]*)(?: (?:[^;&|\n()`'"\\]|'[^']*')*+)?""")
 
 
 class Caller(NamedTuple):
@@ -67,11 +72,9 @@ class Shell:
 
     def run(self, job: Job, cwd: str, env: dict[str, str], caller: Caller) -> Completed:
         variables = b" ".join(quote(f"{name}={value}") for name, value in env.items())
-        setup = b"umask %o; export %s; cd %s || exit 125; unset OLDPWD" % (
-            caller.umask,
-            variables,
-            quote(cwd),
-        )
+        unset = " ".join({"OLDPWD", "LANG", "LC_ALL"} - env.keys()).encode()
+        setup = b"umask %o; export %s; " % (caller.umask, variables)
+        setup += b"cd %s || exit 125; unset %s" % (quote(cwd), unset)
         line = os.fsencode(job.line)
         if job.terminal:
             sized = 'stty rows 50 cols 200 2>/dev/null; exec "$0" -c "$1"'
@@ -100,13 +103,17 @@ class Shell:
         stdin = "/dev/null" if job.stdin is None else f"{CONTROL}/stdin"
         redirect = f"exec <{stdin} >{CONTROL}/{name}.out 2>{errors}".encode()
         script = b"%s\n%s\n%s=%s" % (redirect, setup, _LINE.encode(), quote(line))
+        if _SHELL == "/bin/bash" and (simple := _SIMPLE_COMMAND.fullmatch(line)):
+            # As `bash -c` does, let the program take the shell's place. A builtin is never hashed.
+            in_place = b'\nif hash %s && hash -t %s; then %s="exec $%s"; fi >/dev/null 2>&1'
+            script += in_place % (simple[1], simple[1], _LINE.encode(), _LINE.encode())
         output = Output(job.output_limit // 2, job.output_limit - job.output_limit // 2)
         readers = {self._pipes.make(pipe): pipe for pipe in streams}
 
-        def receive(descriptor: int, size: int) -> bool:
+        def receive(descriptor: int) -> bool:
             """Read a pipe once, and say whether anything still writes to it."""
             try:
-                data = os.read(descriptor, size)
+                data = os.read(descriptor, READ_SIZE)
             except BlockingIOError:
                 return True
             output.add(data)
@@ -118,7 +125,7 @@ class Shell:
             with self._pipes.file("job", script), self._pipes.file("stdin", job.stdin):
                 status = self._attend(job, caller, readers, receive)
             for descriptor in list(readers):
-                if receive(descriptor, 1 << 20) and receive(descriptor, READ_SIZE):
+                if all(receive(descriptor) for _ in range(_READS_TO_EMPTY)):
                     self._pipes.keep_reading(readers.pop(descriptor), bytes(output))
         finally:
             for pipe in readers.values():
@@ -138,7 +145,7 @@ class Shell:
         os.write(self._jobs, f"exec {_SETSID} {_SHELL} -c '{waiter}' </dev/null >&2\n".encode())
 
     def _attend(
-        self, job: Job, caller: Caller, readers: Iterable[int], receive: Callable[[int, int], bool]
+        self, job: Job, caller: Caller, readers: Iterable[int], receive: Callable[[int], bool]
     ) -> int | None:
         """Start a job, read its output, and give its status, or None for a timeout."""
         older = self._table.tasks()
@@ -160,7 +167,7 @@ class Shell:
                 if descriptor == caller.interrupt:
                     self._end_job(older)
                     return _INTERRUPTED
-                if not receive(descriptor, READ_SIZE):
+                if not receive(descriptor):
                     poller.unregister(descriptor)
         self._end_job(older)
         return None

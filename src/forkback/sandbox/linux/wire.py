@@ -5,6 +5,7 @@ Both ends belong to one user and the socket is in that user's private store, so 
 
 import os
 import pickle
+import select
 import socket
 import struct
 from typing import Any
@@ -25,6 +26,11 @@ class Wire:
     def receive(self) -> Any:
         (length,) = _LENGTH.unpack(self._exactly(_LENGTH.size))
         return pickle.loads(self._exactly(length))
+
+    def has_more(self, within: float) -> bool:
+        poller = select.poll()
+        poller.register(self.socket, select.POLLIN)
+        return bool(poller.poll(within * 1000))
 
     def send_socket(self, other: socket.socket) -> None:
         socket.send_fds(self.socket, [b"s"], [other.fileno()])
