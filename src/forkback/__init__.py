@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from forkback.repo.branch import Branch as Branch
     from forkback.repo.repo import Repo as Repo
     from forkback.trace.commit import Commit as Commit
+    from forkback.trace.permissions import Permissions as Permissions
 
 # Loaded on first use, so that `forkback exec` does not pay for the agent's imports.
 _HOMES = {
@@ -41,6 +42,7 @@ _HOMES = {
     "ForkbackError": "errors",
     "LocalShellBackend": "backends.local_shell",
     "Middleware": "agent.middleware",
+    "Permissions": "trace.permissions",
     "Repo": "repo.repo",
     "Result": "agent.agent",
     "Runtime": "agent.runtime",

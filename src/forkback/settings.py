@@ -9,23 +9,29 @@ from forkback.errors import UsageError
 _QUANTITY = re.compile(r"\s*(\d[\d_,]*(?:\.\d+)?)\s*([kmgt]?)i?b?\s*", re.IGNORECASE)
 
 
+def quantity(text: str, step: int) -> float | None:
+    """Reads "30" or "1.5G", where each of K, M, G and T multiplies by `step`."""
+    if not (match := _QUANTITY.fullmatch(text)) or (match[2] and step == 1):
+        return None
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return float(float(match[1].replace(",", "").replace("_", "")) * step**power)
+
+
 class Setting(NamedTuple):
     name: str
     default: float
     step: int = 1000
-    """What each of the suffixes K, M, G and T multiplies by."""
 
     def read(self) -> float:
         text = os.environ.get(self.name)
         if not text:
             return self.default
-        if not (match := _QUANTITY.fullmatch(text)) or (match[2] and self.step == 1):
+        if (value := quantity(text, self.step)) is None:
             example = "30" if self.step == 1 else "500000 or 20G"
             raise UsageError(
                 f"{self.name} is {text[:40]!r}. Set it to a number, such as {example}."
             )
-        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-        return float(float(match[1].replace(",", "")) * self.step**power)
+        return value
 
 
 MAX_FILES = Setting("FORKBACK_MAX_FILES", 500_000)

@@ -6,10 +6,12 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from hashlib import sha256
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from forkback.errors import BusyError, UsageError
-from forkback.repo import merge, moves
+from forkback.repo import confine, merge, moves
 from forkback.repo.diff import unsynced
 from forkback.repo.execute import ExecResult, close_intent, execute
 from forkback.repo.forward import OnError, forward
@@ -17,6 +19,8 @@ from forkback.repo.report import Report, explained
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Job, OnOutput
 from forkback.trace.commit import Commit
+from forkback.trace.events import Noted
+from forkback.trace.permissions import Permissions
 
 if TYPE_CHECKING:
     from forkback.repo.repo import Repo, Revision
@@ -42,6 +46,26 @@ class Branch:
         if tip is None:
             raise UsageError(f"Branch {self.name!r} was discarded. `undo` brings it back.")
         return self.repo._history.commit(tip.head)
+
+    @property
+    def permissions(self) -> Permissions:
+        return confine.permissions_at(self.repo, self.head)
+
+    @explained()
+    def restrict(self, permissions: Permissions) -> Report:
+        """Narrow the permissions, which no revert widens again. Processes are restarted."""
+        return moves.restrict(self, permissions)
+
+    @explained()
+    def note(self, text: str, *, by: str = "user", data: Mapping[str, Any] | None = None) -> Commit:
+        """Record a remark as a step. `data` is JSON-like. No model sees either."""
+        try:
+            plain = msgspec.json.decode(msgspec.json.encode(dict(data or {})))
+            event = msgspec.convert({"type": "note", "by": by, "text": text, "data": plain}, Noted)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"A note takes text, and data that JSON can hold: {error}.") from None
+        with self._turn, self._writer() as writer:
+            return writer.append(event)
 
     def exec(
         self,

@@ -1,35 +1,46 @@
-"""The operations that only make, move or remove a name: fork, revert and discard."""
+"""The operations that only make, move or remove a name: fork, revert, restrict and discard."""
 
 from typing import TYPE_CHECKING
 
 from forkback import settings
 from forkback.errors import ForkbackError, UsageError
+from forkback.repo import confine
 from forkback.repo.effects import take_back
 from forkback.repo.processes import check_restorable, wake, wake_moved
 from forkback.repo.report import Report, count
 from forkback.trace.commit import Commit
 from forkback.trace.history import Tip
 from forkback.trace.operations import Operation
+from forkback.trace.permissions import Permissions
 
 if TYPE_CHECKING:
     from forkback.repo.branch import Branch
     from forkback.repo.repo import Revision
 
 
-def fork(revision: "Revision", branch: "Branch", *, strict: bool) -> None:
+def fork(
+    revision: "Revision", branch: "Branch", wanted: Permissions | None, *, strict: bool
+) -> None:
     repo, name = branch.repo, branch.name
     source = repo._locate(revision)
     head = source.commit
-    operation = Operation(f"fork {source.label} as {name}", name, None, head.id)
+    if wanted:
+        narrowed = confine.permissions_at(repo, head).narrowed(confine.resolve(repo, wanted))
     _check_free(branch)  # Before the lock too, which would only say that the name has a writer.
     with branch._locked():
         _check_free(branch)
         try:
-            branch.notices = wake(repo, name, head, strict=strict)
+            branch.notices = () if wanted else wake(repo, name, head, strict=strict)
             with repo._store.pinned(), repo._store.database.transaction():
                 repo._history.position(head.id)  # `gc` may have run meanwhile.
                 repo._history.move(name, Tip(head.id, source.applied))
-                repo._operations.record(operation)
+                if wanted:
+                    head = confine.confined(repo, name, head, narrowed)
+                title = f"fork {source.label} as {name}"
+                repo._operations.record(Operation(title, name, None, head.id))
+            if wanted:
+                branch.notices = confine.check_enforced(repo._driver, narrowed)
+                branch.notices += wake_moved(repo, name, head)
         except ForkbackError:
             if repo._driver:
                 repo._driver.sandbox(name).drop()
@@ -46,6 +57,7 @@ def revert(branch: "Branch", target: Commit, *, strict: bool) -> Report:
         before = writer.head.id
         if before == target.id:
             return Report(f"{name} is already at {target.short_id}.", (), notices)
+        permissions = confine.permissions_at(repo, target).within(branch.permissions)
         if writer.sandbox:
             writer.sandbox.drop()
         abandoned = list(repo._history.abandoned(before, target.id))
@@ -55,13 +67,27 @@ def revert(branch: "Branch", target: Commit, *, strict: bool) -> Report:
         with repo._store.pinned(), repo._store.database.transaction():
             repo._history.position(target.id)  # `gc` may have run meanwhile.
             repo._history.set_head(name, target.id)
-            operation = Operation(title, name, Tip(before), target.id, compensated=compensated)
+            head = confine.confined(repo, name, target, permissions)
+            operation = Operation(title, name, Tip(before), head.id, compensated=compensated)
             repo._operations.record(operation)
-        notices += wake_moved(repo, name, target)
+        notices += wake_moved(repo, name, head)
     steps = count(sum(commit.event.is_step for commit in abandoned), "step")
     return Report(
         f"Reverted {name} to {target.short_id}, leaving {steps} behind.", (), notices + left
     )
+
+
+def restrict(branch: "Branch", wanted: Permissions) -> Report:
+    repo, name = branch.repo, branch.name
+    with branch._writer() as writer:
+        permissions = branch.permissions.narrowed(confine.resolve(repo, wanted))
+        notices = confine.check_enforced(repo._driver, permissions)
+        if permissions != branch.permissions:
+            notices += writer.vacate()
+            with repo._store.pinned():
+                head = confine.confined(repo, name, writer.head, permissions)
+            notices += wake_moved(repo, name, head)
+    return Report(f"The permissions of {name} are: {permissions.describe()}.", (), notices)
 
 
 def discard(branch: "Branch") -> Report:

@@ -13,12 +13,14 @@ from forkback.repo.replay import Replay
 from forkback.repo.report import Report, explained
 from forkback.repo.start import start
 from forkback.repo.workspace import Workspace
+from forkback.sandbox.choice import choose_driver
 from forkback.sandbox.protocol import Check, Driver
 from forkback.snapshot.scan import Progress
 from forkback.snapshot.store import Store, store_path
 from forkback.trace.commit import Commit
 from forkback.trace.history import History, check_branch_name
 from forkback.trace.operations import Operations
+from forkback.trace.permissions import Permissions
 
 Revision = Commit | Branch | str
 """A string is a branch or a prefix of a commit id, either with `~N` for N steps back."""
@@ -54,17 +56,22 @@ class Repo:
 
     @classmethod
     def open(
-        cls, path: str | os.PathLike[str] = ".", *, on_progress: Progress | None = None
+        cls,
+        path: str | os.PathLike[str] = ".",
+        *,
+        driver: str | None = None,
+        on_progress: Progress | None = None,
     ) -> Self:
-        """Open the store of exactly this directory, making one if there is none."""
-        from forkback.sandbox.linux.driver import LinuxDriver
+        """Open the store of exactly this directory, making one if there is none.
 
+        With no `driver`, it is the one in FORKBACK_DRIVER, or else the best that works here.
+        """
         with explained():
             workspace = os.path.realpath(path)
             if not os.path.isdir(workspace):
                 raise UsageError(f"{workspace} is not a directory. Name your project's directory.")
             store = Store(store_path(workspace))
-            repo = cls(workspace, store, LinuxDriver(store, workspace), on_progress)
+            repo = cls(workspace, store, choose_driver(store, workspace, driver), on_progress)
         repo._mend()
         return repo
 
@@ -85,11 +92,15 @@ class Repo:
         self._store.close()
 
     @explained()
-    def branch(self, name: str = "main") -> Branch:
-        """The branch of that name, made from the workspace as it is now if there is none."""
+    def branch(self, name: str = "main", *, permissions: Permissions | None = None) -> Branch:
+        """The branch of that name, made from the workspace as it is now if there is none.
+
+        A new branch may have any permissions. Those of an existing one can only be narrowed.
+        """
         branch = self._handle(name)
-        if self._history.tip(name) is None:
-            start(branch)
+        is_new = self._history.tip(name) is None and start(branch, permissions)
+        if permissions and not is_new:
+            branch.notices = branch.restrict(permissions).notices
         return branch
 
     def branches(self) -> list[Branch]:
@@ -110,13 +121,21 @@ class Repo:
         return diff.diff(self, revision, other, ignored=all)
 
     @explained()
-    def fork(self, revision: Revision, name: str, *, strict: bool = False) -> Branch:
+    def fork(
+        self,
+        revision: Revision,
+        name: str,
+        *,
+        permissions: Permissions | None = None,
+        strict: bool = False,
+    ) -> Branch:
         """A new branch with the conversation, files and processes of a revision.
 
-        With `strict`, processes that would be restarted instead of restored are an error.
+        `permissions` can only narrow the revision's. With `strict`, processes that would be
+        restarted instead of restored are an error.
         """
         branch = self._handle(name)
-        moves.fork(revision, branch, strict=strict)
+        moves.fork(revision, branch, permissions, strict=strict)
         return branch
 
     @explained()

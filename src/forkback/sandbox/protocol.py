@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from forkback.errors import UsageError
 from forkback.snapshot.snapshot import Process
+from forkback.trace.permissions import Permissions
 
 OUTPUT_LIMIT = 1 << 20
 TIMEOUT_STATUS = 124
@@ -125,7 +126,12 @@ class Sandbox(Protocol):
 
 
 class Driver(Protocol):
-    """All the sandboxes of one store."""
+    """All the sandboxes of one store. Each obeys the permissions in the snapshot it is at."""
+
+    name: str
+
+    def unenforced(self, permissions: Permissions) -> tuple[str, ...]:
+        """Each stated permission that would not hold here, as "memory, as there is no cgroup"."""
 
     def sandbox(self, name: str) -> Sandbox: ...
 
@@ -138,7 +144,8 @@ class Driver(Protocol):
     def trim(self, keep: Collection[bytes]) -> None:
         """Free whatever is cached for snapshots other than these."""
 
-    def diagnose(self) -> list[Check]: ...
+    def diagnose(self) -> list[Check]:
+        """What works here. It includes a check named "captured" and one named "enforced"."""
 
     def shut_down(self) -> None:
         """End every sandbox and helper process of the store."""

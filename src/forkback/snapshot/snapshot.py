@@ -4,6 +4,7 @@ import msgspec
 
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
 from forkback.trace.events import Record
+from forkback.trace.permissions import Permissions
 
 
 class Process(Record, frozen=True):
@@ -50,6 +51,7 @@ class Snapshot(Record, frozen=True):
     """The key under which the memory of the processes is kept, if it is."""
     parent: bytes | None = None
     """The snapshot that this one was made from. Only a hint for caches: it may be gone."""
+    permissions: Permissions = Permissions()
 
 
 encode = msgspec.msgpack.Encoder().encode

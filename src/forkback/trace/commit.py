@@ -17,6 +17,8 @@ _AnyEvent = (
     | events.Background
     | events.Merged
     | events.Synced
+    | events.Restricted
+    | events.Noted
     | ConversationEvent
 )
 _decoder = msgspec.msgpack.Decoder(tuple[_AnyEvent, tuple[bytes, ...], bytes, float])

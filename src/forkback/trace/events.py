@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
+from forkback.trace.permissions import Permissions
+
 Effect = Literal["reversible", "compensable", "irreversible"]
 
 
@@ -81,9 +83,35 @@ class Started(Outcome, frozen=True, kw_only=True, tag="start"):
     """The first commit of a branch: a frozen copy of the workspace."""
 
     workspace: str = ""
+    permissions: Permissions | None = None
 
     def summary(self) -> str:
         return f"start from {self.workspace or 'nothing'}"
+
+    def details(self) -> str:
+        return f"Permissions: {self.permissions.describe()}" if self.permissions else ""
+
+
+class Restricted(Outcome, frozen=True, kw_only=True, tag="restrict"):
+    permissions: Permissions
+    """All that hold from here on."""
+
+    def summary(self) -> str:
+        return f"permissions: {self.permissions.describe()}"
+
+
+class Noted(Event, frozen=True, kw_only=True, tag="note"):
+    """A remark for people and programs, such as a supervisor's decision. No model sees it."""
+
+    by: str
+    text: str
+    data: dict[str, Any] = {}
+
+    def summary(self) -> str:
+        return f"{self.by}: {self.text}"
+
+    def details(self) -> str:
+        return "\n".join(f"{key}: {value}" for key, value in self.data.items())
 
 
 class ExecIntent(Intent, frozen=True, kw_only=True, tag="exec_intent"):

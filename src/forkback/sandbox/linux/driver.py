@@ -20,6 +20,7 @@ from forkback.sandbox.linux.wire import GREETING, SOCKET, Wire
 from forkback.sandbox.protocol import Captured, Check, Completed, Job, OnOutput
 from forkback.snapshot.snapshot import Process
 from forkback.snapshot.store import Store
+from forkback.trace.permissions import Permissions
 
 _LAUNCH = (
     "import sys; sys.path += sys.argv[1:3]; from forkback.sandbox.linux.launch import main; main()"
@@ -28,6 +29,8 @@ _KEEPER_VARIABLES = ("HOME", "TMPDIR", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD
 
 
 class LinuxDriver:
+    name = "linux"
+
     def __init__(self, store: Store, workspace: str) -> None:
         self.store = store
         self._workspace = workspace
@@ -38,6 +41,9 @@ class LinuxDriver:
         return self._sandboxes.get(name) or self._sandboxes.setdefault(
             name, LinuxSandbox(self, name)
         )
+
+    def unenforced(self, permissions: Permissions) -> tuple[str, ...]:
+        return (permissions.describe(),)
 
     def running(self) -> dict[str, tuple[Process, ...]]:
         return self.call(None, "running", start=False) or {}

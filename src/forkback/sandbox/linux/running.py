@@ -115,7 +115,8 @@ class Running:
             workspace, system = overlays.read(editor, self.residents.silent_writes(tasks))
             processes = self.residents.census.take(self.cell.table, tasks, editor.batch)
             old, new_id = self.snapshot, self.snapshot_id
-            new = Snapshot(workspace, system, template.origin, processes, image, old.parent)
+            state = {"workspace": workspace, "system": system, "processes": processes}
+            new = replace(old, **state, origin=template.origin, image=image)
             if new != old:
                 new = replace(new, parent=self.snapshot_id)
                 new_id = editor.batch.put(snapshot.encode(new), inline=True)

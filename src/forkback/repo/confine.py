@@ -1,0 +1,51 @@
+"""Setting and narrowing a branch's permissions, and refusing those that would not hold."""
+
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from forkback.errors import UsageError
+from forkback.sandbox.protocol import Driver
+from forkback.trace.commit import Commit
+from forkback.trace.events import Restricted
+from forkback.trace.permissions import Permissions
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo
+
+
+def resolve(repo: "Repo", given: Permissions) -> Permissions:
+    if not isinstance(given, Permissions):
+        raise UsageError(f"permissions takes Permissions(...), not {given!r:.80}.")
+    return given.resolved(repo.workspace)
+
+
+def permissions_at(repo: "Repo", commit: Commit) -> Permissions:
+    return repo._store.snapshot(commit.snapshot).permissions
+
+
+def check_enforced(driver: Driver | None, permissions: Permissions) -> tuple[str, ...]:
+    """Gives a notice if the driver falls short and the user has opted out, and else refuses."""
+    if driver is None or permissions == Permissions():
+        return ()
+    if not (gaps := driver.unenforced(permissions)):
+        return ()
+    problem = f"The {driver.name} driver cannot enforce these permissions: {'; '.join(gaps)}."
+    if permissions.allow_unenforced:
+        return (problem,)
+    raise UsageError(f"{problem} Choose another --driver, or go on with --allow-unenforced.")
+
+
+def confined(repo: "Repo", name: str, head: Commit, permissions: Permissions) -> Commit:
+    """Move a branch to a child of `head` that has these permissions, or leave it if `head` has.
+
+    The caller holds a pin and the branch's lock, and has ended its sandbox.
+    """
+    old = repo._store.snapshot(head.snapshot)
+    if old.permissions == permissions:
+        return head
+    notices = check_enforced(repo._driver, permissions)
+    # With no image the processes are restarted. Open descriptors would keep the old access.
+    new = replace(old, permissions=permissions, image=None, parent=head.snapshot)
+    event = Restricted(permissions=permissions, notices=notices)
+    return repo._history.append(name, event, (head.id,), repo._store.put_snapshot(new))

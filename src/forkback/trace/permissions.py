@@ -1,0 +1,207 @@
+"""What the commands and file tools of a branch may touch."""
+
+import os
+from collections.abc import Sequence
+from enum import IntEnum
+
+from msgspec import Struct
+from msgspec.structs import force_setattr, replace
+
+from forkback.errors import UsageError
+from forkback.settings import quantity
+
+CREDENTIALS = (
+    *(".ssh", ".gnupg", ".netrc", ".git-credentials", ".pgpass", ".pypirc", ".vault-token"),
+    *(".aws", ".azure", ".kube", ".docker/config.json", ".oci", ".s3cfg", ".boto", ".modal.toml"),
+    *(".config/gcloud", ".config/gh", ".config/glab-cli", ".config/rclone", ".config/op"),
+    *(".config/git/credentials", ".cargo/credentials", ".cargo/credentials.toml"),
+    *(".gem/credentials", ".terraform.d/credentials.tfrc.json", ".cache/huggingface/token"),
+    *(".password-store", ".local/share/keyrings", "Library/Keychains"),
+    *(".mozilla", ".config/google-chrome", ".config/chromium"),
+    *(".claude/.credentials.json", ".codex/auth.json", ".deepagents/.env", ".config/forkback"),
+)
+"""What is hidden under home unless it is named as read-only or read-write."""
+LIMITS = ("memory", "processes", "disk")
+
+
+class Access(IntEnum):
+    hidden = 0
+    read_only = 1
+    read_write = 2
+
+
+class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What is left out stays as it was. For a path, the longest rule that holds it wins.
+
+    Paths may start with `~`, or be relative to the workspace. Sizes are bytes, or like "2G".
+    """
+
+    read_write: Sequence[str] = ()
+    read_only: Sequence[str] = ()
+    hidden: Sequence[str] = ()
+    network: str | Sequence[str] | None = None
+    """"public" (the default), "none", or a list of hosts, in which "public" may stand too."""
+    env: Sequence[str] | None = None
+    """The host's variables to pass in, besides those that cannot be secrets."""
+    memory: int | str | None = None
+    processes: int | None = None
+    disk: int | str | None = None
+    allow_unenforced: bool = False
+    """Go on, with a notice, where the driver cannot enforce one of these."""
+
+    def __post_init__(self) -> None:
+        for access in Access:
+            force_setattr(self, access.name, _texts(access.name, getattr(self, access.name)))
+        if self.network is not None:
+            force_setattr(self, "network", _checked_hosts(self.network))
+        if self.env is not None:
+            force_setattr(self, "env", _checked_names(self.env))
+        for name in LIMITS:
+            if (given := getattr(self, name)) is not None:
+                force_setattr(self, name, _checked_limit(name, given))
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """The network's rules, as `trace.hosts` reads them. With none, there is no network."""
+        return ("public",) if self.network is None else tuple(self.network)
+
+    def limit(self, name: str) -> int | None:
+        limit: int | None = getattr(self, name)
+        return limit
+
+    def rules(self, *, defaults: bool = True) -> dict[str, Access]:
+        """The access to each path that has a rule, outer ones first."""
+        rules = {}
+        if defaults:
+            home = os.path.realpath(os.path.expanduser("~"))
+            rules = {os.path.join(home, name): Access.hidden for name in CREDENTIALS}
+        for access in reversed(Access):
+            rules |= dict.fromkeys(getattr(self, access.name), access)
+        return dict(sorted(rules.items()))
+
+    def access(self, path: str) -> Access:
+        """For an absolute path with no symlinks in it."""
+        return _access(self.rules(), path)
+
+    def resolved(self, workspace: str) -> "Permissions":
+        """With absolute paths that hold no symlinks, as they are stored."""
+
+        def resolve(path: str) -> str:
+            return os.path.realpath(os.path.join(workspace, os.path.expanduser(path)))
+
+        paths = {each.name: [*map(resolve, getattr(self, each.name))] for each in Access}
+        return replace(self, **paths)
+
+    def narrowed(self, wanted: "Permissions") -> "Permissions":
+        """These, with resolved ones added. It is an error if they ask for more than these give."""
+        for path, access in wanted.rules(defaults=False).items():
+            if access > (present := self.access(path)):
+                raise _widening(f"{path} is {present.name.replace('_', '-')}")
+        for host in wanted.network or ():
+            if not _common_hosts(self.hosts, [host]):
+                raise _widening(f"the network does not include {host}")
+        for name in set(wanted.env or ()) - set(self.env or ()):
+            raise _widening(f"the variable {name} is not passed in")
+        for name in LIMITS:
+            if (limit := self.limit(name)) and (wanted.limit(name) or 0) > limit:
+                raise _widening(f"{name} is limited to {limit:,}")
+        is_allowed = self.allow_unenforced or wanted.allow_unenforced
+        return replace(self._meet(wanted), allow_unenforced=is_allowed)
+
+    def within(self, other: "Permissions") -> "Permissions":
+        """As much of these as other whole permissions allow too."""
+        if self == other:
+            return self
+        shown = {path: other.access(path) for path in self.rules()}
+        paths = {each.name: [p for p in shown if shown[p] is each] for each in Access}
+        inherited = replace(self._meet(Permissions(**paths)))  # type: ignore[arg-type]
+        met = inherited._meet(replace(other, network=other.hosts, env=other.env or ()))
+        is_allowed = self.allow_unenforced or other.allow_unenforced
+        return replace(met, allow_unenforced=is_allowed)
+
+    def describe(self) -> str:
+        named = [(each.name, " ".join(getattr(self, each.name))) for each in Access]
+        if self.network is not None:
+            named.append(("network", " ".join(self.network) or "none"))
+        named.append(("env", " ".join(self.env or ())))
+        named += ((name, f"{limit:,}") for name in LIMITS if (limit := self.limit(name)))
+        parts = [f"{name.replace('_', '-')} {value}" for name, value in named if value]
+        return "; ".join(parts) or "the defaults"
+
+    def _meet(self, other: "Permissions") -> "Permissions":
+        """The lesser of each permission that the other states, and else our own."""
+        ours, theirs = self.rules(), other.rules(defaults=False)
+        rules = Permissions().rules()
+        stated: dict[str, list[str]] = {each.name: [] for each in Access}
+        for path in sorted({*ours, *theirs}):
+            access = min(_access(ours, path), _access(theirs, path))
+            if access != _access(rules, path):
+                rules[path] = access
+                stated[access.name].append(path)
+        met = replace(self, **stated)
+        if other.network is not None:
+            hosts = _common_hosts(self.hosts, other.hosts) + _common_hosts(other.hosts, self.hosts)
+            met = replace(met, network=None if set(hosts) == {"public"} else _fewest(hosts))
+        if other.env is not None:
+            met = replace(met, env=[name for name in self.env or () if name in other.env] or None)
+        limits = {name: filter(None, (self.limit(name), other.limit(name))) for name in LIMITS}
+        return replace(met, **{name: min(both, default=None) for name, both in limits.items()})
+
+
+def _access(rules: dict[str, Access], path: str) -> Access:
+    while path not in rules and path != "/":
+        path = os.path.dirname(path) or "/"
+    return rules.get(path, Access.read_write)
+
+
+def _common_hosts(present: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    from forkback.trace.hosts import narrow  # Here, as most commands never need its imports.
+
+    return [rule for each in wanted if (rule := narrow(present, each))]
+
+
+def _fewest(hosts: list[str]) -> list[str]:
+    return [each for each in hosts if f"public/{each}" not in hosts]
+
+
+def _texts(name: str, given: object) -> tuple[str, ...]:
+    items = [given] if isinstance(given, str | os.PathLike) else given
+    if isinstance(items, list | tuple | set | frozenset):
+        texts = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in items]
+        if all(isinstance(each, str) and each and each.isprintable() for each in texts):
+            return tuple(dict.fromkeys(texts))
+    raise UsageError(f"{name} takes a list of printable texts, none empty, not {given!r:.80}.")
+
+
+def _checked_hosts(given: object) -> tuple[str, ...]:
+    from forkback.trace.hosts import parse
+
+    hosts = _texts("network", given)
+    if hosts == ("none",):
+        return ()
+    for host in hosts:
+        parse(host)
+    return hosts
+
+
+def _checked_names(given: object) -> tuple[str, ...]:
+    names = _texts("env", given)
+    for name in names:
+        if not (name.isascii() and name.isidentifier()):
+            raise UsageError("env takes the names of variables: letters, digits and '_', no '='.")
+    return names
+
+
+def _checked_limit(name: str, given: object) -> int:
+    limit = quantity(given, 1 if name == "processes" else 1024) if isinstance(given, str) else given
+    if isinstance(limit, bool) or not isinstance(limit, int | float) or not 1 <= limit < 1 << 62:
+        example = "200" if name == "processes" else '"2G"'
+        raise UsageError(f"{name} is a number above zero, such as {example}, not {given!r:.40}.")
+    return int(limit)
+
+
+def _widening(fact: str) -> UsageError:
+    return UsageError(
+        f"Permissions can only be narrowed, and here {fact}. To widen them, apply what you want to "
+        "keep and start a new branch with the permissions that it needs."
+    )
