@@ -51,7 +51,8 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	"$(BIN)/pip" install -q -r requirements-dev.txt -e .
+	"$(BIN)/pip" install -q -c requirements-dev.txt uv
+	"$(BIN)/uv" pip install -q --python "$(BIN)/python" --compile-bytecode -r requirements-dev.txt -e .
 	@touch $@
 
 clean:
