@@ -1,17 +1,16 @@
 """An agent: a model with its tools and middleware, ready to run on any branch."""
 
 from collections.abc import AsyncGenerator, Callable, Collection, Generator, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from forkback.agent.decisions import Command, match_decisions
 from forkback.agent.journal import Journal
 from forkback.agent.loop import Run, Status
-from forkback.agent.middleware import Middleware, overriding
+from forkback.agent.middleware import Middleware, checked_middleware, overriding
 from forkback.agent.runtime import Runtime
-from forkback.agent.state import State
 from forkback.agent.stream import Chunk, Stream
 from forkback.agent.threads import private_loop
 from forkback.agent.tools import Tool, as_tool
@@ -57,7 +56,12 @@ class Definition:
         middleware: Sequence[Middleware],
         backend: Backend,
         recipe: Recipe | None = None,
+        added: Sequence[Middleware] = (),
     ) -> None:
+        self._given = (name, model, instructions, tools, middleware, backend, recipe)
+        self.added = added
+        """From `with_middleware`. Subagents get these too, and the recipe leaves them out."""
+        middleware = [*middleware, *added]
         self.name = name
         self.model = model
         self.instructions = storable(instructions)
@@ -79,6 +83,9 @@ class Definition:
                 )
             self.tools[tool.name] = tool
 
+    def plus(self, more: Sequence[Middleware]) -> "Definition":
+        return Definition(*self._given, [*self.added, *more]) if more else self
+
     def tools_for(self, runtime: Runtime[Any]) -> dict[str, Tool]:
         """The tools that can work on this branch."""
         has = {"nothing": True, "shell": runtime._files.shell, "sandbox": runtime._sandbox}
@@ -91,6 +98,12 @@ class Agent(Generic[Output]):
     def __init__(self, definition: Definition, read_output: Callable[[str], Output]) -> None:
         self._definition = definition
         self._read_output = read_output
+
+    def with_middleware(self, *middleware: Middleware) -> Self:
+        """A copy with more middleware, innermost, which all of its subagents get as well."""
+        made = copy(self)
+        made._definition = self._definition.plus([*map(checked_middleware, middleware)])
+        return made
 
     def run(
         self,
@@ -167,7 +180,7 @@ class Agent(Generic[Output]):
         branch = branch or Repo._in_memory().branch()
         with branch._writer() as writer:
             journal = Journal(branch, writer, self._definition.reducers)
-            opening = _opening(prompt, journal.state)
+            opening = _opening(prompt, journal)
             run = Run(self._definition, journal, context, max_steps, stream)
             status = await run.go(opening)
         state = run.state
@@ -183,7 +196,7 @@ class Agent(Generic[Output]):
         )
 
 
-def _opening(prompt: Prompt, state: State) -> UserSaid | Decided | None:
+def _opening(prompt: Prompt, journal: Journal) -> UserSaid | Decided | None:
     """The event with which a run begins. A bad one is refused before anything is written."""
     if isinstance(prompt, str):
         if not prompt.strip():
@@ -194,7 +207,7 @@ def _opening(prompt: Prompt, state: State) -> UserSaid | Decided | None:
     if not isinstance(prompt, Command | None):
         raise UsageError(f"Pass the prompt as a string, or a Command. Got {prompt!r:.80}.")
     if prompt and prompt.resume is not None:
-        return Decided(decisions=match_decisions(prompt.resume, state.interrupts))
-    if not state.messages:
+        return Decided(decisions=match_decisions(prompt.resume, journal.state.interrupts))
+    if not (journal.state.messages or journal.inbox.waiting()):
         raise UsageError("This branch has no conversation to resume. Start one with a prompt.")
     return None

@@ -14,8 +14,10 @@ from forkback.repo.repo import Repo
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Captured
 from forkback.trace.commit import Commit
-from forkback.trace.conversation import StateChange, SubagentActed
+from forkback.trace.conversation import StateChange, SubagentActed, UserSaid
 from forkback.trace.events import Event
+from forkback.trace.inbox import Inbox
+from forkback.trace.messages import Text, UserMessage
 
 _Change = TypeVar("_Change", bound=StateChange)
 _FOLDS_KEPT = 1024
@@ -77,6 +79,7 @@ class Journal:
         """The journal of the branch that holds the files."""
         self.changing = asyncio.Lock()
         """Held from the start of a change to this branch's files until its commit."""
+        self.inbox = Inbox(branch.repo._store.database, branch.name)
         self._lock = threading.RLock()
         self._folder = Folder(branch.repo, reducers)
         self._folded = writer.head
@@ -90,6 +93,16 @@ class Journal:
     def append(self, event: Event) -> Commit:
         with self._lock:
             return self._fold(self.writer.append(event))
+
+    def receive(self) -> list[Commit]:
+        """Move what waits in the inbox to the conversation, each message exactly once."""
+        commits = []
+        for key, posted in self.inbox.waiting().items():
+            said = UserSaid(message=UserMessage((Text(posted.text),)), by=posted.by)
+            with self._lock, self.branch.repo._store.database.transaction():
+                self.inbox.remove([key])
+                commits.append(self.append(said))
+        return commits
 
     def record(self, change: StateChange, capture: bool) -> Commit:
         """Commit an outcome, with a new snapshot of the sandbox if `capture` is set."""

@@ -62,6 +62,8 @@ class Run:
         try:
             close_open_calls(self.journal, new_prompt=isinstance(opening, UserSaid))
             await self._configure()
+            if isinstance(opening, UserSaid):
+                self._receive()  # These were sent before it.
             if opening:
                 self.journal.append(opening)
             await self._hooks("before_agent")
@@ -84,15 +86,20 @@ class Run:
                 await run_calls(self)
                 if self.state.interrupts:
                     return "paused"
-            elif self.state.answer is not None:
+                continue
+            self._receive()
+            if self.state.answer is not None:
                 return "done"
-            elif self.state.turn >= last_turn:
+            if self.state.turn >= last_turn:
                 return "limit"
-            else:
-                await self._hooks("before_model")
-                if self.state.answer is None:
-                    await self._model_turn()
-                    await self._hooks("after_model")
+            await self._hooks("before_model")
+            if self.state.answer is None:
+                await self._model_turn()
+                await self._hooks("after_model")
+
+    def _receive(self) -> None:
+        for commit in self.journal.receive():
+            self.announce("inbox", commit)
 
     async def _model_turn(self) -> None:
         reply = await self._ask(self.request())

@@ -10,6 +10,7 @@ from typing import Any, Self
 from forkback.agent.runtime import Runtime, ToolRuntime
 from forkback.agent.state import Reducers
 from forkback.agent.threads import call_with_handler
+from forkback.errors import UsageError
 from forkback.models.protocol import Model, ModelRequest
 from forkback.trace.messages import AssistantMessage, ToolMessage
 
@@ -84,6 +85,15 @@ def _with_hook(hook: str, function: Callable[..., Any]) -> Middleware:
     name = getattr(function, "__name__", hook)
     made: Middleware = type(name, (Middleware,), {hook: staticmethod(function)})()
     return made
+
+
+def checked_middleware(candidate: object) -> Middleware:
+    if not isinstance(candidate, Middleware):
+        raise UsageError(
+            f"{candidate!r:.80} is not middleware. Pass an instance of a Middleware subclass, or "
+            "a function under @wrap_tool_call or @wrap_model_call."
+        )
+    return candidate
 
 
 def overriding(stack: Sequence[Middleware], hook: str) -> list[Middleware]:

@@ -75,7 +75,8 @@ def fold(state: State, commit: Commit, reducers: Reducers) -> State:
         case said.ToolOutcome():
             return _tool_finished(_changed(state, event, reducers), event)
         case said.UserSaid():
-            return replace(_add(state, event.message), answer=None)
+            signed = event.by != "user" and note(f"From {event.by}: {event.message.text}")
+            return replace(_add(state, signed or event.message), answer=None)
         case Configured():
             return _configured(state, event)
         case said.Paused():

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from forkback.agent.threads import cancel
 from forkback.errors import UsageError
 from forkback.trace.commit import Commit
-from forkback.trace.conversation import ModelSaid, Paused, StateChange, ToolOutcome
+from forkback.trace.conversation import ModelSaid, Paused, StateChange, ToolOutcome, UserSaid
 
 KINDS = ("messages", "tool_calls", "updates", "custom", "result")
 
@@ -57,7 +57,7 @@ def chunks_of(agent: str, source: str, commit: Commit) -> Iterator[tuple[str, An
     event = commit.event
     update: dict[str, Any] = dict(event.updates) if isinstance(event, StateChange) else {}
     update |= {"agent": agent, "commit": commit, "messages": []}
-    if isinstance(event, ModelSaid | ToolOutcome):
+    if isinstance(event, ModelSaid | ToolOutcome | UserSaid):
         update["messages"] = [event.message]
     if isinstance(event, Paused):
         update["interrupts"] = list(event.interrupts)

@@ -79,9 +79,11 @@ class Configured(Event, frozen=True, kw_only=True, tag="configure"):
 
 class UserSaid(Event, frozen=True, kw_only=True, tag="user"):
     message: UserMessage
+    by: str = "user"
+    """Who posted it to the inbox. The model is told so, unless it was the user."""
 
     def summary(self) -> str:
-        return f"user: {self.message.text}"
+        return f"{self.by}: {self.message.text}"
 
     def details(self) -> str:
         text = self.message.text
