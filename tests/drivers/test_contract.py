@@ -1,0 +1,21 @@
+"""The contract, on the drivers that run on this machine."""
+
+import sys
+
+import pytest
+
+from forkback import Repo
+from tests.drivers.contract import Contract, ProcessContract
+
+
+@pytest.fixture(params=["linux"])
+def repo(request, workspace):
+    if request.param == "linux" and sys.platform != "linux":
+        pytest.skip("The linux driver needs Linux.")
+    with Repo.open(workspace, driver=request.param) as opened:
+        yield opened
+        opened._driver.shut_down()
+
+
+class TestLocal(Contract, ProcessContract):
+    pass
