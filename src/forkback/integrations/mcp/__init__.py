@@ -1,0 +1,1 @@
+"""The Model Context Protocol: the tools of other servers, and a server for a branch."""
