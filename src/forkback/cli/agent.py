@@ -52,13 +52,14 @@ def run(
     """
     from forkback.cli.agent_choice import choose_agent
     from forkback.cli.agent_view import show_run
+    from forkback.defaults import load_defaults
 
     if prompt == "-":
         prompt = _read_standard_input()
     if not prompt.strip():
         raise UsageError("The prompt is empty. Say what the agent should do.")
     repo = open_repo()
-    agent = choose_agent(repo, name, model, custom, ask=ask)
+    agent = choose_agent(repo, name, model, custom, load_defaults(repo.workspace), ask=ask)
     show_run(agent, prompt, open_branch(repo, name), max_steps, as_json, custom)
 
 
@@ -88,13 +89,22 @@ def resume(
     from forkback.agent.decisions import Command
     from forkback.cli.agent_choice import choose_agent
     from forkback.cli.agent_view import show_run
+    from forkback.defaults import load_defaults
 
     if approve + reject + (decide is not None) > 1:
         raise UsageError("Give only one of --approve, --reject and --decide.")
     decision = "approve" if approve else "reject" if reject else _parsed(decide)
     repo = open_repo()
     repo._existing(name)
-    agent = choose_agent(repo, name, model, custom, resuming=True, deciding=decision is not None)
+    agent = choose_agent(
+        repo,
+        name,
+        model,
+        custom,
+        load_defaults(repo.workspace),
+        resuming=True,
+        deciding=decision is not None,
+    )
     show_run(agent, Command(decision), open_branch(repo, name), max_steps, as_json, custom)
 
 

@@ -7,13 +7,15 @@ from importlib import import_module
 from typing import Any
 
 from forkback.agent.agent import Agent
+from forkback.agent.tools import Tool
 from forkback.cli.terminal import notify
+from forkback.coding import coding_agent
+from forkback.defaults import Defaults
 from forkback.errors import ForkbackError, UsageError
-from forkback.harness import create_deep_agent
 from forkback.repo.repo import Repo
 from forkback.trace.conversation import Compacted, Configured, Recipe, SubagentStarted
 
-_DEFAULT = Recipe({"memory": True, "skills": True}, complete=True)
+_DEFAULT = Recipe(complete=True)
 _CUSTOM = "The last agent on {} had tools, middleware or a backend of its own."
 
 
@@ -22,7 +24,9 @@ def choose_agent(
     name: str,
     model: str | None,
     custom: str | None,
+    defaults: Defaults,
     *,
+    tools: Sequence[Tool] = (),
     ask: Sequence[str] = (),
     resuming: bool = False,
     deciding: bool = False,
@@ -43,9 +47,10 @@ def choose_agent(
         model = last.model
     if not recipe.complete:
         notify([f"{_CUSTOM.format(name)} Going on without them; --agent names such an agent."])
-        offered = create_deep_agent(model)._definition.tools
+        offered = coding_agent(defaults, model, tools)._definition.tools
         rules = {tool: rule for tool, rule in rules.items() if tool in offered}
-    return create_deep_agent(model, interrupt_on=dict.fromkeys(ask, True) | rules, **arguments)
+    rules = dict.fromkeys(ask, True) | rules
+    return coding_agent(defaults, model, tools, interrupt_on=rules, **arguments)
 
 
 def _last_agent(repo: Repo, name: str) -> Configured | None:

@@ -24,8 +24,15 @@ class Memory(Middleware):
         self._paths = list(dict.fromkeys([_GLOBAL_FILE, *paths]))
 
     def prompt(self, runtime: Runtime[Any]) -> str:
-        paths = (posixpath.normpath(posixpath.join(runtime._files.cwd, p)) for p in self._paths)
-        files = (f'<memory path="{path}">\n{_read(runtime, path)}\n</memory>' for path in paths)
+        paths = [posixpath.normpath(posixpath.join(runtime._files.cwd, p)) for p in self._paths]
+        texts = {path: _read(runtime, path) for path in paths}
+        # One file often goes by two names, as when CLAUDE.md is a link to AGENTS.md.
+        holders = {text: path for path, text in texts.items() if text}.values()
+        files = (
+            f'<memory path="{path}">\n{text or "(not written yet)"}\n</memory>'
+            for path, text in texts.items()
+            if path in holders or path in (paths[0], paths[-1])
+        )
         return "\n\n".join([_GUIDANCE, *files])
 
 
@@ -33,7 +40,7 @@ def _read(runtime: Runtime[Any], path: str) -> str:
     try:
         text = runtime.read_text(path).strip()
     except MissingFileError:
-        return "(not written yet)"
+        return ""
     except FileError as error:
         warnings.warn(f"A memory file was not loaded. {error}", stacklevel=1)
         return "(unreadable)"

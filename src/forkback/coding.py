@@ -1,0 +1,127 @@
+"""The coding agent that the chat, `run` and `acp` use unless they are given another."""
+
+import errno
+import os
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+from forkback.agent.agent import Agent
+from forkback.agent.tools import Tool
+from forkback.backends.composite import CompositeBackend
+from forkback.backends.filesystem import FilesystemBackend
+from forkback.backends.protocol import Entry, Files, Scope, os_error
+from forkback.defaults import Defaults, config_folder
+from forkback.errors import UsageError
+from forkback.harness import create_deep_agent
+from forkback.middleware.memory import GLOBAL
+from forkback.models import Model, resolve_model
+from forkback.models.endpoint import PROVIDERS
+from forkback.trace.conversation import Recipe
+
+_PROMPT = """\
+You are a coding agent, at work in the user's project. Look at the code before you change it, \
+follow its conventions, and change no more than the task needs. Check your work with the project's \
+tests or by running it, and say plainly what you did not check. Answer a question without editing.
+
+Your files and processes are a private copy that the user can rewind, so act without asking for \
+leave. The user brings your changes into their own copy, without `.git`, so make no commits. Ask \
+when a request could mean quite different things.
+
+A path after @ names a file to read. Write brief Markdown."""
+_ON_HOST = "It acts on the host, not in the branch, and no rewind takes that back."
+_USER_FOLDERS = ("~/.claude", "~/.agents", "~/.deepagents", "~/.deepagents/agent")
+_PROJECT_FOLDERS = (".claude", ".agents", ".deepagents")
+_SHARED = ("AGENTS.md", "skills")
+
+
+def coding_agent(
+    defaults: Defaults,
+    model: str | Model | None = None,
+    tools: Sequence[Tool] = (),
+    *,
+    interrupt_on: Mapping[str, Any] | None = None,
+    **arguments: Any,
+) -> Agent[str]:
+    """With the user's and the project's memory and skills. Irreversible `tools` wait for approval.
+
+    `arguments` replace those that it would give to `create_deep_agent`.
+    """
+    config = str(config_folder())
+    folders = [*map(os.path.expanduser, _USER_FOLDERS), config, *_PROJECT_FOLDERS]
+    usual: dict[str, Any] = {
+        "system_prompt": _PROMPT,
+        "memory": [*(f"{folder}/AGENTS.md" for folder in folders), "CLAUDE.md", "AGENTS.md"],
+        "skills": [f"{GLOBAL}skills", *(f"{folder}/skills" for folder in folders)],
+    }
+    has_shared = any(os.path.exists(f"{config}/{name}") for name in _SHARED)
+    backend = CompositeBackend(routes={config: _ConfigFolder(config)}) if has_shared else None
+    model = resolve_model(model or defaults.model)
+    make = partial(create_deep_agent, model, tools, backend=backend, **usual | arguments)
+    offered = list(make()._definition.tools)
+    own = dict(interrupt_on or {})
+    rules = {
+        **dict.fromkeys(_matching(defaults.ask, offered), True),
+        **{
+            tool.name: {"description": _ON_HOST}
+            for tool in tools
+            if tool.effect == "irreversible" and not _matching(defaults.allow, [tool.name])
+        },
+        **own,
+    }
+    for name in [*defaults.ask, *own]:
+        # An MCP server may be down today, but any other name is misspelt.
+        if not (_matching([name], offered) or name.startswith("mcp__")):
+            raise UsageError(f"There is no tool {name!r} to ask about. Use: {', '.join(offered)}.")
+    agent: Agent[str] = make(interrupt_on={n: rule for n, rule in rules.items() if n in offered})
+    # The next process finds the tools and the defaults anew, so the recipe lacks nothing.
+    recorded = agent._definition.recipe.arguments | {"interrupt_on": own}
+    agent._definition.recipe = Recipe(recorded, complete=True)
+    return agent
+
+
+def usual_models(*current: str | None) -> list[str]:
+    """What to offer as a choice: those given, then that of each provider whose key is set."""
+    keyed = (
+        f"{name}:{provider.default_model}"
+        for name, provider in PROVIDERS.items()
+        if provider.default_model and any(map(os.environ.get, provider.key_variables))
+    )
+    return list(dict.fromkeys([*filter(None, current), *keyed]))
+
+
+def _matching(patterns: Sequence[str], names: Sequence[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
+
+
+class _ConfigFolder(Files):
+    """Sandboxes hide this folder for its secrets. This shows its memory and skills, read-only."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._disk = FilesystemBackend("/").bind(Scope())
+
+    def bind(self, scope: Scope) -> Files:
+        return self
+
+    def read(self, path: str) -> bytes:
+        return self._disk.read(self._on_host(path))
+
+    def write(self, path: str, data: bytes) -> None:
+        raise os_error(errno.EROFS)
+
+    def delete(self, path: str) -> None:
+        raise os_error(errno.EROFS)
+
+    def entries(self, path: str) -> list[Entry]:
+        found = self._disk.entries(self._on_host(path))
+        return [each._replace(path=each.path.removeprefix(self._root)) for each in found]
+
+    def walk(self, path: str) -> list[str]:
+        return [each.removeprefix(self._root) for each in self._disk.walk(self._on_host(path))]
+
+    def _on_host(self, path: str) -> str:
+        if path.split("/")[1] not in _SHARED:
+            raise os_error(errno.ENOENT)
+        return self._root + path

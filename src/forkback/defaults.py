@@ -1,0 +1,93 @@
+"""The defaults of the commands that run an agent: the user's TOML file, then the project's."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from forkback.backends.text import decode
+from forkback.errors import UsageError
+from forkback.trace.permissions import Permissions
+
+_MAX_BYTES = 256 << 10
+_USERS_ALONE = ("allow", "apply", "driver")
+
+
+class Defaults(Struct, frozen=True):
+    model: Annotated[str, Meta(min_length=1)] | None = None
+    max_steps: Annotated[int, Meta(ge=1)] | None = None
+    apply: bool = False
+    """Whether to write the changes to the workspace after every turn."""
+    ask: tuple[str, ...] = ()
+    """Patterns of the tools that wait for approval, whatever `allow` says."""
+    allow: tuple[str, ...] = ()
+    """Patterns of the irreversible tools that do not."""
+    driver: str | None = None
+    permissions: Permissions | None = None
+    """Those of a new branch."""
+
+
+def config_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "forkback").expanduser()
+
+
+def load_defaults(workspace: str) -> Defaults:
+    """Anyone may have written the project's file, so it can only make the agent do less."""
+    path = Path(workspace, ".forkback.toml")
+    user, project = _read(config_folder() / "config.toml"), _read(path)
+    widening = [key for key in _USERS_ALONE if getattr(project, key)]
+    if project.permissions and project.permissions.allow_unenforced:
+        widening.append("allow_unenforced")
+    if (project.model or "").startswith("script:"):
+        widening.append("a script as the model")
+    if widening:
+        raise UsageError(
+            f"{path}: a project cannot set {', '.join(widening)}. "
+            f"If you want that, move it to {config_folder()}/config.toml."
+        )
+    permissions = user.permissions
+    if project.permissions:
+        wanted = project.permissions.resolved(workspace)
+        try:
+            permissions = (permissions or Permissions()).resolved(workspace).narrowed(wanted)
+        except UsageError as error:
+            fact = str(error).partition(" To widen")[0]
+            raise UsageError(f"{path}: {fact} Remove that, or grant it in your own file.") from None
+    return replace(
+        user,
+        model=project.model or user.model,
+        max_steps=min(filter(None, (user.max_steps, project.max_steps)), default=None),
+        ask=user.ask + project.ask,
+        permissions=permissions,
+    )
+
+
+def _read(path: Path) -> Defaults:
+    if not os.path.isfile(path):
+        return Defaults()
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES or not (document := decode(data)):
+            raise ValueError("it is not a text file of at most 256 KB")
+        table = tomllib.loads(re.sub("\r", "\n", document.plain))
+        _check_keys(table, Defaults)
+        _check_keys(table.get("permissions"), Permissions)
+        return msgspec.convert(table, Defaults)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: {str(error).replace('$.', '').rstrip('.')}.") from None
+
+
+def _check_keys(table: Any, shape: type[Struct]) -> None:
+    """A misspelt key would leave a tool unguarded, or a path open."""
+    known = shape.__struct_fields__
+    for key in table if isinstance(table, dict) else ():
+        if key not in known:
+            raise ValueError(f"{key[:60]!r} is not a setting. Use: {', '.join(known)}")
