@@ -108,7 +108,7 @@ class _File:
             raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
         if len(data) > _MAX_BYTES or not (document := decode(data)):
             raise UsageError(f"{path} is not a text file of at most 1 MB, so it is not used.")
-        self.text = re.sub("\r", "\n", document.plain)
+        self.text = document.plain.replace("\r", "\n")
         for pattern in (_COMMENT, _TRAILING_COMMA):  # Editors allow both in their settings.
             self.text = pattern.sub(_blanked, self.text)
 
@@ -124,9 +124,7 @@ class _File:
 
     def _entries(self) -> dict[str, Any]:
         try:
-            top = json.loads(
-                (self.text.strip() and self.text) or "{}", object_pairs_hook=self._once
-            )
+            top = json.loads(self.text.rstrip() or "{}", object_pairs_hook=self._once)
         except json.JSONDecodeError as error:
             cause = f"This is not valid JSON at column {error.colno}: {error.msg}."
             raise self._fault(error.lineno, cause) from None

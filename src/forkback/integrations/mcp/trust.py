@@ -25,9 +25,10 @@ def trust(workspace: str, server: Server) -> None:
 
 def question(server: Server) -> str:
     does = "runs on the host" if server.definition.type == "stdio" else "is reached from the host"
+    how = server.definition.describe().replace("\n", "\\n")  # Or it could scroll out of sight.
     return (
         f"{server.source} defines the MCP server {server.name!r}:\n"
-        f"  {server.definition.describe()}\n"
+        f"  {how}\n"
         f"It {does} with your rights, outside the branch. No revert takes back what it does."
     )
 
