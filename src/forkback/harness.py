@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
 from forkback.agent.agent import Agent, Definition
-from forkback.agent.middleware import Middleware
+from forkback.agent.middleware import Middleware, checked_middleware
 from forkback.agent.runtime import unrouted
 from forkback.agent.tools import as_tool
 from forkback.agent.transcript import storable
@@ -72,6 +73,7 @@ def create_deep_agent(
 
     With no `model`, one is chosen by the keys in the environment.
     """
+    given = dict(locals())
     if planning not in ("optional", "required"):
         raise UsageError(f'planning is "optional" or "required", not {planning!r}.')
     if not isinstance(system_prompt, str | None):
@@ -109,7 +111,7 @@ def create_deep_agent(
             Processes(),
             *([Memory(memory)] if memory else []),
             *([Skills(sources)] if sources else []),
-            *map(_checked_middleware, more),
+            *map(checked_middleware, more),
         ]
 
     def subagent(spec: SubAgent) -> Subagent:
@@ -151,7 +153,8 @@ def create_deep_agent(
     )
     _check_rules(approval, [main, *(each.definition for each in team)])
     read_output: Callable[[str], Any] = answer[0].read if answer else str
-    return Agent(main, read_output)
+    given["model"] = main_model
+    return Agent(main, read_output, partial(create_deep_agent, **given))
 
 
 def _with_routes(backend: Backend | None, with_global: bool) -> Backend:
@@ -182,15 +185,6 @@ def _paths(what: str, given: Paths, usual: list[str]) -> list[str]:
     if isinstance(given, bool):
         return usual if given else []
     return [os.fspath(path) for path in _listed(what, given)]
-
-
-def _checked_middleware(candidate: object) -> Middleware:
-    if not isinstance(candidate, Middleware):
-        raise UsageError(
-            f"{candidate!r:.80} is not middleware. Pass an instance of a Middleware subclass, or "
-            "a function under @wrap_tool_call or @wrap_model_call."
-        )
-    return candidate
 
 
 def _checked_specs(specs: list[Any]) -> list[SubAgent]:

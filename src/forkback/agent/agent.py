@@ -95,9 +95,22 @@ class Definition:
 class Agent(Generic[Output]):
     """Made by `create_deep_agent`. One agent can run on many branches at once."""
 
-    def __init__(self, definition: Definition, read_output: Callable[[str], Output]) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        read_output: Callable[[str], Output],
+        remake: "partial[Agent[Any]]",
+    ) -> None:
         self._definition = definition
         self._read_output = read_output
+        self._remake = remake
+
+    def override(self, **arguments: Any) -> "Agent[Any]":
+        """The agent that `create_deep_agent` makes when these replace its arguments."""
+        if unknown := arguments.keys() - self._remake.keywords.keys():
+            known = ", ".join(self._remake.keywords)
+            raise UsageError(f"An agent has no {unknown.pop()!r} to override. Use: {known}.")
+        return self._remake(**arguments).with_middleware(*self._definition.added)
 
     def with_middleware(self, *middleware: Middleware) -> Self:
         """A copy with more middleware, innermost, which all of its subagents get as well."""

@@ -75,7 +75,8 @@ class _Task:
         self.key = f"{self.parent.state.turn}:{runtime.tool_call_id}"
 
     async def run(self, description: str) -> str:
-        parent, definition, isolated = self.parent, self.subagent.definition, self.subagent.isolated
+        parent, isolated = self.parent, self.subagent.isolated
+        definition = self.subagent.definition.plus(parent.agent.added)
         branch = self._branch()
         self._remember({"branch": branch.name})
         await self.runtime._save()

@@ -20,6 +20,7 @@ from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Job, OnOutput
 from forkback.trace.commit import Commit
 from forkback.trace.events import Noted
+from forkback.trace.inbox import Inbox
 from forkback.trace.permissions import Permissions
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Branch:
         self.name = name
         self.notices: tuple[str, ...] = ()
         """From the call that made it: files left out, or how its processes came back."""
+        self._inbox = Inbox(repo._store.database, name)
         self._turn = threading.Lock()
         self._writing = threading.Lock()
 
@@ -66,6 +68,15 @@ class Branch:
             raise UsageError(f"A note takes text, and data that JSON can hold: {error}.") from None
         with self._turn, self._writer() as writer:
             return writer.append(event)
+
+    def post(self, text: str, *, by: str = "user") -> None:
+        """Send its agent a message, to be read before the next model turn. This never waits."""
+        _ = self.head  # A discarded branch has nobody to read it.
+        self._inbox.post(text, by)
+
+    def inbox(self) -> list[str]:
+        """What was posted and is not yet read, oldest first."""
+        return [each.text for each in self._inbox.waiting().values()]
 
     def exec(
         self,

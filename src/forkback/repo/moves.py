@@ -97,6 +97,9 @@ def discard(branch: "Branch") -> Report:
         with repo._store.pinned(), repo._store.database.transaction():
             repo._operations.record(Operation(f"discard {name}", name, repo._history.tip(name)))
             repo._history.move(name, None)
+            unread = branch._inbox.waiting()
+            branch._inbox.remove(unread)  # Or the next branch of this name would get them.
+        notices += tuple(f"Never read, from {each.by}: {each.text}" for each in unread.values())
     return Report(f"Discarded {name}, which was at {writer.head.short_id}.", (), notices)
 
 
