@@ -97,6 +97,10 @@ def _combine(
         remedy = "Make the two sides agree on those lines, and try again."
         raise conflict(f"{name} and {label}", conflicts, remedy)
     kept = [*inside.conflicts, *(b"/" + path for path in outside.conflicts)]
+    if ours.disk == base.disk:
+        merged = replace(merged, disk=theirs.disk)
+    elif theirs.disk not in (base.disk, ours.disk):
+        kept.append(b"all that is outside the workspace")
     notice = f"Both sides changed these, and {name} keeps its own: {listed(kept)}."
     return merged, (notice,) if kept else ()
 

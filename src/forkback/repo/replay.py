@@ -106,7 +106,6 @@ class _Scratch:
         with self._store.pinned():
             self._at = self._sandbox.capture(self._at).snapshot
             present, recorded = map(self._store.snapshot, (self._at, commit.snapshot))
-            target = replace(
-                present, workspace=recorded.workspace, system=recorded.system, parent=self._at
-            )
+            files = {name: getattr(recorded, name) for name in ("workspace", "system", "disk")}
+            target = replace(present, parent=self._at, **files)
             self._at = self._sandbox.update(self._at, self._store.put_snapshot(target)).snapshot

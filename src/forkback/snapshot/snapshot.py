@@ -52,6 +52,8 @@ class Snapshot(Record, frozen=True):
     parent: bytes | None = None
     """The snapshot that this one was made from. Only a hint for caches: it may be gone."""
     permissions: Permissions = Permissions()
+    disk: str = ""
+    """For a remote driver, `vendor:id` of the vendor's snapshot. It stands in for `system`."""
 
 
 encode = msgspec.msgpack.Encoder().encode
