@@ -72,7 +72,11 @@ class Workspace:
             return Origin(), ()
         started = time.time()
         tree, notices = scan_workspace(self._store, self._path, self._on_progress)
-        return Origin(tree, started), tuple(notices)
+        return self.origin(tree, started), tuple(notices)
+
+    def origin(self, tree: Entry, read_at: float) -> Origin:
+        home = os.path.realpath(os.path.expanduser(b"~"))
+        return Origin(tree, read_at, os.fsencode(self._path), home)
 
     def scan_if_small(self) -> Entry | None:
         """Its tree, unless reading that would hold up a command noticeably."""

@@ -38,6 +38,9 @@ class Origin(Record, frozen=True):
 
     tree: Entry = EMPTY_DIRECTORY
     time: float = 0.0
+    path: bytes = b""
+    home: bytes = b""
+    """Where it and its user's home are, so that a pull can move the paths that name them."""
 
 
 class Snapshot(Record, frozen=True):
