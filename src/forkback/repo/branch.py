@@ -100,12 +100,27 @@ class Branch:
         return result
 
     @explained()
-    def revert(self, revision: "Revision", *, strict: bool = False) -> Report:
+    def interrupt(self) -> None:
+        """End the command that another thread is running here, if there is one."""
+        if self.repo._driver:
+            self.repo._driver.sandbox(self.name).interrupt()
+
+    @explained()
+    def pick(self, revision: "Revision", event: Event | None = None) -> Commit:
+        """Record a copy of a commit here, with its files and processes, and run nothing.
+
+        `event` takes the place of the commit's own.
+        """
+        commit = self.repo.resolve(revision)
+        return moves.pick(self, commit, event or commit.event)
+
+    @explained()
+    def revert(self, revision: "Revision", *, strict: bool = False, logged: bool = True) -> Report:
         """Move to another commit, with its conversation, files and processes.
 
         With `strict`, processes that would be restarted instead of restored are an error.
         """
-        return moves.revert(self, self.repo.resolve(revision), strict=strict)
+        return moves.revert(self, self.repo.resolve(revision), strict=strict, logged=logged)
 
     @explained()
     def sync(self) -> Report:

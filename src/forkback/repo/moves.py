@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from forkback import settings
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo import confine
@@ -9,6 +11,7 @@ from forkback.repo.effects import take_back
 from forkback.repo.processes import check_restorable, wake, wake_moved
 from forkback.repo.report import Report, count
 from forkback.trace.commit import Commit
+from forkback.trace.events import Event, Outcome
 from forkback.trace.history import Tip
 from forkback.trace.operations import Operation
 from forkback.trace.permissions import Permissions
@@ -19,7 +22,12 @@ if TYPE_CHECKING:
 
 
 def fork(
-    revision: "Revision", branch: "Branch", wanted: Permissions | None, *, strict: bool
+    revision: "Revision",
+    branch: "Branch",
+    wanted: Permissions | None,
+    *,
+    strict: bool,
+    logged: bool,
 ) -> None:
     repo, name = branch.repo, branch.name
     source = repo._locate(revision)
@@ -36,8 +44,9 @@ def fork(
                 repo._history.move(name, Tip(head.id, source.applied))
                 if wanted:
                     head = confine.confined(repo, name, head, narrowed)
-                title = f"fork {source.label} as {name}"
-                repo._operations.record(Operation(title, name, None, head.id))
+                if logged:
+                    title = f"fork {source.label} as {name}"
+                    repo._operations.record(Operation(title, name, None, head.id))
             if wanted:
                 branch.notices = confine.check_enforced(repo._driver, narrowed)
                 branch.notices += wake_moved(repo, name, head)
@@ -47,7 +56,7 @@ def fork(
             raise
 
 
-def revert(branch: "Branch", target: Commit, *, strict: bool) -> Report:
+def revert(branch: "Branch", target: Commit, *, strict: bool, logged: bool) -> Report:
     repo, name = branch.repo, branch.name
     with branch._writer() as writer:
         repo._history.position(target.id)  # Refuse a commit of another store before anything ends.
@@ -68,13 +77,29 @@ def revert(branch: "Branch", target: Commit, *, strict: bool) -> Report:
             repo._history.position(target.id)  # `gc` may have run meanwhile.
             repo._history.set_head(name, target.id)
             head = confine.confined(repo, name, target, permissions)
-            operation = Operation(title, name, Tip(before), head.id, compensated=compensated)
-            repo._operations.record(operation)
+            if logged:
+                operation = Operation(title, name, Tip(before), head.id, compensated=compensated)
+                repo._operations.record(operation)
         notices += wake_moved(repo, name, head)
     steps = count(sum(commit.event.is_step for commit in abandoned), "step")
     return Report(
         f"Reverted {name} to {target.short_id}, leaving {steps} behind.", (), notices + left
     )
+
+
+def pick(branch: "Branch", commit: Commit, event: Event) -> Commit:
+    repo, name = branch.repo, branch.name
+    if isinstance(event, Outcome):  # Its intent and its undo function stay with the original.
+        effect = "irreversible" if event.undo else event.effect
+        event = replace(event, intent=None, undo=None, effect=effect)
+    with branch._writer() as writer:
+        permissions = confine.permissions_at(repo, commit).within(branch.permissions)
+        writer.vacate()
+        with repo._store.pinned(), repo._store.database.transaction():
+            repo._history.position(commit.id)  # `gc` may have run meanwhile.
+            picked = repo._history.append(name, event, (writer.head.id,), commit.snapshot)
+            confine.confined(repo, name, picked, permissions)
+    return picked
 
 
 def restrict(branch: "Branch", wanted: Permissions) -> Report:
@@ -90,12 +115,13 @@ def restrict(branch: "Branch", wanted: Permissions) -> Report:
     return Report(f"The permissions of {name} are: {permissions.describe()}.", (), notices)
 
 
-def discard(branch: "Branch") -> Report:
+def discard(branch: "Branch", *, logged: bool) -> Report:
     repo, name = branch.repo, branch.name
     with branch._writer() as writer:
         notices = writer.vacate()
         with repo._store.pinned(), repo._store.database.transaction():
-            repo._operations.record(Operation(f"discard {name}", name, repo._history.tip(name)))
+            if logged:
+                repo._operations.record(Operation(f"discard {name}", name, repo._history.tip(name)))
             repo._history.move(name, None)
             unread = branch._inbox.waiting()
             branch._inbox.remove(unread)  # Or the next branch of this name would get them.

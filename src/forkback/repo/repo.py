@@ -128,14 +128,16 @@ class Repo:
         *,
         permissions: Permissions | None = None,
         strict: bool = False,
+        logged: bool = True,
     ) -> Branch:
         """A new branch with the conversation, files and processes of a revision.
 
         `permissions` can only narrow the revision's. With `strict`, processes that would be
-        restarted instead of restored are an error.
+        restarted instead of restored are an error. With `logged=False`, as for a throwaway fork,
+        it is no operation, so `undo` passes over it. `discard` and `revert` take that too.
         """
         branch = self._handle(name)
-        moves.fork(revision, branch, permissions, strict=strict)
+        moves.fork(revision, branch, permissions, strict=strict, logged=logged)
         return branch
 
     @explained()
@@ -146,9 +148,9 @@ class Repo:
             return merge.merge(self, writer, source.commit, source.label)
 
     @explained()
-    def discard(self, branch: Branch | str) -> Report:
+    def discard(self, branch: Branch | str, *, logged: bool = True) -> Report:
         """End a branch's processes and remove its name."""
-        return moves.discard(self._existing(branch))
+        return moves.discard(self._existing(branch), logged=logged)
 
     @explained()
     def apply(self, revision: Revision, *, all: bool = False) -> Report:
