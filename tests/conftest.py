@@ -26,6 +26,7 @@ def forkback_home(tmp_path_factory, monkeypatch) -> Iterator[Path]:
     """A FORKBACK_HOME outside `tmp_path`, whose sandboxes all end with the test."""
     home = tmp_path_factory.mktemp("forkback")
     monkeypatch.setenv("FORKBACK_HOME", str(home))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     for name in [name for name in os.environ if name.endswith(PROVIDER_VARIABLES)]:
         monkeypatch.delenv(name)
     yield home

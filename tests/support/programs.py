@@ -30,6 +30,7 @@ _FINDERS: dict[str, Callable[[], str | None]] = {
     "node": lambda: shutil.which("node"),
     "postgres": _postgres,
     "redis": lambda: shutil.which("redis-server"),
+    "tmux": lambda: shutil.which("tmux"),
     "vite": _vite,
 }
 
