@@ -19,7 +19,7 @@ from forkback.repo.report import Report, explained
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Job, OnOutput
 from forkback.trace.commit import Commit
-from forkback.trace.events import Noted
+from forkback.trace.events import Event, Noted
 from forkback.trace.inbox import Inbox
 from forkback.trace.permissions import Permissions
 
