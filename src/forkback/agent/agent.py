@@ -1,6 +1,6 @@
 """An agent: a model with its tools and middleware, ready to run on any branch."""
 
-from collections.abc import AsyncGenerator, Callable, Collection, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +12,7 @@ from forkback.agent.loop import Run, Status
 from forkback.agent.middleware import Middleware, checked_middleware, overriding
 from forkback.agent.runtime import Runtime
 from forkback.agent.stream import Chunk, Stream
-from forkback.agent.threads import private_loop
+from forkback.agent.threads import in_thread, let_finish, private_loop
 from forkback.agent.tools import Tool, as_tool
 from forkback.agent.transcript import storable
 from forkback.backends.protocol import Backend
@@ -105,10 +105,15 @@ class Agent(Generic[Output]):
         self._read_output = read_output
         self._remake = remake
 
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """Those that `create_deep_agent` was given, by name."""
+        return dict(self._remake.keywords)
+
     def override(self, **arguments: Any) -> "Agent[Any]":
         """The agent that `create_deep_agent` makes when these replace its arguments."""
-        if unknown := arguments.keys() - self._remake.keywords.keys():
-            known = ", ".join(self._remake.keywords)
+        if unknown := arguments.keys() - self.arguments.keys():
+            known = ", ".join(self.arguments)
             raise UsageError(f"An agent has no {unknown.pop()!r} to override. Use: {known}.")
         return self._remake(**arguments).with_middleware(*self._definition.added)
 
@@ -191,17 +196,24 @@ class Agent(Generic[Output]):
         if not isinstance(branch, Branch | None):
             raise UsageError(f"branch= takes a Branch, such as repo.branch(), not {branch!r:.80}.")
         branch = branch or Repo._in_memory().branch()
-        with branch._writer() as writer:
-            journal = Journal(branch, writer, self._definition.reducers)
-            opening = _opening(prompt, journal)
-            run = Run(self._definition, journal, context, max_steps, stream)
-            status = await run.go(opening)
+        usage = Usage()
+        while True:
+            with branch._writer() as writer:
+                journal = Journal(branch, writer, self._definition.reducers)
+                last_turn = journal.state.turn + max_steps
+                run = Run(self._definition, journal, context, max_steps, stream)
+                status = await run.go(_opening(prompt, journal))
+            usage += run.usage
+            if not run.revert:
+                break
+            await in_thread(run.revert, let_finish)
+            prompt, max_steps = None, last_turn - run.state.turn
         state = run.state
         return Result(
             status,
             self._read_output(state.answer or "") if status == "done" else None,
             branch,
-            run.usage,
+            usage,
             state.interrupts,
             [*state.messages, *(each.result for each in state.calls.values() if each.result)],
             {key: deepcopy(value) for key, value in state.values.items() if key[:1] != "_"},

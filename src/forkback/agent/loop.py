@@ -1,6 +1,7 @@
 """The loop: ask the model, run its calls, and commit each step."""
 
 import asyncio
+from collections.abc import Callable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -48,6 +49,8 @@ class Run:
         self.usage = Usage()
         self.background: dict[str, asyncio.Task[Any]] = {}
         """Work that middleware has under way. It is cancelled when the run ends."""
+        self.revert: Callable[[], None] | None = None
+        """Set by a tool. The run pauses, and this is called once the branch has no writer."""
         self.runtime: Runtime[Any] = Runtime(self)
         self.tools = agent.tools_for(self.runtime)
         self.schemas = tuple(each.schema for each in self.tools.values())
@@ -84,22 +87,23 @@ class Run:
             await (self.stream.read() if self.stream else asyncio.sleep(0))
             if self.state.calls:
                 await run_calls(self)
-                if self.state.interrupts:
+                if self.state.interrupts or self.revert:
                     return "paused"
                 continue
-            self._receive()
-            if self.state.answer is not None:
+            if self.state.answer is not None and not self._receive():
                 return "done"
             if self.state.turn >= last_turn:
                 return "limit"
             await self._hooks("before_model")
+            self._receive()
             if self.state.answer is None:
                 await self._model_turn()
                 await self._hooks("after_model")
 
-    def _receive(self) -> None:
-        for commit in self.journal.receive():
+    def _receive(self) -> bool:
+        for commit in (received := self.journal.receive()):
             self.announce("inbox", commit)
+        return bool(received)
 
     async def _model_turn(self) -> None:
         reply = await self._ask(self.request())
@@ -122,7 +126,19 @@ class Run:
         def on_text(text: str) -> None:
             self.emit("messages", (Text(text), {"agent": self.agent.name}))
 
-        return checked_reply(request, await request.model.respond(request, on_text))
+        return await self.send(request, on_text)
+
+    async def send(
+        self, request: ModelCallRequest, on_text: Callable[[str], None]
+    ) -> AssistantMessage:
+        """Every request to a model goes through here."""
+
+        async def respond(request: ModelCallRequest) -> AssistantMessage:
+            return checked_reply(request, await request.model.respond(request, on_text))
+
+        ask = chain(self.agent.middleware, "wrap_model_request", respond, checked_reply)
+        reply: AssistantMessage = await ask(request)
+        return reply
 
     async def _configure(self) -> None:
         agent = self.agent

@@ -18,6 +18,7 @@ from forkback.backends.branch import BranchBackend
 from forkback.backends.composite import CompositeBackend
 from forkback.backends.protocol import Backend, Files, Scope
 from forkback.errors import UsageError
+from forkback.repo.branch import Branch
 from forkback.sandbox.protocol import Sandbox
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Decision, Interrupt, StateChange, Updated, Verdict
@@ -68,6 +69,16 @@ class Runtime(Generic[Context]):
     def agent_name(self) -> str:
         """`main`, or the name of the subagent."""
         return self._run.agent.name
+
+    @property
+    def branch(self) -> Branch:
+        """The one that this run writes, so it can be read and forked, but not changed."""
+        return self._run.journal.branch
+
+    @property
+    def turn(self) -> int:
+        """How many model turns this conversation has had."""
+        return self._run.state.turn
 
     @property
     def state(self) -> Mapping[str, Any]:
@@ -164,6 +175,14 @@ class ToolRuntime(Runtime[Context]):
         self._call = call
         self._abridged_args: dict[str, Any] | str | None = None
 
+    def revert(self, commit: Commit, note: str) -> None:
+        """Once the calls of this turn are done, revert the branch and go on with this note."""
+        if self._run.journal.parent:
+            raise UsageError("A subagent cannot revert. Report what you learned instead.")
+        if self._run.revert:
+            raise UsageError("Another call of this turn already reverts the branch.")
+        self._run.revert = partial(_revert, self.branch, commit, note, self._call.name)
+
     @property
     def _answers(self) -> tuple[tuple[Interrupt, Decision], ...]:
         return self._run.state.calls[self.tool_call_id].answers
@@ -177,6 +196,13 @@ class ToolRuntime(Runtime[Context]):
         name, args = self._call.name, self._call.args
         assert isinstance(args, dict)
         return Pause(Interrupt(secrets.token_hex(4), name, args, allowed, description))
+
+
+def _revert(branch: Branch, commit: Commit, note: str, by: str) -> None:
+    left = branch.head
+    report = branch.revert(commit)
+    branch.post("\n".join([note, *report.notices]), by=by)
+    branch.note(report.summary, by=by, data={"left": left.id})
 
 
 def get_stream_writer() -> Callable[[Any], None]:
