@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from forkback import Permissions
 from forkback.sandbox.protocol import Job
 from tests.support.files import sh
 
@@ -27,6 +28,36 @@ def server():
         threading.Thread(target=running.serve_forever, args=(0.01,)).start()
         yield f"127.0.0.1:{running.server_port}"
         running.shutdown()
+
+
+@pytest.fixture
+def main(repo):
+    return repo.branch("main", permissions=Permissions(network=["127.0.0.1", "localhost:1"]))
+
+
+@pytest.mark.parametrize("network", ["public", "none", ["localhost:1"]])
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_the_hosts_loopback_is_closed_unless_named(repo, server, network, host):
+    target = server.replace("127.0.0.1", host)
+    branch = repo.branch("closed", permissions=Permissions(network=network))
+    done = branch.exec(f"{CURL} -f http://{target}/ || {CURL} --proxytunnel http://{target}/")
+    assert done.exit_code != 0 and done.commit.event.connections == ()
+    assert f"{target} was refused" in done.notices[0] and "--network" in done.notices[0]
+
+
+def test_a_named_port_of_the_host_is_on_the_branchs_loopback(repo, server):
+    branch = repo.branch("named", permissions=Permissions(network=["public", server]))
+    done = branch.exec(f"curl -sS http://{server}/a")
+    assert (done.output, done.commit.event.connections) == ("/a 0 -", (server,))
+    assert repo.branch("other").exec(f"curl http://{server}/").exit_code != 0
+
+
+def test_the_users_package_index_counts_as_named(repo, server, monkeypatch, tmp_path):
+    (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = http://{server}/simple\n")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    assert sh(repo.branch("usual"), f"curl -sS http://{server}/simple") == "/simple 0 -"
+    offline = repo.fork("usual", "offline", permissions=Permissions(network="none"))
+    assert offline.exec(f"curl {server} || {CURL} -f {server}").exit_code != 0
 
 
 @pytest.mark.parametrize("tunnel", ["", "--proxytunnel"])

@@ -115,7 +115,11 @@ _NAMED_ERRORS = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL)
 _EXISTS = f'[ -e "$p" ] || exit {_ERRNO_BASE + errno.ENOENT}'
 _NOT_DIR = f'[ ! -d "$p" ] || exit {_ERRNO_BASE + errno.EISDIR}'
 _IS_DIR = f'[ -d "$p" ] || exit {_ERRNO_BASE + errno.ENOTDIR}'
-_REGULAR = f'[ -f "$p" ] || [ ! -e "$p" ] || exit {_ERRNO_BASE + errno.EINVAL}'
+# A hidden file is a device that cannot be opened.
+_REGULAR = (
+    '[ -f "$p" ] || [ ! -e "$p" ] || { [ ! -c "$p" ] || head -c 0 "$p" || exit; '
+    f"exit {_ERRNO_BASE + errno.EINVAL}; }}"
+)
 
 
 def _for_each_file(action: str) -> str:

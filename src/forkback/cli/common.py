@@ -1,11 +1,27 @@
 """The options that the commands share."""
 
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import click
 
 from forkback.cli.opening import open_workspace
 from forkback.repo.repo import Repo
+from forkback.trace.permissions import LIMITS, Permissions
 
-_DIRECTORY = "forkback.directory"
+_Command = TypeVar("_Command", bound=Callable[..., object])
+_DIRECTORY, _PERMISSIONS = "forkback.directory", "forkback.permissions"
+_PERMISSION_FLAGS = (
+    ("--read-only", "read_only", "PATH", "Let nothing under PATH be changed."),
+    ("--hide", "hidden", "PATH", "Let nothing under PATH be read."),
+    ("--read-write", "read_write", "PATH", "Exempt PATH from a wider rule."),
+    ("--network", "network", "HOSTS", "none, public (the default), or hosts, split at commas."),
+    ("--pass-env", "env", "NAME", "Pass your variable in. The trace records only its name."),
+    ("--memory", "memory", "SIZE", "The most memory for all processes, such as 2G."),
+    ("--processes", "processes", "N", "The most processes and threads at once."),
+    ("--disk", "disk", "SIZE", "The most bytes of new and changed files."),
+)
 
 
 def _remember_directory(context: click.Context, _: click.Parameter, value: str | None) -> None:
@@ -13,13 +29,34 @@ def _remember_directory(context: click.Context, _: click.Parameter, value: str |
         context.meta[_DIRECTORY] = value
 
 
-directory_option = click.option(
+def _remember_driver(context: click.Context, _: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        os.environ["FORKBACK_DRIVER"] = value
+
+
+def _remember_permission(context: click.Context, flag: click.Parameter, value: Any) -> None:
+    if flag.metavar == "PATH":  # As typed in a shell, they are relative to where the user is.
+        value = [os.path.abspath(os.path.expanduser(path)) if path else path for path in value]
+    elif flag.metavar == "HOSTS":
+        value = [host.strip() for hosts in value for host in hosts.split(",")]
+    if value not in (None, False, [], ()):
+        context.meta.setdefault(_PERMISSIONS, {})[flag.name] = value
+
+
+_directory_option = click.option(
     "-C",
     metavar="DIR",
     type=click.Path(exists=True, file_okay=False),
     expose_value=False,
     callback=_remember_directory,
     help="The workspace. By default, the nearest directory upward with a store or a .git.",
+)
+_driver_option = click.option(
+    "--driver",
+    metavar="NAME",
+    expose_value=False,
+    callback=_remember_driver,
+    help="Where commands run. `forkback doctor` shows the default.",
 )
 branch_option = click.option(
     "-b",
@@ -31,6 +68,27 @@ branch_option = click.option(
     help="One that does not exist yet is made from the workspace as it is now.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def directory_option(command: _Command) -> _Command:
+    """Adds -C and --driver, which `open_repo` obeys."""
+    return _directory_option(_driver_option(command))
+
+
+def permission_options(command: _Command) -> _Command:
+    """Adds the flags that `named_permissions` reads."""
+    remembered: dict[str, Any] = {"expose_value": False, "callback": _remember_permission}
+    lenient = "Go on where the driver cannot enforce a permission."
+    command = click.option("--allow-unenforced", is_flag=True, help=lenient, **remembered)(command)
+    for flag, name, metavar, text in reversed(_PERMISSION_FLAGS):
+        form = {"metavar": metavar, "help": text, "multiple": name not in LIMITS}
+        command = click.option(flag, name, **form, **remembered)(command)
+    return command
+
+
+def named_permissions() -> Permissions | None:
+    given = click.get_current_context().meta.get(_PERMISSIONS)
+    return Permissions(**given) if given else None
 
 
 def named_directory() -> str | None:

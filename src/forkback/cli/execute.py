@@ -10,6 +10,7 @@ from forkback.cli.opening import open_branch, open_workspace
 from forkback.cli.terminal import INTERRUPTED, notify
 from forkback.errors import ForkbackError, UsageError
 from forkback.sandbox.protocol import Stream
+from forkback.trace.permissions import Permissions
 
 _OWN_FAILURE = 125
 _NOT_FOUND = 127
@@ -27,13 +28,14 @@ def execute(
     command: Sequence[str],
     timeout: float | None = None,
     variables: Sequence[str] = (),
+    permissions: Permissions | None = None,
 ) -> int:
     """Gives the exit status."""
     try:
         env = dict(map(_variable, variables))
         with open_workspace(directory) as repo:
             line, cwd = " ".join(map(_quote, command)), _callers_directory(repo.workspace)
-            branch = open_branch(repo, name, if_cheap=True)
+            branch = open_branch(repo, name, permissions, if_cheap=True)
             done = branch.exec(line, timeout=timeout, cwd=cwd, env=env, on_output=_Relay())
     except ForkbackError as error:
         notify([str(error)])

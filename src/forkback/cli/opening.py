@@ -11,6 +11,7 @@ from forkback.repo.diff import unsynced
 from forkback.repo.repo import Repo
 from forkback.repo.report import count, listed
 from forkback.repo.start import has_started
+from forkback.trace.permissions import Permissions
 
 _PROGRESS_DELAY = 1.0
 
@@ -21,11 +22,13 @@ def open_workspace(directory: str | None) -> Repo:
     return repo
 
 
-def open_branch(repo: Repo, name: str, *, if_cheap: bool = False) -> Branch:
+def open_branch(
+    repo: Repo, name: str, permissions: Permissions | None = None, *, if_cheap: bool = False
+) -> Branch:
     """The branch to work on. Says what a new one left out, or what an old one lacks."""
     is_new = repo._history.tip(name) is None
-    branch = repo.branch(name)
-    notify(branch.notices if is_new else behind(repo, name, if_cheap=if_cheap))
+    branch = repo.branch(name, permissions=permissions)
+    notify(branch.notices + (() if is_new else behind(repo, name, if_cheap=if_cheap)))
     return branch
 
 

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from forkback.cli.common import (
     directory_option,
     json_option,
+    named_permissions,
     open_repo,
+    permission_options,
 )
 from forkback.cli.history import all_option
 from forkback.cli.opening import behind
@@ -53,9 +55,10 @@ def reporting(operation: Callable[..., Report]) -> click.Command:
 @click.argument("rev")
 @click.argument("name")
 @_strict_option
+@permission_options
 def fork(rev: str, name: str, strict: bool) -> Report:
     """Make a branch NAME with the conversation, files and processes of REV."""
-    branch = open_repo().fork(rev, name, strict=strict)
+    branch = open_repo().fork(rev, name, permissions=named_permissions(), strict=strict)
     return Report(f"Forked {name} from {branch.head.short_id}.", (), branch.notices)
 
 

@@ -12,7 +12,9 @@ from forkback.cli.common import (
     directory_option,
     json_option,
     named_directory,
+    named_permissions,
     open_repo,
+    permission_options,
 )
 from forkback.cli.execute import execute
 from forkback.cli.operations import reporting
@@ -33,6 +35,7 @@ from forkback.repo.report import Report
     metavar="NAME[=VALUE]",
     help="Set a variable, or pass yours in. The trace records it.",
 )
+@permission_options
 @click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARG]...")
 def exec(
     name: str, timeout: float | None, variables: tuple[str, ...], command: tuple[str, ...]
@@ -41,7 +44,7 @@ def exec(
 
     Exits with the command's status, 124 after a timeout, or 125 if Forkback itself failed.
     """
-    sys.exit(execute(named_directory(), name, command, timeout, variables))
+    sys.exit(execute(named_directory(), name, command, timeout, variables, named_permissions()))
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """Setting and narrowing a branch's permissions, and refusing those that would not hold."""
 
+import os
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -14,10 +15,21 @@ if TYPE_CHECKING:
     from forkback.repo.repo import Repo
 
 
-def resolve(repo: "Repo", given: Permissions) -> Permissions:
+def resolve(repo: "Repo", given: Permissions, head: Commit | None = None) -> Permissions:
+    """A misspelt path would guard nothing, so each must be on the host or in the commit."""
     if not isinstance(given, Permissions):
         raise UsageError(f"permissions takes Permissions(...), not {given!r:.80}.")
-    return given.resolved(repo.workspace)
+    resolved = given.resolved(repo.workspace)
+    for path in resolved.paths:
+        if not (os.path.exists(path) or (head and _holds(repo, head, path))):
+            raise UsageError(f"{path} does not exist. Make it first, or name a folder above it.")
+    return resolved
+
+
+def _holds(repo: "Repo", commit: Commit, path: str) -> bool:
+    snapshot, inside = repo._store.snapshot(commit.snapshot), f"{repo.workspace}/"
+    tree, top = (snapshot.workspace, inside) if path.startswith(inside) else (snapshot.system, "/")
+    return bool(repo._store.trees.find(tree, os.fsencode(path.removeprefix(top))))
 
 
 def permissions_at(repo: "Repo", commit: Commit) -> Permissions:

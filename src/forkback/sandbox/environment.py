@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 _ALLOWED = re.compile(
@@ -28,9 +29,11 @@ def _is_allowed(name: str) -> bool:
     return bool(_ALLOWED.fullmatch(name)) and not _SECRET_NAME.search(name)
 
 
-def harmless_variables() -> dict[str, str]:
+def harmless_variables(named: Iterable[str] = ()) -> dict[str, str]:
+    """And those that the user has named, whatever they hold."""
     allowed = ((name, os.environ.get(name, "")) for name in os.environ if _is_allowed(name))
-    return {name: value for name, value in allowed if not _URL_WITH_LOGIN.search(value)}
+    harmless = {name: value for name, value in allowed if not _URL_WITH_LOGIN.search(value)}
+    return harmless | {name: os.environ[name] for name in named if name in os.environ}
 
 
 def host_proxies() -> dict[str, str]:

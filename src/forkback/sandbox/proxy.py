@@ -7,6 +7,11 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from forkback.sandbox.gate import Gate, RefusedError
+from forkback.sandbox.indexes import Address
+
+_MOST_REFUSALS = 10
+_REMEDY = "A new branch can be given it with --network."
 _MAX_HEAD = 1 << 16
 _PATIENCE = 30.0
 _HOP_HEADERS = (b"connection:", b"keep-alive:", b"proxy-")
@@ -24,10 +29,12 @@ class Proxy:
 
     def __init__(self) -> None:
         self.is_open = True
+        self.gate = Gate()
         self.upstream: dict[str, str] = {}
         """The host's own proxies, as `host_proxies` gives them."""
         self._lock = threading.Lock()
         self._log: dict[str, None] = {}
+        self._refusals: dict[str, None] = {}
         self._clients: set[socket.socket] = set()
 
     def take_log(self) -> tuple[str, ...]:
@@ -35,6 +42,12 @@ class Proxy:
         with self._lock:
             log, self._log = self._log, {}
         return tuple(log)
+
+    def take_refusals(self) -> tuple[str, ...]:
+        """A notice for each place that the gate refused since the last call."""
+        with self._lock:
+            refusals, self._refusals = self._refusals, {}
+        return tuple(refusals)
 
     def note(self, connections: Iterable[str]) -> None:
         with self._lock:
@@ -44,15 +57,16 @@ class Proxy:
     def is_busy(self) -> bool:
         return bool(self._clients)
 
-    def serve(self, client: socket.socket) -> None:
+    def serve(self, client: socket.socket, target: Address | None = None) -> None:
+        """With a `target`, the client speaks no HTTP and is simply joined to it."""
         self._clients.add(client)
         with suppress(OSError), client, ExitStack() as stack:
             stack.callback(self._clients.discard, client)
             client.settimeout(_PATIENCE)
             try:
-                server = self._open(client)
+                server = self._connect(*target, None) if target else self._open(client)
             except _Refusal as refusal:
-                client.sendall(refusal.response)
+                client.sendall(b"" if target else refusal.response)
                 return
             with server:
                 relay(client, server)
@@ -63,15 +77,8 @@ class Proxy:
         method, url, version = _parse_request(lines[0])
         is_tunnel = method == "CONNECT"
         host, port = url.hostname or "", url.port or 80
-        if not self.is_open:
-            raise _Refusal("403 Forbidden", "the network is off for this command.")
         via = self._upstream_for(host, "https" if is_tunnel else "http")
-        try:
-            address = (via.hostname, via.port or 80) if via else (host, port)
-            server = socket.create_connection(address, _PATIENCE)
-        except (OSError, ValueError) as error:
-            raise _Refusal("502 Bad Gateway", f"cannot reach {host}:{port}: {error}") from None
-        self.note([f"{host}:{port}"])
+        server = self._connect(host, port, via)
         if is_tunnel and not via:
             client.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
             server.sendall(body)
@@ -87,6 +94,27 @@ class Proxy:
             login = f"{unquote(via.username)}:{unquote(via.password or '')}".encode()
             head.append(b"Proxy-Authorization: Basic " + base64.b64encode(login))
         server.sendall(b"\r\n".join(head) + b"\r\n\r\n" + body)
+        return server
+
+    def _connect(self, host: str, port: int, via: SplitResult | None) -> socket.socket:
+        if not self.is_open:
+            raise _Refusal("403 Forbidden", "the network is off for this command.")
+        try:
+            if via:
+                with suppress(socket.gaierror):  # Behind a proxy, often only it can look names up.
+                    self.gate.addresses(host, port)
+                server = socket.create_connection((via.hostname, via.port or 80), _PATIENCE)
+            else:
+                server = self.gate.connect(host, port)
+        except RefusedError as error:
+            why = f"The connection to {host[:255]}:{port} was refused, as {error}. {_REMEDY}"
+            with self._lock:
+                if len(self._refusals) < _MOST_REFUSALS:
+                    self._refusals[why] = None
+            raise _Refusal("403 Forbidden", why) from None
+        except (OSError, ValueError) as error:
+            raise _Refusal("502 Bad Gateway", f"cannot reach {host}:{port}: {error}") from None
+        self.note([f"{host}:{port}"])
         return server
 
     def _upstream_for(self, host: str, scheme: str) -> SplitResult | None:
@@ -114,7 +142,7 @@ def _parse_request(line: bytes) -> tuple[str, SplitResult, str]:
     with suppress(ValueError):
         method, target, version = line.decode("latin-1").split(" ")
         url = urlsplit(f"http://{target}" if method == "CONNECT" else target)
-        if url.scheme == "http" and url.hostname and url.port != 0:
+        if url.scheme == "http" and url.hostname and url.port != 0 and target.isprintable():
             return method, url, version
     raise _Refusal("400 Bad Request", "expected CONNECT, or a request for a full http:// URL.")
 

@@ -65,6 +65,11 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """The network's rules, as `trace.hosts` reads them. With none, there is no network."""
         return ("public",) if self.network is None else tuple(self.network)
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Those that have a stated rule."""
+        return (*self.read_write, *self.read_only, *self.hidden)
+
     def limit(self, name: str) -> int | None:
         limit: int | None = getattr(self, name)
         return limit
@@ -73,8 +78,8 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """The access to each path that has a rule, outer ones first."""
         rules = {}
         if defaults:
-            home = os.path.realpath(os.path.expanduser("~"))
-            rules = {os.path.join(home, name): Access.hidden for name in CREDENTIALS}
+            paths = (os.path.expanduser(f"~/{name}") for name in CREDENTIALS)
+            rules = dict.fromkeys(map(os.path.realpath, paths), Access.hidden)
         for access in reversed(Access):
             rules |= dict.fromkeys(getattr(self, access.name), access)
         return dict(sorted(rules.items()))
@@ -105,19 +110,13 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         for name in LIMITS:
             if (limit := self.limit(name)) and (wanted.limit(name) or 0) > limit:
                 raise _widening(f"{name} is limited to {limit:,}")
-        is_allowed = self.allow_unenforced or wanted.allow_unenforced
-        return replace(self._meet(wanted), allow_unenforced=is_allowed)
+        return self._meet(wanted, wanted.rules(defaults=False))
 
     def within(self, other: "Permissions") -> "Permissions":
         """As much of these as other whole permissions allow too."""
         if self == other:
             return self
-        shown = {path: other.access(path) for path in self.rules()}
-        paths = {each.name: [p for p in shown if shown[p] is each] for each in Access}
-        inherited = replace(self._meet(Permissions(**paths)))  # type: ignore[arg-type]
-        met = inherited._meet(replace(other, network=other.hosts, env=other.env or ()))
-        is_allowed = self.allow_unenforced or other.allow_unenforced
-        return replace(met, allow_unenforced=is_allowed)
+        return self._meet(replace(other, network=other.hosts, env=other.env or ()), other.rules())
 
     def describe(self) -> str:
         named = [(each.name, " ".join(getattr(self, each.name))) for each in Access]
@@ -128,17 +127,18 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         parts = [f"{name.replace('_', '-')} {value}" for name, value in named if value]
         return "; ".join(parts) or "the defaults"
 
-    def _meet(self, other: "Permissions") -> "Permissions":
+    def _meet(self, other: "Permissions", theirs: dict[str, Access]) -> "Permissions":
         """The lesser of each permission that the other states, and else our own."""
-        ours, theirs = self.rules(), other.rules(defaults=False)
-        rules = Permissions().rules()
+        ours, rules = self.rules(), Permissions().rules()
         stated: dict[str, list[str]] = {each.name: [] for each in Access}
         for path in sorted({*ours, *theirs}):
             access = min(_access(ours, path), _access(theirs, path))
             if access != _access(rules, path):
                 rules[path] = access
                 stated[access.name].append(path)
-        met = replace(self, **stated)
+        met = replace(
+            self, **stated, allow_unenforced=self.allow_unenforced or other.allow_unenforced
+        )
         if other.network is not None:
             hosts = _common_hosts(self.hosts, other.hosts) + _common_hosts(other.hosts, self.hosts)
             met = replace(met, network=None if set(hosts) == {"public"} else _fewest(hosts))

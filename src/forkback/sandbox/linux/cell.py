@@ -38,10 +38,16 @@ class Cell:
         overlays: Overlays,
         reactor: Reactor,
         preload: bytes | None,
+        masks: tuple[str, ...],
     ) -> None:
         self._link, self._link_lock = init, threading.Lock()
         self._layout = layout
         self._reactor = reactor
+        self._masks = masks
+        self._is_altered = False
+        """It has mounts, ports, limits or clocks that are its branch's own."""
+        self.covers: dict[str, str] = {}
+        self.notices: tuple[str, ...] = ()
         self._clocks_ahead = (0, 0)
         self._looked: tuple[int, float] | None = None
         """Who first ran a job since the overlays forgot what they had looked up, and when."""
@@ -50,13 +56,13 @@ class Cell:
         mounts = {
             zone: (each.layer_paths, each.upper.path) for zone, each in overlays.by_zone.items()
         }
-        *self._descriptors, listener = self.ask("build", layout.plan(mounts))[1]
+        *self._descriptors, listener = self.ask("build", layout.plan(mounts, masks))[1]
         self._init, self.root, proc, self.control = self._descriptors
         overlays.root = f"/proc/self/fd/{self.root}"
         self.proxy = Proxy()
-        self._listener = socket.socket(fileno=listener)
-        self._listener.setblocking(False)
-        reactor.watch(listener, self._accept)
+        self._listeners: list[socket.socket] = []
+        self._listen(socket.socket(fileno=listener), None)
+        self._close_host_sockets()
         self.table = ProcessTable(proc)
         self.pipes = Pipes(self.control, reactor)
         self.shell = Shell(self.pipes, self.table, self._start_shell)
@@ -77,13 +83,37 @@ class Cell:
         return value, received
 
     def fits(self, layout: Layout, snapshot: Snapshot) -> bool:
-        return layout is self._layout and snapshot.system == self.overlays.system and self.is_alive
+        is_alike = layout is self._layout and snapshot.system == self.overlays.system
+        masks = layout.confinement(snapshot.permissions).masks
+        return is_alike and masks == self._masks and self.is_alive
 
     def mount_workspace(self, path: str, snapshot: Snapshot) -> None:
         overlay = self.overlays.prepare_workspace(path, snapshot)
         self.ask(
             "mount_workspace", path, overlay.layer_paths or ["layers/empty"], overlay.upper.path
         )
+        permissions = snapshot.permissions
+        self.covers = self._layout.confinement(permissions).covers
+        self._is_altered = bool(self.covers or permissions.processes)
+        if self.covers:
+            missing = self.ask("apply_rules", self.covers, path)[0]
+            self.notices = tuple(
+                f"{each} is missing or a symlink here, so its permission does not hold."
+                for each in missing
+                if each in permissions.paths
+            )
+
+    def lead_to_host(self, host: str, port: int) -> None:
+        """Make a port of the sandbox's loopback stand for the same one on the host's."""
+        self._is_altered = True
+        listener = socket.socket(fileno=self.ask("open_socket", int(socket.AF_INET))[1][0])
+        try:
+            listener.bind((_LOOPBACKS[socket.AF_INET], port))
+            listener.listen(256)
+        except OSError:  # It was named twice.
+            listener.close()
+        else:
+            self._listen(listener, (host, port))
 
     def refresh(self, caller: int) -> None:
         """Let a job see the host as it is, unless the same process has had a job only just now."""
@@ -92,11 +122,13 @@ class Cell:
             self.ask("see_host_afresh")
             self._looked = None
         self._looked = self._looked or (caller, now)
+        if now - self._sockets_seen_at > _STALE_SECONDS:
+            self._close_host_sockets()
 
     def vacate(self) -> bool:
         """Make it as it was before `mount_workspace`, if its branch left no other trace in it."""
         is_bare = not self.table.tasks() and self.overlays.system_is_unchanged
-        if not is_bare or any(self._clocks_ahead) or self.ask("has_leftovers")[0]:
+        if not is_bare or self._is_altered or self.ask("has_leftovers")[0]:
             return False
         self.ask("unmount_workspace", self.overlays.by_zone[WORKSPACE].path)
         self.overlays.remove_workspace()
@@ -122,7 +154,7 @@ class Cell:
 
     def advance_clocks(self, monotonic: int, boot: int) -> None:
         self.ask("advance_clocks", monotonic, boot)
-        self._clocks_ahead = (monotonic, boot)
+        self._clocks_ahead, self._is_altered = (monotonic, boot), True
 
     @property
     def is_alive(self) -> bool:
@@ -137,8 +169,9 @@ class Cell:
     def dispose(self) -> None:
         self.kill(wait=True)
         self.pipes.close()
-        self._reactor.forget(self._listener.fileno())
-        self._listener.close()
+        for listener in self._listeners:
+            self._reactor.forget(listener.fileno())
+            listener.close()
         self._link.close()
         for overlay in self.overlays.by_zone.values():
             overlay.upper.close()
@@ -154,6 +187,16 @@ class Cell:
         poller.register(self._init, select.POLLIN)
         return bool(poller.poll(seconds * 1000))
 
-    def _accept(self) -> None:
-        client, _ = self._listener.accept()
-        threading.Thread(target=self.proxy.serve, args=(client,), daemon=True).start()
+    def _close_host_sockets(self) -> None:
+        self._sockets_seen_at = time.monotonic()
+        if exposed := self._layout.exposed_sockets():
+            self.ask("close_sockets", sorted(exposed))
+
+    def _listen(self, listener: socket.socket, target: tuple[str, int] | None) -> None:
+        def accept() -> None:
+            client, _ = listener.accept()
+            threading.Thread(target=self.proxy.serve, args=(client, target), daemon=True).start()
+
+        listener.setblocking(False)
+        self._listeners.append(listener)
+        self._reactor.watch(listener.fileno(), accept)

@@ -33,6 +33,7 @@ def diagnose(pool: Pool, vault: Vault, context: Context) -> list[Check]:
                 Check(
                     "captured", "ok", ", ".join(z or "the workspace" for z in cell.overlays.by_zone)
                 ),
+                Check("enforced", "ok", "paths, network, variables, memory, processes and disk"),
                 _renames(cell.has_preload),
                 _processes(fork, original.capture(empty).snapshot, context),
             ]

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -43,7 +43,7 @@ class LinuxDriver:
         )
 
     def unenforced(self, permissions: Permissions) -> tuple[str, ...]:
-        return (permissions.describe(),)
+        return ("hiding /, as commands need the system's programs",) * ("/" in permissions.hidden)
 
     def running(self) -> dict[str, tuple[Process, ...]]:
         return self.call(None, "running", start=False) or {}
@@ -137,7 +137,7 @@ class LinuxSandbox:
 
     def run(self, at: bytes, job: Job, on_output: OnOutput | None = None) -> Completed:
         job.check()
-        context = _context()
+        context = self._context(at)
         with self._driver.wire() as wire:
             assert wire
             try:
@@ -194,7 +194,7 @@ class LinuxSandbox:
     def connect(self, at: bytes, port: int) -> socket.socket:
         with self._driver.wire() as wire:
             assert wire
-            wire.send(self._name, "connect", (at, _context(), port))
+            wire.send(self._name, "connect", (at, self._context(at), port))
             reply(wire)
             return wire.receive_socket()
 
@@ -209,7 +209,10 @@ class LinuxSandbox:
             Unsaved(self._driver.store).remove(self._name)
 
     def _call(self, method: str, at: bytes, *arguments: object) -> Any:
-        return self._driver.call(self._name, method, at, _context(), *arguments)
+        return self._driver.call(self._name, method, at, self._context(at), *arguments)
+
+    def _context(self, at: bytes) -> Context:
+        return _context(self._driver.store.snapshot(at).permissions.env or ())
 
 
 class _KeeperGoneError(Exception):
@@ -239,10 +242,10 @@ def shut_down(store_path: str) -> None:
                 wire.socket.recv(1)
 
 
-def _context() -> Context:
+def _context(named_variables: Iterable[str] = ()) -> Context:
     return Context(
         pid=os.getpid(),
-        variables=harmless_variables(),
+        variables=harmless_variables(named_variables),
         proxies=host_proxies(),
         umask=_umask(),
         criu=os.environ.get("FORKBACK_CRIU"),

@@ -8,12 +8,13 @@ import fcntl
 import os
 import signal
 import socket
+import stat
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-from forkback.sandbox.linux import kernel, link, relock
+from forkback.sandbox.linux import covers, kernel, link, relock
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
 
@@ -25,6 +26,7 @@ LOCALE = {name: os.environ[name] for name in ("LANG", "LC_ALL") if name in os.en
 
 _SHELL_PIDS, _FIRST_PID = (98, 99), 100
 """The ids below these stay free for the CRIU that restores a sandbox."""
+_NEVER_REUSED, _MOST_BOUNDED = 300, 1 << 18
 _SHELL_LOOP = """trap : HUP INT QUIT TERM
 while :; do read -r job || continue; (eval "$job"); echo $?; done"""
 _NAMESPACES = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NET | kernel.NEW_IPC | kernel.NEW_UTS
@@ -100,6 +102,23 @@ class Init:
     def mount_workspace(self, path: str, layers: list[str], upper: str) -> Reply:
         with mount_point("/", path) as target:
             mount_overlay(target, layers, upper)
+        return None, []
+
+    def apply_rules(self, rules: dict[str, str], workspace: str) -> Reply:
+        return covers.apply_rules(rules, workspace), []
+
+    def close_sockets(self, paths: list[str]) -> Reply:
+        for path in paths:
+            with suppress(OSError):
+                if stat.S_ISSOCK(os.lstat(path).st_mode):
+                    covers.close_file(path)
+        return None, []
+
+    def bound_processes(self, limit: int) -> Reply:
+        """Have the kernel stop a fork bomb, a little above the limit that the keeper watches."""
+        if "pid_max" in self._held and limit < _MOST_BOUNDED:
+            with suppress(OSError):
+                os.pwrite(self._held["pid_max"], b"%d" % (_NEVER_REUSED + 4 * limit), 0)
         return None, []
 
     def unmount_workspace(self, path: str) -> Reply:

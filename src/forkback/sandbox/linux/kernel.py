@@ -3,7 +3,8 @@
 import ctypes
 import os
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 NEW_TIME, NEW_MOUNT, NEW_UTS, NEW_IPC = 0x80, 0x20000, 0x4000000, 0x8000000
 NEW_USER, NEW_PID, NEW_NET = 0x10000000, 0x20000000, 0x40000000
@@ -12,10 +13,12 @@ BIND, RECURSIVE, PRIVATE, SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
 ALL_CAPABILITIES = range(41)
 
 # Calls this recent have one number on every architecture that matters.
+_OPEN_TREE, _MOVE_MOUNT = 428, 429
 _FSCONFIG, _FSPICK, _CLONE3, _MOUNT_SETATTR = 431, 433, 435, 442
 _PICK_DESCRIPTOR, _SET_FLAG, _RECONFIGURE = 9, 0, 7
 _SIGCHLD, _SYS_ADMIN = 17, 21
-_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_CLONE_TREE, _MOVE_DESCRIPTOR = 1, 4
 _DETACH = 2
 _DROP_BOUND, _SET_SUBREAPER, _NO_NEW_PRIVILEGES, _AMBIENT, _AMBIENT_RAISE = 24, 36, 38, 47, 2
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
@@ -59,9 +62,30 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 
 
 def make_read_only(path: str, *, recursive: bool = False) -> None:
-    attributes = struct.pack("4Q", READ_ONLY, 0, 0, 0)
-    flags, size = _AT_RECURSIVE if recursive else 0, ctypes.c_size_t(len(attributes))
-    result = libc.syscall(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(path), flags, attributes, size)
+    _add_mount_flags(_AT_FDCWD, path, _AT_RECURSIVE if recursive else 0, READ_ONLY)
+
+
+@contextmanager
+def detached_copy(path: str, flags: int) -> Iterator[int]:
+    """A copy of all that is mounted at a path and below, as it is now, for `attach`."""
+    how = _CLONE_TREE | _AT_RECURSIVE | os.O_CLOEXEC
+    tree = checked(libc.syscall(_OPEN_TREE, _AT_FDCWD, os.fsencode(path), how), "copying a mount")
+    try:
+        _add_mount_flags(tree, "", _AT_EMPTY_PATH | _AT_RECURSIVE, flags)
+        yield tree
+    finally:
+        os.close(tree)
+
+
+def attach(tree: int, path: str) -> None:
+    result = libc.syscall(_MOVE_MOUNT, tree, b"", _AT_FDCWD, os.fsencode(path), _MOVE_DESCRIPTOR)
+    checked(result, f"mounting over {path}")
+
+
+def _add_mount_flags(directory: int, path: str, how: int, flags: int) -> None:
+    attributes = struct.pack("4Q", flags, 0, 0, 0)
+    size = ctypes.c_size_t(len(attributes))
+    result = libc.syscall(_MOUNT_SETATTR, directory, os.fsencode(path), how, attributes, size)
     checked(result, "making a mount read-only")
 
 

@@ -3,15 +3,19 @@
 import os
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from forkback.sandbox.linux.kernel import IS_ROOT
+from forkback.trace.permissions import Access, Permissions
 
 _TEMPORARY = ("/tmp", "/var/tmp")
 _SYSTEM = ("/bin", "/etc", "/home", "/lib", "/nix", "/opt", "/root", "/srv", "/usr", "/var")
 _REPLACED = ("/proc", "/dev", "/run")
 _NOT_LAYERS = ("autofs", "fuse", "nsfs", "overlay", "rpc_pipefs", "squashfs", "vfat")
 _MAX_ZONES = 200
+_SOCKET_PATH = re.compile(rb"\d (/.*)")
+_real_path = lru_cache(maxsize=1024)(os.path.realpath)
 _ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
@@ -20,6 +24,15 @@ class Zone(NamedTuple):
 
     path: str
     beneath: Literal["host", "outline", "nothing"] = "host"
+
+
+class Confinement(NamedTuple):
+    """How a sandbox comes by the paths of its permissions."""
+
+    masks: tuple[str, ...]
+    """Left out of the overlays, so that commands can make their own."""
+    covers: dict[str, str]
+    """Mounted over, each with the name of its access."""
 
 
 class _Mount(NamedTuple):
@@ -42,13 +55,29 @@ class Layout:
         wanted = {path for path in wanted if os.path.isdir(path) and not self._is_covered(path)}
         zones = self._zones_for_root(wanted) if IS_ROOT else self._zones_for_user(wanted)
         self.zones = sorted([*zones, Zone("/dev/shm", "nothing")])
+        self._places = {*self._read_only, *_REPLACED, *(zone.path for zone in self.zones)}
+        self._missing: set[str] = set()
+        self._usual = self._confine(Permissions())
 
     @property
     def is_current(self) -> bool:
         """Given the same mounts. An outlined directory needs a zone for each folder it gains."""
+        if any(os.access(path, os.F_OK) for path in tuple(self._missing)):
+            return False
         return all(os.stat(path).st_mtime_ns == was for path, was in self._outlined.items())
 
-    def plan(self, overlays: dict[str, tuple[list[str], str]]) -> list[tuple[Any, ...]]:
+    def confinement(self, permissions: Permissions) -> Confinement:
+        return self._confine(permissions) if permissions.paths else self._usual
+
+    def exposed_sockets(self) -> set[str]:
+        """The host's Unix sockets that a read-only mount leads to. An overlay leads to none."""
+        with open("/proc/net/unix", "rb") as table:
+            paths = set(map(os.fsdecode, _SOCKET_PATH.findall(table.read())))
+        return {real for path in paths if self._shows(real := _real_path(path))}
+
+    def plan(
+        self, overlays: dict[str, tuple[list[str], str]], masks: Collection[str]
+    ) -> list[tuple[Any, ...]]:
         """The steps for `RootBuilder`, given each zone's layers and upper directory."""
         steps: list[tuple[str, tuple[Any, ...]]] = [
             ("/proc", ("proc",)),
@@ -59,11 +88,34 @@ class Layout:
             # The host's service sockets are here, and a read-only mount would not close them.
             steps.append(("/run", ("empty", "/run", self._mount_points_in("/run"), True)))
         for zone in self.zones:
-            hidden = self._stores_beneath(zone.path) if zone.beneath == "host" else ""
-            steps.append((zone.path, ("overlay", *zone, hidden, *overlays[zone.path])))
+            stores = self._stores_beneath(zone.path) if zone.beneath == "host" else ""
+            own = [path for path in masks if self._place_of(path) == zone.path]
+            own = [path.removeprefix(zone.path).lstrip("/") for path in own]
+            steps.append((zone.path, ("overlay", *zone, stores, own, *overlays[zone.path])))
         if self._shows(self._stores):
             steps.append((self._stores, ("empty", self._stores, [], False)))
         return [step for _, step in sorted(steps, key=lambda pair: pair[0].split("/"))]
+
+    def _confine(self, permissions: Permissions) -> Confinement:
+        stated, masks, covers = permissions.rules(defaults=False), {}, {}
+        needed = [self._workspace, self._stores, *self._places, *stated]
+        for path, access in permissions.rules().items():
+            is_in_overlay = Zone(self._place_of(path)) in self.zones and not self._is_covered(path)
+            if path in stated:
+                covers[path] = access.name
+            elif is_in_overlay and not _holds_any(path, needed):
+                masks[self._first_missing(path)] = None
+            elif os.path.exists(path) and not within(self._workspace, path):
+                covers[path] = Access.hidden.name
+        return Confinement(tuple(masks), covers)
+
+    def _first_missing(self, path: str) -> str:
+        """A mask brings its parents along, so it goes no deeper than the host's directories."""
+        while not os.path.isdir(parent := os.path.dirname(path)):
+            path = parent
+            if not os.path.lexists(path):
+                self._missing.add(path)
+        return path
 
     def _zones_for_root(self, wanted: set[str]) -> list[Zone]:
         """An overlay stops at a mount point, so each system mount needs one of its own."""
@@ -138,8 +190,13 @@ class Layout:
         )
 
     def _shows(self, path: str) -> bool:
-        places = {*self._read_only, *_REPLACED, *(zone.path for zone in self.zones)}
-        return path in self._read_only or _nearest(path, places) in self._read_only
+        return self._place_of(path) in self._read_only
+
+    def _place_of(self, path: str) -> str:
+        """The mount of the sandbox that holds a path."""
+        while path not in self._places and path != "/":
+            path = path.rpartition("/")[0] or "/"
+        return path
 
     def _mount_points_in(self, directory: str) -> list[str]:
         paths = (self._workspace, *(zone.path for zone in self.zones))

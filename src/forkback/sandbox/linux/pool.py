@@ -143,7 +143,8 @@ class Pool:
             os.mkdir(directory)
             overlays = Overlays(self.store, self._layers, layout, directory)
             overlays.prepare_system(snapshot)
-            cell = Cell(init, layout, overlays, self._reactor, self._preload)
+            masks = layout.confinement(snapshot.permissions).masks
+            cell = Cell(init, layout, overlays, self._reactor, self._preload, masks)
         except BaseException:
             init.close()
             files.remove(directory)

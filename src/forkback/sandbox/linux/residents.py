@@ -105,7 +105,8 @@ class Residents:
         )
 
     def restore(self, snapshot: Snapshot, context: Context) -> None:
-        assert snapshot.image
+        if not snapshot.image:
+            raise NoImageError("the branch's permissions were narrowed")
         with self._vault.unpacked(snapshot.image) as directory:
             criu = checkpoint.choose_criu(context, self._store.trees, snapshot)
             checkpoint.restore(criu, self._cell, directory)

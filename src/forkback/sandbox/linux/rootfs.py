@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +25,8 @@ _DEVICE_LINKS = {
     "ptmx": "pts/ptmx",
 }
 _KERNEL_SETTINGS = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
+# Before Linux 6.14, a namespace's pid_max is the whole machine's.
+_HAS_OWN_PID_MAX = [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [6, 14]
 _SMALL_FILE = 1 << 20
 _PATH_ONLY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _FEATURES = "index=off,metacopy=off," + ("redirect_dir=on" if IS_ROOT else "userxattr")
@@ -41,16 +44,21 @@ class RootBuilder:
         self.over_host: list[tuple[int, bool]] = []
         """Each overlay of the host's files, lower ones first, and whether it is read-only."""
 
-    def overlay(self, path: str, beneath: str, hidden: str, layers: list[str], upper: str) -> None:
-        """Capture writes to `path`, over the host's directory, an outline of it, or nothing."""
+    def overlay(
+        self, path: str, beneath: str, stores: str, masks: list[str], layers: list[str], upper: str
+    ) -> None:
+        """Capture writes to `path`, over the host's directory, an outline of it, or nothing.
+
+        `stores` and `masks` are relative paths at which the host's directory shows nothing.
+        """
         with ExitStack() as stack:
-            lowest = self._scratch()
+            lowest = [self._scratch()]
             if beneath == "outline":
-                _outline(path, lowest)
+                _outline(path, lowest[0])
             elif beneath == "host":
                 with suppress(FileNotFoundError):  # It was removed since the plan was made.
-                    lowest = self._masked(stack.enter_context(_opened(path)), hidden)
-            mount_overlay(stack.enter_context(mount_point(_ROOT, path)), [*layers, lowest], upper)
+                    lowest = self._masked(stack.enter_context(_opened(path)), stores, masks)
+            mount_overlay(stack.enter_context(mount_point(_ROOT, path)), layers + lowest, upper)
         tidy_work_directory(upper)
         if beneath == "host":
             self.over_host.append((os.open(_ROOT + path, _PATH_ONLY), False))
@@ -81,12 +89,11 @@ class RootBuilder:
         proc = f"{_ROOT}/proc"
         self.descriptors["proc"] = os.open(proc, os.O_RDONLY)
         self.descriptors["last_pid"] = os.open(f"{proc}/sys/kernel/ns_last_pid", os.O_WRONLY)
+        if _HAS_OWN_PID_MAX:
+            with suppress(PermissionError):
+                self.descriptors["pid_max"] = os.open(f"{proc}/sys/kernel/pid_max", os.O_WRONLY)
         # Root can set the host's kernel through these without any capability.
-        for name in (
-            ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
-            if os.geteuid() == 0
-            else ()
-        ):
+        for name in _KERNEL_SETTINGS if os.geteuid() == 0 else ():
             with suppress(FileNotFoundError):
                 _bind_read_only(f"{proc}/{name}", f"{proc}/{name}")
 
@@ -123,22 +130,27 @@ class RootBuilder:
         os.mkdir(path := f"{_STAGE}/{next(self._numbers)}")
         return path
 
-    def _masked(self, host: str, hidden: str) -> str:
-        """A view of `host` without the relative path `hidden`, which holds the store.
-
-        It also gets round the kernel's refusal of a layer that lies beneath another layer.
-        """
-        if not hidden:
-            return host
-        mask, view = self._scratch(), self._scratch()
-        os.makedirs(os.path.dirname(f"{mask}/{hidden}"), exist_ok=True)
-        os.mknod(f"{mask}/{hidden}", stat.S_IFCHR)
-        while hidden := os.path.dirname(hidden):
+    def _masked(self, host: str, stores: str, masks: list[str]) -> list[str]:
+        """The layers that show `host` without some paths, even if those are made later."""
+        if not (hidden := [stores, *masks] if stores else masks):
+            return [host]
+        mask = self._scratch()
+        parents = sorted({path[:end] for path in hidden for end in _slashes(path)})
+        for path in parents:
+            os.mkdir(f"{mask}/{path}")
+        for path in hidden:
+            with suppress(FileExistsError):
+                os.mknod(f"{mask}/{path}", stat.S_IFCHR)
+        for path in parents:
             with suppress(FileNotFoundError, PermissionError):
-                _copy_attributes(f"{host}/{hidden}", f"{mask}/{hidden}")
+                _copy_attributes(f"{host}/{path}", f"{mask}/{path}")
+        if not stores:
+            return [mask, host]
+        # The kernel refuses a layer that lies beneath another layer, but not beneath a view of it.
+        view = self._scratch()
         kernel.mount("host", view, "overlay", options=f"lowerdir={mask}:{host},{_FEATURES}")
         self.over_host.append((os.open(view, _PATH_ONLY), True))
-        return view
+        return [view]
 
 
 def mount_overlay(target: str, layers: list[str], upper: str) -> None:
@@ -190,6 +202,10 @@ def _opened(path: str) -> Iterator[str]:
         yield f"/proc/self/fd/{descriptor}"
     finally:
         os.close(descriptor)
+
+
+def _slashes(path: str) -> list[int]:
+    return [place for place, char in enumerate(path) if char == "/"]
 
 
 def _bind_read_only(source: str, target: str) -> None:

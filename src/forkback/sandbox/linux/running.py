@@ -5,10 +5,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from forkback.sandbox.gate import Gate
+from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.linux import rename
 from forkback.sandbox.linux.cell import Cell
 from forkback.sandbox.linux.init import PROXY_PORT
 from forkback.sandbox.linux.layers import WORKSPACE
+from forkback.sandbox.linux.limits import Watchdog, has_limits
 from forkback.sandbox.linux.processes import Task
 from forkback.sandbox.linux.request import Context
 from forkback.sandbox.linux.residents import Residents
@@ -40,7 +43,19 @@ class Running:
         self.snapshot_id, self.snapshot = at, store.snapshot(at)
         """What the cell held when it was last captured."""
         self.residents = Residents(cell, store, vault, self.snapshot.processes)
+        permissions = self.snapshot.permissions
+        cell.proxy.gate = Gate(permissions.hosts, configured_indexes(context.variables))
+        for host, port in cell.proxy.gate.loopback_ports():
+            cell.lead_to_host(host, port)
+        self._watchdog = None
+        if has_limits(permissions):
+            self._watchdog = Watchdog(cell, store.trees, self.snapshot)
         self.use(context)
+
+    def close(self) -> None:
+        """Before the cell is given up."""
+        if self._watchdog:
+            self._watchdog.stop()
 
     def use(self, context: Context) -> None:
         self.context = context
@@ -57,13 +72,17 @@ class Running:
         cell.refresh(self.context.pid)
         self.is_touched = True
         self.residents.census.note_job(job.line, variables)
-        done = cell.shell.run(job, cwd, variables, caller._replace(umask=self.context.umask))
+        largest_file = self._watchdog.begin_job() if self._watchdog else None
+        caller = caller._replace(umask=self.context.umask, largest_file=largest_file)
+        done = cell.shell.run(job, cwd, variables, caller)
+        if self._watchdog:
+            self._watchdog.end_job(done.exit_code, done.output)
         hints = (
             rename.explain_failure(done.output, preloaded=cell.has_preload)
             if done.exit_code
             else ()
         )
-        return replace(done, notices=done.notices + hints)
+        return replace(done, notices=done.notices + hints + self._refusals())
 
     def write(self, old: Snapshot, new: Snapshot) -> None:
         """Change the files under the running processes, as an editor would."""
@@ -86,7 +105,7 @@ class Running:
         if not tasks:
             if self.is_touched or self.snapshot.processes:
                 self._record(template, tasks, None)
-            return self.cell.overlays.notices()
+            return self.cell.overlays.notices() + self._refusals()
         problem_before = residents.problem
         if stay_frozen or not self._capture_files_alone(template, tasks):
             residents.freeze()
@@ -99,7 +118,12 @@ class Running:
             except BaseException:
                 residents.thaw()
                 raise
-        return self.cell.overlays.notices() + residents.take_notices(problem_before)
+        notices = self.cell.overlays.notices() + self._refusals()
+        return notices + residents.take_notices(problem_before)
+
+    def _refusals(self) -> tuple[str, ...]:
+        limits = self._watchdog.take_notices() if self._watchdog else ()
+        return self.cell.proxy.take_refusals() + limits
 
     def _capture_files_alone(self, template: Snapshot, tasks: dict[int, Task]) -> bool:
         """If no process runs before or during it, the last image serves this snapshot too."""
@@ -121,6 +145,8 @@ class Running:
                 new = replace(new, parent=self.snapshot_id)
                 new_id = editor.batch.put(snapshot.encode(new), inline=True)
         self.snapshot_id, self.snapshot, self.is_touched = new_id, new, False
+        if self._watchdog:
+            self._watchdog.note_capture(new)
         if tasks:
             overlays.catch_up(_CATCH_UP_WEIGHT)
 

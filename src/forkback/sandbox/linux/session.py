@@ -57,6 +57,9 @@ class Session:
         with self._using(at):
             old, new = self._store.snapshot(at), self._store.snapshot(target)
             running = self._start(at, context)
+            if running.cell.covers:  # They bind the keeper too, so the processes move house.
+                self._drop()
+                return Captured(target)
             running.write(old, new)
             self._notices += running.capture(new)
             return self._deliver(running)
@@ -169,11 +172,12 @@ class Session:
             return self.running
         left_over = self._left_over(at)
         running = self._mount(left_over.snapshot, context)
-        self._notices += left_over.notices
+        self._notices += (*left_over.notices, *running.cell.notices)
         if (snapshot := running.snapshot).processes:
             try:
                 running.residents.restore(snapshot, context)
             except (NoImageError, OSError) as error:
+                running.close()
                 self._pool.discard(running.cell)
                 if strict or context.strict:
                     raise ForkbackError(
@@ -241,6 +245,7 @@ class Session:
     def _release(self, *, seal: bool) -> None:
         running, self.running = self.running, None
         if running:
+            running.close()
             cell = running.cell
             if cell.is_alive and cell.table.tasks():
                 cell.kill(wait=True)

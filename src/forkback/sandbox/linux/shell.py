@@ -44,6 +44,7 @@ class Caller(NamedTuple):
     interrupt: int | None = None
     """A descriptor that becomes readable when the job should end."""
     umask: int = 0o022
+    largest_file: int | None = None
 
 
 def quote(text: str | bytes) -> bytes:
@@ -74,6 +75,9 @@ class Shell:
         variables = b" ".join(quote(f"{name}={value}") for name, value in env.items())
         unset = " ".join({"OLDPWD", "LANG", "LC_ALL"} - env.keys()).encode()
         setup = b"umask %o; export %s; " % (caller.umask, variables)
+        if caller.largest_file is not None:
+            blocks = caller.largest_file // (1024 if _SHELL == "/bin/bash" else 512)
+            setup += b"ulimit -c 0; ulimit -f %d; " % blocks
         setup += b"cd %s || exit 125; unset %s" % (quote(cwd), unset)
         line = os.fsencode(job.line)
         if job.terminal:
