@@ -10,7 +10,7 @@ import pytest
 from forkback import ForkbackError, Permissions, create_deep_agent
 from forkback.testing import ScriptedModel
 from tests.support.files import sh
-from tests.support.programs import criu  # noqa: F401
+from tests.support.programs import needs
 from tests.support.servers import count, start_counter
 
 
@@ -91,16 +91,15 @@ def test_forks_reverts_and_undo_never_widen(repo, main):
     assert fails(fork, "touch src/y") and fails(repo.fork(fork, "child"), "touch src/y")
     assert repo.replay(fork, verify=True).differs is None
     fork.restrict(Permissions(hidden=["README.md"]))
-    repo.discard("child")
-    for _ in range(4):
+    for _ in range(3):
         repo.undo()
     assert fails(fork, "touch src/y", "cat README.md")
     with pytest.raises(ForkbackError, match="typo does not exist"):
         main.restrict(Permissions(hidden=["typo"]))
 
 
-@pytest.mark.usefixtures("criu")
 def test_narrowing_restarts_processes_which_then_fork_and_sync_confined(repo, main, workspace):
+    needs("criu")
     start_counter(main)
     assert count(main, "add") == 1
     report = main.restrict(Permissions(read_only=["README.md"], memory="1G", processes=100))

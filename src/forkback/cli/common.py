@@ -81,8 +81,8 @@ def permission_options(command: _Command) -> _Command:
     lenient = "Go on where the driver cannot enforce a permission."
     command = click.option("--allow-unenforced", is_flag=True, help=lenient, **remembered)(command)
     for flag, name, metavar, text in reversed(_PERMISSION_FLAGS):
-        form = {"metavar": metavar, "help": text, "multiple": name not in LIMITS}
-        command = click.option(flag, name, **form, **remembered)(command)
+        form = dict(remembered, metavar=metavar, help=text, multiple=name not in LIMITS)
+        command = click.option(flag, name, **form)(command)
     return command
 
 

@@ -109,7 +109,7 @@ class Branch:
     def pick(self, revision: "Revision", event: Event | None = None) -> Commit:
         """Record a copy of a commit here, with its files and processes, and run nothing.
 
-        `event` takes the place of the commit's own.
+        `event` takes the place of the commit's own. With `Merged`, later merges start from there.
         """
         commit = self.repo.resolve(revision)
         return moves.pick(self, commit, event or commit.event)

@@ -12,6 +12,7 @@ from forkback.trace.events import Restricted
 from forkback.trace.permissions import Permissions
 
 if TYPE_CHECKING:
+    from forkback.repo.branch import Branch
     from forkback.repo.repo import Repo
 
 
@@ -46,6 +47,14 @@ def check_enforced(driver: Driver | None, permissions: Permissions) -> tuple[str
     if permissions.allow_unenforced:
         return (problem,)
     raise UsageError(f"{problem} Choose another --driver, or go on with --allow-unenforced.")
+
+
+def move_within(branch: "Branch", target: Commit) -> Commit:
+    """Move a branch to a commit, keeping whichever of its permissions are narrower."""
+    repo = branch.repo
+    permissions = permissions_at(repo, target).within(branch.permissions)
+    repo._history.set_head(branch.name, target.id)
+    return confined(repo, branch.name, target, permissions)
 
 
 def confined(repo: "Repo", name: str, head: Commit, permissions: Permissions) -> Commit:

@@ -11,7 +11,7 @@ from forkback.repo.effects import take_back
 from forkback.repo.processes import check_restorable, wake, wake_moved
 from forkback.repo.report import Report, count
 from forkback.trace.commit import Commit
-from forkback.trace.events import Event, Outcome
+from forkback.trace.events import Event, Merged, Outcome
 from forkback.trace.history import Tip
 from forkback.trace.operations import Operation
 from forkback.trace.permissions import Permissions
@@ -66,7 +66,6 @@ def revert(branch: "Branch", target: Commit, *, strict: bool, logged: bool) -> R
         before = writer.head.id
         if before == target.id:
             return Report(f"{name} is already at {target.short_id}.", (), notices)
-        permissions = confine.permissions_at(repo, target).within(branch.permissions)
         if writer.sandbox:
             writer.sandbox.drop()
         abandoned = list(repo._history.abandoned(before, target.id))
@@ -75,8 +74,7 @@ def revert(branch: "Branch", target: Commit, *, strict: bool, logged: bool) -> R
         title = f"revert {name} to {target.short_id}"
         with repo._store.pinned(), repo._store.database.transaction():
             repo._history.position(target.id)  # `gc` may have run meanwhile.
-            repo._history.set_head(name, target.id)
-            head = confine.confined(repo, name, target, permissions)
+            head = confine.move_within(branch, target)
             if logged:
                 operation = Operation(title, name, Tip(before), head.id, compensated=compensated)
                 repo._operations.record(operation)
@@ -97,7 +95,8 @@ def pick(branch: "Branch", commit: Commit, event: Event) -> Commit:
         writer.vacate()
         with repo._store.pinned(), repo._store.database.transaction():
             repo._history.position(commit.id)  # `gc` may have run meanwhile.
-            picked = repo._history.append(name, event, (writer.head.id,), commit.snapshot)
+            merged = (commit.id,) if isinstance(event, Merged) else ()
+            picked = repo._history.append(name, event, (writer.head.id, *merged), commit.snapshot)
             confine.confined(repo, name, picked, permissions)
     return picked
 

@@ -108,4 +108,9 @@ class _Scratch:
             present, recorded = map(self._store.snapshot, (self._at, commit.snapshot))
             files = {name: getattr(recorded, name) for name in ("workspace", "system", "disk")}
             target = replace(present, parent=self._at, **files)
-            self._at = self._sandbox.update(self._at, self._store.put_snapshot(target)).snapshot
+            if present.permissions != recorded.permissions:
+                self._sandbox.drop()
+                self._at = commit.snapshot
+            else:
+                target_id = self._store.put_snapshot(target)
+                self._at = self._sandbox.update(self._at, target_id).snapshot

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
-from forkback.repo import apply
+from forkback.repo import apply, confine
 from forkback.repo.effects import reaches_outside
 from forkback.repo.processes import wake_moved
 from forkback.repo.report import Report, count
@@ -47,10 +47,10 @@ def _swap(repo: "Repo", number: int, operation: Operation, state: State) -> tupl
         with repo._store.pinned(), repo._store.database.transaction():
             present = history.tip(name)
             if present and other and operation.left_at:
-                history.set_head(name, other.head)
+                confine.move_within(branch, history.commit(other.head))
             else:
                 history.move(name, other)
-            swapped = replace(operation, other=present, left_at=other.head if other else None)
+            swapped = replace(operation, other=present, left_at=branch.head.id if other else None)
             repo._operations.update(number, state, swapped)
         if other:
             notices += wake_moved(repo, name, branch.head)

@@ -39,7 +39,7 @@ def apply_rules(rules: dict[str, str], workspace: str) -> list[str]:
 
 
 def close_file(path: str) -> None:
-    """Put a device that cannot be opened in its place. An empty file could pass for the real one."""
+    """Put a device that cannot be opened in its place. An empty file could pass for it."""
     with kernel.detached_copy("/dev/null", READ_ONLY | NO_DEVICES) as device:
         kernel.attach(device, path)
 

@@ -97,7 +97,8 @@ class Layout:
         return [step for _, step in sorted(steps, key=lambda pair: pair[0].split("/"))]
 
     def _confine(self, permissions: Permissions) -> Confinement:
-        stated, masks, covers = permissions.rules(defaults=False), {}, {}
+        stated, covers = permissions.rules(defaults=False), {}
+        masks: dict[str, None] = {}
         needed = [self._workspace, self._stores, *self._places, *stated]
         for path, access in permissions.rules().items():
             is_in_overlay = Zone(self._place_of(path)) in self.zones and not self._is_covered(path)
