@@ -1,0 +1,23 @@
+"""`forkback ui`: the trace viewer."""
+
+from contextlib import suppress
+
+import click
+
+from forkback.cli.common import directory_option, open_repo
+
+
+@click.command()
+@directory_option
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="By default, a free one."
+)
+def ui(port: int) -> None:
+    """Serve the trace viewer on loopback, until Ctrl-C.
+
+    The address that it prints holds a token, with which anyone can read, fork and revert.
+    """
+    from forkback.web.app import serve
+
+    with suppress(KeyboardInterrupt):
+        serve(open_repo(), port, announce=click.echo)

@@ -1,0 +1,49 @@
+"""What the log and the viewer tell about a step, beyond its event's own words."""
+
+from typing import TYPE_CHECKING
+
+from forkback.snapshot.images import Images
+from forkback.snapshot.objects import DamagedError
+from forkback.trace.commit import Commit
+from forkback.trace.events import Outcome
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo
+
+
+def step_at(repo: "Repo", commit_id: str) -> str:
+    """The id of the commit if it is a step, or else of the last step before it."""
+    return next(repo._history.steps(repo._history.commit(commit_id))).id
+
+
+def parent_steps(repo: "Repo", commit: Commit) -> list[str]:
+    return [step_at(repo, parent) for parent in commit.parents]
+
+
+def processes_at(repo: "Repo", commit: Commit) -> list[dict[str, str]]:
+    try:
+        snapshot = repo._store.snapshot(commit.snapshot)
+    except DamagedError:
+        return []  # The log must still lead to a sound step.
+    lost = (Images(repo._store).why_lost(snapshot.image) if snapshot.image else None) or ""
+    return [
+        {"command": each.command, "restarted": each.restarted, "memory_lost": lost}
+        for each in snapshot.processes
+    ]
+
+
+def remarks(commit: Commit) -> list[str]:
+    """What could not be captured, and what cannot be taken back."""
+    event = commit.event
+    if not isinstance(event, Outcome):
+        return []
+    if event.connections:
+        return [*event.notices, f"Irreversible: it connected to {', '.join(event.connections)}."]
+    return [*event.notices, *["Irreversible."] * (event.effect == "irreversible")]
+
+
+def warning(commit: Commit) -> str:
+    """The remarks in one word, if there are any."""
+    if isinstance(commit.event, Outcome) and commit.event.effect == "irreversible":
+        return "irreversible"
+    return "notice" if remarks(commit) else ""

@@ -1,0 +1,1 @@
+"""The trace viewer: a page, and the private routes that it calls."""

@@ -1,0 +1,111 @@
+"""The viewer's server. Its routes serve its own page only, and may change in any release."""
+
+import json
+import os
+import re
+import secrets
+import socket
+from collections.abc import Callable
+from inspect import signature
+from pathlib import Path
+
+import msgspec
+import uvicorn
+from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from forkback.errors import ForkbackError, UsageError
+from forkback.repo.repo import Repo
+from forkback.repo.report import explained
+from forkback.web import actions, files, steps
+
+_STATIC = Path(__file__).with_name("static")
+_READS = (steps.graph, steps.step, steps.messages, files.changes, files.patch)
+_WRITES = (actions.fork, actions.revert, actions.undo, actions.redo)
+# With any port, since a tunnel may give it another.
+_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def serve(repo: Repo, port: int, announce: Callable[[str], None]) -> None:
+    """Serve until a signal ends it. `announce` gets the page's address."""
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise ForkbackError(
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
+            "Leave out --port to take a free one."
+        ) from None
+    token = secrets.token_urlsafe(24)
+    routes = [
+        Route("/", lambda _: FileResponse(_STATIC / "index.html")),
+        Mount("/static", StaticFiles(directory=_STATIC)),
+        *(_route(repo, function, "GET") for function in _READS),
+        *(_route(repo, function, "POST") for function in _WRITES),
+    ]
+    app = _guarded(Starlette(routes=routes), token)
+    config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none")
+    with listener:
+        announce(f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
+        uvicorn.Server(config).run([listener])
+
+
+def _route(repo: Repo, function: Callable[..., object], method: str) -> Route:
+    """Call a function with the query's values for its arguments, and answer in JSON."""
+    names = list(signature(function).parameters)[1:]
+
+    def endpoint(request: Request) -> Response:
+        try:
+            with explained():
+                answer = function(repo, *(request.query_params.get(name, "") for name in names))
+        except ForkbackError as error:
+            status = 400 if isinstance(error, UsageError) else 409
+            return PlainTextResponse(str(error).encode(errors="backslashreplace"), status)
+        # `json` escapes the lone surrogates of undecodable names, which `msgspec` refuses.
+        return Response(json.dumps(msgspec.to_builtins(answer)), media_type="application/json")
+
+    return Route(f"/api/{function.__name__}", endpoint, methods=[method])
+
+
+def _guarded(app: ASGIApp, token: str) -> ASGIApp:
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        refusal = _refusal(Request(scope), token)
+        answer = PlainTextResponse(refusal, 403) if refusal else app
+        await answer(scope, receive, send_with_headers)
+
+    return guard
+
+
+def _refusal(request: Request, token: str) -> str | None:
+    """The token is not kept in a cookie, as browsers send those to every port of a host."""
+    host = request.headers.get("host", "")
+    if not _LOOPBACK.fullmatch(host):
+        return "The viewer answers only to 127.0.0.1 and localhost."
+    if request.headers.get("origin") not in (None, f"http://{host}"):
+        return "The viewer answers only to its own page."
+    given = request.query_params.get("token", "").encode()
+    if request.scope["path"].startswith("/static/") or secrets.compare_digest(
+        given, token.encode()
+    ):
+        return None
+    return "The token is missing or out of date. Open the address that `forkback ui` printed."

@@ -1,0 +1,112 @@
+"""The steps, as the page reads them."""
+
+import os
+from hashlib import sha256
+from itertools import islice
+
+from forkback.repo.repo import Repo
+from forkback.repo.steps import parent_steps, processes_at, remarks, step_at, warning
+from forkback.trace.commit import Commit, decode
+from forkback.trace.messages import Image, Usage
+from forkback.web.actions import next_title
+
+_COMMITS_AT_ONCE = 2000
+_MESSAGES_AT_ONCE = 30
+_ROW_LENGTH = 200
+_MESSAGE_LENGTH = 2000
+_STEP_LENGTH = 200_000
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+def graph(repo: Repo, after: str, version: str) -> dict[str, object] | None:
+    """The steps stored since the commit `after`, oldest first. None if nothing has changed."""
+    database = repo._store.database
+    # Names are read before commits, so that the page never has a name without its step.
+    tips = repo._history.tips()
+    undo, redo = next_title(repo, "done"), next_title(repo, "undone")
+    stored = database.value("SELECT count(*) FROM commits")
+    present = sha256(repr((tips, undo, redo, stored)).encode()).hexdigest()[:16]
+    if present == version:
+        return None
+    # Without that commit, which `gc` may have removed, it starts again from the first.
+    start = database.value("SELECT rowid FROM commits WHERE id = ?", _key(after)) or 0
+    rows = database.rows(
+        "SELECT id, body, branch FROM commits WHERE rowid > ? ORDER BY rowid LIMIT ?",
+        *(start, _COMMITS_AT_ONCE),
+    )
+    commits = ((decode(key, body), branch) for key, body, branch in rows)
+    page: dict[str, object] = {
+        "after": rows[-1][0].hex() if rows else after if start else "",
+        "skipped": database.value("SELECT count(*) FROM commits WHERE +rowid <= ?", start),
+        "read": len(rows),
+        "steps": [_row(repo, commit, branch) for commit, branch in commits if commit.event.is_step],
+    }
+    if len(rows) == _COMMITS_AT_ONCE:
+        return page
+    return page | {
+        "version": present,
+        "workspace": os.path.basename(repo.workspace),
+        "branches": [(name, step_at(repo, tip.head)) for name, tip in tips.items()],
+        "undo": undo,
+        "redo": redo,
+    }
+
+
+def step(repo: Repo, step: str) -> dict[str, object]:
+    commit = repo.resolve(step)
+    message = getattr(commit.event, "message", None)
+    return _told(commit, _STEP_LENGTH) | {
+        "model": getattr(message, "model", ""),
+        "images": [
+            part
+            for part in getattr(message, "parts", ())
+            if isinstance(part, Image) and part.media_type in _IMAGE_TYPES
+        ],
+        "processes": processes_at(repo, commit),
+        "remarks": remarks(commit),
+    }
+
+
+def messages(repo: Repo, step: str) -> list[dict[str, object]]:
+    """A step and those just before it, newest first."""
+    steps = islice(repo._history.steps(repo.resolve(step)), _MESSAGES_AT_ONCE)
+    return [_told(commit, _MESSAGE_LENGTH) for commit in steps]
+
+
+def _row(repo: Repo, commit: Commit, branch: str) -> dict[str, object]:
+    # Whichever event pays for a model call keeps its usage in one of these two places.
+    usage = getattr(getattr(commit.event, "message", commit.event), "usage", None)
+    return {
+        "id": commit.id,
+        "type": commit.type,
+        "summary": _cut(commit.event.summary(), _ROW_LENGTH),
+        "time": commit.time,
+        "parents": parent_steps(repo, commit),
+        "branch": branch,
+        "usage": usage if isinstance(usage, Usage) else {},
+        "running": len(processes_at(repo, commit)),
+        "warning": warning(commit),
+    }
+
+
+def _told(commit: Commit, length: int) -> dict[str, object]:
+    summary, details = commit.event.summary(), commit.event.details()
+    return {
+        "id": commit.id,
+        "summary": _cut(summary, length),
+        "details": _cut(details, length),
+        "cut": max(len(summary), len(details)) > length,
+    }
+
+
+def _cut(text: str, length: int) -> str:
+    """In the middle, as the end tells how a step went."""
+    tail = length // 4
+    return text if len(text) <= length else f"{text[: length - tail]} … {text[-tail:]}"
+
+
+def _key(commit_id: str) -> bytes:
+    try:
+        return bytes.fromhex(commit_id)
+    except ValueError:
+        return b""
