@@ -52,6 +52,11 @@ async def run_calls(run: "Run") -> None:
         await cancel(tasks)
 
 
+async def run_outside_call(run: "Run", call: ToolCall) -> None:
+    """Run a call that another program made. It is a step, and no part of the conversation."""
+    await _Call(run, call).perform()
+
+
 def as_result(call: ToolCall, value: object) -> ToolMessage:
     """What the model is shown of a value that a tool returned or raised."""
     if isinstance(value, ToolMessage):
@@ -86,6 +91,9 @@ class _Call:
                 return False
         if self.run.state.calls[self.call.id].waiting:
             return False
+        return await self.perform()
+
+    async def perform(self) -> bool:
         journal, has_lock = self.run.journal, self.order == "writes"
         async with journal.owner.changing if has_lock else nullcontext():
             try:

@@ -70,8 +70,11 @@ def fold(state: State, commit: Commit, reducers: Reducers) -> State:
     match event := commit.event:
         case said.ModelSaid():
             return _model_said(state, event.message)
-        case ToolIntent():
+        case ToolIntent() if event.call_id in state.calls:
             return _with_call(state, event.call_id, intent=commit)
+        case said.ToolOutcome() if event.message.call_id not in state.calls:
+            news = f"Another program used your sandbox: {event.label}"
+            return _tell(state, [news, *event.notices]) if state.messages else state
         case said.ToolOutcome():
             return _tool_finished(_changed(state, event, reducers), event)
         case said.UserSaid():
