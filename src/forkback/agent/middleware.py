@@ -67,6 +67,9 @@ class Middleware:
     def wrap_model_call(self, request: ModelCallRequest, handler: Any) -> Any:
         """Return `handler(request)`, or another AssistantMessage."""
 
+    def wrap_model_request(self, request: ModelCallRequest, handler: Any) -> Any:
+        """As `wrap_model_call`, but inside it and around every request, those for summaries too."""
+
     def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
         """Return `handler(request)`, or anything that a tool may return."""
 
