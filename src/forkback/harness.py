@@ -31,6 +31,7 @@ from forkback.middleware.todos import Planning, RequiredPlan
 from forkback.models import Model, resolve_model
 from forkback.snapshot.store import forkback_home
 from forkback.trace.conversation import Recipe
+from forkback.trace.permissions import Permissions
 
 Output = TypeVar("Output")
 Paths = bool | Sequence[str | os.PathLike[str]] | None
@@ -52,6 +53,7 @@ class SubAgent(TypedDict):
     interrupt_on: NotRequired[InterruptOn]
     skills: NotRequired[Paths]
     isolated: NotRequired[bool]
+    permissions: NotRequired[Permissions]
 
 
 def create_deep_agent(
@@ -115,7 +117,10 @@ def create_deep_agent(
         ]
 
     def subagent(spec: SubAgent) -> Subagent:
-        name, isolated = spec["name"], spec.get("isolated", False)
+        name, permissions = spec["name"], spec.get("permissions")
+        isolated = spec.get("isolated", bool(permissions))
+        if permissions and not (isolated and isinstance(permissions, Permissions)):
+            raise UsageError("permissions takes Permissions(...), and needs it to be isolated.")
         if isolated and not isinstance(unrouted(routed), BranchBackend | StateBackend):
             raise UsageError(
                 f"It cannot be isolated, as {type(unrouted(routed)).__name__} does not fork. "
@@ -133,7 +138,7 @@ def create_deep_agent(
         )
         if own is not approval:
             _check_rules(own, [definition])
-        return Subagent(definition, spec["description"], isolated)
+        return Subagent(definition, spec["description"], isolated, permissions)
 
     instructions = system_prompt or _ROLE
     team = []

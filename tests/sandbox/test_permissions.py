@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from forkback import ForkbackError, Permissions, create_deep_agent
+from forkback import FilesystemBackend, ForkbackError, Permissions, create_deep_agent
 from forkback.testing import ScriptedModel
 from tests.support.files import sh
 from tests.support.programs import needs
@@ -96,6 +96,27 @@ def test_forks_reverts_and_undo_never_widen(repo, main):
     assert fails(fork, "touch src/y", "cat README.md")
     with pytest.raises(ForkbackError, match="typo does not exist"):
         main.restrict(Permissions(hidden=["typo"]))
+
+
+def test_a_subagent_is_confined_on_its_own_and_cannot_widen(repo):
+    def delegate(permissions):
+        touch = {"name": "execute", "args": {"command": "touch src/new; touch new"}}
+        task = {"name": "task", "args": {"description": "Go", "subagent_type": "careful"}}
+        spec = dict.fromkeys(("name", "description", "system_prompt"), "careful")
+        spec["model"] = ScriptedModel([{"tool_calls": [touch]}, {"text": "Done."}])
+        model = ScriptedModel([{"tool_calls": [task]}, {"text": "Done."}])
+        agent = create_deep_agent(model, subagents=[spec | {"permissions": permissions}])
+        return agent.run("Go", branch=repo.branch(os.urandom(4).hex()))
+
+    parent = delegate(Permissions(read_only=["src"])).branch
+    assert sh(parent, "ls new src; touch src/new") == "new\n\nsrc:\napp.py\n"
+    assert "only be narrowed" in delegate(Permissions(env=["TOKEN"])).messages[2].text
+
+
+def test_a_backend_that_would_escape_them_is_refused(repo, workspace):
+    agent = create_deep_agent(ScriptedModel([]), backend=FilesystemBackend(workspace))
+    with pytest.raises(ForkbackError, match="would not bind FilesystemBackend"):
+        agent.run("Go", branch=repo.branch(permissions=Permissions(read_only=["."])))
 
 
 def test_narrowing_restarts_processes_which_then_fork_and_sync_confined(repo, main, workspace):

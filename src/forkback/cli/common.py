@@ -81,8 +81,9 @@ def permission_options(command: _Command) -> _Command:
     lenient = "Go on where the driver cannot enforce a permission."
     command = click.option("--allow-unenforced", is_flag=True, help=lenient, **remembered)(command)
     for flag, name, metavar, text in reversed(_PERMISSION_FLAGS):
-        form = dict(remembered, metavar=metavar, help=text, multiple=name not in LIMITS)
-        command = click.option(flag, name, **form)(command)
+        many = name not in LIMITS
+        option = click.option(flag, name, metavar=metavar, help=text, multiple=many, **remembered)
+        command = option(command)
     return command
 
 

@@ -3,11 +3,15 @@
 from typing import Any, Literal
 
 from forkback.agent.middleware import Middleware
-from forkback.agent.runtime import Runtime, ToolRuntime
+from forkback.agent.runtime import Runtime, ToolRuntime, unrouted
 from forkback.agent.tools import built_in
 from forkback.backends import operations
+from forkback.backends.branch import BranchBackend
 from forkback.backends.composite import CompositeBackend
+from forkback.backends.state import StateBackend
+from forkback.errors import UsageError
 from forkback.trace.messages import Image
+from forkback.trace.permissions import Permissions
 
 
 @built_in("reads")
@@ -70,6 +74,15 @@ class FileTools(Middleware):
     name = "Files"
     tools = (ls, glob, grep, read_file, write_file, edit_file, delete)
 
+    async def before_agent(self, runtime: Runtime[Any]) -> None:
+        backend, permissions = unrouted(runtime._run.agent.backend), runtime.branch.permissions
+        is_bound = isinstance(backend, BranchBackend | StateBackend)
+        if not (is_bound or permissions == Permissions() or permissions.allow_unenforced):
+            raise UsageError(
+                f"The branch's permissions would not bind {type(backend).__name__}. "
+                "Use the default backend, or set allow_unenforced."
+            )
+
     async def prompt(self, runtime: Runtime[Any]) -> str:
         text = f"Relative paths start at {runtime._files.cwd}. Read a file before you edit it."
         backend = runtime._run.agent.backend
@@ -79,4 +92,6 @@ class FileTools(Middleware):
             backend = backend.default
         if routes and runtime._files.shell:
             text += f" Only the file tools reach {', '.join(routes)}; commands cannot."
+        if (permissions := runtime.branch.permissions) != Permissions():
+            text += f" Your permissions: {permissions.describe()}."
         return text

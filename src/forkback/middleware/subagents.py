@@ -16,12 +16,14 @@ from forkback.agent.runtime import Pause, Runtime, ToolRuntime
 from forkback.agent.threads import in_thread, let_finish
 from forkback.agent.tools import ToolError, built_in
 from forkback.errors import ConflictError
+from forkback.repo import confine
 from forkback.repo.branch import Branch
 from forkback.repo.merge import merge
 from forkback.snapshot import lines
 from forkback.trace.conversation import Decided, SubagentStarted, Updated, UserSaid
 from forkback.trace.history import Tip
 from forkback.trace.messages import Text, UserMessage
+from forkback.trace.permissions import Permissions
 
 GENERAL = "general-purpose"
 _UNDER_WAY = "_subagents"
@@ -35,6 +37,7 @@ class Subagent:
     definition: Definition
     description: str
     isolated: bool
+    permissions: Permissions | None
 
 
 def _merge_records(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -120,7 +123,10 @@ class _Task:
             files = dict(home.state.files) if self.subagent.isolated else {}
             head = home.writer.head
             started = SubagentStarted(name=self.name, files=files)
-            repo._history.append(name, started, (head.id,), head.snapshot)
+            with repo._store.pinned(), repo._store.database.transaction():
+                if wanted := self.subagent.permissions:
+                    head = confine.confined(repo, name, head, confine.narrowed(repo, head, wanted))
+                repo._history.append(name, started, (head.id,), head.snapshot)
         return repo._handle(name)
 
     def _opening(self, child: Run, description: str) -> UserSaid | Decided | None:

@@ -154,8 +154,7 @@ class Branch:
     def _new_writer(self) -> Writer:
         """For a caller who holds `_locked`."""
         repo = self.repo
-        sandbox = repo._driver.sandbox(self.name) if repo._driver else None
-        writer = Writer(repo._store, repo._history, self.name, self.head, sandbox)
+        writer = Writer(repo._store, repo._history, self.name, self.head, repo._driver)
         close_intent(writer)
         return writer
 

@@ -27,6 +27,10 @@ def resolve(repo: "Repo", given: Permissions, head: Commit | None = None) -> Per
     return resolved
 
 
+def narrowed(repo: "Repo", head: Commit, wanted: Permissions) -> Permissions:
+    return permissions_at(repo, head).narrowed(resolve(repo, wanted, head))
+
+
 def _holds(repo: "Repo", commit: Commit, path: str) -> bool:
     snapshot, inside = repo._store.snapshot(commit.snapshot), f"{repo.workspace}/"
     tree, top = (snapshot.workspace, inside) if path.startswith(inside) else (snapshot.system, "/")
@@ -39,14 +43,18 @@ def permissions_at(repo: "Repo", commit: Commit) -> Permissions:
 
 def check_enforced(driver: Driver | None, permissions: Permissions) -> tuple[str, ...]:
     """Gives a notice if the driver falls short and the user has opted out, and else refuses."""
-    if driver is None or permissions == Permissions():
+    if permissions == Permissions():
         return ()
-    if not (gaps := driver.unenforced(permissions)):
+    if driver is None:
+        problem, remedy = "A branch in memory cannot enforce permissions.", "Use Repo.open(path)"
+    elif gaps := driver.unenforced(permissions):
+        problem = f"The {driver.name} driver cannot enforce these permissions: {'; '.join(gaps)}."
+        remedy = "Choose another --driver"
+    else:
         return ()
-    problem = f"The {driver.name} driver cannot enforce these permissions: {'; '.join(gaps)}."
     if permissions.allow_unenforced:
         return (problem,)
-    raise UsageError(f"{problem} Choose another --driver, or go on with --allow-unenforced.")
+    raise UsageError(f"{problem} {remedy}, or go on with --allow-unenforced.")
 
 
 def move_within(branch: "Branch", target: Commit) -> Commit:

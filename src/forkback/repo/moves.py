@@ -33,7 +33,7 @@ def fork(
     source = repo._locate(revision)
     head = source.commit
     if wanted:
-        narrowed = confine.permissions_at(repo, head).narrowed(confine.resolve(repo, wanted, head))
+        narrowed = confine.narrowed(repo, head, wanted)
     _check_free(branch)  # Before the lock too, which would only say that the name has a writer.
     with branch._locked():
         _check_free(branch)
@@ -104,7 +104,7 @@ def pick(branch: "Branch", commit: Commit, event: Event) -> Commit:
 def restrict(branch: "Branch", wanted: Permissions) -> Report:
     repo, name = branch.repo, branch.name
     with branch._writer() as writer:
-        permissions = branch.permissions.narrowed(confine.resolve(repo, wanted, writer.head))
+        permissions = confine.narrowed(repo, writer.head, wanted)
         notices = confine.check_enforced(repo._driver, permissions)
         if permissions != branch.permissions:
             notices += writer.vacate()

@@ -10,8 +10,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.repo.confine import check_enforced
 from forkback.sandbox.output import Output
-from forkback.sandbox.protocol import Captured, Completed, Job, OnOutput, Sandbox, Stream
+from forkback.sandbox.protocol import Captured, Completed, Driver, Job, OnOutput, Sandbox, Stream
 from forkback.snapshot.store import Store
 from forkback.trace.commit import Commit
 from forkback.trace.events import Action, Background, Event, Outcome
@@ -45,7 +46,7 @@ class Writer:
     """Made by `Branch._writer()`, which holds the branch's lock while this is in use."""
 
     def __init__(
-        self, store: Store, history: History, name: str, head: Commit, sandbox: Sandbox | None
+        self, store: Store, history: History, name: str, head: Commit, driver: Driver | None
     ) -> None:
         self._store = store
         self._history = history
@@ -56,7 +57,9 @@ class Writer:
         self._notices: list[str] = []
         self.name = name
         self.head = head
-        self.sandbox = sandbox
+        self.sandbox = driver.sandbox(name) if driver else None
+        self._unchecked = driver
+        """Until the first job. The branch may have been given its permissions under another."""
 
     @property
     def unsettled(self) -> bool:
@@ -97,6 +100,10 @@ class Writer:
         if self.sandbox is None:
             raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
         with self.turn() as at:
+            if self._unchecked:
+                permissions = self._store.snapshot(at).permissions
+                self._notices += check_enforced(self._unchecked, permissions)
+                self._unchecked = None
             done, digest = run_and_digest(self.sandbox, at, job, on_output)
             action = Action(
                 line=job.line,
