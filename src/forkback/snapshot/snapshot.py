@@ -29,6 +29,8 @@ class Process(Record, frozen=True):
 
     @property
     def command(self) -> str:
+        if self.is_subshell:
+            return f"{self.argv[0].decode(errors='replace')} (a subshell)"
         words = (b"terminal:", self.argv[-1]) if self.holds_terminal else self.argv
         return b" ".join(words).decode(errors="replace")
 

@@ -49,7 +49,7 @@ class ProcessTable:
         """The live processes, parents before their children."""
         if self.is_standing_by:
             return {}
-        pids = {int(name) for name in os.listdir(self._proc) if name[0] <= "9"} - {1, self.shell}
+        pids = self._ids() - {1, self.shell}
         found = {pid: task for pid in sorted(pids) if (task := self._task(pid))}
         tops = [pid for pid, task in found.items() if task.parent not in found]
         return {pid: found[pid] for pid in descendants(found, tops)}
@@ -122,7 +122,7 @@ class ProcessTable:
         ]
 
     def last_pid(self) -> int:
-        ids = [int(name) for name in os.listdir(self._proc) if name[0] <= "9"]
+        ids = self._ids()
         return max(*ids, 1, *(int(thread) for pid in ids for thread in self.names(pid, "task")))
 
     def send(self, pids: Iterable[int], number: int) -> None:
@@ -170,6 +170,10 @@ class ProcessTable:
     def is_at_rest(self, pid: int) -> bool:
         stats = (self.read(pid, f"task/{thread}/stat") for thread in self.names(pid, "task"))
         return all(chr(stat[stat.rfind(b")") + 2]) in _AT_REST for stat in stats if stat)
+
+    def _ids(self) -> set[int]:
+        # By path, as threads that list one descriptor would share its position.
+        return {int(name) for name in os.listdir(f"/proc/self/fd/{self._proc}") if name[0] <= "9"}
 
     def _task(self, pid: int) -> Task | None:
         fields = self.read(pid, "stat").rpartition(b")")[2].split()
