@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from forkback import Repo
-from forkback.sandbox.linux.driver import shut_down
+from forkback.sandbox.keeper.client import shut_down
 from forkback.snapshot import files
 from tests.support.files import sh
 from tests.support.waiting import unique_sleep, wait_until

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from forkback import ForkbackError
-from forkback.sandbox.linux.driver import shut_down
+from forkback.sandbox.keeper.client import shut_down
 from forkback.snapshot import files
 from forkback.snapshot.images import Images
 from tests.support.files import sh

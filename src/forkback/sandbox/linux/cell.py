@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.keeper.trouble import explain_kernel_error
 from forkback.sandbox.linux import link, rename
 from forkback.sandbox.linux.layers import WORKSPACE
 from forkback.sandbox.linux.layout import Layout
@@ -19,7 +20,6 @@ from forkback.sandbox.linux.pipes import Pipes
 from forkback.sandbox.linux.processes import ProcessTable
 from forkback.sandbox.linux.reactor import Reactor
 from forkback.sandbox.linux.shell import Shell
-from forkback.sandbox.linux.trouble import explain_kernel_error
 from forkback.sandbox.proxy import Proxy
 from forkback.snapshot import files
 from forkback.snapshot.snapshot import Snapshot

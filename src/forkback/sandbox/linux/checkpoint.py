@@ -12,11 +12,11 @@ import msgspec
 from msgspec import Struct
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.keeper.request import Context
+from forkback.sandbox.keeper.tasks import Task, wait_until
 from forkback.sandbox.linux.cell import Cell
 from forkback.sandbox.linux.criu import Criu
-from forkback.sandbox.linux.processes import Task, wait_until
 from forkback.sandbox.linux.relock import Lock
-from forkback.sandbox.linux.request import Context
 from forkback.snapshot.images import NoImageError
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import Trees

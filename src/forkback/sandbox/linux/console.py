@@ -5,9 +5,8 @@ import signal
 import time
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.sandbox.keeper.tasks import descendants, wait_until
 from forkback.sandbox.linux.cell import Cell
-from forkback.sandbox.linux.processes import descendants, wait_until
-from forkback.sandbox.linux.restart import writes_to_file
 from forkback.sandbox.linux.rootfs import CONTROL
 from forkback.sandbox.output import Output
 
@@ -27,7 +26,7 @@ class Console:
             raise UsageError(f"No background process has the id {pid}. Running now: {running}.")
 
     def read(self) -> bytes:
-        if writes_to_file(self._table, self._pid):
+        if self._table.writes_to_file(self._pid):
             with open(self._table.path(self._pid, "fd/1"), "rb") as log:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL))
                 return log.read(_TAIL)

@@ -3,12 +3,11 @@
 import os
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.keeper.request import Caller, Context
 from forkback.sandbox.linux.criu import HOW_TO_GET
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.pool import Pool
-from forkback.sandbox.linux.request import Context
 from forkback.sandbox.linux.session import Session
-from forkback.sandbox.linux.shell import Caller
 from forkback.sandbox.linux.vault import Vault
 from forkback.sandbox.protocol import Check, Job
 from forkback.snapshot.snapshot import Snapshot

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
+from forkback.sandbox.keeper.tasks import Task
 from forkback.sandbox.linux.cell import Cell
-from forkback.sandbox.linux.processes import Task
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import EMPTY, Trees, node_of
 from forkback.trace.permissions import LIMITS, Permissions

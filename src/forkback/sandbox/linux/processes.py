@@ -3,37 +3,17 @@
 import os
 import re
 import signal
-import time
+import stat
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
+from forkback.sandbox.keeper.restart import Sighting
+from forkback.sandbox.keeper.tasks import Task, descendants, wait_until
 from forkback.sandbox.linux.relock import Lock
 
 _LOCK = re.compile(rb"lock:.*POSIX +\w+ +(READ|WRITE) \S+ \S+ (\d+) (\w+)")
 _FORKED_WITHOUT_EXEC = 0x40
 _AT_REST = frozenset("TtZX")
-
-
-class Task(NamedTuple):
-    pid: int
-    state: str
-    parent: int
-    session: int
-    ticks: int
-    """The processor time that it and its ended children have used."""
-    is_copy: bool
-    """It was forked and has run no program since, so its arguments are its parent's."""
-
-
-def wait_until(condition: Callable[[], object], patience: float) -> bool:
-    deadline, pause = time.monotonic() + patience, 0.0001
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.01)
-    return True
 
 
 class ProcessTable:
@@ -76,6 +56,17 @@ class ProcessTable:
 
     def path(self, pid: int, name: str) -> str:
         return f"/proc/self/fd/{self._proc}/{pid}/{name}"
+
+    def sight(self, pid: int) -> Sighting:
+        executable, arguments = self.link(pid, "exe"), self.read(pid, "cmdline")
+        argv = tuple(arguments.removesuffix(b"\0").split(b"\0"))
+        log = self.link(pid, "fd/1") if self.writes_to_file(pid) else b""
+        return Sighting(executable, argv, self.read(pid, "environ"), self.link(pid, "cwd"), log)
+
+    def writes_to_file(self, pid: int) -> bool:
+        with suppress(OSError):
+            return stat.S_ISREG(os.stat(self.path(pid, "fd/1")).st_mode)
+        return False
 
     def open_files(self, pid: int) -> set[bytes]:
         return {self.link(pid, f"fd/{name}") for name in self.names(pid, "fd")}
@@ -169,7 +160,7 @@ class ProcessTable:
 
     def is_at_rest(self, pid: int) -> bool:
         stats = (self.read(pid, f"task/{thread}/stat") for thread in self.names(pid, "task"))
-        return all(chr(stat[stat.rfind(b")") + 2]) in _AT_REST for stat in stats if stat)
+        return all(chr(each[each.rfind(b")") + 2]) in _AT_REST for each in stats if each)
 
     def _ids(self) -> set[int]:
         # By path, as threads that list one descriptor would share its position.
@@ -183,15 +174,3 @@ class ProcessTable:
         is_copy = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
         ticks = sum(map(int, fields[11:15]))
         return Task(pid, fields[0].decode(), int(fields[1]), int(fields[3]), ticks, is_copy)
-
-
-def descendants(tasks: dict[int, Task], roots: Iterable[int]) -> list[int]:
-    """The roots and all below them, parents first."""
-    children: dict[int, list[int]] = {}
-    for task in tasks.values():
-        children.setdefault(task.parent, []).append(task.pid)
-    found = dict.fromkeys(pid for pid in roots if pid in tasks)
-    pending = list(found)
-    for pid in pending:
-        pending += (child for child in children.get(pid, ()) if child not in found)
-    return pending

@@ -9,12 +9,12 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.keeper.request import Context
+from forkback.sandbox.keeper.restart import Census, leaders, restart_notice
+from forkback.sandbox.keeper.tasks import Task, wait_until
 from forkback.sandbox.linux import checkpoint, restart
 from forkback.sandbox.linux.cell import Cell
 from forkback.sandbox.linux.criu import Criu
-from forkback.sandbox.linux.processes import Task, wait_until
-from forkback.sandbox.linux.request import Context
-from forkback.sandbox.linux.restart import Census
 from forkback.sandbox.linux.vault import Vault
 from forkback.snapshot.images import Images, NoImageError
 from forkback.snapshot.snapshot import Process, Snapshot
@@ -115,19 +115,11 @@ class Residents:
     def restart(self, processes: tuple[Process, ...], reason: str) -> str:
         """Start processes anew, and give the notice that says so."""
         self.census = Census()
-        leaders = restart.leaders(processes)
-        for process in leaders:
+        for process in leaders(processes):
             if pid := restart.start_again(self._cell, self._store.objects, process):
                 self.census.note_restart(replace(process, pid=pid, restarted=reason))
         self.wait_for_quiet(0.05, 3.0)
-        names = ", ".join(f"`{process.command[:80]}`" for process in leaders) or "none"
-        notice = f"Background processes were restarted, not restored: {names}."
-        notice += f" Their memory is lost because {reason}."
-        if any(process.is_subshell and not process.parent for process in processes):
-            notice += " A background part of a shell line, such as a loop, is not run again."
-        if leaders and not self._table.tasks():
-            notice += " They have already ended."
-        return notice
+        return restart_notice(processes, reason, any_left=bool(self._table.tasks()))
 
     def wait_for_quiet(self, span: float, patience: float) -> object:
         """Wait until none has run for a span of time, and give their activity if that happened."""

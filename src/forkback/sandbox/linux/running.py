@@ -7,15 +7,14 @@ from msgspec.structs import replace
 
 from forkback.sandbox.gate import Gate
 from forkback.sandbox.indexes import configured_indexes
+from forkback.sandbox.keeper.request import Caller, Context
+from forkback.sandbox.keeper.tasks import Task
 from forkback.sandbox.linux import rename
 from forkback.sandbox.linux.cell import Cell
 from forkback.sandbox.linux.init import PROXY_PORT
 from forkback.sandbox.linux.layers import WORKSPACE
 from forkback.sandbox.linux.limits import Watchdog, has_limits
-from forkback.sandbox.linux.processes import Task
-from forkback.sandbox.linux.request import Context
 from forkback.sandbox.linux.residents import Residents
-from forkback.sandbox.linux.shell import Caller
 from forkback.sandbox.linux.vault import Vault
 from forkback.sandbox.protocol import Completed, Job
 from forkback.snapshot import files, snapshot

@@ -9,11 +9,10 @@ from contextlib import contextmanager, suppress
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.keeper.request import Caller, Context, Unsaved
 from forkback.sandbox.linux.console import Console
 from forkback.sandbox.linux.pool import Pool
-from forkback.sandbox.linux.request import Context, Unsaved
 from forkback.sandbox.linux.running import Running
-from forkback.sandbox.linux.shell import Caller
 from forkback.sandbox.linux.vault import Vault
 from forkback.sandbox.protocol import Captured, Completed, Job
 from forkback.snapshot.images import NoImageError

@@ -10,21 +10,18 @@ import os
 import re
 import select
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
+from forkback.sandbox.keeper.request import Caller
+from forkback.sandbox.keeper.restart import TERMINAL
+from forkback.sandbox.keeper.tasks import Task, descendants
 from forkback.sandbox.linux.pipes import READ_SIZE, Pipes
-from forkback.sandbox.linux.processes import ProcessTable, Task, descendants
+from forkback.sandbox.linux.processes import ProcessTable
 from forkback.sandbox.linux.rootfs import CONTROL
 from forkback.sandbox.output import Output
-from forkback.sandbox.protocol import TIMEOUT_STATUS, Completed, Job, OnOutput, Stream
-
-_ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
-TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON_A_TERMINAL)))
-"""The start of the arguments of a process that holds a terminal for its child."""
+from forkback.sandbox.protocol import TIMEOUT_STATUS, Completed, Job, Stream
 
 _INTERRUPTED, _KILLED = 130, 137
 _READS_TO_EMPTY = 17
@@ -35,16 +32,6 @@ _LINE = "BASH_EXECUTION_STRING"
 """Where bash keeps the line of a `bash -c`, so that this adds no variable."""
 
 _SIMPLE_COMMAND = re.compile(rb"""(?!time\b)(\w[\w.+-]*)(?: (?:[^;&|\n()`'"\\]|'[^']*')*+)?""")
-
-
-class Caller(NamedTuple):
-    """Who waits for a job."""
-
-    on_output: OnOutput | None = None
-    interrupt: int | None = None
-    """A descriptor that becomes readable when the job should end."""
-    umask: int = 0o022
-    largest_file: int | None = None
 
 
 def quote(text: str | bytes) -> bytes:

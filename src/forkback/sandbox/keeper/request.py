@@ -1,9 +1,11 @@
 """What the driver and the keeper share, besides the protocol's own types."""
 
+from typing import NamedTuple
+
 import msgspec
 from msgspec import Struct
 
-from forkback.sandbox.protocol import Captured
+from forkback.sandbox.protocol import Captured, OnOutput
 from forkback.snapshot.store import Store
 from forkback.trace.database import Notes
 
@@ -21,6 +23,16 @@ class Context(Struct, frozen=True):
     image_budget: float
     park_after: float
     strict: bool
+
+
+class Caller(NamedTuple):
+    """Who waits for a job."""
+
+    on_output: OnOutput | None = None
+    interrupt: int | None = None
+    """A descriptor that becomes readable when the job should end."""
+    umask: int = 0o022
+    largest_file: int | None = None
 
 
 class Unsaved:
