@@ -2,27 +2,27 @@
 
 import fcntl
 import os
+import signal
 import socket
 import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from typing import Any
 
-import msgspec
-
 from forkback import settings
-from forkback.errors import ForkbackError
+from forkback.errors import BusyError, ForkbackError
 from forkback.sandbox.environment import harmless_variables, host_proxies
 from forkback.sandbox.keeper.request import Context, Unsaved
-from forkback.sandbox.keeper.wire import GREETING, SOCKET, Wire
+from forkback.sandbox.keeper.wire import GREETING, KEY, KEY_SIZE, SOCKET, Wire, read_key
 from forkback.sandbox.protocol import Captured, Check, Completed, Job, OnOutput
 from forkback.snapshot.snapshot import Process
 from forkback.snapshot.store import Store
 
 _LAUNCH = (
-    "import sys; sys.path += sys.argv[1:3]; from forkback.sandbox.{}.launch import main; main()"
+    "import sys; sys.path += sys.argv[1:-2]; from forkback.sandbox.{}.launch import main; main()"
 )
 _KEEPER_VARIABLES = ("HOME", "TMPDIR", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
 
@@ -30,6 +30,8 @@ _KEEPER_VARIABLES = ("HOME", "TMPDIR", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD
 class KeeperDriver:
     name: str
     """Also the package whose `launch.main` becomes the keeper."""
+    packages: tuple[str, ...] = ("forkback", "msgspec")
+    """All that its keeper imports."""
 
     def __init__(self, store: Store, workspace: str) -> None:
         self.store = store
@@ -77,7 +79,12 @@ class KeeperDriver:
 
     @contextmanager
     def wire(self, *, start: bool = True) -> Iterator[Wire | None]:
-        wire = self._reuse() or _connect(self.store.path) or (self._start() if start else None)
+        """Without `start`, the keeper of any driver will do, as there is only one at a time."""
+        wire = self._reuse() or _connect(self.store.path)
+        while start and not (wire and wire.driver == self.name):
+            if wire:
+                self._take_over(wire)
+            wire = self._start()
         if wire is None:
             yield None
             return
@@ -102,6 +109,16 @@ class KeeperDriver:
                 wire.socket.close()
         return None
 
+    def _take_over(self, wire: Wire) -> None:
+        with wire.socket, suppress(_KeeperGoneError, ConnectionError):
+            wire.send(None, "is_idle", ())
+            if not reply(wire):
+                raise BusyError(
+                    f"The {wire.driver} driver is running commands for this workspace, so the "
+                    f"{self.name} driver cannot. Use --driver {wire.driver}, or `forkback stop`."
+                )
+        self.shut_down()
+
     def _start(self) -> Wire:
         path = self.store.path
         with ExitStack() as stack:
@@ -110,12 +127,14 @@ class KeeperDriver:
                 return wire
             lock = self.store.lock("keeper", fcntl.LOCK_EX)  # Waits for one that is leaving.
             try:
+                with open(f"{path}/{KEY}", "wb") as key:
+                    key.write(os.urandom(KEY_SIZE))
                 with socket.socket(socket.AF_UNIX) as listener, _socket_address(path) as address:
                     with suppress(FileNotFoundError):
                         os.unlink(address)
                     listener.bind(address)
                     listener.listen(1024)
-                    _spawn_keeper(self.name, path, self._workspace, listener.fileno(), lock)
+                    _spawn_keeper(self, path, self._workspace, listener.fileno(), lock)
             finally:
                 os.close(lock)
             if wire := _connect(path):
@@ -254,12 +273,20 @@ def _context(named_variables: Iterable[str] = ()) -> Context:
 def _umask() -> int:
     with suppress(OSError), open("/proc/self/status") as status:
         return next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
-    return 0o022
+    os.umask(mask := os.umask(0o077))  # With no /proc, it is read by setting it.
+    return mask
 
 
 @contextmanager
 def _socket_address(store_path: str) -> Iterator[str]:
-    """A name for the socket that fits the kernel's 108 bytes, however long the store's path is."""
+    """A name for the socket that fits in about 100 bytes, however long the store's path is."""
+    if sys.platform != "linux":
+        from tempfile import TemporaryDirectory
+
+        with TemporaryDirectory(dir="/tmp") as short:
+            os.symlink(store_path, f"{short}/store")
+            yield f"{short}/store/{SOCKET}"
+        return
     directory = os.open(store_path, os.O_RDONLY)
     try:
         yield f"/proc/self/fd/{directory}/{SOCKET}"
@@ -273,11 +300,13 @@ def _connect(store_path: str) -> Wire | None:
         connection.settimeout(None)
         with _socket_address(store_path) as address:
             connection.connect(address)
-        greeting, failure = (wire := Wire(connection)).receive()
+        (wire := Wire(connection)).send_key(read_key(store_path))
+        greeting, failure, *driver = wire.receive()
     except (FileNotFoundError, ConnectionError, EOFError):
         connection.close()
         return None
     if greeting == GREETING and not failure:
+        [wire.driver] = driver
         return wire
     connection.close()
     raise ForkbackError(
@@ -286,8 +315,10 @@ def _connect(store_path: str) -> Wire | None:
     )
 
 
-def _spawn_keeper(driver: str, store_path: str, workspace: str, listener: int, lock: int) -> None:
-    homes = [os.path.dirname(os.path.dirname(each.__file__ or "")) for each in (settings, msgspec)]
+def _spawn_keeper(
+    driver: KeeperDriver, store_path: str, workspace: str, listener: int, lock: int
+) -> None:
+    homes = [os.path.dirname(import_module(each).__path__[0]) for each in driver.packages]
     log = f"{store_path}/keeper.log"
     with ExitStack() as stack:
         moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 5) for each in (listener, lock)]
@@ -299,7 +330,7 @@ def _spawn_keeper(driver: str, store_path: str, workspace: str, listener: int, l
                 sys.executable,
                 "-IS",
                 "-c",
-                _LAUNCH.format(driver),
+                _LAUNCH.format(driver.name),
                 *map(os.path.abspath, homes),
                 store_path,
                 workspace,
@@ -314,7 +345,7 @@ def _spawn_keeper(driver: str, store_path: str, workspace: str, listener: int, l
             ],
             setsid=True,
             setsigmask=(),
-            setsigdef=range(1, 32),
+            setsigdef=set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP},
         )
     with suppress(ChildProcessError):
         os.waitpid(pid, 0)

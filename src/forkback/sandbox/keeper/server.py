@@ -17,12 +17,13 @@ from typing import Any, Generic, NoReturn, Protocol, TypeVar
 from forkback.errors import ForkbackError
 from forkback.sandbox.keeper.request import Caller
 from forkback.sandbox.keeper.trouble import explain_kernel_error
-from forkback.sandbox.keeper.wire import GREETING, Wire
+from forkback.sandbox.keeper.wire import GREETING, Wire, read_key
 from forkback.snapshot.snapshot import Process
 from forkback.snapshot.store import Store
 
 _TICK = 0.5
 _LINGER = 10.0
+_MOST_OPEN_ON_MACOS = 10240
 
 
 class Tended(Protocol):
@@ -41,8 +42,11 @@ _Session = TypeVar("_Session", bound=Tended)
 class Keeper(ABC, Generic[_Session]):
     """A request names a sandbox and one of its session's methods, or none and one of these."""
 
+    driver: str
+
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._key = read_key(store.path)
         self._sessions: dict[str, _Session] = {}
         self._door = threading.Lock()
         """Held to let a caller in, and for good once the keeper has decided to leave."""
@@ -51,7 +55,8 @@ class Keeper(ABC, Generic[_Session]):
 
     def serve(self, listener: socket.socket) -> NoReturn:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        most_here = most if sys.platform == "linux" else min(most, _MOST_OPEN_ON_MACOS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_here, most))
         sys.setswitchinterval(0.0005)  # Chores share the interpreter with callers who are waiting.
         threading.Thread(target=self.accept, args=(listener,), daemon=True).start()
         self.tend()
@@ -83,6 +88,13 @@ class Keeper(ABC, Generic[_Session]):
         listed = ((name, each.live_processes()) for name, each in list(self._sessions.items()))
         return {name: processes for name, processes in listed if processes}
 
+    def is_idle(self) -> bool:
+        """Whether it can leave for another driver's keeper. It lets its empty sandboxes go."""
+        for session in list(self._sessions.values()):
+            if not session.live_processes():
+                session.tend(alone=True)
+        return not any(session.is_up() for session in list(self._sessions.values()))
+
     @abstractmethod
     def _new_session(self, name: str) -> _Session: ...
 
@@ -111,8 +123,10 @@ class Keeper(ABC, Generic[_Session]):
 
     def _attend(self, wire: Wire) -> None:
         with suppress(EOFError, OSError), wire.socket:
-            wire.send(GREETING, None)
-            while True:
+            is_admitted = wire.receive_key() == self._key
+            if is_admitted:
+                wire.send(GREETING, None, self.driver)
+            while is_admitted:
                 name, method, arguments = wire.receive()
                 if method == "shut_down":
                     self._shut_down(wire)
@@ -148,7 +162,9 @@ class Keeper(ABC, Generic[_Session]):
 
 def refuse(listener: socket.socket, error: Exception) -> NoReturn:
     """Tell whoever started the keeper why there is none."""
-    Wire(listener.accept()[0]).send(GREETING, str(explain(error)))
+    wire = Wire(listener.accept()[0])
+    wire.receive_key()
+    wire.send(GREETING, str(explain(error)))
     os._exit(1)
 
 

@@ -1,6 +1,7 @@
 """The connection between a driver and the keeper of its store.
 
-Both ends belong to one user and the socket is in that user's private store, so pickle is safe here.
+A caller first sends a key from the store, which no sandbox can read. So pickle is safe here, even
+where the system cannot keep a command from the socket itself.
 """
 
 import os
@@ -10,18 +11,33 @@ import socket
 import struct
 from typing import Any
 
-GREETING = b"forkback keeper 1"
-SOCKET = "keeper.sock"
+GREETING = b"forkback keeper 2"
+SOCKET, KEY = "keeper.sock", "keeper.key"
+KEY_SIZE = 16
 _LENGTH = struct.Struct("Q")
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+def read_key(store_path: str) -> bytes:
+    with open(f"{store_path}/{KEY}", "rb", 0) as file:
+        return file.read(KEY_SIZE)
 
 
 class Wire:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self.driver = ""
+        """The name of the driver whose keeper is at the other end."""
+
+    def send_key(self, key: bytes) -> None:
+        self.socket.sendall(key, _NO_SIGNAL)
+
+    def receive_key(self) -> bytes:
+        return self._exactly(KEY_SIZE)
 
     def send(self, *message: object) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self.socket.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
+        self.socket.sendall(_LENGTH.pack(len(data)) + data, _NO_SIGNAL)
 
     def receive(self) -> Any:
         (length,) = _LENGTH.unpack(self._exactly(_LENGTH.size))

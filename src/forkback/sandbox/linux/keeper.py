@@ -31,6 +31,8 @@ def serve(
 
 
 class LinuxKeeper(Keeper[Session]):
+    driver = "linux"
+
     def __init__(self, store: Store, workspace: str, init_parent: socket.socket) -> None:
         super().__init__(store)
         self._pool = Pool(store, workspace, init_parent)
