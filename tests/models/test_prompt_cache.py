@@ -147,8 +147,8 @@ def test_claudes_thinking_is_dropped_once_its_prefix_is_rewritten(server, change
 
 
 @pytest.mark.parametrize("first_fails", [False, True])
-def test_forks_that_start_together_wait_for_the_first_to_fill_the_cache(server, first_fails):
-    model = resolve_model(MODELS["anthropic"])
+def test_forks_that_start_together_wait_for_the_first_to_fill_the_cache(server, wire, first_fails):
+    model = resolve_model(MODELS[wire])
     history = converse(server, model, 1)[-1]
     answering, overlapped = threading.Lock(), threading.Event()
     others = threading.Barrier(3, timeout=20)

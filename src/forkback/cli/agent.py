@@ -9,8 +9,11 @@ from forkback.cli.common import (
     branch_option,
     directory_option,
     json_option,
+    named_permissions,
     open_repo,
+    permission_options,
 )
+from forkback.cli.meta import check_timeout_option, show_best_of
 from forkback.cli.opening import open_branch
 from forkback.errors import UsageError
 
@@ -35,6 +38,10 @@ _steps_option = click.option(
 @_agent_option
 @click.option("--ask", multiple=True, metavar="TOOL", help="Pause for approval before this tool.")
 @_steps_option
+@click.option("--best-of", type=click.IntRange(1), metavar="N", help="Try N forks, keep the best.")
+@click.option("--check", metavar="CMD", help="The shell line that a good attempt passes.")
+@check_timeout_option
+@permission_options
 @json_option
 @directory_option
 def run(
@@ -44,23 +51,34 @@ def run(
     custom: str | None,
     ask: tuple[str, ...],
     max_steps: int | None,
+    best_of: int | None,
+    check: str | None,
+    check_timeout: float,
     as_json: bool,
 ) -> None:
     """Have the agent work on one task, continuing the branch's conversation.
 
     A PROMPT of - is read from standard input. Exits with 3 when paused or at the step limit.
     """
+    from forkback.agent.agent import MAX_STEPS
     from forkback.cli.agent_choice import choose_agent
     from forkback.cli.agent_view import show_run
     from forkback.defaults import load_defaults
 
+    if (best_of is None) != (check is None):
+        raise UsageError("--best-of and --check go together: --best-of 4 --check 'pytest -q'.")
     if prompt == "-":
         prompt = _read_standard_input()
     if not prompt.strip():
         raise UsageError("The prompt is empty. Say what the agent should do.")
     repo = open_repo()
     agent = choose_agent(repo, name, model, custom, load_defaults(repo.workspace), ask=ask)
-    show_run(agent, prompt, open_branch(repo, name), max_steps, as_json, custom)
+    branch = open_branch(repo, name, named_permissions())
+    if best_of:
+        limits = {"max_steps": max_steps or MAX_STEPS, "check_timeout": check_timeout}
+        show_best_of(agent, prompt, branch, as_json, n=best_of, check=check, **limits)
+    else:
+        show_run(agent, prompt, branch, max_steps, as_json, custom)
 
 
 @click.command()

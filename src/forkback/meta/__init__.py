@@ -4,14 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from forkback.meta.attempts import Assignment as Assignment
+    from forkback.meta.attempts import Attempt as Attempt
+    from forkback.meta.attempts import Executor as Executor
+    from forkback.meta.attempts import LocalExecutor as LocalExecutor
+    from forkback.meta.best import abest_of as abest_of
+    from forkback.meta.best import best_of as best_of
+    from forkback.meta.bisection import bisect as bisect
     from forkback.meta.budget import Budget as Budget
     from forkback.meta.budget import BudgetError as BudgetError
 
 # Loaded on first use, so that `forkback bisect` does not pay for the agent's imports.
 # No module may have the name of an export, which it would hide once imported.
 _HOMES = {
+    "Assignment": "attempts",
+    "Attempt": "attempts",
     "Budget": "budget",
     "BudgetError": "budget",
+    "Executor": "attempts",
+    "LocalExecutor": "attempts",
+    "abest_of": "best",
+    "best_of": "best",
+    "bisect": "bisection",
 }
 __all__ = list(_HOMES)
 

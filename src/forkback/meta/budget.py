@@ -78,7 +78,7 @@ class Budget(Middleware):
             if not left:
                 raise self._spent(name)
 
-    async def wrap_model_call(
+    async def wrap_model_request(
         self, request: ModelCallRequest, handler: ModelHandler
     ) -> AssistantMessage:
         with self._lock:

@@ -100,9 +100,12 @@ class Client:
                 async with self._turn_to_fill_cache(outgoing.shared):
                     self._extend(silence)
                     stream = await stack.enter_async_context(opening)
-                async for event in stream:
+                    events = aiter(stream)
+                    event = await anext(events, None)
+                while event:
                     self._extend(silence)
                     listener.hear(event)
+                    event = await anext(events, None)
         except TimeoutError:
             raise TimeoutError(f"the server sent nothing for {self._timeout:g} s") from None
         finally:
@@ -121,10 +124,7 @@ class Client:
 
     @asynccontextmanager
     async def _turn_to_fill_cache(self, prefix: str) -> AsyncIterator[None]:
-        """Anthropic's cache can be read once an answer has begun, so forks wait for the first."""
-        if self._endpoint.provider != "anthropic":
-            yield
-            return
+        """A prompt is in the cache once its answer has begun, so forks wait for the first."""
         mine: Future[None] = Future()
         mine.set_running_or_notify_cancel()  # So that a waiter who gives up cannot cancel it.
         first = self._filling_cache.setdefault(prefix, mine)

@@ -1,0 +1,116 @@
+"""`bisect`, `export` and `run --best-of`. Each imports its work only once it runs."""
+
+import os
+import shlex
+import signal
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec.structs import asdict
+
+from forkback.cli.common import directory_option, json_option, open_repo
+from forkback.cli.steps import Steps
+from forkback.cli.terminal import fail, notify, one_line, print_json, safe
+from forkback.repo.branch import Branch
+from forkback.repo.report import count
+from forkback.trace.commit import Commit
+
+if TYPE_CHECKING:
+    from forkback.agent.agent import Agent
+
+_WIDTH = 100
+_STOPPED = 3
+
+check_timeout_option = click.option(
+    "--check-timeout",
+    type=float,
+    default=600,
+    show_default=True,
+    metavar="SECONDS",
+    help="A check that takes longer fails.",
+)
+
+
+@click.command()
+@click.argument("name", metavar="BRANCH")
+@click.option("--good", metavar="REV", help="A step where CMD passes. By default one is sought.")
+@check_timeout_option
+@json_option
+@directory_option
+@click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARG]...")
+def bisect(
+    name: str, good: str | None, check_timeout: float, as_json: bool, command: tuple[str, ...]
+) -> None:
+    """Find the step of BRANCH that made CMD fail.
+
+    CMD runs in throwaway forks, with the files and processes of each step that is tried.
+    """
+    from forkback import meta
+
+    def show(step: Commit, passed: bool) -> None:
+        notify([f"{'passes' if passed else 'fails '} at {_describe(step)}"])
+
+    repo, line, here = open_repo(), shlex.join(command), os.getcwd()
+    if here.startswith(os.path.join(repo.workspace, "")):
+        line = f"cd {shlex.quote(here)} && {line}"
+    _clean_up_on_sigterm()
+    branch = repo._existing(name)
+    found = meta.bisect(branch, line, good=good, check_timeout=check_timeout, on_probe=show)
+    notify(found.notices)
+    if as_json:
+        probes = [{"id": step.id, "passed": passed} for step, passed in found.probes.items()]
+        search = {"good": found.good.id, "record": found.record.id, "probes": probes}
+        print_json(Steps(repo).as_json(found.bad) | search | {"output": found.output})
+        return
+    click.echo(f"The first bad step is {_describe(found.bad)}")
+    click.echo(safe(found.output), nl=False)
+    notify(
+        [
+            f"`forkback revert {name} {found.good.short_id}` goes back to just before it. "
+            f"The search is recorded as {found.record.short_id}."
+        ]
+    )
+
+
+def show_best_of(
+    agent: "Agent[Any]", prompt: str, branch: Branch, as_json: bool, **options: Any
+) -> None:
+    from pydantic_core import to_json, to_jsonable_python
+
+    from forkback.meta import Attempt, best_of
+    from forkback.meta.attempts import Spent
+    from forkback.trace.conversation import describe_usage
+
+    def show(attempt: Attempt) -> None:
+        notify([f"{attempt.branch}: {attempt}"])
+
+    def plain(attempt: Attempt) -> Any:
+        return to_jsonable_python(attempt, exclude={"tools"}, fallback=asdict)
+
+    _clean_up_on_sigterm()
+    notify([f"Trying it {count(options['n'], 'time')}, in forks of {branch.name}."])
+    found = best_of(agent, prompt, branch=branch, on_attempt=show, **options)
+    best, name = found.best, branch.name
+    usage = sum((each.spent for each in found.attempts), Spent()).usage
+    if as_json:
+        run = {"branch": name, "head": branch.head.id, "usage": asdict(usage), "best": best.branch}
+        print_json(plain(best) | run | {"attempts": [*map(plain, found.attempts)]})
+    elif best.output is not None:
+        text = best.output if isinstance(best.output, str) else to_json(best.output).decode()
+        click.echo(safe(text))
+    notify([*found.notices, *[f"Tokens: {describe_usage(usage)}."] * bool(usage.input_tokens)])
+    kept = f"Kept {best.branch} as {name}; `forkback undo` takes that back."
+    if best.status != "done":
+        fail(f"{kept} It has not finished: `forkback resume {name}` goes on.", _STOPPED)
+    if not best.score:
+        fail(f"No attempt passed the check. {kept}\n{best.check_output}".rstrip())
+    notify([f"{kept} See its changes with `forkback diff {name}`, then `forkback apply {name}`."])
+
+
+def _clean_up_on_sigterm() -> None:
+    """Forks outlive this process, so it must end them as it does for Ctrl-C."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
+def _describe(step: Commit) -> str:
+    return f"{step.short_id} {one_line(step.event.summary(), _WIDTH)}"

@@ -1,0 +1,185 @@
+"""One run of an agent on a fork, and the seam at which another machine can take it over."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, Protocol
+from weakref import WeakKeyDictionary
+
+from forkback.agent.agent import MAX_STEPS, Agent
+from forkback.agent.middleware import ModelCallRequest, ModelHandler
+from forkback.agent.threads import in_thread, let_finish
+from forkback.agent.transcript import storable
+from forkback.errors import ForkbackError, UsageError
+from forkback.meta.budget import Budget, BudgetError
+from forkback.meta.calling import validate_count
+from forkback.meta.checks import TIMEOUT, Check, score, validate_check
+from forkback.models.protocol import ToolSchema
+from forkback.repo.branch import Branch
+from forkback.repo.repo import Repo
+from forkback.trace.commit import Commit
+from forkback.trace.messages import AssistantMessage, Usage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """Fork `start` as the branch `name`, run the agent there, and score the result."""
+
+    repo: Repo
+    start: Commit
+    name: str
+    agent: Agent[Any]
+    prompt: str | None
+    check: Check
+    check_timeout: float = TIMEOUT
+    max_steps: int = MAX_STEPS
+    continued: bool = False
+    """Whether others go on from here once it reaches `max_steps`. Then it is not scored."""
+    budget: Budget | None = None
+    context: object = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.agent, Agent):
+            raise UsageError(f"{self.agent!r:.80} is no agent. Make one with create_deep_agent().")
+        if not (self.prompt is None or (isinstance(self.prompt, str) and self.prompt.strip())):
+            raise UsageError("The prompt is a text that says what to do, or None to just go on.")
+        if not isinstance(self.budget, Budget | None):
+            raise UsageError(f"budget= takes Budget(...), not {self.budget!r:.80}.")
+        validate_check(self.check, self.check_timeout)
+        validate_count("max_steps", self.max_steps)
+
+
+@dataclass(frozen=True)
+class Spent:
+    calls: int = 0
+    """Requests to a model, those of subagents and for summaries included."""
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.usage.input_tokens + self.usage.output_tokens
+
+    def __add__(self, other: "Spent") -> "Spent":
+        calls, seconds = self.calls + other.calls, self.seconds + other.seconds
+        return Spent(calls, self.usage + other.usage, seconds)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How an assignment went. It is plain data, so it can come from another machine."""
+
+    branch: str
+    status: Literal["done", "paused", "limit", "budget", "failed"]
+    output: Any = None
+    score: float | None = None
+    """None if the run or the check crashed, and then `error` says how."""
+    error: str = ""
+    check_output: str = ""
+    spent: Spent = Spent()
+    notices: tuple[str, ...] = ()
+    tools: tuple[ToolSchema, ...] = field(default=(), repr=False)
+    """Those that the model was offered."""
+
+    def __str__(self) -> str:
+        scored = "not scored" if self.score is None else f"score {self.score:g}"
+        return f"{self.status}, {scored}" + (f". {self.error}" if self.error else "")
+
+
+class Executor(Protocol):
+    """Where assignments run. Many are under way at once."""
+
+    async def run(self, assignment: Assignment) -> Attempt:
+        """Leave the branch in the assignment's repo with nothing running, after a cancel too."""
+
+
+class LocalExecutor:
+    """Runs assignments in this process, up to `parallel` at a time."""
+
+    def __init__(self, parallel: int = 64) -> None:
+        validate_count("parallel", parallel)
+        self._parallel = parallel
+        self._slots = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
+
+    async def run(self, assignment: Assignment) -> Attempt:
+        loop = asyncio.get_running_loop()
+        async with self._slots.setdefault(loop, asyncio.Semaphore(self._parallel)):
+            return await perform(assignment, run_agent)
+
+
+async def dispatch(executor: Executor, assignment: Assignment) -> Attempt:
+    """An executor that fails costs one attempt, and not the others."""
+    try:
+        return await executor.run(assignment)
+    except Exception as error:
+        return Attempt(assignment.name, "failed", error=_explain(error))
+
+
+Work = Callable[[Assignment, Agent[Any], Branch], Coroutine[Any, Any, Attempt]]
+
+
+async def run_agent(assignment: Assignment, agent: Agent[Any], branch: Branch) -> Attempt:
+    result = await agent.arun(
+        assignment.prompt, branch=branch, context=assignment.context, max_steps=assignment.max_steps
+    )
+    return Attempt(branch.name, result.status, result.output)
+
+
+async def perform(assignment: Assignment, work: Work) -> Attempt:
+    """Fork, work, park the processes, score, and record how it went."""
+    repo, name = assignment.repo, assignment.name
+    try:
+        fork = partial(repo.fork, assignment.start, name, logged=False)
+        branch = await in_thread(fork, let_finish)
+        attempt = await _metered(assignment, branch, work)
+    finally:
+        with suppress(UsageError):  # It was never made.
+            parked = await in_thread(partial(repo.stop, name), let_finish)
+    attempt = replace(attempt, notices=branch.notices + attempt.notices + parked.notices)
+    if attempt.status != "failed" and not (assignment.continued and attempt.status == "limit"):
+        attempt = await scored(attempt, branch.head, assignment)
+    facts = {"status": attempt.status, "score": attempt.score, "check": attempt.check_output}
+    branch.note(str(attempt), by="attempt", data=facts)
+    return attempt
+
+
+async def scored(attempt: Attempt, commit: Commit, assignment: Assignment) -> Attempt:
+    try:
+        got = await score(assignment.repo, commit, assignment.check, assignment.check_timeout)
+    except Exception as error:
+        return replace(attempt, error=f"The check crashed: {_explain(error)}")
+    notices = tuple(dict.fromkeys(attempt.notices + got.notices))
+    return replace(attempt, score=got.value, check_output=got.output, notices=notices)
+
+
+async def _metered(assignment: Assignment, branch: Branch, work: Work) -> Attempt:
+    meter, began = _Meter(), time.monotonic()
+    agent = assignment.agent.with_middleware(*filter(None, [assignment.budget, meter]))
+    try:
+        attempt = await work(assignment, agent, branch)
+    except BudgetError as error:
+        attempt = Attempt(branch.name, "budget", error=str(error))
+    except Exception as error:
+        attempt = Attempt(branch.name, "failed", error=_explain(error))
+    spent = Spent(meter.calls, meter.usage, time.monotonic() - began)
+    return replace(attempt, spent=spent, tools=meter.offered)
+
+
+class _Meter(Budget):
+    """One attempt's own account, with no limit."""
+
+    offered: tuple[ToolSchema, ...] = ()
+
+    async def wrap_model_request(
+        self, request: ModelCallRequest, handler: ModelHandler
+    ) -> AssistantMessage:
+        self.offered = self.offered or tuple(request.tools)
+        return await super().wrap_model_request(request, handler)
+
+
+def _explain(error: Exception) -> str:
+    kind = "" if isinstance(error, ForkbackError) else f"{type(error).__name__}: "
+    return storable(f"{kind}{error}")

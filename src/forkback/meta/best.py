@@ -1,0 +1,126 @@
+"""Best-of-n: try one task in n forks at once, and keep the best."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from forkback.agent.agent import MAX_STEPS, Agent
+from forkback.agent.threads import in_thread, let_finish
+from forkback.errors import BusyError, ForkbackError, UsageError
+from forkback.meta.attempts import Assignment, Attempt, Executor, LocalExecutor, dispatch
+from forkback.meta.budget import Budget, BudgetError
+from forkback.meta.calling import MAX_ATTEMPTS, blocking, together, validate_branch, validate_count
+from forkback.meta.checks import TIMEOUT, Check, side_name
+from forkback.meta.recording import commits
+from forkback.repo.branch import Branch
+from forkback.repo.effects import reaches_outside
+from forkback.repo.repo import Repo, Revision
+from forkback.trace.commit import Commit
+
+
+@dataclass(frozen=True)
+class BestOf:
+    best: Attempt
+    attempts: list[Attempt]
+    notices: tuple[str, ...]
+
+
+async def abest_of(
+    agent: Agent[Any] | Sequence[Agent[Any]],
+    prompt: str | None = None,
+    *,
+    branch: Branch,
+    n: int,
+    check: Check,
+    start: Revision | None = None,
+    check_timeout: float = TIMEOUT,
+    max_steps: int = MAX_STEPS,
+    budget: Budget | None = None,
+    context: object = None,
+    executor: Executor | None = None,
+    on_attempt: Callable[[Attempt], object] | None = None,
+) -> BestOf:
+    """Run n attempts from `start`, or the branch's head, and move the branch to the best.
+
+    Several agents take turns. Every attempt stays as a branch, with its processes parked.
+    """
+    validate_branch(branch)
+    validate_count("n", n)
+    if n > MAX_ATTEMPTS:
+        raise UsageError(f"n is {n:,}, and the most is {MAX_ATTEMPTS:,}.")
+    repo, head, name = branch.repo, branch.head, side_name(branch, "best")
+    origin = repo.resolve(start or head)
+    agents: Sequence[Any] = agent if isinstance(agent, list | tuple) and agent else [agent]
+    assignments = [
+        Assignment(
+            repo=repo,
+            start=origin,
+            name=f"{name}/{index + 1}",
+            agent=agents[index % len(agents)],
+            prompt=prompt,
+            check=check,
+            check_timeout=check_timeout,
+            max_steps=max_steps,
+            budget=budget,
+            context=context,
+        )
+        for index in range(n)
+    ]
+    runner = executor or LocalExecutor()
+
+    async def attempt(assignment: Assignment) -> Attempt:
+        ended = await dispatch(runner, assignment)
+        if on_attempt:
+            on_attempt(ended)
+        return ended
+
+    attempts = await together(map(attempt, assignments))
+    best = _choose(attempts)
+    notices = await in_thread(partial(_keep, branch, head, best, attempts), let_finish)
+    losers = [each for each in attempts if each is not best]
+    return BestOf(best, attempts, (*best.notices, *notices, *_effects(repo, origin, losers)))
+
+
+best_of = blocking(abest_of)
+
+
+def _choose(attempts: list[Attempt]) -> Attempt:
+    # One that the budget never let begin has done nothing to keep.
+    began = [each for each in attempts if each.spent.calls or each.status != "budget"]
+    if not began:
+        raise BudgetError(attempts[0].error)
+    if ranked := [each for each in began if each.score is not None]:
+        return max(ranked, key=_merit)
+    reasons = {each.error: each.branch for each in reversed(began)}
+    listed = "".join(f"\n  {name}: {error}" for error, name in reversed(reasons.items()))
+    raise ForkbackError(f"No attempt could be scored, so none was kept.{listed}")
+
+
+def _merit(attempt: Attempt) -> tuple[object, ...]:
+    return attempt.score, attempt.status == "done", -attempt.spent.tokens, -attempt.spent.calls
+
+
+def _keep(branch: Branch, head: Commit, best: Attempt, attempts: list[Attempt]) -> tuple[str, ...]:
+    winner = branch.repo.branch(best.branch)
+    verdict = f"kept {best.branch} of {len(attempts)}, with score {best.score:g}"
+    winner.note(verdict, by="best-of", data={each.branch: each.score for each in attempts})
+    try:
+        if branch.head == head:
+            return branch.revert(winner).notices
+    except BusyError:
+        pass
+    raise BusyError(
+        f"Something else wrote to {branch.name} during the attempts, so it was left as it is. "
+        f"`forkback merge {best.branch} {branch.name}` brings in the best one."
+    )
+
+
+def _effects(repo: Repo, start: Commit, losers: list[Attempt]) -> Iterator[str]:
+    made = {each.name: each for each in repo.branches()}
+    for name in (each.branch for each in losers):
+        if name in made and reaches_outside(commits(repo, made[name].head, after=start)):
+            yield (
+                f"{name} was not kept, but it acted outside its sandbox. `forkback revert {name} "
+                f"{start.short_id}` undoes what can be undone, and lists the rest."
+            )
