@@ -2,7 +2,7 @@ import re
 import sys
 
 from forkback import create_deep_agent
-from tests.support.agents import DONE, Recording, call, results, steps, turn, use
+from tests.support.agents import DONE, Recording, call, die, killed, results, steps, turn, use
 from tests.support.programs import needs
 
 
@@ -41,6 +41,32 @@ def test_a_repl_forks_with_its_variables(repo, main):
     fork = repo.fork(steps(main, "tool")[-1], "fork")
     assert "42" in act(main, "write_process", pid=pid, text="x *= 7; x\n")
     assert "600" in act(fork, "write_process", pid=pid, text="x * 100\n")
+
+
+def test_a_repl_outlives_a_killed_agent(workspace):
+    def crash() -> str:
+        """Kill the agent."""
+        die()
+        return "alive"
+
+    def script(messages):
+        done = [message.text for message in messages if message.role == "tool"]
+        if not done:
+            return use("start_process", command=f"exec {sys.executable} -q")
+        pid = int(re.search(r"\d+", done[0])[0])
+        if len(done) == 1:
+            return use("write_process", pid=pid, text="x = 6\n")
+        if len(done) == 2:
+            return use("crash")
+        if len(done) == 3:
+            return use("write_process", pid=pid, text="x * 7_000\n")
+        return DONE if "42000" in done[-1] else use("read_process", pid=pid)
+
+    agent = create_deep_agent(Recording(script), [crash])
+    with killed(workspace, agent) as repo:
+        result = agent.run(branch=repo.branch("main"))
+        assert "42000" in results(result)[-1]
+        assert [each.restarted for each in repo.ps()] == [""] * len(repo.ps())
 
 
 def test_without_criu_the_model_hears_of_a_restart(monkeypatch, repo, main):
