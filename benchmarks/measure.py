@@ -99,7 +99,7 @@ class Row:
     baseline: Series | None = None
     target: Better | Within = Better()
     unit: str = "s"
-    """Or "B", for bytes."""
+    """Or "B" for bytes, "calls" or "tokens"."""
     judged_by: Statistic = median
 
     @property

@@ -14,6 +14,7 @@ from benchmarks.measure import Row, p95
 
 HEADINGS = ("Work", "Median", "p95", "Cold", "Against", "Median", "p95", "Ratio", "Target", "Met")
 _SCALES = {"s": ((1, "s"), (1e-3, "ms")), "B": ((1e9, "GB"), (1e6, "MB"), (1e3, "KB"))}
+_SCALES |= {counted: ((1, counted),) for counted in ("calls", "tokens")}
 _RESULTS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 
 

@@ -1,6 +1,6 @@
 """Times Docker or Podman, as the first process of private namespaces. Prints JSON.
 
-Usage: containers.py docker|podman UNPACKED SCRATCH WORKSPACE COUNT
+Usage: containers.py docker|podman UNPACKED SCRATCH WORKSPACE COUNT [FORKS]
 """
 
 import json
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def make_image(unpacked: Path, scratch: Path, workspace: Path) -> Path:
     return scratch / "image.tar"
 
 
-def time_docker(scratch: Path, image: Path, count: int) -> dict[str, list[float]]:
+def time_docker(scratch: Path, image: Path, count: int, forks: int = 1) -> dict[str, list[float]]:
     address = "/run/benchmark.sock"
     docker = ("docker", "-H", f"unix://{address}")
     no_network = "--iptables=false --ip6tables=false --ip-forward=false --ip-masq=false"
@@ -79,34 +80,35 @@ def time_docker(scratch: Path, image: Path, count: int) -> dict[str, list[float]
         connection.request("POST", path, json.dumps(body) if body else None, headers)
         return connection.getresponse().read()
 
-    def by_cli() -> tuple[str, str]:
-        commit = call(*docker, "commit", origin)
+    def create(path: str, **body: object) -> str:
+        return json.loads(post(path, **body))["Id"]
+
+    def by_cli(commit: str) -> tuple[str, str]:
         fork = call(*docker, "run", "-d", "--network", "none", commit, "sleep", "999")
         return fork, call(*docker, "exec", fork, "cat", "/work/step.txt")
 
-    def by_api() -> tuple[str, str]:
-        def create(path: str, **body: object) -> str:
-            return json.loads(post(path, **body))["Id"]
-
-        commit = create(f"/commit?container={origin}")
+    def by_api(commit: str) -> tuple[str, str]:
         fork = create("/containers/create", Image=commit, HostConfig={"NetworkMode": "none"})
         post(f"/containers/{fork}/start")
         job = create(f"/containers/{fork}/exec", Cmd=["cat", "/work/step.txt"], AttachStdout=True)
         # The output comes in a frame with a header of eight bytes.
         return fork, post(f"/exec/{job}/start", Detach=False)[8:].decode()
 
-    def trial_of(commit_run_exec) -> Trial:
+    def trial_of(commit, run_exec) -> Trial:
         def trial(stopwatch: Stopwatch) -> None:
             text = str(time.time_ns())
             call(*docker, "exec", origin, "sh", "-c", f"printf {text} > /work/step.txt")
-            with stopwatch:
-                fork, output = commit_run_exec()
-            expect(output, text)
-            call(*docker, "rm", "-f", fork)
+            with ThreadPoolExecutor(forks) as threads, stopwatch:
+                outputs = dict(threads.map(run_exec, [commit()] * forks))
+            expect(list(outputs.values()), [text] * forks)
+            call(*docker, "rm", "-f", *outputs)
 
         return trial
 
-    samples = {"cli": sample(trial_of(by_cli), count), "api": sample(trial_of(by_api), count)}
+    samples = {
+        "cli": sample(trial_of(lambda: call(*docker, "commit", origin), by_cli), count),
+        "api": sample(trial_of(lambda: create(f"/commit?container={origin}"), by_api), count),
+    }
     call(*docker, "rm", "-f", origin)
     return samples
 
@@ -149,4 +151,5 @@ if __name__ == "__main__":
     engine = {"docker": time_docker, "podman": time_podman}[sys.argv[1]]
     unpacked, scratch, workspace = map(Path, sys.argv[2:5])
     install_privately(unpacked, scratch)
-    print(json.dumps(engine(scratch, make_image(unpacked, scratch, workspace), int(sys.argv[5]))))
+    image = make_image(unpacked, scratch, workspace)
+    print(json.dumps(engine(scratch, image, *map(int, sys.argv[5:]))))

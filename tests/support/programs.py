@@ -14,6 +14,11 @@ def _vite() -> str | None:
     return modules if modules and Path(modules, "vite").is_dir() and shutil.which("node") else None
 
 
+def _harbor() -> str | None:
+    folder = os.environ.get("FORKBACK_TEST_HARBOR", "")
+    return folder if folder and Path(folder, "harbor").is_dir() else None
+
+
 def _postgres() -> str | None:
     # Debian keeps the server's programs off PATH.
     found = shutil.which("initdb") or max(glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
@@ -27,6 +32,7 @@ def _kernel_can_checkpoint() -> bool:
 
 _FINDERS: dict[str, Callable[[], str | None]] = {
     "criu": lambda: shutil.which(os.environ.get("FORKBACK_CRIU") or "criu"),
+    "harbor": _harbor,
     "node": lambda: shutil.which("node"),
     "postgres": _postgres,
     "redis": lambda: shutil.which("redis-server"),
