@@ -119,7 +119,7 @@ async def _summarise(run: Run, cut: int) -> _Summary:
     older = request.messages[:cut]
     for attempt, asking in enumerate(_ways_to_ask(request, older)):
         try:
-            reply = await request.model.respond(asking, lambda _: None)
+            reply = await run.send(asking, lambda _: None)
         except ContextOverflowError:
             continue
         except ModelError:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -41,6 +41,14 @@ class Branch:
 
     def __repr__(self) -> str:
         return f"<Branch {self.name}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """End its sandbox, with all that it holds in the last step. The branch stays."""
+        if self.repo._history.tip(self.name):
+            self.repo.stop(self)
 
     @property
     def head(self) -> Commit:

@@ -35,9 +35,10 @@ def forward(branch: "Branch", port: int, host_port: int, on_error: OnError | Non
     try:
         yield listener.getsockname()[1]
     finally:
-        listener.shutdown(socket.SHUT_RDWR)
-        acceptor.join()
+        with suppress(OSError):  # macOS refuses, and there closing wakes the acceptor.
+            listener.shutdown(socket.SHUT_RDWR)
         listener.close()
+        acceptor.join()
         bridge.hang_up()
 
 

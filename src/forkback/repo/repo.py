@@ -141,11 +141,11 @@ class Repo:
         return branch
 
     @explained()
-    def merge(self, revision: Revision, into: Branch | str) -> Report:
+    def merge(self, revision: Revision, into: Branch | str, *, logged: bool = True) -> Report:
         """Bring a revision's changes to files into a branch, or raise `ConflictError`."""
         source = self._locate(revision)
         with self._existing(into)._writer() as writer:
-            return merge.merge(self, writer, source.commit, source.label)
+            return merge.merge(self, writer, source.commit, source.label, logged=logged)
 
     @explained()
     def discard(self, branch: Branch | str, *, logged: bool = True) -> Report:

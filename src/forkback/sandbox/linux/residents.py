@@ -106,7 +106,7 @@ class Residents:
 
     def restore(self, snapshot: Snapshot, context: Context) -> None:
         if not snapshot.image:
-            raise NoImageError("the branch's permissions were narrowed")
+            raise NoImageError("the branch's permissions were narrowed, or another driver ran them")
         with self._vault.unpacked(snapshot.image) as directory:
             criu = checkpoint.choose_criu(context, self._store.trees, snapshot)
             checkpoint.restore(criu, self._cell, directory)

@@ -181,9 +181,11 @@ class Shell:
     def _end_job(self, older: dict[int, Task]) -> None:
         sessions = {task.session for task in older.values()}
 
-        def newer(tasks: dict[int, Task]) -> set[int]:
+        def newer(tasks: dict[int, Task]) -> list[int]:
+            """Parents first, or a shell would report its child's death."""
             spared = (pid for pid in tasks if pid in older or tasks[pid].session in sessions)
-            return tasks.keys() - descendants(tasks, spared)
+            kept = set(descendants(tasks, spared))
+            return [pid for pid in tasks if pid not in kept]
 
         poller = select.poll()
         poller.register(self._results, select.POLLIN)
