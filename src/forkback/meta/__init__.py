@@ -13,6 +13,12 @@ if TYPE_CHECKING:
     from forkback.meta.bisection import bisect as bisect
     from forkback.meta.budget import Budget as Budget
     from forkback.meta.budget import BudgetError as BudgetError
+    from forkback.meta.rewind import Rewind as Rewind
+    from forkback.meta.supervision.api import Supervision as Supervision
+    from forkback.meta.supervision.api import asupervise as asupervise
+    from forkback.meta.supervision.api import supervise as supervise
+    from forkback.meta.supervision.situation import Situation as Situation
+    from forkback.meta.supervision.worker import Worker as Worker
 
 # Loaded on first use, so that `forkback bisect` does not pay for the agent's imports.
 # No module may have the name of an export, which it would hide once imported.
@@ -23,9 +29,15 @@ _HOMES = {
     "BudgetError": "budget",
     "Executor": "attempts",
     "LocalExecutor": "attempts",
+    "Rewind": "rewind",
+    "Situation": "supervision.situation",
+    "Supervision": "supervision.api",
+    "Worker": "supervision.worker",
     "abest_of": "best",
+    "asupervise": "supervision.api",
     "best_of": "best",
     "bisect": "bisection",
+    "supervise": "supervision.api",
 }
 __all__ = list(_HOMES)
 

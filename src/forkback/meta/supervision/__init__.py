@@ -1,0 +1,1 @@
+"""Workers on branches of their own, under a live supervisor, with their work merged at the end."""
