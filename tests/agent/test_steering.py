@@ -2,7 +2,15 @@
 
 import pytest
 
-from forkback import ForkbackError, Repo, create_deep_agent, wrap_tool_call
+from forkback import (
+    ForkbackError,
+    Middleware,
+    Repo,
+    ToolRuntime,
+    create_deep_agent,
+    tool,
+    wrap_tool_call,
+)
 from tests.support.agents import DONE, Recording, call, results, steps, turn, use
 
 
@@ -70,3 +78,49 @@ def test_added_middleware_reaches_subagents_and_outlasts_an_override():
     assert len(seen) == 2
     with pytest.raises(ForkbackError, match="no 'prompt' to override"):
         plain.override(prompt="x")
+
+
+def test_a_tool_reverts_its_branch_once_the_turns_calls_are_done(main):
+    def start_over(runtime: ToolRuntime) -> None:
+        runtime.revert(steps(runtime.branch, "user")[0], "That was wrong.")
+
+    def script(messages):
+        if "That was wrong." in messages[-1].text:
+            return DONE
+        return turn(call("start_over"), call("start_over"), call("execute", command="touch x"))
+
+    result = create_deep_agent(Recording(script), [tool(effect="reversible")(start_over)]).run(
+        "go", branch=main
+    )
+    note = "<note>\nFrom start_over: That was wrong.\n</note>"
+    assert [each.text for each in result.messages] == ["go", note, "done"]
+    assert main.exec("test -e x").exit_code == 1
+    left = main.repo.log(steps(main, "note")[0].event.data["left"])
+    outcomes = [each.event.message for each in left if each.type == "tool"]
+    assert len(outcomes) == 3
+    assert ["already reverts" in each.text for each in outcomes if each.is_error] == [True]
+
+
+def test_wrap_model_request_sees_summaries_too():
+    class Count(Middleware):
+        turns = requests = 0
+
+        def wrap_model_call(self, request, handler):
+            self.turns += 1
+            return handler(request)
+
+        def wrap_model_request(self, request, handler):
+            self.requests += 1
+            return handler(request)
+
+    def ramble() -> str:
+        return "word " * 600
+
+    count, model = (
+        Count(),
+        Recording(lambda _: {"text": "so far", **use("ramble")}, context_window=8000),
+    )
+    agent = create_deep_agent(model, [ramble]).with_middleware(count)
+    result = agent.run("go", max_steps=12)
+    assert steps(result.branch, "compact")
+    assert count.requests == len(model.requests) > count.turns == 12
