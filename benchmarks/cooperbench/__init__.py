@@ -1,0 +1,1 @@
+"""CooperBench's pairs of features, done solo, in parallel and supervised."""
