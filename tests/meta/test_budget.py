@@ -30,6 +30,15 @@ def test_a_subagent_spends_from_the_same_budget(limit):
     assert budget.usage == Usage(360, 40, cost=1.0)
 
 
+def test_summaries_count_too():
+    model = Priced(lambda _: use("write_todos", todos=[]), context_window=100)
+    budget = Budget(steps=12)
+    with pytest.raises(BudgetError):
+        create_deep_agent(model).with_middleware(budget).run("go")
+    assert len(model.requests) == 12
+    assert any("your summary" in each.messages[-1].text for each in model.requests)
+
+
 def test_time_ends_a_command_and_the_branch_can_be_resumed(main):
     sleep = unique_sleep()
     agent = create_deep_agent(Recording(use("execute", command=sleep), DONE))

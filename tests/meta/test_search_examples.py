@@ -7,6 +7,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 PRINTS = {
     "best_of": "+    return w * h",
     "find_bad_step": "$ echo oops >> numbers.txt broke it, as 7 forks",
+    "what_if": "kept the edit: it fixes jam",
+    "rollouts": "advantage +0.50",
 }
 
 

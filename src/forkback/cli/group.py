@@ -17,7 +17,7 @@ _MODULES = {
     "processes": ("exec", "ps", "stop", "forward"),
     "history": ("log", "branches", "show", "diff", "replay"),
     "operations": ("fork", "revert", "merge", "discard", "undo", "redo", "apply", "sync"),
-    "meta": ("bisect",),
+    "meta": ("bisect", "export"),
     "upkeep": ("gc", "fsck", "doctor"),
     "demo": ("demo",),
 }

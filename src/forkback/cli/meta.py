@@ -3,7 +3,8 @@
 import os
 import shlex
 import signal
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 from msgspec.structs import asdict
@@ -72,13 +73,33 @@ def bisect(
     )
 
 
+@click.command()
+@click.argument("rev")
+@click.option(
+    "--format",
+    type=click.Choice(["atif", "jsonl"]),
+    help="atif by default, unless FILE ends in .jsonl.",
+)
+@click.option("-o", "--output", default="-", metavar="FILE", help="Write there, not to stdout.")
+@directory_option
+def export(rev: str, format: Literal["atif", "jsonl"] | None, output: str) -> None:
+    """Write the run that leads to REV in Harbor's ATIF, or as JSON Lines for a trainer.
+
+    For the branch of a tree of rollouts, the lines cover the tree, each with its advantage.
+    """
+    from forkback import meta
+
+    meta.export(open_repo(), rev, sys.stdout.buffer if output == "-" else output, format=format)
+    sys.stdout.flush()
+
+
 def show_best_of(
     agent: "Agent[Any]", prompt: str, branch: Branch, as_json: bool, **options: Any
 ) -> None:
     from pydantic_core import to_json, to_jsonable_python
 
     from forkback.meta import Attempt, best_of
-    from forkback.meta.attempts import Spent
+    from forkback.meta.recording import Spent
     from forkback.trace.conversation import describe_usage
 
     def show(attempt: Attempt) -> None:

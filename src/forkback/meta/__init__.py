@@ -13,12 +13,18 @@ if TYPE_CHECKING:
     from forkback.meta.bisection import bisect as bisect
     from forkback.meta.budget import Budget as Budget
     from forkback.meta.budget import BudgetError as BudgetError
+    from forkback.meta.comparison import acounterfactual as acounterfactual
+    from forkback.meta.comparison import counterfactual as counterfactual
+    from forkback.meta.exporting import export as export
+    from forkback.meta.optimizer import optimize as optimize
     from forkback.meta.rewind import Rewind as Rewind
     from forkback.meta.supervision.api import Supervision as Supervision
     from forkback.meta.supervision.api import asupervise as asupervise
     from forkback.meta.supervision.api import supervise as supervise
     from forkback.meta.supervision.situation import Situation as Situation
     from forkback.meta.supervision.worker import Worker as Worker
+    from forkback.meta.tree import arollouts as arollouts
+    from forkback.meta.tree import rollouts as rollouts
 
 # Loaded on first use, so that `forkback bisect` does not pay for the agent's imports.
 # No module may have the name of an export, which it would hide once imported.
@@ -34,9 +40,15 @@ _HOMES = {
     "Supervision": "supervision.api",
     "Worker": "supervision.worker",
     "abest_of": "best",
+    "acounterfactual": "comparison",
+    "arollouts": "tree",
     "asupervise": "supervision.api",
     "best_of": "best",
     "bisect": "bisection",
+    "counterfactual": "comparison",
+    "export": "exporting",
+    "optimize": "optimizer",
+    "rollouts": "tree",
     "supervise": "supervision.api",
 }
 __all__ = list(_HOMES)

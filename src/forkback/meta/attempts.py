@@ -15,13 +15,14 @@ from forkback.agent.threads import in_thread, let_finish
 from forkback.agent.transcript import storable
 from forkback.errors import ForkbackError, UsageError
 from forkback.meta.budget import Budget, BudgetError
-from forkback.meta.calling import validate_count
+from forkback.meta.calling import PARALLEL, validate_count
 from forkback.meta.checks import TIMEOUT, Check, score, validate_check
+from forkback.meta.recording import Spent
 from forkback.models.protocol import ToolSchema
 from forkback.repo.branch import Branch
 from forkback.repo.repo import Repo
 from forkback.trace.commit import Commit
-from forkback.trace.messages import AssistantMessage, Usage
+from forkback.trace.messages import AssistantMessage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,22 +54,6 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Spent:
-    calls: int = 0
-    """Requests to a model, those of subagents and for summaries included."""
-    usage: Usage = field(default_factory=Usage)
-    seconds: float = 0
-
-    @property
-    def tokens(self) -> int:
-        return self.usage.input_tokens + self.usage.output_tokens
-
-    def __add__(self, other: "Spent") -> "Spent":
-        calls, seconds = self.calls + other.calls, self.seconds + other.seconds
-        return Spent(calls, self.usage + other.usage, seconds)
-
-
-@dataclass(frozen=True)
 class Attempt:
     """How an assignment went. It is plain data, so it can come from another machine."""
 
@@ -79,7 +64,7 @@ class Attempt:
     """None if the run or the check crashed, and then `error` says how."""
     error: str = ""
     check_output: str = ""
-    spent: Spent = Spent()
+    spent: Spent = field(default_factory=Spent)
     notices: tuple[str, ...] = ()
     tools: tuple[ToolSchema, ...] = field(default=(), repr=False)
     """Those that the model was offered."""
@@ -99,7 +84,7 @@ class Executor(Protocol):
 class LocalExecutor:
     """Runs assignments in this process, up to `parallel` at a time."""
 
-    def __init__(self, parallel: int = 64) -> None:
+    def __init__(self, parallel: int = PARALLEL) -> None:
         validate_count("parallel", parallel)
         self._parallel = parallel
         self._slots = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
@@ -140,15 +125,19 @@ async def perform(assignment: Assignment, work: Work) -> Attempt:
             parked = await in_thread(partial(repo.stop, name), let_finish)
     attempt = replace(attempt, notices=branch.notices + attempt.notices + parked.notices)
     if attempt.status != "failed" and not (assignment.continued and attempt.status == "limit"):
-        attempt = await scored(attempt, branch.head, assignment)
+        attempt = await scored(
+            attempt, repo, branch.head, assignment.check, assignment.check_timeout
+        )
     facts = {"status": attempt.status, "score": attempt.score, "check": attempt.check_output}
     branch.note(str(attempt), by="attempt", data=facts)
     return attempt
 
 
-async def scored(attempt: Attempt, commit: Commit, assignment: Assignment) -> Attempt:
+async def scored(
+    attempt: Attempt, repo: Repo, commit: Commit, check: Check, timeout: float
+) -> Attempt:
     try:
-        got = await score(assignment.repo, commit, assignment.check, assignment.check_timeout)
+        got = await score(repo, commit, check, timeout)
     except Exception as error:
         return replace(attempt, error=f"The check crashed: {_explain(error)}")
     notices = tuple(dict.fromkeys(attempt.notices + got.notices))

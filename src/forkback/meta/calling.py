@@ -10,6 +10,7 @@ from forkback.errors import UsageError
 from forkback.repo.branch import Branch
 
 MAX_ATTEMPTS = 4096
+PARALLEL = 64
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
 

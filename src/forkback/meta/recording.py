@@ -1,14 +1,43 @@
 """Reading a recorded run."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from forkback.agent.state import State, fold, origin
 from forkback.errors import UsageError
 from forkback.repo.repo import Repo
 from forkback.trace.commit import Commit
-from forkback.trace.conversation import SubagentStarted, Updated
+from forkback.trace.conversation import (
+    Compacted,
+    ModelSaid,
+    StateChange,
+    SubagentStarted,
+    ToolIntent,
+    Updated,
+)
+from forkback.trace.events import ExecOutcome
+from forkback.trace.messages import Usage
 
 _SUBAGENTS = "_subagents"
+_WORK = (ModelSaid, ToolIntent, StateChange, Compacted, ExecOutcome)
+"""The time before any other event was spent waiting for a person."""
+
+
+@dataclass(frozen=True)
+class Spent:
+    calls: int = 0
+    """Requests to a model, those of subagents and for summaries included."""
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.usage.input_tokens + self.usage.output_tokens
+
+    def __add__(self, other: "Spent") -> "Spent":
+        calls, seconds = self.calls + other.calls, self.seconds + other.seconds
+        return Spent(calls, self.usage + other.usage, seconds)
 
 
 def commits(repo: Repo, head: Commit, after: Commit | None = None) -> list[Commit]:
@@ -32,6 +61,11 @@ def with_states(line: Iterable[Commit]) -> Iterator[tuple[State, Commit]]:
         state = fold(state, commit, {})
 
 
+def final_state(line: Iterable[Commit]) -> State:
+    ((state, last),) = deque(with_states(line), 1)
+    return fold(state, last, {})
+
+
 def subagents_named(commit: Commit) -> dict[str, str]:
     """The branches of the subagents that this commit tells of, by the id of their `task` call."""
     updates = dict(commit.event.updates) if isinstance(commit.event, Updated) else {}
@@ -45,3 +79,17 @@ def subagent_commits(repo: Repo, branch: str) -> list[Commit]:
         return commits(repo, repo.resolve(branch))
     except UsageError:
         return []
+
+
+def spent_on(repo: Repo, line: list[Commit]) -> Spent:
+    """What it took to make these commits, with the subagents that they started."""
+    total = Spent()
+    for commit in line:
+        event = commit.event
+        if isinstance(event, _WORK):
+            total += Spent(seconds=max(commit.time - repo.resolve(commit.parents[0]).time, 0))
+        if isinstance(event, ModelSaid | Compacted):
+            total += Spent(1, event.message.usage if isinstance(event, ModelSaid) else event.usage)
+    for name in {name for commit in line for name in subagents_named(commit).values()}:
+        total += replace(spent_on(repo, subagent_commits(repo, name)), seconds=0)
+    return total

@@ -1,0 +1,58 @@
+"""Writing a run in the formats that other tools read."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import msgspec
+
+from forkback.errors import UsageError
+from forkback.meta.atif import SaveImage, trajectory
+from forkback.meta.training import examples
+from forkback.repo.repo import Repo, Revision
+from forkback.repo.report import explained
+from forkback.trace.commit import Commit
+from forkback.trace.messages import Image
+
+_ATIF_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+@explained()
+def export(
+    repo: Repo,
+    revision: Revision,
+    to: str | os.PathLike[str] | BinaryIO,
+    *,
+    format: Literal["atif", "jsonl"] | None = None,
+) -> None:
+    """Write a run to a path or a binary file. The format is ATIF unless a path ends in .jsonl."""
+    if format not in ("atif", "jsonl", None):
+        raise UsageError(f'The format is "atif" or "jsonl", not {format!r:.80}.')
+    head = repo.resolve(revision)
+    if not isinstance(to, str | os.PathLike):
+        to.writelines(_lines(repo, head, format == "jsonl", lambda _: None))
+        return
+    path = Path(to)
+    as_lines = format == "jsonl" if format else path.suffix == ".jsonl"
+    with path.open("wb") as file:
+        file.writelines(_lines(repo, head, as_lines, partial(_save_beside, path)))
+
+
+def _lines(repo: Repo, head: Commit, as_lines: bool, save_image: SaveImage) -> Iterator[bytes]:
+    if as_lines:
+        yield from (msgspec.json.encode(each) + b"\n" for each in examples(repo, head))
+    else:
+        yield msgspec.json.format(msgspec.json.encode(trajectory(repo, head, save_image))) + b"\n"
+
+
+def _save_beside(document: Path, image: Image) -> str | None:
+    if image.media_type not in _ATIF_IMAGES:
+        return None
+    name = f"{sha256(image.data).hexdigest()[:16]}.{image.media_type.removeprefix('image/')}"
+    folder = document.with_name(f"{document.stem}-images")
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_bytes(image.data)
+    return f"{folder.name}/{name}"

@@ -1,0 +1,145 @@
+"""Tree rollouts: fork k siblings at chosen turns, and set each against the others."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from forkback.agent.agent import MAX_STEPS, Agent
+from forkback.agent.threads import in_thread, let_finish
+from forkback.errors import UsageError
+from forkback.meta.attempts import Assignment, Attempt, Executor, LocalExecutor, dispatch
+from forkback.meta.budget import Budget
+from forkback.meta.calling import MAX_ATTEMPTS, blocking, together, validate_branch, validate_count
+from forkback.meta.checks import TIMEOUT, Check, side_name
+from forkback.meta.training import BY_ROLLOUTS
+from forkback.repo.branch import Branch
+from forkback.repo.repo import Revision
+from forkback.trace.commit import Commit
+
+
+@dataclass(frozen=True)
+class Node:
+    """The stretch of a path from one fork to the next, or to its end."""
+
+    attempt: Attempt
+    start: Commit
+    children: list["Node"]
+    value: float | None
+    """A leaf's score, or else the mean value of the children."""
+    advantage: float | None = None
+    """Its value, less the mean of it and its siblings."""
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    branch: Branch
+    """Its head is the note that records the tree, which `export` reads."""
+    nodes: list[Node]
+    """Each before its children."""
+
+    @property
+    def leaves(self) -> list[Node]:
+        return [node for node in self.nodes if not node.children]
+
+
+async def arollouts(
+    agent: Agent[Any],
+    prompt: str | None = None,
+    *,
+    branch: Branch,
+    k: int,
+    check: Check,
+    at: Sequence[int] = (0,),
+    start: Revision | None = None,
+    check_timeout: float = TIMEOUT,
+    max_steps: int = MAX_STEPS,
+    budget: Budget | None = None,
+    context: object = None,
+    executor: Executor | None = None,
+) -> Rollouts:
+    """Run from `start`, or the branch's head. Every path forks in k after each `at` model turns."""
+    validate_branch(branch)
+    repo, runner = branch.repo, executor or LocalExecutor()
+    root = Assignment(
+        repo=repo,
+        start=repo.resolve(start or branch),
+        name=side_name(branch, "rollouts"),
+        agent=agent,
+        prompt=prompt,
+        check=check,
+        check_timeout=check_timeout,
+        max_steps=max_steps,
+        budget=budget,
+        context=context,
+    )
+    _validate_shape(k, at, max_steps)
+
+    async def siblings(parent: Assignment, turn: int) -> list[Node]:
+        until = min((each for each in at if each > turn), default=max_steps)
+        stretch = replace(parent, max_steps=until - turn, continued=until < max_steps)
+        names = (f"{parent.name}/{number + 1}" for number in range(k if turn in at else 1))
+        nodes = await together(grow(replace(stretch, name=name), until) for name in names)
+        baseline = _mean_value(nodes) or 0
+        return [
+            node if node.value is None else replace(node, advantage=node.value - baseline)
+            for node in nodes
+        ]
+
+    async def grow(stretch: Assignment, until: int) -> Node:
+        attempt = await dispatch(runner, stretch)
+        if not (stretch.continued and attempt.status == "limit"):
+            return Node(attempt, stretch.start, [], attempt.score)
+        onward = replace(stretch, start=repo.resolve(stretch.name), prompt=None)
+        children = await siblings(onward, until)
+        return Node(attempt, stretch.start, children, _mean_value(children))
+
+    nodes = _flattened(await siblings(root, 0))
+    return Rollouts(await in_thread(partial(_record, root, nodes), let_finish), nodes)
+
+
+rollouts = blocking(arollouts)
+
+
+def _validate_shape(k: int, at: Sequence[int], max_steps: int) -> None:
+    validate_count("k", k)
+    if not (isinstance(at, Sequence) and at and all(isinstance(each, int) for each in at)):
+        raise UsageError(f"at= is a list of numbers of model turns, like [0, 5], not {at!r:.80}.")
+    if not 0 <= min(at) <= max(at) < max_steps:
+        raise UsageError(f"Each number in at= is from 0 and below max_steps, {max_steps:,}.")
+    if max(k, 2) ** min(len(set(at)), 64) > MAX_ATTEMPTS:
+        raise UsageError(
+            f"That tree is too large. Lower k or fork less: {MAX_ATTEMPTS:,} leaves fit."
+        )
+
+
+def _mean_value(nodes: list[Node]) -> float | None:
+    values = [node.value for node in nodes if node.value is not None]
+    return fmean(values) if values else None
+
+
+def _flattened(nodes: list[Node]) -> list[Node]:
+    return [each for node in nodes for each in (node, *_flattened(node.children))]
+
+
+def _record(root: Assignment, nodes: list[Node]) -> Branch:
+    repo = root.repo
+    heads = {each.name: each.head.id for each in repo.branches()}
+    records = [
+        {
+            "branch": node.attempt.branch,
+            "start": node.start.id,
+            "head": heads.get(node.attempt.branch, node.start.id),
+            "status": node.attempt.status,
+            "value": node.value,
+            "advantage": node.advantage,
+        }
+        for node in nodes
+    ]
+    tools = next((node.attempt.tools for node in nodes if node.attempt.tools), ())
+    branch = repo.fork(root.start, root.name, logged=False)
+    repo.stop(branch)
+    text = f"a tree with {sum(not node.children for node in nodes)} leaves"
+    branch.note(text, by=BY_ROLLOUTS, data={"nodes": records, "tools": [*map(asdict, tools)]})
+    return branch

@@ -1,0 +1,81 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from forkback import create_deep_agent
+from forkback.trace.messages import Image, Usage
+from tests.support.agents import DONE, Recording, call, turn, use
+from tests.support.programs import needs
+
+
+class Priced(Recording):
+    async def respond(self, request, on_text):
+        return replace(await super().respond(request, on_text), usage=Usage(90, 10, 50, cost=0.25))
+
+
+def photo() -> Image:
+    return Image("image/png", b"pixels")
+
+
+@pytest.fixture
+def run(main):
+    """With a subagent, an image, broken arguments, a command, a note and a pause."""
+    helper = {"name": "helper", "description": "d", "system_prompt": "p"}
+    calls = call("task", description="x", subagent_type="helper"), call("photo")
+    model = Priced(turn(*calls, {"name": "ls", "args": '{"pa'}), DONE, use("delete", file_path="a"))
+    team = [helper | {"model": Priced(use("execute", command="touch a"), DONE)}]
+    agent = create_deep_agent(model, [photo], subagents=team, interrupt_on=["delete"])
+    agent.run("Größe?", branch=main)
+    main.exec("echo by hand")
+    main.note("remark")
+    agent.run("Tidy up", branch=main)
+
+
+def harbor_accepts(path) -> bool:
+    validator = [sys.executable, "-m", "harbor.utils.trajectory_validator", path]
+    done = subprocess.run(validator, env=os.environ | {"PYTHONPATH": needs("harbor")})
+    return done.returncode == 0
+
+
+def test_harbors_own_validator_accepts_it(run, cli, tmp_path):
+    saved, piped = tmp_path / "run.json", tmp_path / "piped.json"
+    cli("export", "main", "-o", saved)
+    piped.write_text(cli("export", "main").stdout)
+    assert harbor_accepts(saved) and harbor_accepts(piped)
+    assert "image/png was left out" in piped.read_text()
+    (image,) = (tmp_path / "run-images").iterdir()
+    assert image.read_bytes() == b"pixels"
+    image.unlink()
+    assert not harbor_accepts(saved)
+
+
+def test_atif_holds_the_whole_run(run, cli):
+    document = json.loads(cli("export", "main").stdout)
+    kinds = " ".join(step["extra"]["type"] for step in document["steps"])
+    assert kinds == "start system_prompt user model model exec note user model pause"
+    prompt, acted = document["steps"][2:4]
+    assert prompt["message"] == "Größe?" and acted["metrics"]["cached_tokens"] == 50
+    assert acted["tool_calls"][2]["extra"] == {"raw": '{"pa'}
+    results = {each["source_call_id"]: each for each in acted["observation"]["results"]}
+    (subagent,) = document["subagent_trajectories"]
+    (reference,) = results["call_0_0"]["subagent_trajectory_ref"]
+    assert len(results) == 3 and reference["trajectory_id"] == subagent["trajectory_id"]
+    assert document["final_metrics"]["total_cost_usd"] == 5 * 0.25
+
+
+def test_any_run_can_be_json_lines(run, cli, tmp_path):
+    cli("export", "main", "-o", tmp_path / "run.jsonl")
+    turns = [json.loads(line) for line in (tmp_path / "run.jsonl").read_bytes().splitlines()]
+    assert [(each["turn"], each["advantage"]) for each in turns] == [(n, None) for n in range(3)]
+    assert turns[1]["prompt"][4]["content"][0]["image_url"]["url"].endswith("base64,cGl4ZWxz")
+
+
+def test_a_mistake_overwrites_nothing(main, cli, tmp_path):
+    (tmp_path / "old.json").write_text("kept")
+    cli("export", "typo", "-o", tmp_path / "old.json", status=2)
+    assert (tmp_path / "old.json").read_text() == "kept"
+    assert "no/such" in cli("export", "main", "-o", tmp_path / "no/such", status=1).stderr
