@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from forkback import Command, ForkbackError, Repo, create_deep_agent
+from forkback import Command, ForkbackError, Permissions, Repo, create_deep_agent
 from forkback.errors import BusyError, UsageError
 from forkback.meta import Budget, BudgetError, LocalExecutor, abest_of, best_of
 from tests.support.agents import DONE, Recording, steps, use
@@ -53,6 +53,13 @@ def test_attempts_run_at_once_from_an_earlier_step(main):
     found = best_of(agent, "go", branch=main, n=3, check=check, start=good)
     assert found.best.score == 5 and not steps(main, "tool")[0].event.message.is_error
     assert sum("acted outside its sandbox" in each for each in found.notices) == 2
+
+
+def test_an_earlier_step_does_not_widen_the_permissions(repo, main):
+    first = main.head
+    main.restrict(Permissions(read_only=["src"]))
+    found = best_of(running("touch src/x"), "go", branch=main, n=1, check="ls src/x", start=first)
+    assert found.best.score == 0 and not repo.diff(main).paths
 
 
 def test_only_the_winners_server_lives_on(repo, main):

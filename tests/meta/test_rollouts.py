@@ -7,7 +7,7 @@ import pytest
 from forkback import create_deep_agent
 from forkback.errors import UsageError
 from forkback.meta import Budget, export, rollouts
-from tests.support.agents import DONE, Recording, use
+from tests.support.agents import DONE, Recording, steps, use
 from tests.support.files import sh
 
 
@@ -71,6 +71,13 @@ def test_a_path_that_ends_early_is_a_leaf_and_max_steps_counts_along_a_path(main
     tree = rollouts(create_deep_agent(model), "go", **options)
     assert sorted(leaf.attempt.status for leaf in tree.leaves) == ["done", "limit", "limit"]
     assert sorted(each.turn for each in model.requests) == [0, 0, 1, 2, 2]
+
+
+def test_siblings_can_branch_off_a_recorded_run(main):
+    agent = digits()
+    agent.run("go", branch=main)
+    tree = rollouts(agent, branch=main, start=steps(main, "tool")[0], k=2, check=number)
+    assert sorted((each.value, each.attempt.spent.calls) for each in tree.nodes) == [(1, 2), (2, 2)]
 
 
 def test_one_budget_holds_for_the_whole_tree(main):

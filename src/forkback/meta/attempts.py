@@ -16,11 +16,11 @@ from forkback.agent.transcript import storable
 from forkback.errors import ForkbackError, UsageError
 from forkback.meta.budget import Budget, BudgetError
 from forkback.meta.calling import PARALLEL, validate_count
-from forkback.meta.checks import TIMEOUT, Check, score, validate_check
+from forkback.meta.checks import TIMEOUT, Check, score, throwaway, validate_check
 from forkback.meta.recording import Spent
 from forkback.models.protocol import ToolSchema
 from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, Revision
 from forkback.trace.commit import Commit
 from forkback.trace.messages import AssistantMessage
 
@@ -93,6 +93,16 @@ class LocalExecutor:
         loop = asyncio.get_running_loop()
         async with self._slots.setdefault(loop, asyncio.Semaphore(self._parallel)):
             return await perform(assignment, run_agent)
+
+
+async def starting_point(branch: Branch, start: Revision | None) -> Commit:
+    """An earlier step keeps the branch's narrower permissions, as it does in a revert."""
+    if start is None:
+        return branch.head
+    step = branch.repo.resolve(start)
+    async with throwaway(branch.repo, branch.head) as fork:
+        await in_thread(partial(fork.revert, step, logged=False), let_finish)
+        return fork.head
 
 
 async def dispatch(executor: Executor, assignment: Assignment) -> Attempt:

@@ -8,7 +8,14 @@ from typing import Any
 from forkback.agent.agent import MAX_STEPS, Agent
 from forkback.agent.threads import in_thread, let_finish
 from forkback.errors import BusyError, ForkbackError, UsageError
-from forkback.meta.attempts import Assignment, Attempt, Executor, LocalExecutor, dispatch
+from forkback.meta.attempts import (
+    Assignment,
+    Attempt,
+    Executor,
+    LocalExecutor,
+    dispatch,
+    starting_point,
+)
 from forkback.meta.budget import Budget, BudgetError
 from forkback.meta.calling import MAX_ATTEMPTS, blocking, together, validate_branch, validate_count
 from forkback.meta.checks import TIMEOUT, Check, side_name
@@ -50,7 +57,7 @@ async def abest_of(
     if n > MAX_ATTEMPTS:
         raise UsageError(f"n is {n:,}, and the most is {MAX_ATTEMPTS:,}.")
     repo, head, name = branch.repo, branch.head, side_name(branch, "best")
-    origin = repo.resolve(start or head)
+    origin = await starting_point(branch, start)
     agents: Sequence[Any] = agent if isinstance(agent, list | tuple) and agent else [agent]
     assignments = [
         Assignment(

@@ -9,7 +9,14 @@ from typing import Any
 from forkback.agent.agent import MAX_STEPS, Agent
 from forkback.agent.threads import in_thread, let_finish
 from forkback.errors import UsageError
-from forkback.meta.attempts import Assignment, Attempt, Executor, LocalExecutor, dispatch
+from forkback.meta.attempts import (
+    Assignment,
+    Attempt,
+    Executor,
+    LocalExecutor,
+    dispatch,
+    starting_point,
+)
 from forkback.meta.budget import Budget
 from forkback.meta.calling import MAX_ATTEMPTS, blocking, together, validate_branch, validate_count
 from forkback.meta.checks import TIMEOUT, Check, side_name
@@ -64,7 +71,7 @@ async def arollouts(
     repo, runner = branch.repo, executor or LocalExecutor()
     root = Assignment(
         repo=repo,
-        start=repo.resolve(start or branch),
+        start=await starting_point(branch, start),
         name=side_name(branch, "rollouts"),
         agent=agent,
         prompt=prompt,
