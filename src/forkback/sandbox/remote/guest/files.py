@@ -1,0 +1,163 @@
+"""Finding what changed in the machine, and writing what the host sends."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import shutil
+import stat
+import time
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any, BinaryIO
+
+from forkback.sandbox.remote.guest.processes import forget_ended, listing
+from forkback.sandbox.remote.guest.wire import CHUNK_SIZE, HOME, PROGRAM, as_bytes, as_text
+
+_INDEX = f"{HOME}/index"
+_STAGED = f"{HOME}/staged"
+_UNSAVED = ("/proc", "/sys", "/dev", "/run", HOME, PROGRAM)
+_MAX_DEPTH = 200
+_CLOCK_TICK = 20 * 10**6
+
+
+def scan(workspace: str, since: str, token: str, stage: bool) -> tuple[object, bytes]:
+    """What differs from the scan that was given the token `since`, or else all that there is.
+
+    With `stage`, new content is copied as it is hashed, so that `fetch` gives the same bytes.
+    """
+    if not since:
+        _reset()
+    root = os.path.realpath(as_bytes(workspace))
+    os.makedirs(root, exist_ok=True)
+    known = _index(since)
+    index, rows, too_deep = {}, {}, False
+    with open(_STAGED, "wb") as staged:
+        for full, status in _walk(root, ()):
+            path = as_text(full[len(root) :].lstrip(b"/"))
+            if path.count("/") >= _MAX_DEPTH:
+                too_deep = True
+                continue
+            mark = _fingerprint(status)
+            is_settled = time.time_ns() - status.st_ctime_ns > _CLOCK_TICK
+            with suppress(FileNotFoundError):
+                if known.get(path) != mark:
+                    rows[path] = _row(full, status, staged if stage else None)
+                index[path] = mark if is_settled else None
+    with open(_INDEX, "wb") as file:
+        marshal.dump((token, index), file)
+    return {
+        "rows": rows,
+        "removed": list(known.keys() - index.keys()) if known else None,
+        "outside": _outside(root),
+        "processes": listing()[0],
+        "too_deep": too_deep,
+    }, b""
+
+
+def fetch(ranges: list[list[int]]) -> tuple[object, bytes]:
+    with open(_STAGED, "rb") as staged:
+        return None, b"".join(os.pread(staged.fileno(), size, start) for start, size in ranges)
+
+
+def unstage() -> tuple[object, bytes]:
+    """Keep copies, and the input and output of ended jobs, out of a snapshot."""
+    os.truncate(_STAGED, 0)
+    forget_ended()
+    return None, b""
+
+
+def write(workspace: str, steps: list[list[Any]], data: bytes = b"") -> tuple[object, bytes]:
+    """Each step is a verb, a path and what that verb needs. Contents lie end to end in `data`."""
+    position = 0
+    for verb, name, *rest in steps:
+        path = os.path.join(as_bytes(workspace), as_bytes(name))
+        if verb == "remove":
+            _remove(path)
+        elif verb == "folder":
+            os.makedirs(path, exist_ok=True)
+        elif verb == "link":
+            os.symlink(as_bytes(rest[0]), path)
+        elif verb == "node":
+            os.mknod(path, rest[0])
+        elif verb == "append":
+            with open(path, "ab") as file:
+                position += file.write(data[position : position + rest[0]])
+        else:
+            mode, mtime = rest
+            if not stat.S_ISLNK(mode):
+                os.chmod(path, stat.S_IMODE(mode))
+            os.utime(path, ns=(mtime, mtime), follow_symlinks=False)
+    return None, b""
+
+
+def _reset() -> None:
+    """Clear away what the machine that this disk came from left here."""
+    shutil.rmtree(HOME, ignore_errors=True)
+    for folder in ("mail", "jobs"):
+        os.makedirs(f"{HOME}/{folder}")
+
+
+def _index(token: str) -> dict[str, Any]:
+    with suppress(OSError, EOFError, ValueError), open(_INDEX, "rb") as file:
+        saved_token, index = marshal.load(file)
+        if saved_token == token:
+            return dict(index)
+    return {}
+
+
+def _walk(top: bytes, skipped: Container[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
+    """Parents first, in a fixed order."""
+    pending = [top]
+    while pending:
+        if (path := pending.pop()) in skipped:
+            continue
+        with suppress(OSError):  # It was just removed, or its path is too long to name.
+            status = os.lstat(path)
+            yield path, status
+            if stat.S_ISDIR(status.st_mode):
+                pending += (os.path.join(path, name) for name in sorted(os.listdir(path)))
+
+
+def _fingerprint(status: os.stat_result) -> tuple[int, ...]:
+    return (status.st_mode, status.st_size, status.st_ctime_ns, status.st_mtime_ns)
+
+
+def _row(path: bytes, status: os.stat_result, staged: BinaryIO | None) -> dict[str, Any]:
+    row: dict[str, Any] = {"mode": status.st_mode, "mtime": status.st_mtime_ns}
+    if stat.S_ISLNK(status.st_mode):
+        row["target"] = as_text(os.readlink(path))
+    elif stat.S_ISREG(status.st_mode):
+        row.update(start=staged.tell() if staged else 0, size=0, chunks=[])
+        with open(path, "rb") as file:
+            # No further than the size that it had, or a growing log would never end.
+            while chunk := file.read(min(CHUNK_SIZE, status.st_size - row["size"])):
+                row["size"] += len(chunk)
+                row["chunks"].append(sha256(chunk).hexdigest())
+                if staged:
+                    staged.write(chunk)
+                if len(chunk) < CHUNK_SIZE:
+                    break
+    return row
+
+
+def _outside(workspace: bytes) -> str:
+    """A digest that changes with any file outside the workspace."""
+    with open("/proc/mounts", "rb") as table:
+        mounts = [line.split() for line in table]
+    read_only = {each[1] for each in mounts if b"ro" in each[3].split(b",")} - {b"/"}
+    digest = sha256()
+    for path, status in _walk(b"/", {workspace, *map(os.fsencode, _UNSAVED), *read_only}):
+        # A temporary file that came and went changes only the times of its folder.
+        is_folder = stat.S_ISDIR(status.st_mode)
+        mark = (status.st_mode, status.st_uid) if is_folder else _fingerprint(status)
+        digest.update(repr((path, mark)).encode())
+    return digest.hexdigest()
+
+
+def _remove(path: bytes) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)

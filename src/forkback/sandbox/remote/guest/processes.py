@@ -1,0 +1,102 @@
+"""What jobs left running. Each such process descends from its job's supervisor."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import signal
+import time
+from contextlib import suppress
+
+from forkback.sandbox.remote.guest.wire import HOME, as_text
+
+JOBS = f"{HOME}/jobs"
+_REPLY_WAIT = 2.0
+_QUIET = 0.2
+
+
+def is_supervised(job: str) -> bool:
+    with suppress(FileNotFoundError), open(f"{JOBS}/{job}/lock") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def forget_ended(but: str = "") -> None:
+    for job in os.listdir(JOBS):
+        if job != but and not is_supervised(job):
+            shutil.rmtree(f"{JOBS}/{job}", ignore_errors=True)
+
+
+def descendants(ancestor: int) -> dict[int, int]:
+    """The parent of each live process below this one."""
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        state, parent, *_ = read(f"/proc/{name}/stat").rpartition(b")")[2].split() or (b"Z", b"")
+        if state != b"Z":
+            children.setdefault(int(parent), []).append(int(name))
+    found, pending = {}, [ancestor]
+    while pending:
+        parent_id = pending.pop()
+        for child in children.pop(parent_id, ()):
+            found[child] = parent_id
+            pending.append(child)
+    return found
+
+
+def kill(*pids: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def read(path: str) -> bytes:
+    """Nothing, if it is not there."""
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read()
+    return b""
+
+
+def listing() -> tuple[object, bytes]:
+    rows = []
+    for job in filter(is_supervised, os.listdir(JOBS)):
+        supervisor = int(read(f"{JOBS}/{job}/supervisor") or -1)
+        on_terminal, _, line = read(f"{JOBS}/{job}/terminal").partition(b" ")
+        for pid, parent in descendants(supervisor).items():
+            has_terminal = on_terminal == b"%d" % pid
+            argv = [line] if has_terminal else read(f"/proc/{pid}/cmdline").split(b"\0")[:-1]
+            rows.append(
+                {
+                    "pid": pid,
+                    "parent": 0 if parent == supervisor else parent,
+                    "argv": [*map(as_text, argv)],
+                    "job": job,
+                    "has_terminal": has_terminal,
+                }
+            )
+    return rows, b""
+
+
+def talk(job: str, data: bytes = b"") -> tuple[object, bytes]:
+    """A job's latest output. With `data` to type into its terminal, only the reply to that."""
+    log = f"{JOBS}/{job}/log"
+    before = latest = read(log)
+    if not data:
+        return None, latest
+    with open(os.open(f"{JOBS}/{job}/keys", os.O_RDWR), "wb") as keys:
+        keys.write(data)
+    deadline = time.monotonic() + _REPLY_WAIT
+    while time.monotonic() < deadline:
+        time.sleep(_QUIET)
+        previous, latest = latest, read(log)
+        if before != previous == latest:
+            break
+    return None, latest.removeprefix(before)
+
+
+def stop(pid: int) -> tuple[object, bytes]:
+    kill(pid, *descendants(pid))
+    return None, b""

@@ -1,0 +1,153 @@
+"""A branch's sandbox at a vendor. It rents a machine for the first job, not for a fork."""
+
+import os
+import threading
+from contextlib import suppress
+from socket import socket
+
+from forkback.errors import ForkbackError, UsageError
+from forkback.sandbox.protocol import Captured, Completed, Job, OnOutput
+from forkback.sandbox.remote.guest.wire import as_bytes
+from forkback.sandbox.remote.mirror import Resident
+from forkback.sandbox.remote.session import KILLED_STATUS, Session, Site
+from forkback.sandbox.remote.vendor import begin
+from forkback.snapshot.snapshot import Process
+
+
+class RemoteSandbox:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._name = site.fleet.name
+        self._turn = threading.RLock()
+        self._job = self._interrupted = ""
+        self._notices: list[str] = []
+        self.session: Session | None = None
+
+    def run(self, at: bytes, job: Job, on_output: OnOutput | None = None) -> Completed:
+        job.check()
+        with self._turn:
+            self._job = job_id = os.urandom(8).hex()
+            try:
+                session = self._started(at, job)
+                if self._interrupted == job_id:
+                    return Completed(KILLED_STATUS, b"")
+                return session.run(job_id, job, on_output)
+            except BaseException:
+                self.interrupt()
+                raise
+            finally:
+                self._job = ""
+
+    def interrupt(self) -> None:
+        job_id = self._job
+        if job_id and self._interrupted != job_id:
+            self._interrupted = job_id
+            if session := self.session:
+                begin(self._name, lambda: self._send_interrupt(session, job_id))
+
+    def capture(self, at: bytes) -> Captured:
+        with self._turn:
+            session = self._live(at)
+            captured = session.capture() if session else Captured(at)
+            notices, self._notices = self._notices, []
+            return Captured(captured.snapshot, (*notices, *captured.notices))
+
+    def update(self, at: bytes, target: bytes) -> Captured:
+        with self._turn:
+            session = self._live(at)
+            if session and session.state.disk == self._site.store.snapshot(target).disk:
+                try:
+                    session.push(target)
+                except BaseException:
+                    self.drop()  # Half of a merge must not pass for the next step's work.
+                    raise
+            elif session:
+                if session.pids:
+                    self._notices.append("The background processes ended, as the disk changed.")
+                self.drop()
+            return self.capture(target)
+
+    def wake(self, at: bytes, *, strict: bool = False) -> tuple[str, ...]:
+        if not self._site.store.snapshot(at).processes:
+            return ()
+        problem = f"The background processes cannot be restored under {self._name}."
+        if strict:
+            raise ForkbackError(f"{problem} Use the driver that recorded them.")
+        return (problem,)
+
+    def processes(self, at: bytes) -> tuple[Process, ...]:
+        return tuple(
+            Process(
+                each.pid,
+                each.parent,
+                tuple(map(as_bytes, each.argv)),
+                holds_terminal=each.has_terminal,
+            )
+            for each in self._residents(at)
+        )
+
+    def parked(self, at: bytes) -> tuple[Process, ...]:
+        return ()
+
+    def read_process(self, at: bytes, pid: int) -> bytes:
+        session, process = self._find(at, pid)
+        return session.link.tell("processes.talk", job=process.job)
+
+    def write_process(self, at: bytes, pid: int, text: bytes) -> bytes:
+        session, process = self._find(at, pid)
+        if not process.has_terminal:
+            raise UsageError(f"Process {pid} has no terminal. Start it with start_process.")
+        return session.link.tell("processes.talk", text, job=process.job)
+
+    def stop_process(self, at: bytes, pid: int) -> None:
+        self._find(at, pid)[0].link.tell("processes.stop", pid=pid)
+
+    def connect(self, at: bytes, port: int) -> socket:
+        raise UsageError(f"The {self._name} driver cannot forward ports. Use a local driver.")
+
+    def park(self) -> tuple[str, ...]:
+        had_processes = self.session and self.session.pids
+        self.drop()
+        return ("The background processes ended, and will not come back.",) if had_processes else ()
+
+    def drop(self) -> None:
+        session, self.session = self.session, None
+        if session:
+            session.end()
+
+    def _live(self, at: bytes) -> Session | None:
+        """The session, unless the branch has moved or the vendor has ended the machine."""
+        if self.session and self.session.at != at:
+            self.drop()
+        if self.session and not self.session.is_alive():
+            self.drop()
+            self._notices.append(
+                f"The machine was ended by {self._name}, with its processes and whatever was "
+                "written since the last step. The branch goes on from that step."
+            )
+        return self.session
+
+    def _started(self, at: bytes, job: Job) -> Session:
+        offline = not (job.network and self._site.store.snapshot(at).permissions.hosts)
+        session = self.session = self._live(at) or Session(self._site, at, offline=offline)
+        if offline and not session.offline:
+            raise UsageError(f"A running {self._name} sandbox cannot go offline. Use a fork.")
+        return session
+
+    def _send_interrupt(self, session: Session, job_id: str) -> None:
+        with suppress(ForkbackError):
+            session.link.tell("jobs.interrupt", job=job_id)
+            return
+        self._interrupted = ""  # So that the next call tries again.
+
+    def _residents(self, at: bytes) -> list[Resident]:
+        session = self.session
+        if session and session.at == at and session.is_alive():
+            return session.link.ask(list[Resident], "processes.listing")[0]
+        return []
+
+    def _find(self, at: bytes, pid: int) -> tuple[Session, Resident]:
+        for process in self._residents(at):
+            if process.pid == pid and self.session:
+                return self.session, process
+        raise UsageError(f"No background process has the id {pid}. List them to see their ids.")
