@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from forkback.backends.composite import CompositeBackend as CompositeBackend
     from forkback.backends.filesystem import FilesystemBackend as FilesystemBackend
     from forkback.backends.local_shell import LocalShellBackend as LocalShellBackend
+    from forkback.backends.shared import SharedBackend as SharedBackend
     from forkback.backends.state import StateBackend as StateBackend
     from forkback.backends.store import StoreBackend as StoreBackend
     from forkback.errors import ConflictError as ConflictError
@@ -46,6 +47,7 @@ _HOMES = {
     "Repo": "repo.repo",
     "Result": "agent.agent",
     "Runtime": "agent.runtime",
+    "SharedBackend": "backends.shared",
     "StateBackend": "backends.state",
     "StoreBackend": "backends.store",
     "SubAgent": "harness",

@@ -9,13 +9,12 @@ from typing import TypeVar
 
 from forkback.backends.branch import BranchBackend
 from forkback.backends.protocol import Files, Scope
+from forkback.backends.shared import record_change
 from forkback.errors import UsageError
 from forkback.repo.branch import Branch
-from forkback.repo.report import explained, listed, readable
+from forkback.repo.report import explained, listed
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import OUTPUT_LIMIT, Job
-from forkback.trace.conversation import ToolOutcome
-from forkback.trace.messages import Text, ToolMessage
 
 try:
     from deepagents.backends import protocol as their
@@ -107,7 +106,7 @@ class ForkbackSandbox(BaseSandbox):
             sent = [self._upload(self._files(writer), *each) for each in files]
             if is_own_step and sent:
                 problems = "\n".join(f"{each.path}: {each.error}" for each in sent if each.error)
-                _record(writer, "upload", listed([each.path for each in sent]), problems)
+                record_change(writer, "upload", listed([each.path for each in sent]), problems)
         return sent
 
     def download_files(self, paths: list[str]) -> list[their.FileDownloadResponse]:
@@ -141,7 +140,7 @@ class ForkbackSandbox(BaseSandbox):
     def _change(self, tool: str, path: str, make: Callable[[], _Change]) -> _Change:
         with self._writer() as writer:
             result = make()
-            _record(writer, tool, path, result.error or "")
+            record_change(writer, tool, path, result.error or "")
         return result
 
     def _files(self, writer: Writer) -> Files:
@@ -159,11 +158,6 @@ class ForkbackSandbox(BaseSandbox):
             return their.FileDownloadResponse(path, files.read(_checked(path)))
         except OSError as error:
             return their.FileDownloadResponse(path, error=_named(error))
-
-
-def _record(writer: Writer, tool: str, subject: str, problem: str) -> None:
-    message = ToolMessage("", tool, (Text(readable(problem) or "Done."),), is_error=bool(problem))
-    writer.settle(ToolOutcome(message=message, label=f"{tool} {readable(subject)}"))
 
 
 def _checked(path: str) -> str:

@@ -1,0 +1,113 @@
+"""One branch's sandbox as the backend of many conversations."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from forkback.backends.branch import BranchBackend
+from forkback.backends.protocol import Entry, Files, Scope
+from forkback.errors import UsageError
+from forkback.repo.branch import Branch
+from forkback.repo.execute import execute
+from forkback.repo.report import readable
+from forkback.repo.writer import Writer
+from forkback.sandbox.protocol import Completed, Job
+from forkback.trace.conversation import ToolOutcome
+from forkback.trace.messages import Text, ToolMessage
+
+_POLL = 0.05
+
+
+class SharedBackend:
+    """Calls take turns, and each change is a step on that branch, not on the conversation's."""
+
+    def __init__(self, branch: Branch) -> None:
+        if not isinstance(branch, Branch) or branch.repo._driver is None:
+            raise UsageError(
+                f"SharedBackend takes a branch of Repo.open(path), not {branch!r:.80}."
+            )
+        self._branch = branch
+
+    def bind(self, scope: Scope) -> Files:
+        branch = self._branch
+        is_here = scope.writer and scope.writer.sandbox and scope.workspace == branch.repo.workspace
+        if is_here and scope.writer and scope.writer.name == branch.name:
+            raise UsageError(
+                f"{branch.name!r} is the shared branch. Give each conversation another, or none."
+            )
+        return _SharedFiles(branch, scope)
+
+
+def record_change(writer: Writer, tool: str, subject: str, problem: str = "") -> None:
+    """Commit what a file tool did for a conversation that is not on this branch."""
+    message = ToolMessage("", tool, (Text(readable(problem) or "Done."),), is_error=bool(problem))
+    writer.settle(ToolOutcome(message=message, label=f"{tool} {readable(subject)}"))
+
+
+class _SharedFiles(Files):
+    def __init__(self, branch: Branch, scope: Scope) -> None:
+        self._branch = branch
+        self._scope = scope
+        self.cwd = branch.repo.workspace
+        self.shell = self._execute
+
+    def read(self, path: str) -> bytes:
+        with self._turn() as (_, files):
+            return files.read(path)
+
+    def write(self, path: str, data: bytes) -> None:
+        self._change("write_file", path, lambda files: files.write(path, data))
+
+    def delete(self, path: str) -> None:
+        self._change("delete", path, lambda files: files.delete(path))
+
+    def entries(self, path: str) -> list[Entry]:
+        with self._turn() as (_, files):
+            return files.entries(path)
+
+    def walk(self, path: str) -> list[str]:
+        with self._turn() as (_, files):
+            return files.walk(path)
+
+    def scan(
+        self, path: str, wanted: Callable[[str], bool], hints: Sequence[bytes]
+    ) -> Iterator[tuple[str, bytes]]:
+        with self._turn() as (_, files):  # All at once, or a slow reader would keep the turn.
+            return iter(list(files.scan(path, wanted, hints)))
+
+    @contextmanager
+    def _turn(self) -> Iterator[tuple[Writer, Files]]:
+        with self._branch._turn, self._branch._writer() as writer:
+            yield writer, BranchBackend().bind(Scope(writer, self.cwd))
+
+    def _change(self, tool: str, path: str, make: Callable[[Files], None]) -> None:
+        self._scope.effect = "irreversible"  # Reverting the conversation leaves it in place.
+        with self._turn() as (writer, files):
+            try:
+                make(files)
+            except OSError as error:
+                record_change(writer, tool, path, str(error))
+                raise
+            record_change(writer, tool, path)
+
+    def _execute(self, command: str, timeout: float | None) -> Completed:
+        self._scope.effect = "irreversible"
+        finished = threading.Event()
+
+        def pass_on_cancel() -> None:
+            while not finished.wait(_POLL):
+                if self._scope.cancelled.is_set():
+                    self._branch.interrupt()
+
+        with self._turn() as (writer, _):
+            watcher = threading.Thread(target=pass_on_cancel, daemon=True)
+            watcher.start()
+            try:
+                done, cut_short = execute(writer, Job(command, timeout=timeout), None)
+            finally:
+                finished.set()
+                watcher.join()  # Or it might interrupt the next conversation's command.
+        if cut_short:
+            raise cut_short
+        output = done.output + "".join(f"\n[{notice}]" for notice in done.notices)
+        return Completed(done.exit_code, output.encode(), done.timed_out)
