@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 
-def _vite() -> str | None:
-    modules = os.environ.get("FORKBACK_TEST_VITE", "")
-    return modules if modules and Path(modules, "vite").is_dir() and shutil.which("node") else None
+def _node_modules(variable: str, package: str) -> str | None:
+    modules = os.environ.get(variable, "")
+    return modules if modules and Path(modules, package).is_dir() and shutil.which("node") else None
 
 
 def _harbor() -> str | None:
@@ -35,16 +35,17 @@ _FINDERS: dict[str, Callable[[], str | None]] = {
     "harbor": _harbor,
     "node": lambda: shutil.which("node"),
     "postgres": _postgres,
+    "protocols": lambda: _node_modules("FORKBACK_TEST_PROTOCOLS", "@agentclientprotocol"),
     "redis": lambda: shutil.which("redis-server"),
     "tmux": lambda: shutil.which("tmux"),
-    "vite": _vite,
+    "vite": lambda: _node_modules("FORKBACK_TEST_VITE", "vite"),
 }
 
 
 def needs(name: str) -> str:
     """The path of a program, for a test or fixture that cannot run without it.
 
-    For "vite" it is a node_modules folder, and for "postgres" the folder of `initdb`.
+    For npm packages it is a node_modules folder, and for "postgres" the folder of `initdb`.
     """
     if name == "criu" and not _kernel_can_checkpoint():
         pytest.skip("this kernel cannot checkpoint processes")

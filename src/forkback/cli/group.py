@@ -18,6 +18,7 @@ _MODULES = {
     "history": ("log", "branches", "show", "diff", "replay"),
     "operations": ("fork", "revert", "merge", "discard", "undo", "redo", "apply", "sync"),
     "meta": ("bisect", "export"),
+    "protocols": ("mcp",),
     "upkeep": ("gc", "fsck", "doctor"),
     "demo": ("demo",),
 }

@@ -1,12 +1,23 @@
 """`mcp` and `acp`, and the MCP servers of the commands that run an agent."""
 
 import sys
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
+from forkback.cli.common import (
+    branch_option,
+    directory_option,
+    named_permissions,
+    open_repo,
+    permission_options,
+)
 from forkback.cli.terminal import notify, safe
+from forkback.repo.branch import Branch
 from forkback.repo.repo import Repo
+from forkback.trace.history import check_branch_name
+from forkback.trace.permissions import Permissions
 
 if TYPE_CHECKING:
     from forkback.integrations.mcp.client import McpServers
@@ -17,6 +28,28 @@ trust_option = click.option(
     is_flag=True,
     help="Start the project's MCP servers this once, without asking.",
 )
+
+
+@click.command()
+@branch_option
+@permission_options
+@directory_option
+def mcp(name: str) -> None:
+    """Serve a branch's shell, files and history to an MCP agent, on standard input and output."""
+    from forkback.integrations.mcp.server import serve_branch
+
+    check_branch_name(name)
+    serve_branch(name, partial(open_served, open_repo(), name, named_permissions()))
+
+
+def open_served(repo: Repo, name: str, named: Permissions | None) -> Branch:
+    """A new branch gets the permissions of the TOML files, which the flags narrow."""
+    from forkback.defaults import load_defaults
+
+    if repo._history.tip(name) is None and (usual := load_defaults(repo.workspace).permissions):
+        wanted = (named or Permissions()).resolved(repo.workspace)
+        named = usual.resolved(repo.workspace).narrowed(wanted)
+    return repo.branch(name, permissions=named)
 
 
 def open_mcp(repo: Repo, trust_project: bool) -> "McpServers":
