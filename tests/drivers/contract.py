@@ -160,7 +160,8 @@ class Contract:
 
     def test_doctor_says_what_is_captured_and_enforced(self, repo):
         checks = {check.name: check for check in repo.doctor()}
-        assert "captured" in checks
+        assert {"captured", "enforced"} <= checks.keys()
+        assert checks["driver"].detail.startswith(repo._driver.name)
         assert "failed" not in {check.status for check in checks.values()}, checks
 
 

@@ -8,7 +8,7 @@ from forkback import Repo
 from tests.drivers.contract import Contract, ProcessContract
 
 
-@pytest.fixture(params=["linux"])
+@pytest.fixture(params=["linux", "portable"])
 def repo(request, workspace):
     if request.param == "linux" and sys.platform != "linux":
         pytest.skip("The linux driver needs Linux.")

@@ -77,7 +77,7 @@ def in_private_namespaces(setup: str, *command: str, cwd: Path, real_root=False,
 
 def test_a_kernel_that_refuses_namespaces_is_explained(workspace):
     setup = "echo 0 > /proc/sys/user/max_net_namespaces"
-    done = in_private_namespaces(setup, "forkback exec -- true", cwd=workspace)
+    done = in_private_namespaces(setup, "forkback exec --driver linux -- true", cwd=workspace)
     assert done.returncode == 125
     assert "namespaces allowed" in done.stderr
     assert "Traceback" not in done.stderr

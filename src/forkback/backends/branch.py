@@ -7,7 +7,7 @@ import re
 import shlex
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
-from posixpath import dirname
+from posixpath import dirname, join
 
 from forkback.backends.protocol import (
     MAX_FILE_BYTES,
@@ -57,47 +57,54 @@ class _SandboxFiles(Files):
         self._run(path, unless_link, 'rm -f "$p"', changes=True)
 
     def entries(self, path: str) -> list[Entry]:
-        find = r"""find -H "$p" -mindepth 1 -maxdepth 1 -printf '%Y %s %p\0'"""
-        rows = (row.split(" ", 2) for row in _split(self._run(path, _EXISTS, _IS_DIR, find)))
+        fields = _split(self._run(path, _EXISTS, _IS_DIR, 'cd "$p" || exit', _LIST))
         return [
-            Entry(name, is_dir=True) if kind == "d" else Entry(name, size=int(size))
-            for kind, size, name in rows
+            Entry(join(path, name[2:]), is_dir=kind == "d", size=0 if kind == "d" else int(size))
+            for kind, size, name in (field.split(" ", 2) for field in fields)
         ]
 
     def walk(self, path: str) -> list[str]:
-        return _split(self._run(path, _EXISTS, _for_each_file("-print0")))
+        return [_below(path, name) for name in _split(self._find(path, "-print0"))]
 
     def scan(
         self, path: str, wanted: Callable[[str], bool], hints: Sequence[bytes]
     ) -> Iterator[tuple[str, bytes]]:
+        if any(b"/" in hint for hint in hints):  # A driver may translate paths in a shell line.
+            hints = [max(hint.split(b"/"), key=len) for hint in hints]
         patterns = " ".join(f"-e {_quote(_as_regex(hint))}" for hint in hints)
-        find = _for_each_file(f"-size -{MAX_FILE_BYTES + 1}c -exec grep -alZ {patterns} {{}} +")
-        files = sorted(filter(wanted, _split(self._run(path, _EXISTS, find))))
-        for start in range(0, len(files), 256):
-            yield from self._read_all(files[start : start + 256])
+        search = f"-size -{MAX_FILE_BYTES + 1}c -exec grep -al --null {patterns} {{}} +"
+        names = sorted(n for n in _split(self._find(path, search)) if wanted(_below(path, n)))
+        for start in range(0, len(names), 256):
+            yield from self._read_all(path, names[start : start + 256])
 
-    def _read_all(self, files: list[str]) -> Iterator[tuple[str, bytes]]:
+    def _find(self, path: str, action: str) -> bytes:
+        """Go through the files at or below a path, but not `.git` or the kernel's directories."""
+        skipped = "-name .git -type d" + " -o -path ./proc -o -path ./sys" * (path == "/")
+        is_file = r"\( -type f -o -type l -exec test -f {} \; \)"
+        find = rf'-H "$top" \( {skipped} \) -prune -o {is_file} {action}'
+        return self._run(path, _EXISTS, _ENTER, _leniently("find", find, "-H . -prune -print0"))
+
+    def _read_all(self, path: str, names: list[str]) -> Iterator[tuple[str, bytes]]:
         """Read many files with one job, or with more if they are too large together."""
-        names = b"\0".join(map(os.fsencode, files))
-        pack = _leniently("tar", "-cPh --hard-dereference --null -T - -f -")
+        pack = _leniently("tar", "-cPhf - --null -T -", "-cPhf - --null -T /dev/null")
         try:
-            archive = self._run("/", pack, stdin=names)
+            archive = self._run(path, _ENTER, pack, stdin=b"\0".join(map(os.fsencode, names)))
         except OSError as error:
-            if error.errno != errno.E2BIG or len(files) == 1:
+            if error.errno != errno.E2BIG or len(names) == 1:
                 raise
-            yield from self._read_all(files[: len(files) // 2])
-            yield from self._read_all(files[len(files) // 2 :])
+            yield from self._read_all(path, names[: len(names) // 2])
+            yield from self._read_all(path, names[len(names) // 2 :])
             return
         with tarfile.open(fileobj=io.BytesIO(archive), mode="r:") as packed:
             for member in packed:
                 if content := packed.extractfile(member):
-                    yield member.name, content.read()
+                    yield _below(path, member.name), content.read()
 
     def _run(
         self, path: str, *steps: str, stdin: bytes | None = None, changes: bool = False
     ) -> bytes:
         """Run shell steps in which `$p` is the path."""
-        line = "; ".join((f"export LC_ALL=C; p={_quote(path)}", *steps))
+        line = "; ".join((f"export LC_ALL=C COPYFILE_DISABLE=1; p={_quote(path)}", *steps))
         # From the root, so that the tools still work after the model removes the workspace.
         job = Job(line, cwd="/", stdin=stdin, timeout=_TIMEOUT, output_limit=_OUTPUT_LIMIT)
         done = self._writer.run(job, changes=changes)
@@ -121,18 +128,27 @@ _REGULAR = (
     f"exit {_ERRNO_BASE + errno.EINVAL}; }}"
 )
 
+# Names come back relative, as a driver may keep the files at another path than it is told.
+# One in a directory starts with "./". A file that was named itself is "././" and its name.
+_ENTER = 'if [ -d "$p" ]; then top=.; cd "$p"; else top="././${p##*/}"; cd "${p%/*}/"; fi || exit'
+_GNU_LIST = r"find . -mindepth 1 -maxdepth 1 -printf '%Y %s %p\0'"
+_PLAIN_LIST = (
+    'for f in ./* ./.[!.]* ./..?*; do if [ -d "$f" ]; then k="d 0"; '
+    'elif [ -f "$f" ] && [ -r "$f" ]; then k="f $(($(wc -c <"$f") + 0))"; '
+    'elif [ -e "$f" ] || [ -L "$f" ]; then k="f 0"; else continue; fi; '
+    r"""printf '%s %s\0' "$k" "$f"; done"""
+)
+_LIST = f"if find . -prune -printf '' 2>/dev/null; then {_GNU_LIST}; else {_PLAIN_LIST}; fi"
 
-def _for_each_file(action: str) -> str:
-    """A `find` that passes over `.git` and the kernel's directories."""
-    skipped = r'\( -name .git -type d -o -path /proc -o -path /sys \) ! -samefile "$p" -prune'
-    return _leniently("find", f'-H "$p" {skipped} -o -xtype f {action}')
+
+def _below(path: str, name: str) -> str:
+    return path if name.startswith("././") else join(path, name.removeprefix("./"))
 
 
-def _leniently(program: str, arguments: str) -> str:
+def _leniently(program: str, arguments: str, trial: str) -> str:
     """Pass over files that cannot be read, but not over a program that lacks these options."""
-    is_gnu = f"{program} --version 2>&1 | grep -q GNU"
-    complain = f"echo 'This needs GNU {program}, so install it or use execute'; exit 1"
-    return f"{program} {arguments} 2>/dev/null || {is_gnu} || {{ {complain}; }}"
+    complain = f"echo 'This needs GNU {program} or the BSD one; install it or use execute'; exit 1"
+    return f"{program} {arguments} 2>/dev/null || {program} {trial} >/dev/null || {{ {complain}; }}"
 
 
 def _as_regex(hint: bytes) -> str:
@@ -143,10 +159,11 @@ def _as_regex(hint: bytes) -> str:
 
 def _quote(text: str) -> str:
     """One shell word, even for bytes that are not UTF-8."""
-    if not re.search("[\udc80-\udcff]", text):
-        return shlex.quote(text)
-    escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(text))
-    return f"\"$(printf '{escaped}')\""
+    return re.sub(
+        "[\udc80-\udcff]",
+        lambda found: f"'\"$(printf '\\{ord(found[0]) - 0xDC00:03o}')\"'",
+        shlex.quote(text),
+    )
 
 
 def _split(output: bytes) -> list[str]:

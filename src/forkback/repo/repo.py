@@ -13,7 +13,7 @@ from forkback.repo.replay import Replay
 from forkback.repo.report import Report, explained
 from forkback.repo.start import start
 from forkback.repo.workspace import Workspace
-from forkback.sandbox.choice import choose_driver
+from forkback.sandbox.choice import choose_driver, explain_choice
 from forkback.sandbox.protocol import Check, Driver
 from forkback.snapshot.scan import Progress
 from forkback.snapshot.store import Store, store_path
@@ -198,7 +198,9 @@ class Repo:
     @explained()
     def doctor(self) -> list[Check]:
         """Try out what the sandbox needs from this machine."""
-        return self._driver.diagnose() if self._driver else []
+        if self._driver is None:
+            return []
+        return [explain_choice(self._store, self._driver.name), *self._driver.diagnose()]
 
     def _handle(self, name: str) -> Branch:
         check_branch_name(name)

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,6 +29,26 @@ def directory(name: bytes | str, parent: int | None = None) -> Iterator[int]:
     descriptor = os.open(name, _DIRECTORY, dir_fd=parent)
     try:
         yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def opened(name: bytes, parent: int | None = None) -> Iterator[int]:
+    descriptor = os.open(name, _READ, dir_fd=parent)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def created(name: bytes, parent: int, entry: Entry) -> Iterator[int]:
+    """A new file, which gets the entry's attributes once the block has filled it."""
+    descriptor = os.open(name, _CREATE, 0o600, dir_fd=parent)
+    try:
+        yield descriptor
+        set_attributes(descriptor, entry)
     finally:
         os.close(descriptor)
 
@@ -79,17 +100,18 @@ def read_entry(batch: Batch, parent: int, name: bytes, status: os.stat_result) -
 def write_entry(objects: Objects, parent: int, name: bytes, entry: Entry) -> None:
     """Create anything but a directory, under a name that is free."""
     if entry.is_file:
-        descriptor = os.open(name, _CREATE, 0o600, dir_fd=parent)
-        try:
+        with created(name, parent, entry) as descriptor:
             write_content(objects, descriptor, entry.content, entry.size)
-            set_attributes(descriptor, entry)
-        finally:
-            os.close(descriptor)
         return
     if entry.is_link:
         os.symlink(entry.content, name, dir_fd=parent)
     else:
-        os.mknod(name, entry.mode, dir_fd=parent)
+        if sys.platform == "linux":
+            os.mknod(name, entry.mode, dir_fd=parent)
+        elif stat.S_ISFIFO(entry.mode):
+            os.mkfifo(name, dir_fd=parent)
+        else:
+            return  # There only `bind` makes a socket's file, and one with no server is of no use.
         os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=parent)
     if _CAN_CHOWN:
         with suppress(OSError):

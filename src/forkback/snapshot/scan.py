@@ -17,7 +17,8 @@ Progress = Callable[[int, int], None]
 """Takes the number of files and of bytes read so far."""
 
 _Marks = dict[bytes, files.Fingerprint | None]
-_decode = msgspec.msgpack.Decoder(tuple[bytes, _Marks]).decode
+decode_record = msgspec.msgpack.Decoder(tuple[bytes, _Marks]).decode
+"""Gives a directory's node id, and the fingerprint that each file had when it was read."""
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -25,7 +26,7 @@ def scan_workspace(
     store: Store, path: str, progress: Progress | None = None
 ) -> tuple[Entry, tuple[str, ...]]:
     """The workspace as it is now, and notices of what was left out. The caller holds a pin."""
-    notes = Notes(store.database, "workspace")
+    notes = workspace_records(store)
     known = notes.all()
     quota = _Quota(path)
     if not known:
@@ -42,6 +43,11 @@ def scan_workspace(
     return tree, describe_skipped(scan.skipped)
 
 
+def workspace_records(store: Store) -> Notes:
+    """What the last scan learned of each directory of the workspace, by path."""
+    return Notes(store.database, "workspace")
+
+
 def scanned_size(store: Store) -> int:
     """How many entries the workspace had at the last scan."""
     return int(Notes(store.database, "workspace size").get(b"") or 0)
@@ -49,8 +55,8 @@ def scanned_size(store: Store) -> int:
 
 def cached_roots(store: Store) -> list[Entry]:
     """The directories that the next scan may reuse without reading them."""
-    records = Notes(store.database, "workspace").all().values()
-    return [Entry(EMPTY_DIRECTORY.mode, _decode(record)[0]) for record in records]
+    records = workspace_records(store).all().values()
+    return [Entry(EMPTY_DIRECTORY.mode, decode_record(record)[0]) for record in records]
 
 
 def describe_skipped(skipped: dict[bytes, str]) -> tuple[str, ...]:
@@ -120,7 +126,7 @@ class Scan:
     def directory(self, descriptor: int, path: bytes = b"") -> bytes:
         """The id of the node for an open directory."""
         record = self._known.pop(path, None)
-        node_id, old_marks = _decode(record) if record else (EMPTY, {})
+        node_id, old_marks = decode_record(record) if record else (EMPTY, {})
         marks: _Marks = {}
         changes: dict[bytes, Entry | None] = {}
         size = 0
@@ -138,8 +144,7 @@ class Scan:
                     self.skipped[join(path, name)] = "a device"
                 else:
                     self._advance(1, status.st_size)
-                    settled = files.is_settled(status)
-                    changes[name] = files.read_entry(self._editor.batch, descriptor, name, status)
+                    changes[name], settled = self._file(descriptor, name, join(path, name), status)
                     marks[name] = mark if settled else None
             except FileNotFoundError:
                 continue
@@ -151,6 +156,13 @@ class Scan:
         if new_id != node_id or marks != old_marks or not record:
             self.learned[path] = _encode((new_id, marks))
         return new_id
+
+    def _file(
+        self, parent: int, name: bytes, path: bytes, status: os.stat_result
+    ) -> tuple[Entry, bool]:
+        """Its entry, and whether its fingerprint vouches for that entry from now on."""
+        settled = files.is_settled(status)
+        return files.read_entry(self._editor.batch, parent, name, status), settled
 
     def _subdirectory(
         self, parent: int, name: bytes, path: bytes, status: os.stat_result

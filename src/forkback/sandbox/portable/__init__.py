@@ -1,0 +1,1 @@
+"""The driver for where there are no namespaces or overlays: a directory for each branch."""

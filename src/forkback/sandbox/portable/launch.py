@@ -1,0 +1,61 @@
+"""The keeper of the portable driver."""
+
+import os
+import socket
+import sys
+from collections.abc import Collection
+
+from forkback.errors import ForkbackError
+from forkback.sandbox.keeper.request import Context
+from forkback.sandbox.keeper.server import Keeper, refuse
+from forkback.sandbox.portable.doctor import diagnose
+from forkback.sandbox.portable.session import Session
+from forkback.sandbox.portable.shelf import Shelf
+from forkback.sandbox.protocol import Check
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.store import Store
+
+_LISTENER, _LOCK = 3, 4
+"""The descriptors that the driver hands over."""
+
+
+def main() -> None:
+    store_path, workspace = sys.argv[-2:]
+    if os.fork():
+        os._exit(0)
+    os.closerange(_LOCK + 1, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
+    os.umask(0o022)
+    listener = socket.socket(fileno=_LISTENER)
+    try:
+        os.chdir(store_path)
+        keeper = PortableKeeper(Store(store_path), workspace)
+    except (OSError, ForkbackError) as error:
+        refuse(listener, error)
+    keeper.serve(listener)
+
+
+class PortableKeeper(Keeper[Session]):
+    driver = "portable"
+
+    def __init__(self, store: Store, workspace: str) -> None:
+        super().__init__(store)
+        self._shelf = Shelf(store, workspace)
+
+    def snapshots_in_use(self) -> set[bytes]:
+        running = (session.running for session in list(self._sessions.values()))
+        shown = (self._store.put_snapshot(Snapshot(tree)) for tree in self._shelf.trees_in_use())
+        return {*(each.snapshot_id for each in running if each), *shown}
+
+    def trim(self, _: Collection[bytes]) -> None:
+        self._shelf.trim()
+
+    def diagnose(self, context: Context) -> list[Check]:
+        return diagnose(self._shelf, context)
+
+    def _new_session(self, name: str) -> Session:
+        return Session(name, self._shelf)
+
+    def _close(self) -> None:
+        for session in list(self._sessions.values()):
+            session.end()
+        self._shelf.close()

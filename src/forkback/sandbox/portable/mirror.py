@@ -1,0 +1,140 @@
+"""A real directory that is kept equal to a tree, in both directions."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from forkback.sandbox.portable.clone import Donor
+from forkback.sandbox.portable.paths import LARGEST_TEXT, Paths, is_text, ties_to_its_place
+from forkback.snapshot import files
+from forkback.snapshot.checkout import patch_directory
+from forkback.snapshot.scan import Scan
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
+
+_ATTEMPTS = 3
+
+
+class Knowledge(Struct):
+    """All that spares a mirror from reading or writing a file again."""
+
+    shown: Entry = EMPTY_DIRECTORY
+    scanned: Entry = EMPTY_DIRECTORY
+    records: dict[bytes, bytes] = {}
+    """From the scan that gave `scanned`."""
+
+
+class Mirror:
+    def __init__(self, store: Store, paths: Paths, path: str, known: Knowledge) -> None:
+        self._store = store
+        self._paths = paths
+        self.path = path
+        self.known = known
+        self.skipped: dict[bytes, str] = {}
+        """What the last scan could not store."""
+
+    def show(self, tree: Entry, donors: Sequence[Donor] = ()) -> None:
+        """Write the difference from what it shows."""
+        if tree == (old := self.known.shown):
+            return
+        os.chmod(self.path, stat.S_IRWXU)
+        with files.directory(self.path) as root:
+            shortcut = partial(self._create, donors)
+            patch_directory(self._store, root, old.content, tree.content, shortcut=shortcut)
+            files.set_attributes(root, tree)
+        self.known.shown = tree
+        if old.content == EMPTY:
+            self.read(just_written=tree)
+
+    def read(self, *, just_written: Entry | None = None) -> Entry:
+        """Store what it holds now. Each file costs a `stat`, and only changed ones are read."""
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return self._read(just_written)
+            except OSError:  # A running process may have put one kind of file in another's place.
+                continue
+        return self._read(just_written)
+
+    def _read(self, just_written: Entry | None) -> Entry:
+        unvisited = dict(self.known.records)
+        status = os.lstat(self.path)
+        with (
+            self._store.edit() as editor,
+            _readable(None, os.fsencode(self.path), status),
+            files.directory(self.path) as root,
+        ):
+            scan = _Scan(editor, unvisited, self._paths, just_written)
+            tree = files.entry_from(status, scan.directory(root))
+        kept = {path: each for path, each in self.known.records.items() if path not in unvisited}
+        self.known, self.skipped = Knowledge(tree, tree, kept | scan.learned), scan.skipped
+        return tree
+
+    def _create(
+        self, donors: Sequence[Donor], parent: int, name: bytes, path: bytes, entry: Entry
+    ) -> bool:
+        objects, inward = self._store.objects, self._paths.inward
+        if entry.is_link:
+            files.write_entry(objects, parent, name, replace(entry, content=inward(entry.content)))
+            return True
+        if not (entry.is_file and entry.size):
+            return False
+        if entry.size <= LARGEST_TEXT and ties_to_its_place(path):
+            data = objects.content(entry.content, entry.size)
+            with files.created(name, parent, entry) as descriptor:
+                files.write_all(descriptor, inward(data) if is_text(data) else data)
+            return True
+        return any(donor.give(parent, name, path, entry) for donor in donors)
+
+
+class _Scan(Scan):
+    """It stores text and links with the paths that the branch is told of, not the real ones."""
+
+    def __init__(
+        self, editor: TreeEditor, known: dict[bytes, bytes], paths: Paths, written: Entry | None
+    ) -> None:
+        super().__init__(editor, known)
+        self._outward = paths.outward
+        self._written = written
+
+    def _file(
+        self, parent: int, name: bytes, path: bytes, status: os.stat_result
+    ) -> tuple[Entry, bool]:
+        settled = files.is_settled(status)
+        if not ties_to_its_place(path) and (entry := self._editor.find(self._written, path)):
+            return entry, settled
+        with _readable(parent, name, status):
+            if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_TEXT:
+                entry, _ = super()._file(parent, name, path, status)
+                content = self._outward(entry.content) if entry.is_link else entry.content
+                return replace(entry, content=content), settled
+            with files.opened(name, parent) as descriptor:
+                data = os.read(descriptor, status.st_size)
+        told = self._outward(data) if is_text(data) else data
+        entry = files.entry_from(status, self._editor.batch.put_content(told), len(told))
+        return entry, settled and told == data  # One that differs must never be cloned.
+
+    def _subdirectory(
+        self, parent: int, name: bytes, path: bytes, status: os.stat_result
+    ) -> Entry | None:
+        with _readable(parent, name, status):
+            return super()._subdirectory(parent, name, path, status)
+
+
+@contextmanager
+def _readable(parent: int | None, name: bytes, status: os.stat_result) -> Iterator[None]:
+    """Lift, for a moment, a mode that keeps its own owner out."""
+    mode = stat.S_IMODE(status.st_mode)
+    needed = stat.S_IRUSR | (stat.S_IXUSR if stat.S_ISDIR(status.st_mode) else 0)
+    if mode & needed == needed or stat.S_ISLNK(status.st_mode) or os.geteuid() == 0:
+        yield
+        return
+    os.chmod(name, mode | needed, dir_fd=parent, follow_symlinks=False)
+    try:
+        yield
+    finally:
+        os.chmod(name, mode, dir_fd=parent, follow_symlinks=False)

@@ -1,0 +1,152 @@
+"""Finds and signals a sandbox's processes among the host's."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+
+import psutil
+
+from forkback.sandbox.keeper.restart import Sighting
+from forkback.sandbox.keeper.tasks import Task, descendants, wait_until
+
+MARK = "FORKBACK_JOB"
+"""A variable that names a process's sandbox and, after a dot, the job that it came from."""
+
+_FORKED_WITHOUT_EXEC = 0x40
+_GONE = (psutil.Error, OSError)
+
+
+class ProcessTable:
+    """If the warden `adopts` orphans, they are all below it. If not, as on macOS, a process is
+    known by its session, its `MARK` or its parent, and one that sheds all three is lost."""
+
+    def __init__(self, warden: int, mark: str, *, adopts: bool) -> None:
+        self._warden = psutil.Process(warden)
+        self._mark = mark
+        self._adopts = adopts
+        self._strangers: set[tuple[int, int]] = set()
+        self.starter = 0
+        self.sessions: set[int] = set()
+        """Those that may still have members. An empty one's id could go to a stranger."""
+        self.shell_lines: set[tuple[str, ...]] = set()
+        """The arguments of the jobs' shells."""
+
+    def tasks(self) -> dict[int, Task]:
+        """The live processes, parents before their children."""
+        before, found = set(self.sessions), {}
+        for process in self._below_warden() if self._adopts else self._recognised():
+            with suppress(*_GONE):
+                if process.pid != self.starter and (task := self._task(process)).state != "zombie":
+                    found[process.pid] = task
+        self.sessions -= before - {task.session for task in found.values()}
+        if not self._adopts:
+            self.sessions |= {task.session for task in found.values()} - {self._warden.pid}
+        tops = [pid for pid in sorted(found) if found[pid].parent not in found]
+        return {pid: found[pid] for pid in descendants(found, tops)}
+
+    def sight(self, pid: int) -> Sighting:
+        facts = {}
+        with suppress(*_GONE):
+            facts = psutil.Process(pid).as_dict(["exe", "cmdline", "environ", "cwd", "open_files"])
+        variables = (f"{name}={value}\0" for name, value in (facts.get("environ") or {}).items())
+        logs = (each.path for each in facts.get("open_files") or () if each.fd == 1)
+        return Sighting(
+            executable=os.fsencode(facts.get("exe") or ""),
+            argv=_arguments(pid) or tuple(map(os.fsencode, facts.get("cmdline") or [""])),
+            environment=os.fsencode("".join(variables)),
+            cwd=os.fsencode(facts.get("cwd") or ""),
+            log=os.fsencode(next(logs, "")),
+        )
+
+    def mark_of(self, pid: int) -> str:
+        with suppress(*_GONE):
+            return psutil.Process(pid).environ().get(MARK, "")
+        return ""
+
+    def activity(self) -> object:
+        """A value that differs once any of them has run, or None if one is running now."""
+        counters = []
+        for pid, task in self.tasks().items():
+            if sys.platform == "linux" and task.state in ("running", "disk-sleep"):
+                return None
+            with suppress(*_GONE):
+                counters.append((pid, task.ticks, psutil.Process(pid).num_ctx_switches()))
+        return counters
+
+    def listeners(self, port: int) -> list[str]:
+        """The addresses at which one of them listens on a port."""
+        found = []
+        for pid in self.tasks():
+            with suppress(*_GONE):
+                for each in psutil.Process(pid).net_connections("tcp"):
+                    if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr[1] == port:
+                        found.append(each.laddr[0])
+        return found
+
+    def send(self, pids: Iterable[int], number: int) -> None:
+        for pid in pids:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
+    def kill(self, choose: Callable[[dict[int, Task]], Collection[int]]) -> None:
+        """Kill the chosen processes, and choose again until none is left, as they may fork."""
+
+        def none_left() -> bool:
+            self.send(chosen := choose(self.tasks()), signal.SIGKILL)
+            return not chosen
+
+        wait_until(none_left, 5.0)
+
+    def _below_warden(self) -> list[psutil.Process]:
+        with suppress(OSError):  # Most steps leave nothing, and need not look at the whole host.
+            if _children(self._warden.pid) == [self.starter] and not _children(self.starter):
+                return []
+        with suppress(*_GONE):
+            return self._warden.children(recursive=True)
+        return self._recognised()
+
+    def _recognised(self) -> list[psutil.Process]:
+        found, strangers = {}, set()
+        for pid in psutil.pids():
+            with suppress(*_GONE):
+                who = pid, os.getsid(pid)
+                if who[1] in self.sessions or (
+                    who not in self._strangers and self.mark_of(pid).startswith(self._mark)
+                ):
+                    found[pid] = psutil.Process(pid)
+                else:
+                    strangers.add(who)
+        self._strangers = strangers
+        for process in list(found.values()):
+            with suppress(*_GONE):
+                if process.ppid() not in found:
+                    found |= {each.pid: each for each in process.children(recursive=True)}
+        return list(found.values())
+
+    def _task(self, process: psutil.Process) -> Task:
+        with process.oneshot():
+            pid, ticks = process.pid, int(sum(process.cpu_times()[:4]) * 100)
+            session = os.getsid(pid)
+            is_copy = pid != session and self._is_copy(process)
+            return Task(pid, process.status(), process.ppid(), session, ticks, is_copy)
+
+    def _is_copy(self, process: psutil.Process) -> bool:
+        if self._adopts:
+            with open(f"/proc/{process.pid}/stat", "rb") as status:
+                flags = status.read().rpartition(b")")[2].split()[6]
+            return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+        return tuple(process.cmdline()) in self.shell_lines
+
+
+def _children(pid: int) -> list[int]:
+    with open(f"/proc/{pid}/task/{pid}/children", "rb") as listing:
+        return list(map(int, listing.read().split()))
+
+
+def _arguments(pid: int) -> tuple[bytes, ...]:
+    """As Linux has them. psutil splits a title at its spaces, and then it looks like arguments."""
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as arguments:
+        return tuple(arguments.read().removesuffix(b"\0").split(b"\0"))
+    return ()

@@ -1,0 +1,190 @@
+"""A sandbox that is up: running jobs in it, and capturing it as a snapshot."""
+
+import os
+import re
+import socket
+import threading
+import time
+from contextlib import ExitStack, suppress
+
+from msgspec.structs import replace
+
+from forkback.sandbox.gate import Gate
+from forkback.sandbox.indexes import configured_indexes
+from forkback.sandbox.keeper.request import Caller, Context
+from forkback.sandbox.keeper.restart import (
+    Census,
+    Sighting,
+    command_for,
+    leaders,
+    restart_notice,
+)
+from forkback.sandbox.keeper.tasks import wait_until
+from forkback.sandbox.portable import policy, seatbelt
+from forkback.sandbox.portable.place import Place
+from forkback.sandbox.portable.processes import MARK
+from forkback.sandbox.portable.shelf import Shelf
+from forkback.sandbox.portable.shell import Shell
+from forkback.sandbox.portable.starter import Starter
+from forkback.sandbox.protocol import Completed, Job
+from forkback.sandbox.proxy import Proxy
+from forkback.snapshot.images import Images
+from forkback.snapshot.snapshot import Process, Snapshot
+
+NO_MEMORY = "the portable driver does not capture memory"
+
+_LOST_IMAGE = b"portable"
+_REFUSED = re.compile(rb"Permission denied|Operation not permitted|EACCES|EPERM")
+_WHERE_TO_WRITE = (
+    "Under the portable driver, commands can write only to the workspace and $TMPDIR, and a "
+    "program finds the workspace by a relative path or one on its command line."
+)
+
+
+class Running:
+    def __init__(self, shelf: Shelf, place: Place, at: bytes, context: Context) -> None:
+        self._store = shelf.store
+        self._workspace = shelf.workspace
+        self.place = place
+        self.snapshot_id, self.snapshot = at, self._store.snapshot(at)
+        """What the directory held when it was last captured."""
+        self._census = Census()
+        self._job_variables: dict[str, str] = {}
+        self.proxy = Proxy()
+        self.proxy.gate = Gate(
+            self.snapshot.permissions.hosts, configured_indexes(context.variables)
+        )
+        self.use(context)
+        with ExitStack() as undo:
+            self._listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
+            self._port: int = self._listener.getsockname()[1]
+            self.starter = Starter(self._confinement())
+            undo.pop_all()
+        self.table = self.starter.table
+        self.shell = Shell(self.starter, place.paths)
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self) -> None:
+        self.place.is_touched |= bool(self.snapshot.processes or self.table.tasks())
+        self.starter.close()
+        self.shell.forget_ended()
+        with suppress(OSError):  # This wakes `_accept` on Linux, and closing does on macOS.
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def use(self, context: Context) -> None:
+        self.context = context
+        self.proxy.upstream = context.proxies
+
+    def run(self, job: Job, caller: Caller) -> Completed:
+        inward = self.place.paths.inward
+        given = {name: inward.text(value) for name, value in self.context.variables.items()}
+        own = {name: inward.text(value) for name, value in job.env.items()}
+        cwd = inward(os.fsencode(os.path.join(self._workspace, job.cwd or "")))
+        self._job_variables = self.context.variables | job.env
+        self._census.note_job(job.line, self._job_variables)
+        self.proxy.is_open = job.network
+        self.place.keep_shortcut()
+        self.place.is_touched = True
+        variables = given | self._variables() | own
+        done = self.shell.run(job, cwd, variables, caller._replace(umask=self.context.umask))
+        hints = (_WHERE_TO_WRITE,) if done.exit_code and _REFUSED.search(done.output) else ()
+        return replace(done, notices=done.notices + hints + self.proxy.take_refusals())
+
+    def capture(self, template: Snapshot | None = None) -> tuple[str, ...]:
+        """Bring `snapshot` up to date, and give the notices. A template supplies all but files."""
+        # A job that ends with `&` can return before its last fork has become its program.
+        wait_until(lambda: not any(self._unlaunched()), 0.05)
+        tasks, old = self.table.tasks(), self.snapshot
+        if tasks or old.processes or self.place.is_touched:
+            with self._store.objects.batch() as batch:
+                processes = self._census.take(self, tasks, batch)
+            image = _LOST_IMAGE if processes else None
+            if image and not (images := Images(self._store)).why_lost(image):
+                images.mark_lost(image, NO_MEMORY)
+            new = self.place.read(template or old)
+            new = replace(new, processes=processes, image=image, parent=old.parent)
+            if new != old:
+                self.snapshot = replace(new, parent=self.snapshot_id)
+                self.snapshot_id = self._store.put_snapshot(self.snapshot)
+        if not tasks:
+            self.shell.forget_ended()
+        return self.place.notices() + self.proxy.take_refusals()
+
+    def live_processes(self) -> tuple[Process, ...]:
+        with self._store.objects.batch() as batch:
+            return self._census.peek(self, self.table.tasks(), batch)
+
+    def sight(self, pid: int) -> Sighting:
+        """With the paths that hold in every branch, and no variable of this sandbox's own."""
+        executable, argv, environment, cwd, log = self.table.sight(pid)
+        outward, own = self.place.paths.outward, self._variables()
+        found = (os.fsdecode(each).partition("=") for each in environment.split(b"\0") if each)
+        # macOS keeps the variables of its own programs to itself.
+        variables = {name: value for name, _, value in found} or self._job_variables
+        pairs = (
+            f"{name}={value}\0"
+            for name, value in variables.items()
+            if name != MARK and own.get(name) != value
+        )
+        return Sighting(
+            outward(executable),
+            tuple(map(outward, argv)),
+            outward(os.fsencode("".join(pairs))),
+            outward(cwd),
+            outward(log),
+        )
+
+    def restart(self) -> str:
+        """Start the snapshot's processes anew, and give the notice that says so."""
+        inward = self.place.paths.inward
+        for process in leaders(self.snapshot.processes):
+            own = self._variables()
+            argv = [inward(each) for each in command_for(self._store.objects, process)]
+            end = argv.index(b"/bin/sh")  # Of its variables, so ours replace the linux driver's.
+            argv[end:end] = (os.fsencode(f"{name}={value}") for name, value in own.items())
+            cwd, umask = inward(process.cwd), self.context.umask
+            if pid := self.shell.launch(argv, cwd, own, umask, terminal=process.holds_terminal):
+                self._census.note_restart(replace(process, pid=pid, restarted=NO_MEMORY))
+        self.wait_for_quiet(0.05, 3.0)
+        return restart_notice(self.snapshot.processes, NO_MEMORY, any_left=bool(self.table.tasks()))
+
+    def wait_for_quiet(self, span: float, patience: float) -> None:
+        deadline, before = time.monotonic() + patience, None
+        while time.monotonic() < deadline:
+            if (now := self.table.activity()) is not None and now == before:
+                return
+            before = now
+            time.sleep(span)
+
+    def _unlaunched(self) -> list[int]:
+        tasks = self.table.tasks().values()
+        return [each.pid for each in tasks if each.is_copy and each.state != "sleeping"]
+
+    def _variables(self) -> dict[str, str]:
+        proxy = f"http://127.0.0.1:{self._port}"
+        network = {"http_proxy": proxy, "https_proxy": proxy}
+        network["no_proxy"] = "localhost,127.0.0.1,::1,0.0.0.0"
+        network |= {name.upper(): value for name, value in network.items()}
+        return network | self.place.paths.variables | self.shell.new_mark()
+
+    def _confinement(self) -> dict[str, object]:
+        system, permissions = policy.this_system(), self.snapshot.permissions
+        found = policy.path_rules(
+            system, permissions, self._workspace, self._store.stores, self.place.paths
+        )
+        rules = {path: int(access) for path, access in found.items()}
+        ports = {self._port, *(port for _, port in self.proxy.gate.loopback_ports())}
+        stated = None if permissions.network is None else ports
+        return {
+            "profile": seatbelt.profile(rules, stated) if system.has_seatbelt else "",
+            "rules": rules,
+            "interface": system.landlock,
+            "offline": not permissions.hosts,
+        }
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                threading.Thread(target=self.proxy.serve, args=(client,), daemon=True).start()

@@ -1,0 +1,200 @@
+"""Runs jobs through a sandbox's starter, and keeps reading what they leave in the background."""
+
+import os
+import select
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+
+from forkback.sandbox.keeper.request import Caller
+from forkback.sandbox.keeper.restart import TERMINAL
+from forkback.sandbox.keeper.tasks import Task, descendants
+from forkback.sandbox.output import Output
+from forkback.sandbox.portable.paths import OutputFilter, Paths
+from forkback.sandbox.portable.processes import MARK
+from forkback.sandbox.portable.starter import Starter
+from forkback.sandbox.protocol import TIMEOUT_STATUS, Completed, Job, Stream
+
+KEPT_OUTPUT = 1 << 15
+
+_SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
+_SIZED = b'stty rows 50 cols 200 2>/dev/null; exec "$0" -c "$1"'
+_LONGEST_ARGUMENT = 100_000
+_FROM_DESCRIPTOR = b'eval "$(cat <&3)" 3<&-'
+_INTERRUPTED, _KILLED = 130, 137
+_READ_SIZE = 1 << 16
+_READS_TO_EMPTY = 17
+
+
+class Streams:
+    """What is left of a job whose processes live on."""
+
+    def __init__(self, mark: str, session: int, keys: int | None = None) -> None:
+        self.mark, self.session = mark, session
+        self.output = Output(0, KEPT_OUTPUT)
+        self.keys = keys
+        """The way into its terminal, if it has one."""
+
+
+class Shell:
+    def __init__(self, starter: Starter, paths: Paths) -> None:
+        self._starter = starter
+        self._table = starter.table
+        self._paths = paths
+        self.background: list[Streams] = []
+
+    def new_mark(self) -> dict[str, str]:
+        return {MARK: f"{self._starter.mark}.{os.urandom(4).hex()}"}
+
+    def run(self, job: Job, cwd: bytes, env: dict[str, str], caller: Caller) -> Completed:
+        line = self._paths.into_line(os.fsencode(job.line))
+        if job.terminal:
+            argv = [*TERMINAL, _SHELL, b"-c", _SIZED, _SHELL, line]
+            if pid := self.launch(argv, cwd, env, caller.umask, terminal=True):
+                return Completed(0, b"%d\n" % pid)
+            return Completed(125, b"It could not be started in %s.\n" % self._paths.outward(cwd))
+        older = self._table.tasks()
+        with ExitStack() as ours:
+            with ExitStack() as theirs:
+                # One pipe keeps the two streams in order.
+                names: list[Stream] = ["stdout", "stderr"] if caller.on_output else ["stdout"]
+                pipes = [_pipe(ours, theirs) for _ in names]
+                descriptors = [self._file(theirs, job.stdin), pipes[0][1], pipes[-1][1]]
+                if len(line) > _LONGEST_ARGUMENT:
+                    descriptors.append(self._file(theirs, line))
+                    line = _FROM_DESCRIPTOR
+                argv = [_SHELL, b"-c", line]
+                self._table.shell_lines.add(tuple(map(os.fsdecode, argv)))
+                pid = self._starter.start(
+                    descriptors, argv=argv, cwd=cwd, env=env, umask=caller.umask, background=False
+                )
+            readers = {pipe[0]: name for pipe, name in zip(pipes, names, strict=True)}
+            return self._collect(job, caller, readers, older, Streams(env[MARK], pid))
+
+    def launch(
+        self, argv: Sequence[bytes], cwd: bytes, env: dict[str, str], umask: int, *, terminal: bool
+    ) -> int:
+        """Start a program in the background, and give its id, or 0."""
+        with ExitStack() as stack:
+            reader, writer = _pipe(stack, stack)
+            stdin, keys = os.pipe() if terminal else (os.open(os.devnull, os.O_RDONLY), None)
+            stack.callback(os.close, stdin)
+            if keys is not None:
+                os.set_blocking(keys, False)
+            request = {"argv": list(argv), "cwd": cwd, "env": env, "umask": umask}
+            pid = self._starter.start([stdin, writer, writer], **request, background=True)
+            self._starter.receive()
+            self._keep_reading(Streams(env[MARK], pid, keys), [reader])
+        return pid
+
+    def forget_ended(self) -> None:
+        """For when no process is left."""
+        self._table.shell_lines.clear()
+        while self.background:
+            if (keys := self.background.pop().keys) is not None:
+                os.close(keys)
+
+    def _collect(
+        self,
+        job: Job,
+        caller: Caller,
+        readers: dict[int, Stream],
+        older: dict[int, Task],
+        streams: Streams,
+    ) -> Completed:
+        output = Output(job.output_limit // 2, job.output_limit - job.output_limit // 2)
+        filters = {each: OutputFilter(self._paths.outward) for each in readers}
+
+        def pass_on(descriptor: int, data: bytes) -> None:
+            output.add(data)
+            if data and caller.on_output:
+                caller.on_output(readers[descriptor], data)
+
+        def receive(descriptor: int) -> bool:
+            """Read a pipe once, and say whether anything still writes to it."""
+            with suppress(BlockingIOError):
+                data = os.read(descriptor, _READ_SIZE)
+                pass_on(descriptor, filters[descriptor].feed(data))
+                return bool(data)
+            return True
+
+        status = self._attend(job, caller, list(readers), receive, older)
+        held = [each for each in readers if all(receive(each) for _ in range(_READS_TO_EMPTY))]
+        for descriptor, each in filters.items():
+            pass_on(descriptor, each.flush())
+        if held:
+            streams.output.add(bytes(output))
+            self._keep_reading(streams, held)
+        if status is None:
+            notice = f"The command timed out after {job.timeout:g} s, and was ended."
+            return Completed(TIMEOUT_STATUS, bytes(output), True, output.cut, (notice,))
+        return Completed(status, bytes(output), cut=output.cut)
+
+    def _attend(
+        self,
+        job: Job,
+        caller: Caller,
+        readers: list[int],
+        receive: Callable[[int], bool],
+        older: dict[int, Task],
+    ) -> int | None:
+        """Read a job's output, and give its status, or None for a timeout."""
+        link, poller = self._starter.link.fileno(), select.poll()
+        for descriptor in (*readers, link, caller.interrupt):
+            if descriptor is not None:
+                poller.register(descriptor, select.POLLIN)
+        deadline = None if job.timeout is None else time.monotonic() + job.timeout
+        while deadline is None or (left := deadline - time.monotonic()) > 0:
+            for descriptor, _ in poller.poll(None if deadline is None else min(left, 3600) * 1000):
+                if descriptor == link and (status := self._starter.receive()) is not None:
+                    return status
+                if descriptor in (link, caller.interrupt):
+                    self._end_job(older)
+                    return _KILLED if descriptor == link else _INTERRUPTED
+                if not receive(descriptor):
+                    poller.unregister(descriptor)
+        self._end_job(older)
+        return None
+
+    def _end_job(self, older: dict[int, Task]) -> None:
+        sessions = {task.session for task in older.values()}
+
+        def newer(tasks: dict[int, Task]) -> list[int]:
+            roots = (pid for pid in tasks if pid in older or tasks[pid].session in sessions)
+            spared = set(descendants(tasks, roots))
+            return [pid for pid in tasks if pid not in spared]
+
+        self._table.kill(newer)
+        self._starter.skip_status()
+
+    def _file(self, stack: ExitStack, data: bytes | None) -> int:
+        if data is None:
+            return stack.enter_context(open(os.devnull, "rb")).fileno()
+        with tempfile.TemporaryFile(dir=self._paths.cache) as file:
+            file.write(data)
+            file.seek(0)
+            stack.callback(os.close, descriptor := os.dup(file.fileno()))
+        return descriptor
+
+    def _keep_reading(self, streams: Streams, readers: list[int]) -> None:
+        self.background.append(streams)
+        for reader in map(os.dup, readers):
+            threading.Thread(target=_drain, args=(reader, streams.output), daemon=True).start()
+
+
+def _pipe(reading: ExitStack, writing: ExitStack) -> tuple[int, int]:
+    reader, writer = os.pipe()
+    reading.callback(os.close, reader)
+    writing.callback(os.close, writer)
+    os.set_blocking(reader, False)
+    return reader, writer
+
+
+def _drain(reader: int, output: Output) -> None:
+    os.set_blocking(reader, True)
+    while data := os.read(reader, 1 << 20):
+        output.add(data)
+        time.sleep(0.001)  # So that a background `yes` cannot take over the keeper.
+    os.close(reader)
