@@ -1,5 +1,6 @@
 """One SQLite file that many threads and processes share."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -85,7 +86,7 @@ class Database:
 
     def sync(self) -> None:
         """Put every write so far on the disk."""
-        if self.path == MEMORY:
+        if self.path == MEMORY or not os.path.exists(self.path):  # Connecting would make it anew.
             return
         try:
             # On a connection of its own, so that steps go on while the disk works.
