@@ -62,6 +62,9 @@ def check_dumpable(cell: Cell, tasks: dict[int, Task], budget: float) -> None:
 def dump(
     criu: Criu, cell: Cell, frozen: list[int], directory: str, places: Collection[str]
 ) -> None:
+    # CRIU would dump a dead orphan, and then wait for ever to restore it.
+    if not wait_until(lambda: not cell.table.shell_has_dead_children(), 1.0):
+        raise NoImageError("a command stopped the shell that is their parent")
     output = cell.pipes.drain()
     surroundings = _Surroundings(
         kernel=os.uname().release,

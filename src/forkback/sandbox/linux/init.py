@@ -27,8 +27,11 @@ LOCALE = {name: os.environ[name] for name in ("LANG", "LC_ALL") if name in os.en
 _SHELL_PIDS, _FIRST_PID = (98, 99), 100
 """The ids below these stay free for the CRIU that restores a sandbox."""
 _NEVER_REUSED, _MOST_BOUNDED = 300, 1 << 18
-_SHELL_LOOP = """trap : HUP INT QUIT TERM
+_SHELL_LOOP = """trap : HUP INT QUIT TERM CHLD
 while :; do read -r job || continue; (eval "$job"); echo $?; done"""
+"""CHLD wakes it to reap an orphan that has ended."""
+_CRIU_SECONDS = 300
+"""CRIU can wait for ever. Ending it costs the processes' memory, not the branch."""
 _NAMESPACES = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NET | kernel.NEW_IPC | kernel.NEW_UTS
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
@@ -251,6 +254,7 @@ def _run_privileged(argv: list[str], env: dict[str, str], descriptors: Sequence[
                 os.dup2(descriptor, number)
             if not IS_ROOT:
                 kernel.pass_on(_USER_PASSES_ON)
+            signal.alarm(_CRIU_SECONDS)
             _execute(argv, env)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 

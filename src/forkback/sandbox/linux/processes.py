@@ -112,6 +112,10 @@ class ProcessTable:
             for kind, start, end in sorted(_LOCK.findall(self.read(pid, f"fdinfo/{name}")))
         ]
 
+    def shell_has_dead_children(self) -> bool:
+        stats = (self.read(pid, "stat").rpartition(b")")[2].split() for pid in self._ids())
+        return any(stat[:2] == [b"Z", b"%d" % self.shell] and int(stat[17]) <= 1 for stat in stats)
+
     def last_pid(self) -> int:
         ids = self._ids()
         return max(*ids, 1, *(int(thread) for pid in ids for thread in self.names(pid, "task")))
