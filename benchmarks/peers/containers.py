@@ -133,7 +133,7 @@ def time_podman(scratch: Path, image: Path, count: int) -> list[float]:
         expect(call(*podman, "inspect", "--format", "{{.State.Status}}", server), "running")
 
     def ask() -> int:
-        return int(call(*podman, "exec", server, "sh", "-c", counter.ASK))
+        return int(call(*podman, "exec", server, "bash", "-c", counter.ASK))
 
     def trial(stopwatch: Stopwatch) -> None:
         before = ask()

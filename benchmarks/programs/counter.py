@@ -11,10 +11,10 @@ from pathlib import Path
 
 PORT = 8000
 ASK = (
-    f"bash -c 'exec 3<>/dev/tcp/127.0.0.1/{PORT}; "
-    r"""printf "GET / HTTP/1.0\r\n\r\n" >&3; tail -n 1 <&3'"""
+    r"""{ printf "GET / HTTP/1.0\r\n\r\n" >&3; mapfile -u 3; echo "${MAPFILE[-1]}"; } """
+    f"3<>/dev/tcp/127.0.0.1/{PORT}"
 )
-"""A client that starts in a moment, so that the server is what gets timed."""
+"""A client that starts no program, so that the server is what gets timed."""
 
 
 def memory(field: str) -> int:

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from forkback import FilesystemBackend, ForkbackError, Permissions, create_deep_agent
+from forkback.errors import UsageError
 from forkback.testing import ScriptedModel
 from tests.support.files import sh
 from tests.support.programs import needs
@@ -188,3 +189,10 @@ def test_the_flags(cli, workspace):
     assert "memory is a number" in cli("fork", "main", "x", "--memory", "lots", status=2).stderr
     cli("fork", "main", "closed", "--hide", "src")
     assert cli("exec", "-b", "closed", "--", "ls", "src").stdout == ""
+
+
+def test_hiding_a_folder_above_the_workspace_needs_a_rule_for_it(repo, workspace):
+    with pytest.raises(UsageError, match="hide the workspace itself"):
+        repo.branch(permissions=Permissions(hidden=[".."]))
+    branch = repo.branch(permissions=Permissions(hidden=[".."], read_write=["."]))
+    assert sh(branch, "ls ..") == f"{workspace.name}\n"

@@ -9,7 +9,7 @@ from forkback.errors import UsageError
 from forkback.sandbox.protocol import Driver
 from forkback.trace.commit import Commit
 from forkback.trace.events import Restricted
-from forkback.trace.permissions import Permissions
+from forkback.trace.permissions import Access, Permissions
 
 if TYPE_CHECKING:
     from forkback.repo.branch import Branch
@@ -24,6 +24,11 @@ def resolve(repo: "Repo", given: Permissions, head: Commit | None = None) -> Per
     for path in resolved.paths:
         if not (os.path.exists(path) or (head and _holds(repo, head, path))):
             raise UsageError(f"{path} does not exist. Make it first, or name a folder above it.")
+    if resolved.hidden and resolved.access(repo.workspace) is Access.hidden:
+        raise UsageError(
+            f"That would hide the workspace itself. Name {repo.workspace} as read-write or "
+            "read-only too."
+        )
     return resolved
 
 

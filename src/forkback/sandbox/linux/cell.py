@@ -8,7 +8,8 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from io import FileIO
+from typing import Any, NamedTuple
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.keeper.trouble import explain_kernel_error
@@ -26,6 +27,15 @@ from forkback.snapshot.snapshot import Snapshot
 
 _STALE_SECONDS = 1.0
 _LOOPBACKS = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
+
+
+class Standby(NamedTuple):
+    """A CRIU that waits in an empty cell for an image to restore."""
+
+    command: list[str]
+    shell: int
+    config: FileIO
+    parent: socket.socket
 
 
 class Cell:
@@ -46,6 +56,7 @@ class Cell:
         self._masks = masks
         self._is_altered = False
         """It has mounts, ports, limits or clocks that are its branch's own."""
+        self.standby: Standby | None = None
         self.covers: dict[str, str] = {}
         self.notices: tuple[str, ...] = ()
         self._clocks_ahead = (0, 0)
@@ -153,8 +164,15 @@ class Cell:
         return time.monotonic() + monotonic, time.clock_gettime(time.CLOCK_BOOTTIME) + boot
 
     def advance_clocks(self, monotonic: int, boot: int) -> None:
+        self.end_all()
         self.ask("advance_clocks", monotonic, boot)
         self._clocks_ahead, self._is_altered = (monotonic, boot), True
+
+    def end_all(self) -> None:
+        if self.table.shell or self.standby:
+            self.ask("end_all")
+            self.shell.forget_all()
+            self._forget_standby()
 
     @property
     def is_alive(self) -> bool:
@@ -169,6 +187,7 @@ class Cell:
     def dispose(self) -> None:
         self.kill(wait=True)
         self.pipes.close()
+        self._forget_standby()
         for listener in self._listeners:
             self._reactor.forget(listener.fileno())
             listener.close()
@@ -180,7 +199,15 @@ class Cell:
         files.remove(self.directory)
 
     def _start_shell(self) -> int:
+        if self.standby:  # It has capabilities, so no command may meet it.
+            self.end_all()
         return int(self.ask("start_shell")[0])
+
+    def _forget_standby(self) -> None:
+        if self.standby:
+            self.standby.config.close()
+            self.standby.parent.close()
+            self.standby = None
 
     def _ended_within(self, seconds: int) -> bool:
         poller = select.poll()

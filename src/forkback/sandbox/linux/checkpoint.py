@@ -85,9 +85,6 @@ def restore(criu: Criu, cell: Cell, directory: str) -> None:
     if surroundings.kernel != os.uname().release:
         raise NoImageError(f"they were captured on another kernel, {surroundings.kernel}")
     table = cell.table
-    if table.shell:
-        cell.ask("end_all")
-        cell.shell.forget_all()
     # After a reboot the clocks read less than they did, and timers would wait for them to catch up.
     now = time.monotonic(), time.clock_gettime(time.CLOCK_BOOTTIME)
     behind = [

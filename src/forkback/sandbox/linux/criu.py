@@ -1,15 +1,20 @@
 """Runs CRIU inside a sandbox, from the host's files, which no command can have changed."""
 
 import os
+import random
 import re
 import shutil
+import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from io import FileIO
 from pathlib import Path
 
-from forkback.sandbox.linux.cell import Cell
+from forkback.sandbox.linux import link
+from forkback.sandbox.linux.cell import Cell, Standby
+from forkback.sandbox.linux.init import SHELL_PIDS
 from forkback.snapshot import files
 from forkback.snapshot.images import NoImageError
 
@@ -17,14 +22,15 @@ HOW_TO_GET = (
     "Install CRIU 4.2.1 or later, or run scripts/get-criu from Forkback's source, and put it on "
     "PATH or in FORKBACK_CRIU"
 )
-_HOST, _IMAGES, _WORK, _RUNTIME = (f"/proc/self/fd/{number}" for number in range(3, 7))
+_HOST, _IMAGES, _WORK, _RUNTIME, _CONFIG = (f"/proc/self/fd/{number}" for number in range(3, 8))
+_VARIABLES = {"XDG_RUNTIME_DIR": _RUNTIME, "PATH": "/dev/null"}
 _FEATURES = "criu.kdat"
 """CRIU's cache of what the kernel can do. Probing anew takes longer than a dump."""
 # No plugins: /dev/pts is a directory where no command can put one.
 _OPTIONS = (
     *("--no-default-config", "--unprivileged", "--manage-cgroups=ignore", "--network-lock=skip"),
     *("--file-locks", "--tcp-established", "--libdir=/dev/pts", "-v1", "--log-file=log"),
-    *(f"--images-dir={_IMAGES}", f"--work-dir={_WORK}"),
+    f"--work-dir={_WORK}",
 )
 
 
@@ -41,39 +47,65 @@ class Criu:
         """`watched` holds the paths that inotify watches, which CRIU cannot find on an overlay."""
         options = ["--leave-running", "--ghost-limit=1G", "--skip-in-flight", "--force-irmap"]
         options += (f"--irmap-scan-path={path}" for path in watched)
-        tree = f"--tree={cell.table.shell}"
-        with self._running(cell, directory, "dump", tree, *options) as (command, descriptors):
-            status, _ = cell.ask("dump", *command, descriptors=descriptors)
-        _check(cell, "dump", status)
+        options += (f"--tree={cell.table.shell}", f"--images-dir={_IMAGES}")
+        with _descriptors(cell, directory) as descriptors:
+            argv = [*self._command, "dump", *options, *_OPTIONS]
+            status, _ = cell.ask("dump", argv, _VARIABLES, descriptors=descriptors)
+        _conclude(cell, "dump", status)
+
+    def stand_by(self, cell: Cell, images: str, old_shell: int = 0) -> Standby:
+        """Load CRIU in an empty cell, which is a quarter of a restore.
+
+        It waits for its configuration on a pipe, to learn which of the `images` it is for.
+        """
+        cell.end_all()
+        shell = random.choice([pid for pid in SHELL_PIDS[1:] if pid != old_shell])
+        argv = [*self._command, "restore", "-d", f"--config={_CONFIG}", *_OPTIONS]
+        reader, writer = os.pipe()
+        config = FileIO(writer, "w")
+        with FileIO(reader), _descriptors(cell, images) as descriptors:
+            request = ("begin_restore", shell, argv, _VARIABLES)
+            _, (parent,) = cell.ask(*request, descriptors=[*descriptors, reader])
+        cell.standby = Standby(self._command, shell, config, socket.socket(fileno=parent))
+        return cell.standby
 
     def restore(self, cell: Cell, directory: str, old_shell: int, next_pid: int) -> int:
         """Gives the id of the processes' new parent shell."""
-        with self._running(cell, directory, "restore", "-d") as (command, descriptors):
-            request = ("restore", old_shell, next_pid, *command)
-            (status, shell), _ = cell.ask(*request, descriptors=descriptors)
-        _check(cell, "restore", status)
-        return int(shell)
-
-    @contextmanager
-    def _running(
-        self, cell: Cell, directory: str, *arguments: str
-    ) -> Iterator[tuple[tuple[list[str], dict[str, str]], list[int]]]:
-        """The arguments and variables of a run, and its descriptors."""
-        known, learned = Path(_FEATURES), Path(f"/proc/self/fd/{cell.control}/{_FEATURES}")
-        if known.exists() and not learned.exists():
-            learned.write_bytes(known.read_bytes())
-        with ExitStack() as stack:
-            places = ("/", directory, cell.directory)
-            descriptors = [stack.enter_context(files.directory(place)) for place in places]
-            env = {"XDG_RUNTIME_DIR": _RUNTIME, "PATH": "/dev/null"}
-            yield ([*self._command, *arguments, *_OPTIONS], env), [*descriptors, cell.control]
-        with suppress(OSError):
-            if not known.exists() or known.read_bytes() != learned.read_bytes():
-                shutil.copy(learned, unfinished := f"{cell.directory}/{_FEATURES}")
-                os.rename(unfinished, known)
+        images, name = os.path.split(directory)
+        standby = cell.standby
+        if not standby or standby.command != self._command or standby.shell == old_shell:
+            standby = self.stand_by(cell, images, old_shell)
+        cell.standby, status = None, 1
+        with standby.parent, suppress(EOFError, ConnectionError):
+            with standby.config:
+                standby.config.write(f"images-dir {_IMAGES}/{name}\n".encode())
+            link.send(standby.parent, (old_shell, next_pid))
+            status, _ = link.receive(standby.parent)
+            standby.parent.recv(1)  # It closes once the shell holds its pipes.
+        _conclude(cell, "restore", status)
+        return standby.shell
 
 
-def _check(cell: Cell, action: str, status: int) -> None:
+@contextmanager
+def _descriptors(cell: Cell, images: str) -> Iterator[list[int]]:
+    known, learned = Path(_FEATURES), _learned_features(cell)
+    if known.exists() and not learned.exists():
+        learned.write_bytes(known.read_bytes())
+    with ExitStack() as stack:
+        places = ("/", images, cell.directory)
+        yield [*(stack.enter_context(files.directory(place)) for place in places), cell.control]
+
+
+def _learned_features(cell: Cell) -> Path:
+    return Path(f"/proc/self/fd/{cell.control}/{_FEATURES}")
+
+
+def _conclude(cell: Cell, action: str, status: int) -> None:
+    known, learned = Path(_FEATURES), _learned_features(cell)
+    with suppress(OSError):
+        if not known.exists() or known.read_bytes() != learned.read_bytes():
+            shutil.copy(learned, unfinished := f"{cell.directory}/{_FEATURES}")
+            os.rename(unfinished, known)
     if status != 0:
         log = Path(cell.directory, "log")
         text = log.read_text(errors="replace") if log.exists() else ""

@@ -6,6 +6,7 @@ When its link to the keeper closes it exits, and the kernel ends everything in i
 
 import fcntl
 import os
+import select
 import signal
 import socket
 import stat
@@ -24,14 +25,13 @@ PROXY_PORT = 61080
 LOCALE = {name: os.environ[name] for name in ("LANG", "LC_ALL") if name in os.environ}
 """All that a shell knows before its job comes. Loading a locale takes as long as a short job."""
 
-_SHELL_PIDS, _FIRST_PID = (98, 99), 100
+SHELL_PIDS, _FIRST_PID = range(50, 100), 100
 """The ids below these stay free for the CRIU that restores a sandbox."""
 _NEVER_REUSED, _MOST_BOUNDED = 300, 1 << 18
 _SHELL_LOOP = """trap : HUP INT QUIT TERM CHLD
 while :; do read -r job || continue; (eval "$job"); echo $?; done"""
 """CHLD wakes it to reap an orphan that has ended."""
 _CRIU_SECONDS = 300
-"""CRIU can wait for ever. Ending it costs the processes' memory, not the branch."""
 _NAMESPACES = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NET | kernel.NEW_IPC | kernel.NEW_UTS
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
@@ -143,7 +143,7 @@ class Init:
 
     def start_shell(self) -> Reply:
         """Start the parent of all commands, and give its id."""
-        self._next_pid(_SHELL_PIDS[0])
+        self._next_pid(SHELL_PIDS[0])
         if not (pid := os.fork()):
             with _until_exec():
                 kernel.adopt_orphans()
@@ -162,31 +162,34 @@ class Init:
 
     def dump(self, argv: list[str], env: dict[str, str], *descriptors: int) -> Reply:
         with _waiting_for_children():
-            return _run_privileged(argv, env, descriptors), []
+            return _await_criu(_start_privileged(argv, env, descriptors)), []
 
-    def restore(
-        self, old_shell: int, next_pid: int, argv: list[str], env: dict[str, str], *descriptors: int
+    def begin_restore(
+        self, shell: int, argv: list[str], env: dict[str, str], *descriptors: int
     ) -> Reply:
-        """Run CRIU from a process that then becomes the shell. Gives CRIU's status and that id.
+        """Run CRIU from a process with the id `shell`, which then becomes the parent shell.
 
-        The shell in the image cannot go on as the parent: while CRIU rebuilds sessions whose
-        leaders have ended, it would not yet adopt their orphans.
+        It gives a link to that process, which takes the id of the image's shell and the next free
+        id, and answers with CRIU's status. The image's shell cannot go on as the parent: while CRIU
+        rebuilds sessions whose leaders have ended, it would not yet adopt their orphans.
         """
-        report, reporter = os.pipe()
-        self._next_pid(next(pid for pid in _SHELL_PIDS if pid != old_shell))
-        if not (pid := os.fork()):
+        keepers, its = link.pair()
+        self._next_pid(shell)
+        if not os.fork():
             with _until_exec(), _waiting_for_children():
+                keepers.close()
                 kernel.adopt_orphans()
                 self._next_pid(2)
-                if (status := _run_privileged(argv, env, descriptors)) == 0:
+                criu = _start_privileged(argv, env, descriptors)
+                (old_shell, next_pid), _ = link.receive(its)
+                if (status := _await_criu(criu)) == 0:
                     os.kill(old_shell, signal.SIGKILL)
                     os.waitpid(old_shell, 0)
                 self._next_pid(max(next_pid, _FIRST_PID))
-                os.write(reporter, b"%d" % status)
+                link.send(its, status)
                 _become_shell()
-        os.close(reporter)
-        with open(report, "rb") as statuses:
-            return (int(statuses.read() or 1), pid), []
+        its.close()
+        return None, [keepers.detach()]
 
     def take_locks(self, pid: int, locks: list[relock.Lock]) -> Reply:
         with _waiting_for_children():
@@ -245,8 +248,8 @@ def _become_shell() -> NoReturn:
     _execute(["/bin/sh", "-c", _SHELL_LOOP], LOCALE)
 
 
-def _run_privileged(argv: list[str], env: dict[str, str], descriptors: Sequence[int]) -> int:
-    """Run a program with init's capabilities, and with the descriptors as 3, 4 and so on."""
+def _start_privileged(argv: list[str], env: dict[str, str], descriptors: Sequence[int]) -> int:
+    """Start a program with init's capabilities, and with the descriptors as 3, 4 and so on."""
     if not (pid := os.fork()):
         with _until_exec():
             moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 64) for each in descriptors]
@@ -254,8 +257,15 @@ def _run_privileged(argv: list[str], env: dict[str, str], descriptors: Sequence[
                 os.dup2(descriptor, number)
             if not IS_ROOT:
                 kernel.pass_on(_USER_PASSES_ON)
-            signal.alarm(_CRIU_SECONDS)
             _execute(argv, env)
+    return pid
+
+
+def _await_criu(pid: int) -> int:
+    """It can wait for ever. Ending it costs the processes' memory, not the branch."""
+    with open(os.pidfd_open(pid), "rb", 0) as handle:
+        if not select.select([handle], [], [], _CRIU_SECONDS)[0]:
+            os.kill(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 

@@ -64,8 +64,8 @@ class LinuxKeeper(Keeper[Session]):
         self._pool.close()
 
     def _after_answer(self, wire: Wire, name: str | None, method: str) -> None:
-        # Not between a job and its capture, which someone is waiting for.
-        if method != "run" or not wire.has_more(within=0.002):
+        # Not before the capture of a job, or the first job of a fork, which someone waits for.
+        if method not in ("run", "wake") or not wire.has_more(within=0.002):
             self._restock(self._sessions.get(name) if name else None)
 
     def _restock(self, last_used: Session | None) -> None:

@@ -13,12 +13,15 @@ from typing import ParamSpec
 from forkback.errors import ForkbackError
 from forkback.sandbox.linux import link, rename
 from forkback.sandbox.linux.cell import Cell
+from forkback.sandbox.linux.criu import Criu
 from forkback.sandbox.linux.layers import WORKSPACE, Layers
 from forkback.sandbox.linux.layout import Layout
 from forkback.sandbox.linux.overlays import Overlay, Overlays
 from forkback.sandbox.linux.reactor import Reactor
 from forkback.sandbox.linux.rootfs import tidy_work_directory
+from forkback.sandbox.linux.vault import IMAGES
 from forkback.snapshot import files
+from forkback.snapshot.images import NoImageError
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry
@@ -51,6 +54,8 @@ class Pool:
         self._mount_changes = select.poll()
         self._mount_changes.register(os.open(_MOUNTS, os.O_RDONLY), select.POLLPRI)
         self._last_layout: Layout | None = None
+        self.criu: Criu | None = None
+        """The one that last served."""
         files.remove("cells")
         for directory in ("cells", "stage"):
             os.makedirs(directory, exist_ok=True)
@@ -130,7 +135,11 @@ class Pool:
         while (wanted := self._wanted) and len(self._ready) < _FEWEST:
             with self.store.pinned(queue=False):
                 cell = self._build(self._layout(), wanted)
-            cell.shell.stand_by()
+            with suppress(NoImageError, OSError):
+                if wanted.image and self.criu:
+                    self.criu.stand_by(cell, IMAGES)
+                else:
+                    cell.shell.stand_by()
             with self._lock:
                 self._ready.append(cell)
 

@@ -104,13 +104,14 @@ class Residents:
             "running, but a fork or revert will restart them.",
         )
 
-    def restore(self, snapshot: Snapshot, context: Context) -> None:
+    def restore(self, snapshot: Snapshot, context: Context) -> Criu:
         if not snapshot.image:
             raise NoImageError("the branch's permissions were narrowed, or another driver ran them")
         with self._vault.unpacked(snapshot.image) as directory:
             criu = checkpoint.choose_criu(context, self._store.trees, snapshot)
             checkpoint.restore(criu, self._cell, directory)
         self.silent_writes(self._table.tasks())
+        return criu
 
     def restart(self, processes: tuple[Process, ...], reason: str) -> str:
         """Start processes anew, and give the notice that says so."""

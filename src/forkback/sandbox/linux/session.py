@@ -174,7 +174,7 @@ class Session:
         self._notices += (*left_over.notices, *running.cell.notices)
         if (snapshot := running.snapshot).processes:
             try:
-                running.residents.restore(snapshot, context)
+                self._pool.criu = running.residents.restore(snapshot, context)
             except (NoImageError, OSError) as error:
                 running.close()
                 self._pool.discard(running.cell)

@@ -13,6 +13,7 @@ from forkback.snapshot.images import Images, NoImageError
 from forkback.snapshot.store import Store
 from forkback.trace.history import History
 
+IMAGES = "images"
 _READY_BYTES = 256 << 20
 """Beyond this, only the image that was last used stays unpacked."""
 _LONGEST_QUEUE = 3
@@ -31,8 +32,8 @@ class Vault:
         self._queue = threading.Semaphore(_LONGEST_QUEUE)
         self._saves: dict[bytes, Future[None]] = {}
         self._stored_bytes: int | None = None
-        os.makedirs("images", exist_ok=True)
-        for entry in sorted(os.scandir("images"), key=lambda entry: entry.stat().st_mtime):
+        os.makedirs(IMAGES, exist_ok=True)
+        for entry in sorted(os.scandir(IMAGES), key=lambda entry: entry.stat().st_mtime):
             if entry.name.endswith(".part"):
                 files.remove(entry.path)
             else:
@@ -148,12 +149,12 @@ class Vault:
             with self._changed:
                 if self._users[key] or self._ready.pop(key, None) is None:
                     continue
-                os.rename(_path(key), doomed := f"images/{os.urandom(8).hex()}.part")
+                os.rename(_path(key), doomed := f"{IMAGES}/{os.urandom(8).hex()}.part")
             files.remove(doomed)
 
 
 def _path(key: bytes) -> str:
-    return f"images/{key.hex()}"
+    return f"{IMAGES}/{key.hex()}"
 
 
 def _size_of(directory: str) -> int:
