@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from forkback.backends.text import decode
 from forkback.errors import UsageError
-from forkback.trace.permissions import Permissions
+from forkback.trace.permissions import Access, Permissions
 
 _MAX_BYTES = 256 << 10
-_USERS_ALONE = ("allow", "apply", "driver")
+_USERS_ALONE = ("allow", "apply")
 
 
 class Defaults(Struct, frozen=True):
@@ -27,9 +27,19 @@ class Defaults(Struct, frozen=True):
     """Patterns of the tools that wait for approval, whatever `allow` says."""
     allow: tuple[str, ...] = ()
     """Patterns of the irreversible tools that do not."""
-    driver: str | None = None
     permissions: Permissions | None = None
     """Those of a new branch."""
+
+    def permissions_with(self, flags: Permissions | None, workspace: str) -> Permissions | None:
+        """A flag replaces the default for the same path or setting, and leaves the others."""
+        if not (flags and self.permissions):
+            return flags or self.permissions
+        usual, flags = self.permissions.resolved(workspace), flags.resolved(workspace)
+        given: dict[str, Any] = msgspec.to_builtins(flags)
+        for name in (access.name for access in Access):
+            kept = [path for path in getattr(usual, name) if path not in flags.paths]
+            given[name] = [*kept, *getattr(flags, name)]
+        return Permissions(**msgspec.to_builtins(usual) | given)
 
 
 def config_folder() -> Path:

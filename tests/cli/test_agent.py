@@ -28,15 +28,6 @@ agent = create_deep_agent(
 """
 
 
-@pytest.fixture
-def script(tmp_path):
-    def write(*turns):
-        (tmp_path / "script.json").write_text(json.dumps(turns))
-        return f"script:{tmp_path}/script.json"
-
-    return write
-
-
 def test_run_stops_at_the_limit_and_resume_needs_no_model(cli, script, workspace):
     plan = call("write_todos", todos=[{"content": "Greet", "status": "in_progress"}])
     model = script(turn(plan, call("execute", command="echo hi > hi.txt")), {"text": "\x1b[2Jdone"})

@@ -1,43 +1,26 @@
 """`run` and `resume`. The agent is imported only once one runs, so that `--help` stays quick."""
 
+import select
 import sys
 from typing import Any
 
 import click
 
-from forkback.cli.common import (
-    branch_option,
-    directory_option,
-    json_option,
-    named_permissions,
-    open_repo,
-    permission_options,
-)
+from forkback.cli.agent_options import agent_options, ask_option
+from forkback.cli.common import branch_option, directory_option, json_option, permission_options
 from forkback.cli.meta import check_timeout_option, show_best_of
-from forkback.cli.opening import open_branch
+from forkback.cli.terminal import notify
 from forkback.errors import UsageError
 
-_model_option = click.option(
-    "-m",
-    "--model",
-    metavar="MODEL",
-    help="provider:model or script:FILE.json. By default the branch's last, else by your keys.",
-)
-_agent_option = click.option(
-    "--agent", "custom", metavar="MODULE:NAME", help="An agent from create_deep_agent to use."
-)
-_steps_option = click.option(
-    "--max-steps", type=click.IntRange(1), metavar="N", help="Stop after N model turns."
-)
+_INPUT_WAIT = 3
+_MAX_INPUT_BYTES = 4 << 20
 
 
 @click.command()
-@click.argument("prompt")
+@click.argument("words", metavar="[PROMPT] [-]", nargs=-1)
 @branch_option
-@_model_option
-@_agent_option
-@click.option("--ask", multiple=True, metavar="TOOL", help="Pause for approval before this tool.")
-@_steps_option
+@agent_options
+@ask_option
 @click.option("--best-of", type=click.IntRange(1), metavar="N", help="Try N forks, keep the best.")
 @click.option("--check", metavar="CMD", help="The shell line that a good attempt passes.")
 @check_timeout_option
@@ -45,40 +28,34 @@ _steps_option = click.option(
 @json_option
 @directory_option
 def run(
-    prompt: str,
+    words: tuple[str, ...],
     name: str,
-    model: str | None,
-    custom: str | None,
-    ask: tuple[str, ...],
-    max_steps: int | None,
     best_of: int | None,
     check: str | None,
     check_timeout: float,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Have the agent work on one task, continuing the branch's conversation.
 
-    A PROMPT of - is read from standard input. Exits with 3 when paused or at the step limit.
+    What is piped in is added to PROMPT, or stands for it. With -, it is waited for however long it
+    takes. Exits with 3 when paused or at the step limit.
     """
-    from forkback.agent.agent import MAX_STEPS
-    from forkback.cli.agent_choice import choose_agent
-    from forkback.cli.agent_view import show_run
-    from forkback.defaults import load_defaults
+    from forkback.cli.agent_setup import Setup
+    from forkback.cli.agent_view import apply_changes, show_run
 
     if (best_of is None) != (check is None):
         raise UsageError("--best-of and --check go together: --best-of 4 --check 'pytest -q'.")
-    if prompt == "-":
-        prompt = _read_standard_input()
-    if not prompt.strip():
-        raise UsageError("The prompt is empty. Say what the agent should do.")
-    repo = open_repo()
-    agent = choose_agent(repo, name, model, custom, load_defaults(repo.workspace), ask=ask)
-    branch = open_branch(repo, name, named_permissions())
+    prompt = _prompt(words)
+    setup = Setup(**options)
+    agent, branch = setup.agent(name), setup.branch(name)
     if best_of:
-        limits = {"max_steps": max_steps or MAX_STEPS, "check_timeout": check_timeout}
+        limits = {"max_steps": setup.max_steps, "check_timeout": check_timeout}
         show_best_of(agent, prompt, branch, as_json, n=best_of, check=check, **limits)
+        if setup.applies:
+            apply_changes(branch)
     else:
-        show_run(agent, prompt, branch, max_steps, as_json, custom)
+        show_run(agent, prompt, branch, setup, as_json)
 
 
 @click.command()
@@ -88,9 +65,7 @@ def run(
 @click.option(
     "--decide", metavar="JSON", help='Such as {"type": "edit", "args": {...}}, or a list.'
 )
-@_model_option
-@_agent_option
-@_steps_option
+@agent_options
 @json_option
 @directory_option
 def resume(
@@ -98,32 +73,21 @@ def resume(
     approve: bool,
     reject: bool,
     decide: str | None,
-    model: str | None,
-    custom: str | None,
-    max_steps: int | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Go on after a crash, Ctrl-C, a step limit or a pause for approval."""
     from forkback.agent.decisions import Command
-    from forkback.cli.agent_choice import choose_agent
+    from forkback.cli.agent_setup import Setup
     from forkback.cli.agent_view import show_run
-    from forkback.defaults import load_defaults
 
     if approve + reject + (decide is not None) > 1:
         raise UsageError("Give only one of --approve, --reject and --decide.")
     decision = "approve" if approve else "reject" if reject else _parsed(decide)
-    repo = open_repo()
-    repo._existing(name)
-    agent = choose_agent(
-        repo,
-        name,
-        model,
-        custom,
-        load_defaults(repo.workspace),
-        resuming=True,
-        deciding=decision is not None,
-    )
-    show_run(agent, Command(decision), open_branch(repo, name), max_steps, as_json, custom)
+    setup = Setup(**options)
+    setup.repo._existing(name)
+    agent = setup.agent(name, resuming=True, deciding=decision is not None)
+    show_run(agent, Command(decision), setup.branch(name), setup, as_json)
 
 
 def _parsed(decide: str | None) -> Any:
@@ -135,10 +99,33 @@ def _parsed(decide: str | None) -> Any:
         raise UsageError(f"--decide is not valid JSON: {error}.") from None
 
 
+def _prompt(words: tuple[str, ...]) -> str:
+    typed = " ".join(word for word in words if word != "-")
+    reads = sys.stdin and ("-" in words or _has_input(wait=not words))
+    prompt = "\n\n".join(filter(str.strip, [typed, _read_standard_input() if reads else ""]))
+    if not prompt:
+        raise UsageError("The prompt is empty. Say what the agent should do.")
+    return prompt
+
+
+def _has_input(*, wait: bool) -> bool:
+    """A caller may leave us a pipe that it never writes to or closes."""
+    if sys.stdin.isatty():
+        return False
+    if wait or select.select([sys.stdin], [], [], _INPUT_WAIT)[0]:
+        return True
+    notify([f"Nothing was piped in within {_INPUT_WAIT} s. To wait for it, add - after PROMPT."])
+    return False
+
+
 def _read_standard_input() -> str:
     from forkback.backends.text import decode
 
-    document = decode(sys.stdin.buffer.read())
-    if document is None:
+    data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+    if len(data) > _MAX_INPUT_BYTES:
+        raise UsageError(
+            "Standard input is over 4 MB. Save it in the workspace, and name the file."
+        )
+    if (document := decode(data)) is None:
         raise UsageError("Standard input is not text, so it cannot be the prompt.")
     return document.plain

@@ -1,4 +1,4 @@
-"""Showing a run as it happens: the model's words on stdout, and all else on stderr."""
+"""Showing a run as it happens: the answer on stdout, and the progress on stderr."""
 
 import json
 import sys
@@ -10,13 +10,20 @@ import click
 from msgspec.structs import asdict
 from pydantic_core import to_jsonable_python
 
-from forkback.agent.agent import MAX_STEPS, Agent, Prompt, Result
+from forkback.agent.agent import Agent, Prompt, Result
 from forkback.agent.stream import Chunk
+from forkback.cli.agent_setup import Setup
 from forkback.cli.terminal import fail, notify, one_line, print_json, safe
 from forkback.models.protocol import ModelError
 from forkback.repo.branch import Branch
 from forkback.trace.commit import Commit
-from forkback.trace.conversation import Compacted, ToolOutcome, describe_call, describe_usage
+from forkback.trace.conversation import (
+    Compacted,
+    ModelSaid,
+    ToolOutcome,
+    describe_call,
+    describe_usage,
+)
 
 _WIDTH = 120
 _STOPPED = 3
@@ -26,16 +33,11 @@ _MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
 
 
 def show_run(
-    agent: Agent[Any],
-    prompt: Prompt,
-    branch: Branch,
-    max_steps: int | None,
-    as_json: bool,
-    custom: str | None,
+    agent: Agent[Any], prompt: Prompt, branch: Branch, setup: Setup, as_json: bool
 ) -> None:
-    view = _View(words_to_stderr=as_json)
-    resume = f"forkback resume {branch.name}" + (f" --agent {custom}" if custom else "")
-    chunks = agent.stream(prompt, branch=branch, max_steps=max_steps or MAX_STEPS, subgraphs=True)
+    view = _View(streams=sys.stdout.isatty() and not as_json)
+    resume = f"forkback resume {branch.name}" + (f" --agent {setup.custom}" if setup.custom else "")
+    chunks = agent.stream(prompt, branch=branch, max_steps=setup.max_steps, subgraphs=True)
     try:
         with warnings.catch_warnings(), closing(chunks), closing(view):
             warnings.showwarning = lambda message, *_, **__: notify([str(message)])
@@ -53,22 +55,34 @@ def show_run(
     notify(_closing_words(result, resume))
     if result.status != "done":
         sys.exit(_STOPPED)
+    if setup.applies:
+        apply_changes(branch)
+    else:
+        name = branch.name
+        notify(
+            [f"Done. See any changes with `forkback diff {name}`, then `forkback apply {name}`."]
+        )
+
+
+def apply_changes(branch: Branch) -> None:
+    report = branch.repo.apply(branch)
+    notify([report.summary, *report.notices])
 
 
 class _View:
     """A subagent's lines are whole, and each bears its label, so that parallel ones stay apart."""
 
-    def __init__(self, *, words_to_stderr: bool) -> None:
+    def __init__(self, *, streams: bool) -> None:
         self.spoke = False
-        self._words_to_stderr = words_to_stderr
+        self._streams = streams
         self._mid_line = False
         self._labels: dict[tuple[str, ...], str] = {(): ""}
 
     def show(self, chunk: Chunk) -> None:
         data, namespace = chunk["data"], chunk["ns"]
         match chunk["type"]:
-            case "messages" if not namespace and data[0].text:
-                click.echo(safe(data[0].text), nl=False, err=self._words_to_stderr)
+            case "messages" if self._streams and not namespace and data[0].text:
+                click.echo(safe(data[0].text), nl=False)
                 self.spoke, self._mid_line = True, not data[0].text.endswith("\n")
             case "tool_calls":
                 self._line(namespace, f"> {describe_call(data['name'], data['args'])}")
@@ -81,7 +95,7 @@ class _View:
 
     def close(self) -> None:
         if self._mid_line:
-            click.echo(err=self._words_to_stderr)
+            click.echo()
             self._mid_line = False
 
     def _name(self, namespace: tuple[str, ...], agent: str) -> None:
@@ -101,6 +115,10 @@ class _View:
                 self._line(namespace, f"  {_MARKS[todo['status']]} {todo['content']}")
         elif isinstance(event, Compacted) or (namespace and commit.type == "model"):
             self._line(namespace, f"  {commit.short_id} {event.summary()}")
+        elif isinstance(event, ModelSaid) and not self._streams:
+            said = event.message
+            if said.tool_calls and said.text.strip():  # A pipe gets only the answer.
+                click.echo(safe(said.text.strip()), err=True)
         notify(getattr(event, "notices", ()))
 
     def _line(self, namespace: tuple[str, ...], text: str) -> None:
@@ -110,18 +128,16 @@ class _View:
 
 
 def _closing_words(result: Result[Any], resume: str) -> list[str]:
-    name = result.branch.name
     lines = [f"Tokens: {describe_usage(result.usage)}."] if result.usage.input_tokens else []
     for each in result.interrupts:
         who = f" for {each.subagent}" if each.subagent else ""
         call = f"{each.name} {_as_text(each.args)} {each.description}".rstrip()
         lines.append(f"Waiting{who} ({each.id}): {call}")
-    ending = {
-        "paused": f"Paused. Go on with `{resume}` and --approve, --reject or --decide.",
-        "limit": f"Stopped at the step limit. `{resume}` goes on.",
-        "done": f"Done. See any changes with `forkback diff {name}`, then `forkback apply {name}`.",
-    }
-    return [*lines, ending[result.status]]
+    if result.status == "paused":
+        lines.append(f"Paused. Go on with `{resume}` and --approve, --reject or --decide.")
+    elif result.status == "limit":
+        lines.append(f"Stopped at the step limit. `{resume}` goes on.")
+    return lines
 
 
 def _as_text(value: object) -> str:

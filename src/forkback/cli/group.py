@@ -1,12 +1,16 @@
 """The command line as click parses it."""
 
 import io
+import os
 import sys
 from importlib import import_module
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from forkback.cli.common import directory_option
+from forkback.cli.agent_options import agent_options, ask_option
+from forkback.cli.common import branch_option, directory_option, permission_options
 from forkback.cli.terminal import INTERRUPTED, fail
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo.report import explained
@@ -33,7 +37,7 @@ class _Commands(click.Group):
         if cmd_name not in _HOMES:
             return None
         command: click.Command = vars(import_module(f"forkback.cli.{_HOMES[cmd_name]}"))[cmd_name]
-        return command
+        return _completing(command)
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -47,13 +51,44 @@ class _Commands(click.Group):
             fail("Interrupted.", INTERRUPTED)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def _completing(command: click.Command) -> click.Command:
+    if "_FORKBACK_COMPLETE" in os.environ:
+        from forkback.cli.completion import offer_branches
+
+        offer_branches(command)
+    return command
+
+
+@_completing
+@click.group(
+    cls=_Commands,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="forkback", message="%(prog)s %(version)s")
+@branch_option
+@agent_options
+@ask_option
+@permission_options
 @directory_option
-def commands() -> None:
+@click.pass_context
+def commands(context: click.Context, /, **options: Any) -> None:
     """Run AI agents so that any step can be forked, reverted or replayed.
+
+    With no command it opens the chat, which the options below are for.
 
     A REV is a branch or the start of a commit id, either with ~N for N steps back.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if os.environ.get("NO_COLOR"):
+        context.color = False
+    if not (command := context.invoked_subcommand):
+        from forkback.cli.chat import chat
+
+        return chat(**options)
+    for option in context.command.params:
+        given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+        if given and (flag := option.opts[0]) not in ("-C", "--driver"):
+            raise UsageError(f"Put {flag} after the command's name: forkback {command} {flag}.")
+    return None

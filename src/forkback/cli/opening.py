@@ -62,10 +62,13 @@ class _Progress:
     def __init__(self) -> None:
         self._wait = _PROGRESS_DELAY
         self._due = 0.0
+        self._read = (0, 0)
 
     def __call__(self, files: int, size: int) -> None:
         now = time.monotonic()
-        self._due = self._due or now + self._wait
+        if not self._due or (files, size) <= self._read:  # A chat reads it at every turn.
+            self._wait, self._due = _PROGRESS_DELAY, now + _PROGRESS_DELAY
+        self._read = (files, size)
         if now >= self._due:
             self._wait *= 1.5
             self._due = now + self._wait

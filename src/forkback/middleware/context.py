@@ -102,6 +102,18 @@ class Compaction(Middleware):
         return await handler(request)
 
 
+async def compact_now(run: Run) -> None:
+    """Replace the whole conversation with a summary, for a run whose loop is not going."""
+    if len(run.state.messages) < 2:
+        raise UsageError("There is nothing to summarise yet.")
+    if run.state.calls:
+        raise UsageError("Some calls are unfinished. Let the agent go on, or send it a message.")
+    summary = await _summarise(run, len(run.state.messages))
+    if summary.text.endswith(_NO_SUMMARY):  # With room left, excerpts are a needless loss.
+        raise ModelError("The model gave no summary, so the conversation stays as it was.")
+    await _apply(run, summary)
+
+
 def _cut(messages: Sequence[Message], keep: float) -> int:
     """Where the kept messages begin. It is never between a call and its results."""
     cut, kept = len(messages), 0

@@ -5,7 +5,7 @@ import posixpath
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime
@@ -30,22 +30,33 @@ def is_skill_read(call: ToolCall) -> bool:
     return call.name == "read_file" and posixpath.basename(str(path)) == _FILE
 
 
+class Skill(NamedTuple):
+    name: str
+    description: str
+    path: str
+
+
 class Skills(Middleware):
     def __init__(self, sources: Sequence[str]) -> None:
         self._sources = sources
 
     def prompt(self, runtime: Runtime[Any]) -> str | None:
-        lines = {}
+        lines = sorted(f"- {s.name} ({s.path}): {s.description}" for s in self.find(runtime))
+        return "\n".join([_GUIDANCE, *lines]) if lines else None
+
+    def find(self, runtime: Runtime[Any]) -> list[Skill]:
+        """A later source's skill replaces an earlier one of the same name."""
+        skills = {}
         for source in self._sources:
             for path in _candidates(runtime, source):
                 try:
                     name, description = _describe(path, runtime.read_text(path))
-                    lines[name] = f"- {name} ({path}): {description}"
+                    skills[name] = Skill(name, description, path)
                 except MissingFileError:
                     continue
                 except (FileError, ValueError) as error:
                     warnings.warn(f"The skill {path} was skipped: {error}", stacklevel=1)
-        return "\n".join([_GUIDANCE, *sorted(lines.values())]) if lines else None
+        return sorted(skills.values())
 
 
 def _candidates(runtime: Runtime[Any], source: str) -> Iterator[str]:

@@ -1,0 +1,67 @@
+"""What the flags and the TOML files come to, for a command that runs an agent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from forkback.agent.agent import MAX_STEPS, Agent
+from forkback.cli.agent_choice import choose_agent
+from forkback.cli.common import named_permissions, open_repo
+from forkback.cli.opening import open_branch
+from forkback.cli.protocols import open_mcp
+from forkback.cli.terminal import notify
+from forkback.defaults import load_defaults
+from forkback.repo.branch import Branch
+
+
+class Setup:
+    """Making one opens the workspace and its MCP servers, which close with the command."""
+
+    def __init__(
+        self,
+        *,
+        model: str | None,
+        custom: str | None,
+        max_steps: int | None,
+        apply: bool | None,
+        trust_project: bool,
+        ask: Sequence[str] = (),
+    ) -> None:
+        self._permissions = named_permissions()
+        self._ask = ask
+        self.repo = open_repo()
+        self.defaults = load_defaults(self.repo.workspace)
+        self.model = model
+        self.custom = custom
+        self.max_steps = max_steps or self.defaults.max_steps or MAX_STEPS
+        self.applies = self.defaults.apply if apply is None else apply
+        self.servers = None if custom else open_mcp(self.repo, trust_project)
+
+    def agent(self, name: str, model: str | None = None, **purpose: bool) -> Agent[Any]:
+        given: dict[str, Any] = {"tools": self.servers.tools if self.servers else (), **purpose}
+        model = model or self.model
+        return choose_agent(
+            self.repo, name, model, self.custom, self.defaults, ask=self._ask, **given
+        )
+
+    def branch(self, name: str, *, syncing: bool = False) -> Branch:
+        """The defaults' permissions are for a new branch, as narrowing one is for good."""
+        repo, usual = self.repo, self.defaults.permissions
+        is_new = repo._history.tip(name) is None
+        wanted = self._permissions
+        if is_new:
+            wanted = self.defaults.permissions_with(wanted, repo.workspace)
+        if syncing:
+            branch = repo.branch(name, permissions=wanted)
+            notify(branch.notices)
+        else:
+            branch = open_branch(repo, name, wanted)
+        if usual and not is_new:
+            present = branch.permissions
+            if present.within(usual.resolved(repo.workspace)) != present:
+                notify(
+                    [
+                        f"{name} allows more than your defaults, which are for new branches. "
+                        f"Its permissions are: {present.describe()}. Flags narrow them."
+                    ]
+                )
+        return branch

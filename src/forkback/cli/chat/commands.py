@@ -1,0 +1,214 @@
+"""The chat's /commands."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import count as numbers
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rich.console import RenderableType
+from rich.table import Table
+
+from forkback.agent.agent import Agent
+from forkback.agent.journal import Journal
+from forkback.agent.loop import Run
+from forkback.agent.threads import in_thread
+from forkback.cli.chat import keys
+from forkback.cli.chat.drawing import patch_lines, styled
+from forkback.cli.chat.rewind import rewind, turn_operation
+from forkback.cli.terminal import one_line
+from forkback.coding import usual_models
+from forkback.errors import UsageError
+from forkback.middleware.context import compact_now
+from forkback.middleware.skills import Skills
+from forkback.repo.branch import Branch
+from forkback.repo.repo import Repo
+from forkback.trace.conversation import UserSaid
+
+if TYPE_CHECKING:
+    from forkback.cli.chat.session import Chat
+
+_SUBAGENT = re.compile(r"/[\w.-]+-[0-9a-f]{8}$")
+
+
+class ChatCommand(NamedTuple):
+    action: Callable[..., Awaitable[None]]
+    argument: str
+    """What the one optional argument is called, if it takes one."""
+    help: str
+
+
+async def run_command(chat: "Chat", line: str) -> bool:
+    """Gives False for a message, which may well begin with a path such as /etc/hosts."""
+    if not (found := re.fullmatch(r"/([a-zA-Z]*)(?:\s+(.*))?", line, re.DOTALL)):
+        return False
+    name, argument = found[1].lower(), found[2]
+    if not (command := COMMANDS.get({"quit": "exit"}.get(name, name))):
+        raise UsageError(f"There is no command /{name}. /help lists them.")
+    if argument and not command.argument:
+        raise UsageError(f"/{name} takes no argument.")
+    await (command.action(chat, argument) if command.argument else command.action(chat))
+    return True
+
+
+def conversations(repo: Repo) -> list[str]:
+    """The branches that are not a subagent's, the latest first."""
+    tips = {name: tip for name, tip in repo._history.tips().items() if not _SUBAGENT.search(name)}
+    return sorted(tips, key=lambda name: -repo._history.commit(tips[name].head).time)
+
+
+async def _model(chat: "Chat", name: str | None) -> None:
+    if chat.setup.custom:
+        raise UsageError("An agent from --agent brings its own model.")
+    if not name:
+        if not (models := usual_models(chat.status.model, chat.setup.defaults.model)):
+            raise UsageError("No provider's key is set. Name a model, such as /model ollama:qwen3.")
+        index = await chat.screen.choose("Which model? /model PROVIDER:MODEL names others.", models)
+        if index is None:
+            return
+        name = models[index]
+    await chat.choose_agent(name)
+    chat.setup.model = name
+    chat.screen.say(f"The conversation goes on with {name}.")
+
+
+async def _fork(chat: "Chat", name: str | None) -> None:
+    origin, name = chat.branch, name or _free_name(chat.repo, chat.branch.name)
+    fork = await chat.wait_for("Forking", partial(chat.repo.fork, origin, name))
+    chat.screen.say(f"Now on {name}, a fork of {origin.name}. /branches leads back.")
+    chat.screen.warn(fork.notices)
+    await chat.switch(fork)
+
+
+async def _new(chat: "Chat", name: str | None) -> None:
+    name = name or _free_name(chat.repo, "chat")
+    if chat.repo._history.tip(name):
+        raise UsageError(f"Branch {name!r} already exists. /branches {name} goes there.")
+    branch = await chat.wait_for(
+        "Reading the workspace", partial(chat.setup.branch, name, syncing=True)
+    )
+    chat.screen.say(f"Now on {name}, a new conversation on your files as they are.")
+    if chat.status.unapplied:
+        chat.screen.warn([f"The changes that are not applied stay on {chat.branch.name}."])
+    await chat.switch(branch)
+
+
+async def _branches(chat: "Chat", name: str | None) -> None:
+    if not name:
+        names = conversations(chat.repo)
+        width = max(map(len, names))
+        labels = [
+            f"{'*' if each == chat.branch.name else ' '} {each:{width}}  {_topic(chat.repo, each)}"
+            for each in names
+        ]
+        if (index := await chat.screen.choose("Go to which branch?", labels)) is None:
+            return
+        name = names[index]
+    chat.repo._existing(name)
+    branch = await chat.wait_for("Opening", partial(chat.setup.branch, name, syncing=True))
+    chat.screen.say(f"Now on {name}.")
+    try:
+        await chat.switch(branch)
+    finally:
+        await chat.recall()
+
+
+async def _diff(chat: "Chat") -> None:
+    diff = await chat.wait_for("Comparing", partial(chat.repo.diff, chat.branch))
+    chat.screen.show(patch_lines(diff.patch) if diff.patch else "There is no patch to apply.")
+    chat.screen.warn(diff.notices)
+
+
+async def _apply(chat: "Chat") -> None:
+    chat.report(await chat.wait_for("Applying", partial(chat.repo.apply, chat.branch)))
+
+
+async def _continue(chat: "Chat") -> None:
+    if not chat.state.messages or chat.state.answer is not None:
+        raise UsageError("The agent has nothing to go on with. Send it a message.")
+    await chat.turn(None)
+
+
+async def _compact(chat: "Chat") -> None:
+    before = chat.state.tokens
+    with chat.screen.busy("Summarising"), _idle_run(await chat.agent(), chat.branch) as run:
+        if not await chat.screen.interruptible(compact_now(run)):
+            return
+    chat.status.usage += run.usage
+    chat.screen.say(f"Summarised: about {before:,} tokens are now {run.state.tokens:,}.")
+
+
+async def _skills(chat: "Chat") -> None:
+    await chat.sync()
+    with _idle_run(await chat.agent(), chat.branch) as run:
+        sources = [each for each in run.agent.middleware if isinstance(each, Skills)]
+        skills = await in_thread(lambda: [s for each in sources for s in each.find(run.runtime)])
+    rows = {skill.name: f"{skill.description}\n{skill.path}" for skill in skills}
+    none = "There are no skills. One is a file such as .agents/skills/NAME/SKILL.md."
+    chat.screen.show(_table(rows) if rows else none)
+
+
+async def _mcp(chat: "Chat") -> None:
+    servers = chat.setup.servers
+    chat.screen.say(servers.describe() if servers else "An agent from --agent has its own tools.")
+
+
+async def _help(chat: "Chat") -> None:
+    rows = {f"/{name} {each.argument}": each.help for name, each in COMMANDS.items()}
+    chat.screen.show(_table(rows | {"": ""} | keys.HELP))
+
+
+async def _exit(chat: "Chat") -> None:
+    chat.screen.leave()
+
+
+@contextmanager
+def _idle_run(agent: Agent[Any], branch: Branch) -> Iterator[Run]:
+    """What middleware needs in order to work on a branch, with no loop going."""
+    definition = agent._definition
+    with (
+        branch._writer() as writer,
+        closing(Journal(branch, writer, definition.reducers)) as journal,
+    ):
+        yield Run(definition, journal, None, 1)
+
+
+def _free_name(repo: Repo, stem: str) -> str:
+    stem = re.sub(r"-\d+$", "", stem)
+    return next(name for n in numbers(2) if not repo._history.tip(name := f"{stem}-{n}"))
+
+
+def _topic(repo: Repo, name: str) -> str:
+    events = (each.event for each in repo._history.steps(repo.resolve(name)))
+    return one_line(next((e.message.text for e in events if isinstance(e, UserSaid)), ""), 200)
+
+
+def _table(rows: dict[str, str]) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, text in rows.items():
+        table.add_row(styled(name, "cyan"), styled(text))
+    return table
+
+
+COMMANDS = {
+    "rewind": ChatCommand(rewind, "[REV]", "Go back to a step: conversation, files and processes."),
+    "undo": ChatCommand(
+        partial(turn_operation, back=True), "", "Take back the last rewind, fork, apply or sync."
+    ),
+    "redo": ChatCommand(partial(turn_operation, back=False), "", "Take back the last undo."),
+    "diff": ChatCommand(_diff, "", "Show the changes that are not applied."),
+    "apply": ChatCommand(_apply, "", "Write them to your files."),
+    "fork": ChatCommand(_fork, "[NAME]", "Go on in a copy of this branch."),
+    "new": ChatCommand(_new, "[NAME]", "Start another conversation, from your files."),
+    "branches": ChatCommand(_branches, "[NAME]", "Go to another branch and its conversation."),
+    "model": ChatCommand(_model, "[MODEL]", "Go on with another model, of any provider."),
+    "continue": ChatCommand(_continue, "", "Go on after Esc, a pause, a limit or a failure."),
+    "compact": ChatCommand(_compact, "", "Replace the conversation with a summary."),
+    "skills": ChatCommand(_skills, "", "List the skills."),
+    "mcp": ChatCommand(_mcp, "", "List the MCP servers and their tools."),
+    "help": ChatCommand(_help, "", "List the commands and the keys."),
+    "exit": ChatCommand(_exit, "", "Leave."),
+}

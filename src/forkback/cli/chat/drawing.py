@@ -1,0 +1,118 @@
+"""From text, Markdown and patches to coloured lines that hold no control codes but our own."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from markdown_it import MarkdownIt
+from rich.color import ColorSystem
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.markdown import CodeBlock, Heading, Markdown
+from rich.padding import Padding
+from rich.segment import Segment
+from rich.syntax import Syntax
+from rich.text import Text
+from rich.theme import Theme
+
+from forkback.cli.terminal import safe
+from forkback.repo.report import count
+
+_LONGEST_LINE = 500
+_PATCH_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+# Without HTML, or `List<String>` would be taken for a tag and dropped.
+_parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+_console = Console(theme=Theme({"markdown.code": "cyan"}), markup=False, emoji=False)
+
+
+def draw(picture: RenderableType, width: int) -> list[str]:
+    """All output passes through here. Markdown can spell a control code as an entity."""
+    options = _console.options.update(width=width, highlight=False)
+    return [*map(_coloured, _console.render_lines(picture, options, pad=False))]
+
+
+def _coloured(line: list[Segment]) -> str:
+    while line and not line[-1].text.strip():
+        line.pop()
+    if line:
+        line[-1] = line[-1]._replace(text=line[-1].text.rstrip(" "))
+    plain = os.environ.get("NO_COLOR")
+    return "".join(
+        style.render(safe(text), color_system=ColorSystem.STANDARD)
+        if style and not plain
+        else safe(text)
+        for text, style, _ in line
+    )
+
+
+def styled(text: str, style: str = "") -> Text:
+    return Text(safe(text), style)
+
+
+def indented(picture: RenderableType) -> RenderableType:
+    return Padding(picture, (0, 0, 0, 2), expand=False)
+
+
+def excerpt(text: str, most: int, style: str = "dim") -> Text:
+    """The first lines and the last, which tell how a command went."""
+    lines = text.strip("\n").split("\n")
+    if len(lines) > most + 1:
+        head = most // 3
+        lines[head : head - most] = [f"… {count(len(lines) - most, 'line')}"]
+    return styled("\n".join(map(_cut, lines)), style)
+
+
+def patch_lines(patch: bytes, most: int | None = None) -> Text:
+    lines = [*_readable_patch(patch.decode(errors="replace").split("\n")[:-1])]
+    if most and len(lines) > most:
+        lines[most:] = [(f"… {count(len(lines) - most, 'more line')}", "dim")]
+    return Text("\n").join(styled(_cut(line) if most else line, style) for line, style in lines)
+
+
+def _readable_patch(lines: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Git's headers give way to one line a file."""
+    in_hunk = False
+    for line in lines:
+        if line.startswith("diff --git "):
+            both, in_hunk = line.removeprefix("diff --git "), False
+            yield both[: len(both) // 2].replace("a/", "", 1), "bold"
+        elif in_hunk := in_hunk or line.startswith("@@ "):
+            yield line.removesuffix("\r"), _PATCH_STYLES.get(line[:1], "")
+        elif line.startswith(("new file ", "deleted file ", "new mode ", "GIT binary ")):
+            yield line.partition(" file")[0].replace("GIT binary patch", "binary"), "dim"
+
+
+def _cut(line: str) -> str:
+    line = line.removesuffix("\r")
+    return line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…"
+
+
+def markdown(text: str) -> RenderableType:
+    return _Markdown(safe(text))
+
+
+def split_finished(text: str) -> tuple[str, str]:
+    """Markdown that is still arriving, as the blocks that can no longer change and the rest."""
+    lines = text.split("\n")
+    tokens = _parser.parse("\n".join(lines[:-1]))
+    last = max((each.map[0] for each in tokens if each.map and each.level == 0), default=0)
+    return "\n".join(lines[:last]), "\n".join(lines[last:])
+
+
+class _Heading(Heading):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        self.text.justify = "default"
+        yield self.text
+
+
+class _Code(CodeBlock):
+    """With no margin, so that it can be copied."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
+
+
+class _Markdown(Markdown):
+    elements = Markdown.elements | {"heading_open": _Heading, "fence": _Code, "code_block": _Code}
+
+    def __init__(self, text: str) -> None:
+        super().__init__("", hyperlinks=False)
+        self.parsed = _parser.parse(text)

@@ -1,0 +1,49 @@
+"""A list to choose from with the arrow keys, which typing narrows."""
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+
+from forkback.cli.chat.drawing import styled
+
+_ROWS = 10
+
+
+class Picker:
+    def __init__(self, labels: Sequence[str], *, preselect: bool) -> None:
+        self._labels = labels
+        self._preselect = preselect
+        self.narrow("")
+
+    @property
+    def chosen(self) -> int | None:
+        return None if self._row is None else self._matches[self._row]
+
+    def narrow(self, typed: str) -> None:
+        """Without `preselect`, only the start of a label counts, so stray keys choose nothing."""
+        words = typed.lower().split()
+        self._matches = [
+            index
+            for index, label in enumerate(map(str.lower, self._labels))
+            if (all(w in label for w in words) if self._preselect else label.startswith(typed))
+        ]
+        self._row = 0 if self._matches and (self._preselect or words) else None
+
+    def move(self, rows: int) -> None:
+        if self._matches:
+            self._row = 0 if self._row is None else self._row + rows
+            self._row = max(0, min(self._row, len(self._matches) - 1))
+
+    def picture(self) -> RenderableType:
+        top = max(0, min((self._row or 0) - _ROWS // 2, len(self._matches) - _ROWS))
+        lines = [
+            styled(f"> {self._labels[index]}", "bold cyan")
+            if index == self.chosen
+            else styled(f"  {self._labels[index]}")
+            for index in self._matches[top : top + _ROWS]
+        ]
+        if len(self._matches) > _ROWS or not lines:
+            lines.append(styled(f"  {len(self._matches):,} to choose from", "dim"))
+        for line in lines:
+            line.no_wrap, line.overflow = True, "ellipsis"
+        return Group(*lines)

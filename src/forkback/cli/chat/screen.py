@@ -1,0 +1,271 @@
+"""The terminal: what is finished scrolls away above what is under way, the input and the status.
+
+The input stays live all the time, so anything on the event loop can print while the person types.
+"""
+
+import asyncio
+import io
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any
+
+from prompt_toolkit import ANSI, Application
+from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.completion import Completer
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition, is_searching
+from prompt_toolkit.history import History
+from prompt_toolkit.key_binding import ConditionalKeyBindings
+from prompt_toolkit.layout import (
+    AnyContainer,
+    BufferControl,
+    CompletionsMenu,
+    ConditionalContainer,
+    Dimension,
+    FormattedTextControl,
+    HSplit,
+    Layout,
+    Window,
+)
+from prompt_toolkit.output import create_output
+from prompt_toolkit.output.vt100 import Vt100_Output
+from prompt_toolkit.widgets import SearchToolbar
+from rich.console import Group, RenderableType
+from rich.rule import Rule
+
+from forkback.cli.chat.drawing import draw, styled
+from forkback.cli.chat.keys import bindings
+from forkback.cli.chat.picker import Picker
+
+Picture = Callable[[], RenderableType]
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_TYPING_PAUSE = 1.0
+_ROWS_BELOW = 6
+
+
+class Screen:
+    def __init__(
+        self,
+        history: History,
+        completer: Completer,
+        status: Picture,
+        on_line: Callable[[str], None],
+    ) -> None:
+        self.picker: Picker | None = None
+        self.pictures: list[Picture] = []
+        """What is under way. Each is drawn anew for every frame."""
+        self._status = status
+        self._on_line = on_line
+        self._unprinted: deque[RenderableType] = deque()
+        self._work: asyncio.Task[Any] | None = None
+        self._question = ""
+        self._answered: asyncio.Future[str | None] | None = None
+        self._last_key = 0.0
+        self._draft = Buffer(completer, history=history, complete_while_typing=True)
+        self._draft.on_text_changed += self._typing
+        self._answer = Buffer(on_text_changed=self._narrow)
+        self._app = self._application()
+
+    async def run(self) -> None:
+        """Until the person leaves. Whatever else prints meanwhile is shown above the input."""
+        for each in (signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(each, self.leave)
+        stray = _StrayOutput(self)
+        with redirect_stdout(stray), redirect_stderr(stray), suppress(EOFError):
+            await self._app.run_async(set_exception_handler=False)
+
+    def leave(self) -> None:
+        if self._app.is_running and not self._app.is_done:
+            self._app.exit()
+
+    def show(self, *pictures: RenderableType) -> None:
+        """Print for good. Any thread may."""
+        self._unprinted.append(Group(*pictures))
+        self.refresh()
+
+    def say(self, text: str, style: str = "") -> None:
+        self.show(styled(text, style))
+
+    def warn(self, notices: Sequence[str]) -> None:
+        for notice in notices:
+            self.say(notice, "yellow")
+
+    def refresh(self) -> None:
+        self._app.invalidate()
+
+    def flush(self) -> None:
+        if self._unprinted:
+            self._app.renderer.erase()
+            while self._unprinted:
+                lines = draw(self._unprinted.popleft(), self._app.output.get_size().columns)
+                self._app.output.write_raw("".join(f"{line}\r\n" for line in lines))
+            self._app.output.flush()
+
+    @contextmanager
+    def showing(self, picture: Picture) -> Iterator[None]:
+        self.pictures.append(picture)
+        try:
+            yield
+        finally:
+            self.pictures.remove(picture)
+            self.refresh()
+
+    @contextmanager
+    def busy(self, doing: str) -> Iterator[None]:
+        began = time.monotonic()
+
+        def spinner() -> RenderableType:
+            seconds = time.monotonic() - began
+            mark = _SPINNER[int(seconds * 8) % len(_SPINNER)]
+            return styled(
+                f"{mark} {doing} {seconds:.0f}s{' · Esc interrupts' * bool(self._work)}", "cyan"
+            )
+
+        async def spin() -> None:
+            while True:
+                self.refresh()
+                await asyncio.sleep(1 / 8)
+
+        spinning = asyncio.create_task(spin())
+        try:
+            with self.showing(spinner):
+                yield
+        finally:
+            spinning.cancel()
+
+    async def interruptible(self, work: Coroutine[Any, Any, object]) -> bool:
+        """Gives False if the person cut the work short."""
+        self._work = task = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._work = None
+        if task.cancelled():
+            self.say("Interrupted. Every finished step is saved.", "yellow")
+            return False
+        task.result()
+        return True
+
+    def interrupt(self) -> bool:
+        """Gives whether there was a question to leave or work to stop."""
+        if self._answered and not self._answered.done():
+            self._answered.set_result(None)
+            return True
+        return bool(self._work and (self._work.cancelling() or self._work.cancel()))
+
+    @property
+    def typed(self) -> str:
+        return self._app.current_buffer.text
+
+    def offer(self, text: str) -> None:
+        """Put text in the input, before what is there."""
+        self._draft.document = Document("\n".join(filter(None, [text, self._draft.text])))
+
+    def submit(self) -> None:
+        if not self._answered:
+            if line := self._draft.text.strip():
+                self._draft.reset(append_to_history=True)
+                self._last_key = 0.0
+                self._on_line(line)
+        elif not self._answered.done() and (not self.picker or self.picker.chosen is not None):
+            self._answered.set_result(self._answer.text)
+
+    async def ask(self, question: str, text: str = "", picker: Picker | None = None) -> str | None:
+        """Gives None for Esc. It waits for a pause in typing, so that no key goes astray."""
+        while self._draft.text and time.monotonic() - self._last_key < _TYPING_PAUSE:
+            await asyncio.sleep(0.1)
+        if not self._app.is_running:
+            return None
+        self._answer.reset(Document(text))
+        self._question, self.picker = question, picker
+        self._answered = asyncio.Future()
+        self._app.layout.focus(self._answer)
+        self.refresh()
+        try:
+            return await self._answered
+        finally:
+            self._answered = self.picker = None
+            self._app.layout.focus(self._draft)
+            self.refresh()
+
+    async def choose(
+        self, question: str, labels: Sequence[str], *, preselect: bool = True
+    ) -> int | None:
+        picker = Picker(labels, preselect=preselect)
+        return None if await self.ask(question, picker=picker) is None else picker.chosen
+
+    def _typing(self, _: Buffer) -> None:
+        self._last_key = time.monotonic()
+
+    def _narrow(self, buffer: Buffer) -> None:
+        if self.picker:
+            self.picker.narrow(buffer.text)
+
+    def _above(self) -> RenderableType:
+        if not self._answered:
+            return Group(*(picture() for picture in reversed(self.pictures)), Rule(style="dim"))
+        choices = [self.picker.picture()] if self.picker else []
+        return Group(styled(f"\n{self._question}", "bold"), *choices, Rule(style="cyan"))
+
+    def _panel(self, picture: Picture) -> Window:
+        def text() -> ANSI:
+            rows, columns = self._app.output.get_size()
+            return ANSI("\n".join(draw(picture(), columns)[-max(rows - _ROWS_BELOW, 1) :]))
+
+        return Window(FormattedTextControl(text), dont_extend_height=True)
+
+    def _application(self) -> Application[None]:
+        search, asking = SearchToolbar(), Condition(lambda: self._answered is not None)
+        draft = BufferControl(
+            self._draft, search_buffer_control=search.control, preview_search=True
+        )
+        rows: list[AnyContainer] = [
+            self._panel(self._above),
+            ConditionalContainer(_field(draft), ~asking),
+            ConditionalContainer(_field(BufferControl(self._answer)), asking),
+            search,
+            CompletionsMenu(max_height=8),
+            self._panel(lambda: Group(Rule(style="dim"), self._status())),
+            Window(height=Dimension(preferred=0)),
+        ]
+        output = create_output()
+        if isinstance(output, Vt100_Output):
+            output.enable_cpr = False  # Nothing here needs to know where the cursor is.
+        app: Application[None] = Application(
+            Layout(HSplit(rows), self._draft),
+            key_bindings=ConditionalKeyBindings(bindings(self), ~is_searching),
+            before_render=lambda _: self.flush(),
+            erase_when_done=True,
+            min_redraw_interval=0.03,
+            output=output,
+        )
+        app.ttimeoutlen = app.timeoutlen = 0.05  # How long Esc waits to become part of Alt-Enter.
+        return app
+
+
+def _field(control: BufferControl) -> Window:
+    return Window(
+        control,
+        wrap_lines=True,
+        dont_extend_height=True,
+        height=Dimension(min=1, max=15),
+        get_line_prefix=lambda line, wrapped: "  " if line or wrapped else [("bold", "> ")],
+    )
+
+
+class _StrayOutput(io.StringIO):
+    """Takes the place of the standard streams, for notices, warnings and what a tool prints."""
+
+    def __init__(self, screen: Screen) -> None:
+        super().__init__()
+        self._screen = screen
+        self._rest = ""
+
+    def write(self, text: str) -> int:
+        lines, ended, self._rest = (self._rest + text).rpartition("\n")
+        if ended:
+            self._screen.warn([lines.removeprefix("forkback: ")])
+        return len(text)

@@ -1,0 +1,81 @@
+"""How a finished step looks in the chat."""
+
+from collections.abc import Mapping, Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from forkback.cli.chat.changes import changes_of
+from forkback.cli.chat.drawing import excerpt, indented, markdown, styled
+from forkback.cli.terminal import one_line
+from forkback.repo.repo import Repo
+from forkback.repo.report import count
+from forkback.repo.steps import remarks
+from forkback.trace.commit import Commit
+from forkback.trace.conversation import ModelSaid, ToolOutcome, UserSaid
+from forkback.trace.events import ExecOutcome
+from forkback.trace.messages import Text as TextPart
+
+Todos = Sequence[Mapping[str, str]]
+_MARKS = {"pending": ("[ ]", ""), "in_progress": ("[>]", "bold"), "completed": ("[x]", "dim")}
+_READS = ("read_file", "ls", "glob", "grep")
+_EDITS = ("write_file", "edit_file", "delete")
+_TOOL_LINES = 6
+_COMMAND_LINES = 150
+
+
+def typed_by_user(event: UserSaid) -> str:
+    """Without the notes that were sent along with it."""
+    texts = [part.text for part in event.message.parts if isinstance(part, TextPart)]
+    return texts[-1] if texts else ""
+
+
+def user_line(text: str, by: str = "user") -> RenderableType:
+    who = "" if by == "user" else f"{by}: "
+    return Group("", excerpt(f"> {who}{text}".replace("\n", "\n  "), 30, "bold"))
+
+
+def todo_list(todos: Todos) -> RenderableType:
+    marked = ((*_MARKS[each["status"]], each["content"]) for each in todos)
+    return Group(*(styled(f"{mark} {text}", style) for mark, style, text in marked))
+
+
+def heading(label: str, commit: Commit, colour: str) -> Text:
+    name, _, rest = one_line(label, 200).partition(" ")
+    return Text.assemble(
+        ("● ", colour), (name, "bold"), f" {rest}".rstrip(), " ", (commit.short_id, "dim")
+    )
+
+
+def picture_of(repo: Repo, commit: Commit) -> RenderableType:
+    match event := commit.event:
+        case UserSaid():
+            return user_line(typed_by_user(event), event.by)
+        case ModelSaid():
+            return Group("", markdown(event.message.text)) if event.message.text else Group()
+        case ToolOutcome():
+            label, failed = event.label, event.message.is_error
+            if event.message.name == "write_todos":
+                label = "write_todos"
+            body = _result(event, changes_of(repo, commit))
+        case ExecOutcome():
+            label, failed = event.summary(), event.exit_code != 0
+            output = [excerpt(event.output, _COMMAND_LINES, "")] if event.output else []
+            body = [*output, *changes_of(repo, commit)]
+        case _:
+            label, failed, body = event.summary(), False, []
+    body += (styled(remark, "yellow") for remark in remarks(commit))
+    return Group("", heading(label, commit, "red" if failed else "green"), indented(Group(*body)))
+
+
+def _result(event: ToolOutcome, changes: list[RenderableType]) -> list[RenderableType]:
+    result = event.message
+    if result.is_error:
+        return [excerpt(result.text, _TOOL_LINES, "red"), *changes]
+    if result.name == "write_todos":
+        return [todo_list(dict(event.updates).get("todos", ()))]
+    if result.name in _READS and "\n" in result.text:
+        return [styled(count(len(result.text.splitlines()), "line"), "dim")]
+    if result.name in _EDITS and changes:
+        return changes
+    return [excerpt(result.text, _TOOL_LINES), *changes]

@@ -1,0 +1,39 @@
+import pytest
+
+from forkback.cli.chat.drawing import draw, excerpt, markdown, patch_lines, split_finished
+from forkback.cli.chat.picker import Picker
+
+ANSWER = "# Plan\n\n1. one\n\n2. two\n\n```py\na = 1\n\nb = 2\n```\n\n| a |\n| - |\n| b |\n\nEnd."
+
+
+@pytest.fixture(autouse=True)
+def plain(monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+
+
+def test_markdown_that_arrives_a_letter_at_a_time_is_cut_only_between_blocks():
+    printed, rest = [], ""
+    for letter in ANSWER:
+        finished, rest = split_finished(rest + letter)
+        printed += filter(None, [finished.strip()])
+    assert printed == ["# Plan", "1. one\n\n2. two", "```py\na = 1\n\nb = 2\n```"]
+
+
+@pytest.mark.parametrize(
+    "text", ["\x1b[2J", "a&#x202e;b&#27;", "[a](http://x/\x1b\\\x07)", "```\n\x9b2J\r\x08\n```"]
+)
+def test_no_control_code_gets_through(text):
+    for picture in (markdown(text), excerpt(text, 5), patch_lines(f"@@ \n+{text}\n".encode())):
+        assert "".join(draw(picture, 80)).isprintable()
+
+
+def test_long_output_keeps_its_start_and_its_end():
+    lines = draw(excerpt("\n".join(map(str, range(100))), 3), 80)
+    assert lines == ["0", "… 97 lines", "98", "99"]
+
+
+def test_stray_keys_approve_nothing():
+    picker = Picker(["yes, run it", "no"], preselect=False)
+    for typed in ("", " ", "run it", "yesterday"):
+        picker.narrow(typed)
+        assert picker.chosen is None
