@@ -1,8 +1,8 @@
 """Bytes under their SHA-256: small writes in the database, large ones in pack files."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
 from typing import BinaryIO
 
@@ -50,6 +50,22 @@ class Objects:
         if sha256(data).digest() != object_id:
             raise DamagedError(object_id, "damaged")
         return data
+
+    def get_many(self, object_ids: Collection[bytes]) -> dict[bytes, bytes]:
+        """A few hundred at a fraction of the cost. It leaves out those that `get` must explain."""
+        marks = ",".join("?" * len(object_ids))
+        query = f"SELECT id, data, pack, start, length FROM objects WHERE id IN ({marks})"
+        found, packs = {}, {}
+        with ExitStack() as stack, suppress(FileNotFoundError):
+            for object_id, data, pack, start, length in self.database.rows(query, *object_ids):
+                if pack is not None:
+                    if pack not in packs:
+                        packs[pack] = os.open(f"{self.pack_directory}/{pack}", os.O_RDONLY)
+                        stack.callback(os.close, packs[pack])
+                    data = os.pread(packs[pack], length, start)
+                if sha256(data).digest() == object_id:
+                    found[object_id] = data
+        return found
 
     def chunk_ids(self, content_id: bytes, size: int) -> list[bytes]:
         """The objects that make up some content, in order."""

@@ -21,6 +21,7 @@ _BYTES_PER_WEIGHT = 64 * 1024
 # A branch merges layers sooner than a fork must, so that a fork seldom waits for a merge.
 _DEPTH_FOR_BRANCHES, _DEPTH_FOR_FORKS = 12, 24
 _FEWEST_TO_MERGE = 6
+_FILES_PER_READ = 128
 _JOURNAL = "layers/journal"
 
 
@@ -131,7 +132,7 @@ class Layers:
 
         `host` is the host's directory that shows through here, if any does.
         """
-        for name, old, new in self._store.trees.differing(old_id, new_id):
+        for name, old, new, content in self._changes(old_id, new_id):
             beneath = host and join(host, name)
             uncovers = new is None or (_hides(old) and not _hides(new))
             if uncovers and beneath and os.path.lexists(beneath):
@@ -149,9 +150,27 @@ class Layers:
                         child, EMPTY if afresh else node_of(old), new.content, shown
                     )
                     files.set_attributes(child, new)
+            elif content is not None:
+                with files.created(name, parent, new) as descriptor:
+                    files.write_all(descriptor, content)
             else:
                 files.write_entry(self._store.objects, parent, name, new)
             yield weigh(new.size if new else 0)
+
+    def _changes(
+        self, old_id: bytes, new_id: bytes
+    ) -> Iterator[tuple[bytes, Entry | None, Entry | None, bytes | None]]:
+        """What differs between two nodes, with the content of small files read in batches."""
+        changes = iter(self._store.trees.differing(old_id, new_id))
+        while batch := list(itertools.islice(changes, _FILES_PER_READ)):
+            small = {
+                name: new.content
+                for name, _, new in batch
+                if new and new.is_file and new.size < _BYTES_PER_WEIGHT
+            }
+            contents = self._store.objects.get_many(small.values()) if small else {}
+            for name, old, new in batch:
+                yield name, old, new, contents.get(small.get(name, b""))
 
     def _record(self, layer: Layer) -> None:
         with self._lock:
