@@ -46,7 +46,7 @@ class Wire:
     def has_more(self, within: float) -> bool:
         poller = select.poll()
         poller.register(self.socket, select.POLLIN)
-        return bool(poller.poll(within * 1000))
+        return any(events == select.POLLIN for _, events in poller.poll(within * 1000))
 
     def send_socket(self, other: socket.socket) -> None:
         socket.send_fds(self.socket, [b"s"], [other.fileno()])

@@ -38,6 +38,7 @@ class LinuxKeeper(Keeper[Session]):
         self._pool = Pool(store, workspace, init_parent)
         self._vault = Vault(store)
         self._unchanged: list[Session] = []
+        self._put_off: str | None = None
 
     def snapshots_in_use(self) -> set[bytes]:
         running = (session.running for session in list(self._sessions.values()))
@@ -64,19 +65,24 @@ class LinuxKeeper(Keeper[Session]):
         self._pool.close()
 
     def _after_answer(self, wire: Wire, name: str | None, method: str) -> None:
-        # Not before the capture of a job, or the first job of a fork, which someone waits for.
-        if method not in ("run", "wake") or not wire.has_more(within=0.002):
-            self._restock(self._sessions.get(name) if name else None)
+        """Chores slow a caller who goes on at once, so they wait for a pause or a second step."""
+        is_mid_step = method in ("run", "wake")
+        if (is_mid_step or not self._put_off) and wire.has_more(within=0.002):
+            if not is_mid_step:
+                self._put_off = name
+            return
+        names, self._put_off = dict.fromkeys((self._put_off, name)), None
+        for each in filter(None, names):
+            self._restock(self._sessions[each])
+        self._pool.refill()
 
-    def _restock(self, last_used: Session | None) -> None:
-        if last_used:
-            last_used.stand_by()
+    def _restock(self, used: Session) -> None:
+        used.stand_by()
         # A sandbox that has changed nothing loses nothing by handing its cell on.
-        if last_used and last_used.is_unchanged() and last_used not in self._unchanged:
-            self._unchanged.append(last_used)
+        if used.is_unchanged() and used not in self._unchanged:
+            self._unchanged.append(used)
             if (
                 len(self._unchanged) > _UNCHANGED_KEPT
                 and (oldest := self._unchanged.pop(0)).is_unchanged()
             ):
                 self._pool.later(oldest.tend, alone=True)
-        self._pool.refill()
