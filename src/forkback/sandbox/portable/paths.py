@@ -98,11 +98,9 @@ class OutputFilter:
 
 
 def _shell_spellings(path: str) -> list[str]:
+    """Not those with `~`: in text that a line writes, they would come back as the whole path."""
     spellings = [path.replace("'", quoted) for quoted in ("'\"'\"'", r"'\''")]
-    spellings.append(re.sub(r"[^\w./-]", r"\\\g<0>", path))
-    if path.startswith((home := os.path.expanduser("~")) + "/"):
-        spellings += (each + path.removeprefix(home) for each in ("~", "$HOME", "${HOME}"))
-    return spellings
+    return [*spellings, re.sub(r"[^\w./-]", r"\\\g<0>", path)]
 
 
 def _cache_variables(cache: str) -> dict[str, str]:
