@@ -23,6 +23,7 @@ _MODULES = {
     "operations": ("fork", "revert", "merge", "discard", "undo", "redo", "apply", "sync"),
     "meta": ("bisect", "export"),
     "protocols": ("mcp",),
+    "acp": ("acp",),
     "upkeep": ("gc", "fsck", "doctor"),
     "demo": ("demo",),
 }

@@ -1,4 +1,4 @@
-"""`mcp` and `acp`, and the MCP servers of the commands that run an agent."""
+"""`mcp`, and the MCP servers of the commands that run an agent."""
 
 import sys
 from functools import partial
@@ -43,12 +43,11 @@ def mcp(name: str) -> None:
 
 
 def open_served(repo: Repo, name: str, named: Permissions | None) -> Branch:
-    """A new branch gets the permissions of the TOML files, which the flags narrow."""
+    """As for the chat, the permissions in the TOML files are those of a new branch."""
     from forkback.defaults import load_defaults
 
-    if repo._history.tip(name) is None and (usual := load_defaults(repo.workspace).permissions):
-        wanted = (named or Permissions()).resolved(repo.workspace)
-        named = usual.resolved(repo.workspace).narrowed(wanted)
+    if repo._history.tip(name) is None:
+        named = load_defaults(repo.workspace).permissions_with(named, repo.workspace)
     return repo.branch(name, permissions=named)
 
 

@@ -34,6 +34,7 @@ class McpServers:
     """Making one blocks until each server has started or failed. Close it to end them.
 
     `ask` gets the words that describe an unapproved server, and says whether the user approves.
+    `servers` take the place of those in the `.mcp.json` files.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class McpServers:
         *,
         trust_project: bool = False,
         ask: Callable[[str], bool] | None = None,
-        extra: Sequence[Server] = (),
+        servers: Sequence[Server | UsageError] | None = None,
         remedy: str = "--trust-project-mcp",
     ) -> None:
         self.problems: list[str] = []
@@ -50,7 +51,7 @@ class McpServers:
         self._tools: dict[str, list[Tool]] = {}
         self._stack = ExitStack()
         chosen = {}
-        for server in [*find_servers(self._workspace), *extra]:
+        for server in find_servers(self._workspace) if servers is None else servers:
             if isinstance(server, UsageError):
                 self.problems.append(str(server))
             elif trust_project or self._approved(server, ask):

@@ -1,0 +1,56 @@
+"""`acp`: the agent inside an editor."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import click
+
+from forkback.cli.agent_options import ask_option
+from forkback.cli.common import (
+    directory_option,
+    named_directory,
+    named_permissions,
+    permission_options,
+)
+from forkback.cli.protocols import open_served, trust_option
+from forkback.repo.repo import Repo
+
+
+@click.command()
+@click.option(
+    "-m",
+    "--model",
+    "models",
+    metavar="MODEL",
+    multiple=True,
+    help="A model to offer in the editor. The first is the default.",
+)
+@click.option("--agent", "custom", metavar="MODULE:NAME", help="An agent of your own to serve.")
+@ask_option
+@trust_option
+@permission_options
+@directory_option
+def acp(models: Sequence[str], custom: str | None, ask: Sequence[str], trust_project: bool) -> None:
+    """Serve an editor over the Agent Client Protocol, on standard input and output."""
+    from forkback.cli.agent_choice import _load, choose_agent
+    from forkback.defaults import load_defaults
+    from forkback.integrations.acp.server import Server
+    from forkback.integrations.acp.setup import Setup
+    from forkback.integrations.acp.stdio import claim_stdio, run_acp
+
+    def coding(repo: Repo, name: str, model: str | None, defaults: Any, tools: Any) -> Any:
+        return choose_agent(repo, name, model, None, defaults, tools=tools, ask=ask)
+
+    if custom and ask:
+        raise click.UsageError("--agent brings its own approval rules: drop --ask.")
+    claim_stdio()  # Before the user's module loads, which may print.
+    setup = Setup(
+        _load(custom) if custom else coding,
+        models,
+        load_defaults,
+        partial(open_served, named=named_permissions()),
+        trust_project,
+        named_directory(),
+    )
+    run_acp(Server(setup))
