@@ -36,7 +36,7 @@ class Fleet:
             self._tell_reaper(f"+{machine.id}")
             return machine
 
-        creating = begin(self.name, create)
+        creating = begin(self.name, create, delays_exit=True)
         try:
             return creating.result()
         except BaseException:

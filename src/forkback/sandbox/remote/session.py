@@ -52,11 +52,13 @@ class Session:
         self._site = site
         self.at = at
         self.offline = offline
-        self.state = state = site.store.snapshot(at)
+        state = site.store.snapshot(at)
+        self.state = replace(state, processes=(), image=None)
         self.notices = []
-        if (state.disk and not site.disk_of(state)) or state.system:
+        if (state.disk and not site.disk_of(state)) or state.system or state.processes:
             self.notices.append(
-                "What was written outside the workspace under another driver is not here."
+                "Of what another driver recorded, only the workspace is here: no other files, "
+                "and no processes."
             )
         self.machine = self._rent()
         try:

@@ -81,7 +81,9 @@ def require_key(name: str, *variables: str) -> None:
         raise UsageError(f"The {name} driver needs a key. Set {variables[0]}.")
 
 
-def begin(name: str, call: Callable[[], _Result]) -> "Future[_Result]":
+def begin(
+    name: str, call: Callable[[], _Result], *, delays_exit: bool = False
+) -> "Future[_Result]":
     """Call an SDK in a thread of its own, which Ctrl-C does not cut short.
 
     Nor has it an event loop, inside which the blocking SDKs refuse to work.
@@ -101,5 +103,5 @@ def begin(name: str, call: Callable[[], _Result]) -> "Future[_Result]":
             failure.__cause__ = error
             future.set_exception(failure)
 
-    threading.Thread(target=work, name=f"forkback-{name}").start()
+    threading.Thread(target=work, name=f"forkback-{name}", daemon=not delays_exit).start()
     return future

@@ -1,0 +1,18 @@
+"""The contract, through each vendor's SDK."""
+
+import pytest
+
+from forkback.sandbox.remote.vendor import VENDORS
+from tests.drivers.contract import Contract, ProcessContract
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+class TestRemote(Contract):
+    pass
+
+
+class TestProcesses:
+    """They run, but are in no snapshot, so the rest of that contract does not hold."""
+
+    test_the_tools = ProcessContract.test_the_process_tools
+    test_late_writes = ProcessContract.test_what_a_process_writes_between_steps_is_kept
