@@ -14,7 +14,7 @@ from forkback.defaults import load_defaults
 from forkback.errors import UsageError
 from tests.support.agents import DONE, Recording, call, use
 
-AS_SAVED = [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")]
+AS_SAVED = [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
 FOLDERS = (".claude", ".agents", ".deepagents")
 
 
@@ -31,7 +31,7 @@ def test_every_folder_is_read_however_it_was_saved(
     folders = [config, *(root / name for root in (home, workspace) for name in FOLDERS)]
     for number, folder in enumerate(folders):
         save(folder / "AGENTS.md", f"Règle {number}\n", encoding, newline)
-        skill = f"---\nname: s{number}\ndescription: Tâche {number}\n---\nBody\n"
+        skill = f"---\nname: s{number}\ndescription:\xa0Tâche {number}\n---\nBody\n"
         save(folder / f"skills/s{number}/SKILL.md", skill, encoding, newline)
     save(config / "config.toml", '# é\nmax_steps = 7\nask = ["delete"]\n', encoding, newline)
     defaults = load_defaults(repo.workspace)

@@ -93,7 +93,8 @@ def _describe(path: str, text: str) -> tuple[str, str]:
 def _front_matter(text: str) -> dict[str, Any]:
     import yaml
 
-    found = _FRONT_MATTER.match(text[:_MAX_FRONT_MATTER])
+    # Text that was copied from a web page often has no-break spaces.
+    found = _FRONT_MATTER.match(text[:_MAX_FRONT_MATTER].replace("\r", "\n").replace("\xa0", " "))
     if not found:
         raise ValueError("it does not begin with front matter between two `---` lines.")
     # People write `description: Use when: x`, which is not YAML until the value is quoted.

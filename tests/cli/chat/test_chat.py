@@ -85,7 +85,6 @@ def test_a_change_is_shown_rewound_brought_back_and_applied(terminal, script, wo
 
 def test_typing_steering_and_interrupting(terminal, script, workspace, repo):
     slow = unique_sleep()
-    waits = "while ! test -e /tmp/never; do sleep 0.05; done"
     model = script(use("execute", command=f"echo part > part; {slow}"), {"text": "Resumed."})
     terminal.start("-m", model, env={"NO_COLOR": "1"}).see("nothing to apply")
     terminal.send("!echo printed $((6 * 7))", "printed 42")
@@ -103,12 +102,23 @@ def test_typing_steering_and_interrupting(terminal, script, workspace, repo):
     assert "printed 42" in said.parts[0].text
     assert said.parts[-1].text == "Read @src/app.py \nand wait"
 
-    terminal.send(f"!{waits}", "Running")
+    terminal.send(f"!echo so far $((1 + 1)); {slow}", "so far 2")
     terminal.press("C-c")
     terminal.see("Interrupted.", times=2)
     terminal.press("Up", "Up")
     terminal.see("> /continue", times=2)
     assert not COLOUR.search(terminal.raw)
+
+
+def test_closing_the_terminal_ends_the_command_and_keeps_its_work(terminal, script, repo):
+    slow = unique_sleep()
+    terminal.start("-m", script(use("execute", command=f"echo part > part; {slow}")))
+    terminal.see("nothing to apply")
+    terminal.send("Go")
+    wait_until(lambda: host_processes(slow))
+    terminal.tmux("kill-server")
+    wait_until(lambda: repo.resolve("main").type == "tool")
+    assert repo.diff("main").paths == ("part",) and not host_processes(slow)
 
 
 def test_providers_are_swapped_and_a_conversation_is_resumed(terminal, cli, workspace, config):

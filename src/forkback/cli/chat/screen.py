@@ -12,38 +12,25 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
-from prompt_toolkit import ANSI, Application
+from prompt_toolkit import Application
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import Completer
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import History
 from prompt_toolkit.key_binding import ConditionalKeyBindings
-from prompt_toolkit.layout import (
-    AnyContainer,
-    BufferControl,
-    CompletionsMenu,
-    ConditionalContainer,
-    Dimension,
-    FormattedTextControl,
-    HSplit,
-    Layout,
-    Window,
-)
 from prompt_toolkit.output import create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
-from prompt_toolkit.widgets import SearchToolbar
 from rich.console import Group, RenderableType
 from rich.rule import Rule
 
 from forkback.cli.chat.drawing import draw, styled
 from forkback.cli.chat.keys import bindings
+from forkback.cli.chat.layout import Picture, layout
 from forkback.cli.chat.picker import Picker
 
-Picture = Callable[[], RenderableType]
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _TYPING_PAUSE = 1.0
-_ROWS_BELOW = 6
 
 
 class Screen:
@@ -210,32 +197,13 @@ class Screen:
         choices = [self.picker.picture()] if self.picker else []
         return Group(styled(f"\n{self._question}", "bold"), *choices, Rule(style="cyan"))
 
-    def _panel(self, picture: Picture) -> Window:
-        def text() -> ANSI:
-            rows, columns = self._app.output.get_size()
-            return ANSI("\n".join(draw(picture(), columns)[-max(rows - _ROWS_BELOW, 1) :]))
-
-        return Window(FormattedTextControl(text), dont_extend_height=True)
-
     def _application(self) -> Application[None]:
-        search, asking = SearchToolbar(), Condition(lambda: self._answered is not None)
-        draft = BufferControl(
-            self._draft, search_buffer_control=search.control, preview_search=True
-        )
-        rows: list[AnyContainer] = [
-            self._panel(self._above),
-            ConditionalContainer(_field(draft), ~asking),
-            ConditionalContainer(_field(BufferControl(self._answer)), asking),
-            search,
-            CompletionsMenu(max_height=8),
-            self._panel(lambda: Group(Rule(style="dim"), self._status())),
-            Window(height=Dimension(preferred=0)),
-        ]
+        asking = Condition(lambda: self._answered is not None)
         output = create_output()
         if isinstance(output, Vt100_Output):
             output.enable_cpr = False  # Nothing here needs to know where the cursor is.
         app: Application[None] = Application(
-            Layout(HSplit(rows), self._draft),
+            layout(self._above, self._draft, self._answer, asking, self._status),
             key_bindings=ConditionalKeyBindings(bindings(self), ~is_searching),
             before_render=lambda _: self.flush(),
             erase_when_done=True,
@@ -244,16 +212,6 @@ class Screen:
         )
         app.ttimeoutlen = app.timeoutlen = 0.05  # How long Esc waits to become part of Alt-Enter.
         return app
-
-
-def _field(control: BufferControl) -> Window:
-    return Window(
-        control,
-        wrap_lines=True,
-        dont_extend_height=True,
-        height=Dimension(min=1, max=15),
-        get_line_prefix=lambda line, wrapped: "  " if line or wrapped else [("bold", "> ")],
-    )
 
 
 class _StrayOutput(io.StringIO):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing, closing, suppress
 from functools import partial
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Any, TypeVar
 
 from prompt_toolkit.completion import ThreadedCompleter
@@ -17,16 +17,17 @@ from rich.console import Group, RenderableType
 from forkback.agent.agent import Agent, Prompt, Result
 from forkback.agent.decisions import Command
 from forkback.agent.journal import Folder
-from forkback.agent.state import State, _news
+from forkback.agent.state import State
 from forkback.agent.threads import in_thread
-from forkback.agent.transcript import note, storable
+from forkback.agent.transcript import storable
 from forkback.cli.agent_setup import Setup
 from forkback.cli.chat.approval import Approvals
 from forkback.cli.chat.changes import unapplied
 from forkback.cli.chat.commands import run_command
 from forkback.cli.chat.completion import ChatCompleter
-from forkback.cli.chat.drawing import excerpt, styled
+from forkback.cli.chat.drawing import styled
 from forkback.cli.chat.screen import Screen
+from forkback.cli.chat.shell import latest_commands, run_shell
 from forkback.cli.chat.status import Status
 from forkback.cli.chat.steps import picture_of, user_line
 from forkback.cli.chat.turn import TurnView
@@ -38,13 +39,10 @@ from forkback.repo.report import Report, count, explained, listed
 from forkback.repo.steps import processes_at
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid
-from forkback.trace.events import ExecOutcome
 from forkback.trace.messages import Text, UserMessage
 
 T = TypeVar("T")
 _RECALLED_STEPS = 8
-_COMMANDS_TOLD = 3
-_LIVE_BYTES = 2000
 
 
 class Chat:
@@ -155,7 +153,8 @@ class Chat:
             self.screen.warn(
                 [
                     f"Your edits were not brought in, as they conflict with the agent's in "
-                    f"{listed(error.paths)}. Make the two agree there; /diff shows the agent's."
+                    f"{listed(error.paths)}. Make the two agree there (/diff shows the agent's), "
+                    "or /rewind to before its edit."
                 ]
             )
             return
@@ -204,19 +203,13 @@ class Chat:
         self.screen.show(user_line(line))
         if line.startswith("!"):
             await self.sync()
-            await self._shell(line[1:].strip())
+            if await run_shell(self.screen, self.branch, line[1:].strip()):
+                await self.apply_if_asked()
         elif not await run_command(self, line):
             await self.agent()
             await self.sync()
-            await self.turn(await in_thread(partial(self._message, line)))
-
-    def _message(self, line: str) -> UserMessage:
-        """An agent hears of commands only once it has a conversation, so the first tells it."""
-        steps = () if self.state.messages else self.repo._history.steps(self.branch.head)
-        events = takewhile(lambda e: e.type in ("exec", "sync"), (each.event for each in steps))
-        ran = [*islice((e for e in events if isinstance(e, ExecOutcome)), _COMMANDS_TOLD)]
-        notes = [part for each in ran[::-1] for part in note(_news(each)[0]).parts]
-        return UserMessage((*notes, Text(line)))
+            notes = [] if self.state.messages else latest_commands(self.branch)
+            await self.turn(UserMessage((*notes, Text(line))))
 
     async def _stream(self, prompt: Prompt) -> Result[Any] | None:
         agent, results = await self.agent(), []
@@ -226,15 +219,17 @@ class Chat:
             # A provider's library takes seconds to load, which would freeze the input.
             await in_thread(lambda: agent._definition.model.context_window)
             options: dict[str, Any] = {"max_steps": self.setup.max_steps, "subgraphs": True}
-            async with aclosing(agent.astream(prompt, branch=self.branch, **options)) as chunks:
-                async for chunk in chunks:
-                    await view.show(chunk)
-                    if chunk["type"] == "result":
-                        results.append(chunk["data"])
-                    elif chunk["type"] == "updates" and not chunk["ns"] and view.between_steps:
-                        self._steer()
+            chunks = agent.astream(prompt, branch=self.branch, **options)
+            with closing(view):
+                async with aclosing(chunks):
+                    async for chunk in chunks:
+                        await view.show(chunk)
+                        if chunk["type"] == "result":
+                            results.append(chunk["data"])
+                        elif chunk["type"] == "updates" and view.between_steps:
+                            self._steer()
 
-        with self.screen.busy("Working"), self.screen.showing(view.picture), closing(view):
+        with self.screen.busy("Working"), self.screen.showing(view.picture):
             await self.screen.interruptible(follow())
         return results[0] if results else None
 
@@ -244,24 +239,6 @@ class Chat:
             self.status.tokens = commit.event.message.usage.input_tokens or self.status.tokens
         elif commit.snapshot != self.repo._history.commit(commit.parents[0]).snapshot:
             self._update_changes()
-
-    async def _shell(self, line: str) -> None:
-        if not line:
-            raise ForkbackError("Write a command after the !, such as !git status.")
-        branch, before, tail = self.branch, self.branch.head.id, bytearray()
-
-        def keep(_: object, data: bytes) -> None:
-            tail[:] = (tail + data)[-_LIVE_BYTES:]
-
-        def output() -> RenderableType:
-            return excerpt("\n".join(tail.decode(errors="replace").split("\n")[-10:]), 10)
-
-        with self.screen.busy("Running"), self.screen.showing(output):
-            command = partial(branch.exec, line, on_output=keep)
-            await self.screen.interruptible(in_thread(command, branch.interrupt))
-        if branch.head.id != before:
-            self.screen.show(await in_thread(partial(picture_of, self.repo, branch.head)))
-            await self.apply_if_asked()
 
     def _update_status(self) -> None:
         self.status.branch = self.branch.name
