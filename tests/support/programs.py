@@ -31,6 +31,7 @@ def _kernel_can_checkpoint() -> bool:
 
 
 _FINDERS: dict[str, Callable[[], str | None]] = {
+    "chromium": lambda: shutil.which("chromium-headless-shell"),
     "criu": lambda: shutil.which(os.environ.get("FORKBACK_CRIU") or "criu"),
     "harbor": _harbor,
     "node": lambda: shutil.which("node"),
