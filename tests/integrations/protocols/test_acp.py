@@ -189,15 +189,13 @@ def test_a_turn_streams_and_accepted_changes_reach_the_workspace(start, script, 
 
 
 def test_the_users_edits_come_in_and_are_never_overwritten(start, script, workspace):
-    def write(text):
-        return use("write_file", file_path="a.txt", content=text), DONE
-
     def edit_meanwhile():
         (workspace / "README.md").write_text("# Greeter\n\nSays ciao.\n")
         return "apply"
 
+    write = use("write_file", file_path="a.txt", content="one")
     copy = use("execute", command="cp a.txt b.txt")
-    editor = start("-m", script(*write("one"), copy, DONE, *write("two"), EDIT, DONE))
+    editor = start("-m", script(write, DONE, copy, DONE, EDIT, DONE, DONE))
     session = editor.new()
     editor.say(session, answers=["rewind"])
     assert not (workspace / "a.txt").exists()
@@ -206,8 +204,7 @@ def test_the_users_edits_come_in_and_are_never_overwritten(start, script, worksp
     editor.say(session)
     assert (workspace / "b.txt").read_text() == "mine"
 
-    editor = start("-m", script(EDIT, DONE, DONE))
-    session = editor.new()
+    editor.request("session/load", sessionId=session, **editor.place)  # It asks again.
     assert editor.say(session, answers=[edit_meanwhile]) == "end_turn"
     assert "conflict in" in editor.words()
     editor.say(session, answers=["later"])

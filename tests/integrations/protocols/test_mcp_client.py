@@ -8,10 +8,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
 import pytest
+from acp import schema
 
 from forkback import Command, create_deep_agent
 from forkback.coding import coding_agent
 from forkback.defaults import Defaults, config_folder
+from forkback.integrations.acp.setup import Setup
 from forkback.integrations.mcp import load_mcp_tools
 from forkback.integrations.mcp.client import McpServers
 from forkback.testing import ScriptedModel
@@ -66,6 +68,14 @@ def test_tools_work_over_each_transport(workspace, everything):
     assert echoed.text == "Echo: héllo"
     assert refused.is_error
     assert [each.media_type for each in pictured.parts if isinstance(each, Image)] == ["image/png"]
+
+
+@pytest.mark.parametrize("everything", ["sse", "streamableHttp"], indirect=True)
+def test_an_editor_may_name_a_server_by_its_url(workspace, everything):
+    kind = schema.SseMcpServer if everything["url"].endswith("sse") else schema.HttpMcpServer
+    given = kind(name="all", url=everything["url"], headers=[])
+    with Setup(create_deep_agent(ScriptedModel([]))).servers(str(workspace), [given]) as servers:
+        assert results(run(servers.tools, use("mcp__all__echo", message="hi"))) == ["Echo: hi"]
 
 
 def test_only_read_only_tools_run_unasked_and_a_revert_lists_the_rest(workspace, main):
