@@ -27,6 +27,10 @@ def test_no_control_code_gets_through(text):
         assert "".join(draw(picture, 80)).isprintable()
 
 
+def test_a_block_brings_no_blank_lines_of_its_own():
+    assert draw(markdown("- one\n- two\n"), 80) == [" • one", " • two"]
+
+
 def test_long_output_keeps_its_start_and_its_end():
     lines = draw(excerpt("\n".join(map(str, range(100))), 3), 80)
     assert lines == ["0", "… 97 lines", "98", "99"]

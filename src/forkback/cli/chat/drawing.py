@@ -20,7 +20,10 @@ _LONGEST_LINE = 500
 _PATCH_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 # Without HTML, or `List<String>` would be taken for a tag and dropped.
 _parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
-_console = Console(theme=Theme({"markdown.code": "cyan"}), markup=False, emoji=False)
+_THEME = {"code": "cyan", "block_quote": "italic"} | {f"h{level}": "bold" for level in range(2, 7)}
+_console = Console(
+    theme=Theme({f"markdown.{k}": v for k, v in _THEME.items()}), markup=False, emoji=False
+)
 
 
 def draw(picture: RenderableType, width: int) -> list[str]:
@@ -86,7 +89,7 @@ def _cut(line: str) -> str:
 
 
 def markdown(text: str) -> RenderableType:
-    return _Markdown(safe(text))
+    return _Trimmed(_Markdown(safe(text)))
 
 
 def split_finished(text: str) -> tuple[str, str]:
@@ -95,6 +98,19 @@ def split_finished(text: str) -> tuple[str, str]:
     tokens = _parser.parse("\n".join(lines[:-1]))
     last = max((each.map[0] for each in tokens if each.map and each.level == 0), default=0)
     return "\n".join(lines[:last]), "\n".join(lines[last:])
+
+
+class _Trimmed:
+    """Without the blank lines around a list or a table, as blocks are printed one by one."""
+
+    def __init__(self, picture: RenderableType) -> None:
+        self._picture = picture
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lines = console.render_lines(self._picture, options, pad=False, new_lines=True)
+        filled = [n for n, line in enumerate(lines) if any(part.text.strip() for part in line)]
+        for line in lines[filled[0] : filled[-1] + 1] if filled else ():
+            yield from line
 
 
 class _Heading(Heading):
