@@ -15,6 +15,14 @@ class BusyError(ForkbackError):
     """Another writer holds the branch or the store."""
 
 
+class ConsentError(ForkbackError):
+    """A push would send `items`, which may hold secrets, so it sent nothing."""
+
+    def __init__(self, message: str, items: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.items = tuple(items)
+
+
 class ConflictError(ForkbackError):
     """Both sides changed the same lines of `paths`, so nothing was changed."""
 

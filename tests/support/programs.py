@@ -38,8 +38,10 @@ _FINDERS: dict[str, Callable[[], str | None]] = {
     "postgres": _postgres,
     "protocols": lambda: _node_modules("FORKBACK_TEST_PROTOCOLS", "@agentclientprotocol"),
     "redis": lambda: shutil.which("redis-server"),
+    "temporal": lambda: shutil.which("temporal"),
     "tmux": lambda: shutil.which("tmux"),
     "vite": lambda: _node_modules("FORKBACK_TEST_VITE", "vite"),
+    "weed": lambda: shutil.which("weed"),
 }
 
 

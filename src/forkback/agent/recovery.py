@@ -1,5 +1,7 @@
 """Closing the calls that a crash, a fork or a revert left without a result."""
 
+from itertools import takewhile
+
 from forkback.agent.calls import as_result
 from forkback.agent.journal import Journal
 from forkback.agent.state import OpenCall
@@ -20,7 +22,7 @@ def close_open_calls(journal: Journal, *, new_prompt: bool) -> None:
     state = journal.state
     if not state.calls:
         return
-    moved = _was_moved(journal)
+    moved, decided_elsewhere = _was_moved(journal), _was_decided_elsewhere(journal)
     for each in state.unfinished:
         intent = each.intent and each.intent.event
         risky = isinstance(intent, ToolIntent) and not intent.repeatable
@@ -31,6 +33,8 @@ def close_open_calls(journal: Journal, *, new_prompt: bool) -> None:
         elif moved and (new_prompt or not undecided):
             reason = "the conversation was forked or reverted before this call finished"
             _close(journal, each, _NOT_RUN.format(reason) + (_ELSEWHERE if risky else ""))
+        elif decided_elsewhere and not each.waiting:
+            _close(journal, each, _NOT_RUN.format("a decision from a pulled trace does not count"))
         elif new_prompt:
             _close(journal, each, _NOT_RUN.format("the user sent a new message first"))
 
@@ -44,6 +48,13 @@ def _close(journal: Journal, each: OpenCall, text: str, *, unknown: bool = False
     )
     # A sandbox that outlived the crash may hold what the call did.
     journal.record(outcome, capture=unknown)
+
+
+def _was_decided_elsewhere(journal: Journal) -> bool:
+    history = journal.branch.repo._history
+    line = history.ancestry(journal.writer.head)
+    this_turn = takewhile(lambda commit: not isinstance(commit.event, ModelSaid), line)
+    return any(isinstance(each.event, Decided) and history.is_pulled(each) for each in this_turn)
 
 
 def _was_moved(journal: Journal) -> bool:

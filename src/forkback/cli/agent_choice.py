@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from msgspec.structs import replace
+
 from forkback.agent.agent import Agent
 from forkback.agent.tools import Tool
 from forkback.cli.terminal import notify
@@ -16,6 +18,7 @@ from forkback.repo.repo import Repo
 from forkback.trace.conversation import Compacted, Configured, Recipe, SubagentStarted
 
 _DEFAULT = Recipe(complete=True)
+_PORTABLE = ("system_prompt", "memory", "skills", "planning")
 _CUSTOM = "The last agent on {} had tools, middleware or a backend of its own."
 
 
@@ -59,12 +62,24 @@ def _last_agent(repo: Repo, name: str) -> Configured | None:
     for commit in history.ancestry(history.commit(tip.head)) if tip else ():
         match commit.event:
             case Configured():
-                return commit.event
+                last: Configured | None = commit.event
             case Compacted(carried=carried) if carried:
-                return carried.configured
+                last = carried.configured
             case SubagentStarted():
                 break
+            case _:
+                continue
+        return _wary(last) if last and history.is_pulled(commit) else last
     return None
+
+
+def _wary(pulled: Configured) -> Configured:
+    """A trace from elsewhere may add approvals, but not waive this user's."""
+    given = pulled.recipe.arguments
+    kept = {name: given[name] for name in _PORTABLE if name in given}
+    if isinstance(rules := given.get("interrupt_on"), dict):
+        kept["interrupt_on"] = {tool: rule for tool, rule in rules.items() if rule}
+    return replace(pulled, recipe=replace(pulled.recipe, arguments=kept))
 
 
 def _load(reference: str) -> Agent[Any]:

@@ -24,6 +24,7 @@ _MODULES = {
     "meta": ("bisect", "export"),
     "protocols": ("mcp",),
     "acp": ("acp",),
+    "transfer": ("push", "pull"),
     "upkeep": ("gc", "fsck", "doctor"),
     "demo": ("demo",),
 }

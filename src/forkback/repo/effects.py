@@ -46,6 +46,8 @@ def reaches_outside(commits: Iterable[Commit]) -> bool:
 def _compensate(repo: "Repo", branch: str, commit: Commit, undo: Undo) -> str | None:
     """Gives the reason if the effect was not taken back."""
     ran, key = Notes(repo._store.database, TOPIC), bytes.fromhex(commit.id)
+    if repo._history.is_pulled(commit):
+        return "it was pulled from another store"
     if (owner := repo._history.written_on(commit)) != branch:
         return f"it was done on {owner}"
     if ran.get(key) is not None:

@@ -27,7 +27,9 @@ KEEP_DAYS = 30.0
 
 
 def gc(repo: "Repo", keep_days: float) -> Report:
-    from forkback.snapshot.images import Images  # Slow to import, and `exec` has no need of it.
+    # These are slow to import, and `exec` has no need of them.
+    from forkback.repo.transfer.packs import INDEX_TOPIC
+    from forkback.snapshot.images import Images
 
     repo._workspace.require()
     if not keep_days >= 0:
@@ -46,6 +48,10 @@ def gc(repo: "Repo", keep_days: float) -> Report:
             repo._operations.forget(operations.keys() - recent.keys())
             database.write_many("DELETE FROM commits WHERE id = ?", zip(dead))
             Notes(database, effects.TOPIC).remove(dead)
+            repo._history.pulled.remove(dead)
+            store.views.remove(store.views.all().keys() - marks.snapshots)
+            indexes = Notes(database, INDEX_TOPIC)
+            indexes.remove(indexes.all())
             objects = {row[0] for row in database.rows("SELECT id FROM objects")}
             database.write_many("DELETE FROM objects WHERE id = ?", zip(objects - marks.objects))
         repo._history.commit.cache_clear()
@@ -66,7 +72,7 @@ class _Marks:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._nodes = {EMPTY}  # Apart from `objects`, as a file may hold the bytes of a node.
-        self._snapshots: set[bytes] = set()
+        self.snapshots: set[bytes] = set()
         self.commits: set[bytes] = set()
         self.objects: set[bytes] = set()
         self.images: set[bytes] = set()
@@ -79,14 +85,15 @@ class _Marks:
                 self._content(action.stdin, action.stdin_size)
 
     def snapshot(self, snapshot_id: bytes) -> None:
-        if snapshot_id in self._snapshots:
+        if snapshot_id in self.snapshots:
             return
-        self._snapshots.add(snapshot_id)
-        snapshot = self._store.snapshot(snapshot_id)
-        self.objects.update([snapshot_id], (each.environment for each in snapshot.processes))
-        self.trees(filter(None, (snapshot.workspace, snapshot.system, snapshot.origin.tree)))
-        if snapshot.image:
-            self.images.add(snapshot.image)
+        self.snapshots.add(snapshot_id)
+        self.objects.add(snapshot_id)
+        for snapshot in (self._store.snapshot(snapshot_id), self._store.as_recorded(snapshot_id)):
+            self.objects.update(each.environment for each in snapshot.processes)
+            self.trees(filter(None, (snapshot.workspace, snapshot.system, snapshot.origin.tree)))
+            if snapshot.image:
+                self.images.add(snapshot.image)
 
     def trees(self, roots: Iterable[Entry]) -> None:
         pending = [root.content for root in roots]

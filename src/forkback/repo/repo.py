@@ -175,6 +175,34 @@ class Repo:
         return replay.replay(self, self.resolve(revision), verify=verify)
 
     @explained()
+    def push(
+        self, url: str | os.PathLike[str], branch: Branch | str | None = None, *, yes: bool = False
+    ) -> Report:
+        """Send a branch, or all, to a directory or to `s3://BUCKET/PREFIX`.
+
+        Without `yes`, whatever may hold secrets raises `ConsentError`, and nothing is sent.
+        """
+        from forkback.repo.transfer.push import push  # Here, as `exec` has no need of it.
+
+        return push(self, url, branch, yes=yes)
+
+    @explained()
+    def pull(
+        self,
+        url: str | os.PathLike[str],
+        branch: Branch | str | None = None,
+        *,
+        trust: bool = False,
+    ) -> Report:
+        """Bring a branch, or all, from where they were pushed. It runs nothing.
+
+        Only with `trust` do they keep their process memory, and permissions beyond the defaults.
+        """
+        from forkback.repo.transfer.pull import pull
+
+        return pull(self, url, branch, trust=trust)
+
+    @explained()
     def ps(self) -> list[BranchProcess]:
         return processes.ps(self)
 

@@ -23,9 +23,9 @@ _BLOCK = 8 << 20
 _RAW, _DEFLATED = b"r", b"z"
 _EVICT_TO = 0.8
 
-_Manifest = dict[str, list[bytes]]
+Manifest = dict[str, list[bytes]]
 """The ids of each file's chunks."""
-_decode = msgspec.msgpack.Decoder(_Manifest).decode
+_decode = msgspec.msgpack.Decoder(Manifest).decode
 
 
 class NoImageError(ForkbackError):
@@ -52,9 +52,7 @@ class Images:
 
     def save(self, key: bytes, directory: str) -> int:
         """Store the files of a directory, and give the number of bytes that this added."""
-        for path in (self._manifests, self._chunks):
-            os.makedirs(path, exist_ok=True)
-        manifest: _Manifest = {}
+        manifest: Manifest = {}
         added = 0
         for name in os.listdir(directory):
             manifest[name] = []
@@ -62,9 +60,21 @@ class Images:
                 manifest[name].append(chunk_id := sha256(chunk).digest())
                 if not _has_content(path := f"{self._chunks}/{chunk_id.hex()}"):
                     added += _write_whole(path, _compress(chunk))
-        return added + _write_whole(
-            f"{self._manifests}/{key.hex()}", msgspec.msgpack.encode(manifest)
-        )
+        return added + self.add(key, manifest)
+
+    def manifest(self, key: bytes) -> Manifest | None:
+        return self._manifest(key.hex())
+
+    def lacking(self, manifest: Manifest) -> set[bytes]:
+        named = {chunk_id for chunk_ids in manifest.values() for chunk_id in chunk_ids}
+        return {each for each in named if not _has_content(f"{self._chunks}/{each.hex()}")}
+
+    def add_chunk(self, chunk: bytes) -> None:
+        _write_whole(f"{self._chunks}/{sha256(chunk).hexdigest()}", _compress(memoryview(chunk)))
+
+    def add(self, key: bytes, manifest: Manifest) -> int:
+        """Make an image of chunks that are stored."""
+        return _write_whole(f"{self._manifests}/{key.hex()}", msgspec.msgpack.encode(manifest))
 
     def unpack(self, key: bytes, directory: str) -> None:
         manifest = self._manifest(key.hex())
@@ -114,7 +124,7 @@ class Images:
         for name in self._sizes(self._chunks).keys() - held:
             os.unlink(f"{self._chunks}/{name}")
 
-    def _manifest(self, name: str) -> _Manifest | None:
+    def _manifest(self, name: str) -> Manifest | None:
         with (
             suppress(OSError, msgspec.DecodeError),
             open(f"{self._manifests}/{name}", "rb") as file,
@@ -126,9 +136,9 @@ class Images:
         return {each.hex() for ids in (self._manifest(name) or {}).values() for each in ids}
 
     def _read_chunks(self, chunk_ids: list[bytes]) -> bytes:
-        return b"".join(map(self._read_chunk, chunk_ids))
+        return b"".join(map(self.chunk, chunk_ids))
 
-    def _read_chunk(self, chunk_id: bytes) -> bytes:
+    def chunk(self, chunk_id: bytes) -> bytes:
         path = f"{self._chunks}/{chunk_id.hex()}"
         with suppress(OSError, zlib.error), open(path, "rb", buffering=0) as file:
             form, stored = file.read(1), file.readall()
@@ -177,7 +187,11 @@ def _has_content(path: str) -> bool:
 
 
 def _write_whole(path: str, data: bytes) -> int:
-    unfinished = f"{os.path.dirname(os.path.dirname(path))}/unfinished"
+    """It is begun under a name that no manifest has, so `_sweep` removes what a crash leaves."""
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        for name in ("manifests", "chunks"):
+            os.makedirs(f"{os.path.dirname(folder)}/{name}", exist_ok=True)
+    unfinished = f"{os.path.dirname(folder)}/chunks/unfinished-{os.urandom(8).hex()}"
     with open(unfinished, "wb") as file:
         file.write(data)
     os.rename(unfinished, path)

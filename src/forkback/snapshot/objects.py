@@ -39,6 +39,11 @@ class Objects:
     def __contains__(self, object_id: bytes) -> bool:
         return bool(self.database.rows("SELECT 1 FROM objects WHERE id = ?", object_id))
 
+    def size(self, object_id: bytes) -> int | None:
+        query = "SELECT coalesce(length, length(data)) FROM objects WHERE id = ?"
+        size: int | None = self.database.value(query, object_id)
+        return size
+
     def get(self, object_id: bytes) -> bytes:
         try:
             try:

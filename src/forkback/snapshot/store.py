@@ -13,7 +13,7 @@ from forkback.snapshot import snapshot
 from forkback.snapshot.objects import Objects
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import TreeEditor, Trees
-from forkback.trace.database import MEMORY, Database
+from forkback.trace.database import MEMORY, Database, Notes
 
 _DATABASE = "store.sqlite"
 
@@ -41,6 +41,8 @@ class Store:
         self.database = self._open_database() if path else Database(MEMORY)
         self.objects = Objects(self.database, f"{path}/packs")
         self.trees = Trees(self.objects)
+        self.views = Notes(self.database, "views")
+        """For each pulled snapshot, the one that stands in for it on this machine."""
         self.snapshot = lru_cache(maxsize=1024)(self._load_snapshot)
 
     @property
@@ -57,6 +59,14 @@ class Store:
     def put_snapshot(self, new: Snapshot) -> bytes:
         with self.objects.batch() as batch:
             return batch.put(snapshot.encode(new), inline=True)
+
+    def as_recorded(self, snapshot_id: bytes) -> Snapshot:
+        """A snapshot as its id hashes it. No sandbox may start from a pulled one in this form."""
+        return snapshot.decode(self.objects.get(snapshot_id))
+
+    def set_views(self, views: dict[bytes, Snapshot]) -> None:
+        self.views.update({key: snapshot.encode(view) for key, view in views.items()})
+        self.snapshot.cache_clear()
 
     @contextmanager
     def pinned(self, *, queue: bool = True) -> Iterator[None]:
@@ -102,7 +112,7 @@ class Store:
         self.database.close()
 
     def _load_snapshot(self, snapshot_id: bytes) -> Snapshot:
-        return snapshot.decode(self.objects.get(snapshot_id))
+        return snapshot.decode(self.views.get(snapshot_id) or self.objects.get(snapshot_id))
 
     def _open_database(self) -> Database:
         try:

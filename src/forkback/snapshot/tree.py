@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from forkback.snapshot.objects import Batch, Objects
 
 _LEAF_SIZE = 64
-_BUCKETS = 16
+BUCKETS = 16
 _CACHE_SIZE = 8192
 
 _Value = TypeVar("_Value")
@@ -60,7 +60,7 @@ Listing = dict[bytes, Entry]
 Node = Listing | tuple[bytes, ...]
 """Entries by name, or one node id for each bucket."""
 
-_decoder = msgspec.msgpack.Decoder(Node)
+decode = msgspec.msgpack.Decoder(Node).decode
 _encoder = msgspec.msgpack.Encoder()
 
 EMPTY = sha256(_encoder.encode({})).digest()
@@ -78,8 +78,8 @@ def node_of(entry: Entry | None) -> bytes:
     return entry.content if entry and entry.is_dir else EMPTY
 
 
-def _bucket(name: bytes, depth: int) -> int:
-    return sha256(name).digest()[depth] % _BUCKETS
+def bucket_of(name: bytes, depth: int) -> int:
+    return sha256(name).digest()[depth] % BUCKETS
 
 
 class Trees:
@@ -97,7 +97,7 @@ class Trees:
             return {}
         node = self._cache.get(node_id)
         if node is None:
-            node = _decoder.decode(self._source.get(node_id))
+            node = decode(self._source.get(node_id))
             self._remember(node_id, node)
         return node
 
@@ -110,7 +110,7 @@ class Trees:
     def child(self, directory: Entry | None, name: bytes) -> Entry | None:
         node, depth = self.node(node_of(directory)), 0
         while not isinstance(node, dict):
-            node, depth = self.node(node[_bucket(name, depth)]), depth + 1
+            node, depth = self.node(node[bucket_of(name, depth)]), depth + 1
         return node.get(name)
 
     def find(self, root: Entry | None, path: bytes) -> Entry | None:
@@ -215,7 +215,7 @@ class TreeEditor(Trees):
 
 
 def _deal(items: Mapping[bytes, _Value], depth: int) -> list[dict[bytes, _Value]]:
-    shares: list[dict[bytes, _Value]] = [{} for _ in range(_BUCKETS)]
+    shares: list[dict[bytes, _Value]] = [{} for _ in range(BUCKETS)]
     for name, value in items.items():
-        shares[_bucket(name, depth)][name] = value
+        shares[bucket_of(name, depth)][name] = value
     return shares

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.trace.commit import Commit, decode, encode
-from forkback.trace.database import Database
+from forkback.trace.database import Database, Notes
 from forkback.trace.events import Event
 
 _NAME = re.compile(r"\w[\w./+@-]{0,199}")
@@ -39,6 +39,12 @@ class History:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.commit = lru_cache(maxsize=256)(self._load)
+        self.pulled = Notes(database, "pulled")
+        """It has the id of each commit that was written in another store."""
+
+    def __contains__(self, commit_id: str) -> bool:
+        query = "SELECT 1 FROM commits WHERE id = ?"
+        return bool(self._database.rows(query, bytes.fromhex(commit_id)))
 
     def _load(self, commit_id: str) -> Commit:
         return decode(bytes.fromhex(commit_id), self._column("body", commit_id))
@@ -70,6 +76,22 @@ class History:
             )
         return commit
 
+    def add_pulled(self, commit: Commit, body: bytes, branch: str) -> None:
+        """Store a commit of another store, after its parents."""
+        key = bytes.fromhex(commit.id)
+        with self._database.transaction() as connection:
+            connection.execute(
+                "INSERT OR IGNORE INTO commits VALUES (?, ?, ?)", (key, body, branch)
+            )
+            self.pulled.update({key: b""})
+
+    def is_pulled(self, commit: Commit) -> bool:
+        return self.pulled.get(bytes.fromhex(commit.id)) is not None
+
+    def body(self, commit: Commit) -> bytes:
+        """The bytes that its id is the hash of."""
+        return bytes(self._column("body", commit.id))
+
     def written_on(self, commit: Commit) -> str:
         """The name of the branch whose writer made this commit."""
         return str(self._column("branch", commit.id))
@@ -82,8 +104,11 @@ class History:
         rows = self._database.rows("SELECT head, applied FROM branches WHERE name = ?", branch)
         return Tip(rows[0][0].hex(), rows[0][1]) if rows else None
 
-    def tips(self) -> dict[str, Tip]:
-        rows = self._database.rows("SELECT name, head, applied FROM branches ORDER BY name")
+    def tips(self, prefix: str = "") -> dict[str, Tip]:
+        rows = self._database.rows(
+            "SELECT name, head, applied FROM branches WHERE name BETWEEN ? AND ? ORDER BY name",
+            *(prefix, prefix + "\U0010ffff"),
+        )
         return {name: Tip(head.hex(), applied) for name, head, applied in rows}
 
     def move(self, branch: str, tip: Tip | None) -> None:
@@ -124,6 +149,11 @@ class History:
         return next(
             (each for each, sides in self._walk([one.id, other.id]) if len(sides) == 2), None
         )
+
+    def descends(self, commit_id: str, ancestor_id: str) -> bool:
+        """Whether a commit is another or comes from it, through merges too."""
+        walk = self._walk([commit_id, ancestor_id])
+        return 0 in next(sides for each, sides in walk if each.id == ancestor_id)
 
     def reachable(self, heads: Iterable[str]) -> Iterator[Commit]:
         """The commits and all their ancestors, each before its parents."""

@@ -1,0 +1,47 @@
+"""The commands that reach other machines."""
+
+import sys
+
+import click
+
+from forkback.cli.common import open_repo
+from forkback.cli.operations import reporting
+from forkback.cli.terminal import notify, print_json
+from forkback.errors import ConsentError, ForkbackError
+from forkback.repo.report import Report
+
+_trust_option = click.option(
+    "--trust",
+    is_flag=True,
+    help="Keep the recorded permissions and process memory. Only where no stranger can push.",
+)
+
+
+@reporting
+@click.argument("url")
+@click.argument("name", metavar="[BRANCH]", required=False)
+@click.option("-y", "--yes", is_flag=True, help="Send what may hold secrets, without asking.")
+def push(url: str, name: str | None, yes: bool) -> Report:
+    """Send BRANCH, or all branches, to a directory or to s3://BUCKET/PREFIX."""
+    repo = open_repo()
+    try:
+        return repo.push(url, name, yes=yes)
+    except ConsentError as error:
+        if click.get_current_context().params["as_json"]:
+            print_json({"needs_consent": error.items})
+            raise
+        if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+            raise
+        notify([str(error).rpartition("\n")[0]])
+    if not click.confirm("Send them?", err=True):
+        raise ForkbackError("Nothing was sent.")
+    return repo.push(url, name, yes=True)
+
+
+@reporting
+@click.argument("url")
+@click.argument("name", metavar="[BRANCH]", required=False)
+@_trust_option
+def pull(url: str, name: str | None, trust: bool) -> Report:
+    """Bring BRANCH, or all branches, from a directory or from s3://BUCKET/PREFIX."""
+    return open_repo().pull(url, name, trust=trust)

@@ -1,0 +1,1 @@
+"""Push and pull: moving branches through a directory or an S3-compatible store."""

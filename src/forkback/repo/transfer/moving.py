@@ -1,0 +1,134 @@
+"""How a pulled snapshot looks here: at this machine's paths, and with no rights of its own."""
+
+import os
+import re
+import stat
+import time
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from forkback.errors import UsageError
+from forkback.snapshot import files
+from forkback.snapshot.images import Images
+from forkback.snapshot.snapshot import Process, Snapshot
+from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
+from forkback.trace.permissions import Access, Permissions
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo
+
+WITHHELD = b"untrusted"
+"""The key of an image that is never there."""
+
+
+def exceeds_defaults(permissions: Permissions) -> bool:
+    """Whether they pass in variables, or open credentials or hosts that are not public."""
+    try:
+        Permissions().narrowed(permissions)
+    except UsageError:
+        return True
+    return permissions.allow_unenforced
+
+
+class Mover:
+    """Its user holds a pin."""
+
+    def __init__(self, repo: "Repo", *, trust: bool) -> None:
+        self._store = repo._store
+        self._here = repo._workspace.origin(EMPTY_DIRECTORY, time.time())
+        self._trust = trust
+
+    def view(self, recorded: Snapshot, known: Collection[bytes]) -> Snapshot:
+        """`known` holds the ids that are sure to be of snapshots."""
+        here, there = self._here, recorded.origin
+        paths = _Paths({there.home: here.home, there.path: here.path})
+        with self._store.edit() as editor:
+            view = replace(
+                recorded,
+                system=self._system(editor, recorded),
+                origin=replace(here, tree=there.tree, time=min(there.time, here.time)),
+                processes=tuple(self._process(editor, paths, each) for each in recorded.processes),
+                parent=recorded.parent if recorded.parent in known else None,
+                permissions=paths.permissions(recorded.permissions),
+            )
+        images = Images(self._store)
+        if view.image and view.image not in images:
+            images.mark_lost(view.image, "a push carries only the memory of the newest step")
+        if self._trust:
+            return view
+        if view.image:
+            # CRIU restores with capabilities, and gives a process whichever its image asks for.
+            images.mark_lost(WITHHELD, "the branch was pulled without --trust")
+        permissions = replace(view.permissions.within(Permissions()), allow_unenforced=False)
+        return replace(view, image=view.image and WITHHELD, permissions=permissions, disk="")
+
+    def _process(self, editor: TreeEditor, paths: "_Paths", process: Process) -> Process:
+        return replace(
+            process,
+            argv=tuple(map(paths.moved, process.argv)),
+            cwd=paths.moved(process.cwd),
+            executable=paths.moved(process.executable),
+            environment=editor.batch.put(paths.moved(editor.batch.get(process.environment))),
+            log=paths.moved(process.log),
+        )
+
+    def _system(self, editor: TreeEditor, recorded: Snapshot) -> Entry | None:
+        """Writes to home follow it, and the workspace's old path becomes a link to its new one.
+
+        Scripts, virtual environments, process images and the conversation all name the old path.
+        """
+        here, there, system = self._here, recorded.origin, recorded.system
+        written = editor.find(system, there.home[1:]) if there.home[1:] else None
+        if system and written and written.is_dir and here.home[1:] and here.home != there.home:
+            system = editor.edit_paths(system, {there.home[1:]: None})
+            for name, entry in editor.listing(written.content).items():
+                system = _plant(editor, system, b"", (here.home + b"/" + name)[1:], entry)
+        if there.path in (b"", here.path):
+            return system
+        if system and editor.find(system, here.path[1:]):  # Our own link, on its way back.
+            system = editor.edit_paths(system, {here.path[1:]: None})
+        parent = os.path.dirname(there.path)
+        is_apart = not any(
+            os.path.commonpath((there.path, each)) == there.path for each in (here.path, here.home)
+        ) and not there.path.startswith(here.path + b"/")
+        if is_apart and os.path.realpath(parent) == parent:
+            link = Entry(stat.S_IFLNK | 0o777, here.path, uid=os.geteuid(), gid=os.getegid())
+            return _plant(editor, system or _as_on_host(b"/"), b"", there.path[1:], link)
+        return system
+
+
+class _Paths:
+    def __init__(self, moves: dict[bytes, bytes]) -> None:
+        self._moves = {old: new for old, new in moves.items() if old[1:]}
+        olds = b"|".join(map(re.escape, sorted(self._moves, key=len, reverse=True))) or b"(?!)"
+        self._pattern = re.compile(rb"(?<![\w./-])(?:%s)(?![\w.-])" % olds)
+
+    def moved(self, text: bytes) -> bytes:
+        return self._pattern.sub(lambda found: self._moves[found[0]], text)
+
+    def permissions(self, given: Permissions) -> Permissions:
+        def move(path: str) -> str:
+            found = self._pattern.match(os.fsencode(path))
+            moved = self._moves[found[0]] + found.string[found.end() :] if found else path
+            return os.path.realpath(os.fsdecode(moved))
+
+        return replace(given, **{a.name: [*map(move, getattr(given, a.name))] for a in Access})
+
+
+def _plant(editor: TreeEditor, root: Entry, location: bytes, path: bytes, entry: Entry) -> Entry:
+    """Directories that are missing on the way look as they do on the host."""
+    name, _, rest = path.partition(b"/")
+    if rest:
+        location += b"/" + name
+        child = editor.child(root, name)
+        child = child if child and child.is_dir else _as_on_host(location)
+        entry = _plant(editor, child, location, rest, entry)
+    return replace(root, content=editor.edit(root.content, {name: entry}))
+
+
+def _as_on_host(path: bytes) -> Entry:
+    if os.path.isdir(path):
+        return files.entry_from(os.stat(path), EMPTY)
+    return replace(EMPTY_DIRECTORY, uid=os.geteuid(), gid=os.getegid())

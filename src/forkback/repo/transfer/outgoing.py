@@ -1,0 +1,171 @@
+"""What a remote lacks of some branches, and sending it."""
+
+import time
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from forkback.repo.transfer.packs import Item, Key, Kind
+from forkback.repo.transfer.remote import Ref, Remote
+from forkback.snapshot.images import Images, Manifest
+from forkback.snapshot.objects import CHUNK_SIZE
+from forkback.snapshot.tree import EMPTY
+from forkback.trace.commit import Commit
+from forkback.trace.conversation import SubagentStarted
+from forkback.trace.events import Outcome
+from forkback.trace.history import History
+
+if TYPE_CHECKING:
+    from forkback.repo.repo import Repo
+
+_IMAGE_PATIENCE = 30.0
+
+
+def subagents_of(history: History, name: str) -> dict[str, str]:
+    """The heads of the branches that a branch's `task` calls made."""
+    beneath = history.tips(prefix=f"{name[:120]}/")
+    return {
+        each: tip.head for each, tip in beneath.items() if _is_subagent(history, each, tip.head)
+    }
+
+
+def _is_subagent(history: History, name: str, head: str) -> bool:
+    for commit in history.ancestry(history.commit(head)):
+        if history.written_on(commit) != name:
+            break
+        if isinstance(commit.event, SubagentStarted):
+            return True
+    return False
+
+
+class Outgoing:
+    """Its user holds a pin from the first `add` until `send` has ended."""
+
+    def __init__(self, repo: "Repo", remote: Remote) -> None:
+        self._store = repo._store
+        self._history = repo._history
+        self._images = Images(repo._store)
+        self._remote = remote
+        self._missing: dict[Key, None] = {}
+        """Each after all that it names."""
+        self._needs: set[str] = set()
+        self._manifests: dict[bytes, bytes] = {}
+        self.commits: list[Commit] = []
+        self.with_memory: list[Commit] = []
+        self.notices: list[str] = []
+
+    def add(self, name: str, head: Commit, *, memory: bool) -> Ref:
+        """Plan to send a branch. `complete` then makes its ref fit to publish."""
+        subagents = subagents_of(self._history, name)
+        for commit_id in (head.id, *subagents.values()):
+            self._add_history(commit_id)
+        return Ref(name, head.id, (), subagents, self._add_image(name, head) if memory else None)
+
+    def send(self) -> int:
+        """Gives the number of bytes."""
+        self._remote.prepare()
+        keys = sorted(self._missing, key=lambda key: not key[0].is_bulk)
+        return self._remote.packs.write(map(self._item, keys), self._needs)
+
+    def complete(self, ref: Ref) -> Ref:
+        keys = [(Kind.commit, bytes.fromhex(each)) for each in (ref.head, *ref.subagents.values())]
+        keys += [(Kind.image, ref.image)] if ref.image else []
+        packs = filter(None, map(self._remote.packs.holder, keys))
+        return msgspec.structs.replace(ref, packs=tuple(sorted(set(packs))))
+
+    def _lacks(self, key: Key) -> bool:
+        if pack := self._remote.packs.holder(key):
+            self._needs.add(pack)
+        return not (pack or key in self._missing)
+
+    def _want(self, key: Key) -> None:
+        if self._lacks(key):
+            self._missing[key] = None
+
+    def _add_history(self, head: str) -> None:
+        pending = [head]
+        found: dict[str, Commit] = {}
+        while pending:
+            commit_id = pending.pop()
+            if commit_id not in found and self._lacks((Kind.commit, bytes.fromhex(commit_id))):
+                found[commit_id] = self._history.commit(commit_id)
+                pending += found[commit_id].parents
+        for commit in map(found.__getitem__, sorted(found, key=self._history.position)):
+            self._add_snapshot(commit.snapshot)
+            for action in commit.event.actions if isinstance(commit.event, Outcome) else ():
+                if action.stdin:
+                    self._add_content(action.stdin, action.stdin_size)
+            self._missing[Kind.commit, bytes.fromhex(commit.id)] = None
+            self.commits.append(commit)
+
+    def _add_snapshot(self, snapshot_id: bytes) -> None:
+        if self._lacks(key := (Kind.snapshot, snapshot_id)):
+            snapshot = self._store.as_recorded(snapshot_id)
+            for root in filter(None, (snapshot.workspace, snapshot.system, snapshot.origin.tree)):
+                self._add_node(root.content)
+            for environment in filter(None, (each.environment for each in snapshot.processes)):
+                self._want((Kind.data, environment))
+            self._missing[key] = None
+
+    def _add_node(self, node_id: bytes) -> None:
+        if node_id == EMPTY or not self._lacks(key := (Kind.node, node_id)):
+            return
+        node = self._store.trees.node(node_id)
+        for bucket in node if isinstance(node, tuple) else ():
+            self._add_node(bucket)
+        for entry in node.values() if isinstance(node, dict) else ():
+            if entry.is_dir:
+                self._add_node(entry.content)
+            elif entry.is_file:
+                self._add_content(entry.content, entry.size)
+        self._missing[key] = None
+
+    def _add_content(self, content_id: bytes, size: int) -> None:
+        if size <= CHUNK_SIZE:
+            self._want((Kind.data, content_id))
+        elif self._lacks(key := (Kind.listing, content_id)):
+            for chunk_id in self._store.objects.chunk_ids(content_id, size):
+                self._want((Kind.data, chunk_id))
+            self._missing[key] = None
+
+    def _add_image(self, name: str, head: Commit) -> bytes | None:
+        if not (key := self._store.as_recorded(head.snapshot).image):
+            return None
+        if (manifest := self._finished_image(key)) is None:
+            reason = self._images.why_lost(key) or "their memory was not saved in time"
+            self.notices.append(f"The processes of {name} will be restarted, because {reason}.")
+            return None
+        data = msgspec.msgpack.encode(manifest)
+        if self._lacks(item := (Kind.image, sha256(data).digest())):
+            for chunk_id in _chunk_ids(manifest):
+                self._want((Kind.memory, chunk_id))
+            self._missing[item], self._manifests[item[1]] = None, data
+            self.with_memory.append(head)
+        return item[1]
+
+    def _finished_image(self, key: bytes) -> Manifest | None:
+        """A step returns before its image is stored."""
+        deadline = time.monotonic() + _IMAGE_PATIENCE
+        while not (key in self._images or self._images.why_lost(key)):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+        return self._images.manifest(key)
+
+    def _item(self, key: Key) -> Item:
+        kind, item_id = key
+        match kind:
+            case Kind.commit:
+                commit = self._history.commit(item_id.hex())
+                return Item(key, self._history.body(commit), self._history.written_on(commit))
+            case Kind.image:
+                return Item(key, self._manifests[item_id])
+            case Kind.memory:
+                return Item(key, self._images.chunk(item_id))
+        return Item(key, self._store.objects.get(item_id))
+
+
+def _chunk_ids(manifest: Manifest) -> Iterator[bytes]:
+    return (chunk_id for chunk_ids in manifest.values() for chunk_id in chunk_ids)

@@ -1,0 +1,111 @@
+"""Traces that no Forkback would record, with hashes that match. A pull refuses each."""
+
+import stat
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from forkback import ForkbackError, Permissions
+from forkback.repo.transfer.outgoing import Outgoing
+from forkback.repo.transfer.remote import Remote
+from forkback.snapshot.snapshot import Origin, Process, Snapshot
+from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, WHITEOUT, Entry
+from forkback.trace.events import Started
+
+FILE, LINK = stat.S_IFREG | 0o644, stat.S_IFLNK | 0o777
+
+
+class Forge:
+    def __init__(self, repo, folder):
+        self.repo, self.folder = repo, folder
+        self.file = Entry(FILE, self.put(b"text"), 4)
+
+    def put(self, data: bytes) -> bytes:
+        with self.repo._store.objects.batch() as batch:
+            return batch.put(data)
+
+    def directory(self, node) -> Entry:
+        return replace(EMPTY_DIRECTORY, content=self.put(msgspec.msgpack.encode(node)))
+
+    def holding(self, entry: Entry, name: bytes = b"name") -> Snapshot:
+        return Snapshot(self.directory({name: entry}))
+
+    def nested(self, levels: int, width: int = 1) -> Snapshot:
+        entry = self.file
+        for _ in range(levels):
+            entry = self.directory({b"%d" % number: entry for number in range(width)})
+        return Snapshot(entry)
+
+    def publish(self, snapshot: Snapshot, name: str = "main", **changes) -> None:
+        snapshot_id = self.repo._store.put_snapshot(snapshot)
+        head = self.repo._history.append(name, Started(), (), snapshot_id)
+        remote = Remote(self.folder, create=True)
+        outgoing = Outgoing(self.repo, remote)
+        ref = outgoing.add(name, head, memory=False)
+        outgoing.send()
+        assert remote.branch(name).swap(replace(outgoing.complete(ref), **changes))
+
+
+@pytest.fixture
+def forge(repo, folder):
+    return Forge(repo, folder)
+
+
+CASES = {
+    "parent": (lambda f: f.holding(f.file, b".."), "no name for a file"),
+    "path": (lambda f: f.holding(f.file, b"../outside"), "no name for a file"),
+    "zero": (lambda f: f.holding(f.file, b"a\0"), "no name for a file"),
+    "long": (lambda f: f.holding(f.file, b"a" * 256), "no name for a file"),
+    "system": (lambda f: Snapshot(system=f.directory({b"..": f.file})), "no name for a file"),
+    "origin": (lambda f: Snapshot(origin=Origin(f.directory({b"": f.file}))), "no name for a"),
+    "root": (lambda f: Snapshot(Entry(LINK, EMPTY)), "no directory"),
+    "device": (lambda f: f.holding(Entry(stat.S_IFBLK | 0o666)), "a device"),
+    "whiteout": (lambda f: f.holding(WHITEOUT), "no known type"),
+    "setuid": (lambda f: f.holding(replace(f.file, mode=FILE | stat.S_ISUID)), "needs --trust"),
+    "owner": (lambda f: f.holding(replace(f.file, uid=-1)), "impossible"),
+    "size": (lambda f: f.holding(replace(f.file, size=3)), "wrong size"),
+    "link": (lambda f: f.holding(Entry(LINK, b"")), "malformed link"),
+    "deep": (lambda f: f.nested(260), "too deeply"),
+    "vast": (lambda f: f.nested(20, 10), "FORKBACK_MAX_FILES"),
+    "buckets": (
+        lambda f: Snapshot(f.directory((f.directory({b"a": f.file}).content,) * 16)),
+        "malformed directory",
+    ),
+    "workspace": (lambda f: Snapshot(origin=Origin(path=b"/a/../b")), "no plain absolute path"),
+    "rule": (lambda f: Snapshot(permissions=Permissions(hidden=["a"])), "no plain absolute path"),
+    "process": (lambda f: Snapshot(processes=(Process(5, 0, ()),)), "process is malformed"),
+    "cycle": (
+        lambda f: Snapshot(processes=(Process(5, 5, (b"a",), environment=f.file.content),)),
+        "form no tree",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_malformed_snapshot_is_refused(case, forge, other, folder, monkeypatch):
+    make, problem = CASES[case]
+    forge.publish(make(forge))
+    monkeypatch.setenv("FORKBACK_MAX_FILES", "2000")
+    with pytest.raises(ForkbackError, match=problem):
+        other.pull(folder)
+    assert other._store.database.rows("SELECT id FROM commits") == []
+
+
+def test_what_came_as_the_content_of_a_file_is_still_checked(forge, other, folder):
+    bad = forge.holding(forge.file, b"..")
+    bodies = (msgspec.msgpack.encode(bad), msgspec.msgpack.encode({b"..": forge.file}))
+    files = {b"%d" % n: Entry(FILE, forge.put(body), len(body)) for n, body in enumerate(bodies)}
+    forge.publish(Snapshot(forge.directory(files)), "carrier")
+    other.pull(folder)
+    forge.publish(bad)
+    with pytest.raises(ForkbackError, match="no name for a file"):
+        other.pull(folder)
+
+
+@pytest.mark.parametrize("changes", [{"name": "../x"}, {"subagents": {"victim": "0" * 64}}])
+def test_a_ref_names_only_its_own_branches(changes, forge, other, folder):
+    forge.publish(Snapshot(), **changes)
+    with pytest.raises(ForkbackError, match=r"is damaged|not its own"):
+        other.pull(folder)
+    assert other.branches() == []

@@ -1,0 +1,79 @@
+"""A real S3 server and a real Temporal server, on the loopback and with no telemetry."""
+
+import os
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
+
+from tests.support.waiting import wait_until
+
+BUCKET = "traces"
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def _answers(request: Request) -> bool:
+    with suppress(OSError), build_opener(ProxyHandler({})).open(request, timeout=5):
+        return True
+    return False
+
+
+def _listens(port: int) -> bool:
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
+
+
+@contextmanager
+def _serving(command: list[str], folder: Path, **variables: str) -> Iterator[None]:
+    env = {"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder), **variables}
+    with open(folder / "log", "wb") as log:
+        server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+    try:
+        yield
+    finally:
+        server.kill()
+        server.wait()
+
+
+@contextmanager
+def s3_server(weed: str, folder: Path) -> Iterator[dict[str, str]]:
+    """Gives the variables that lead to it. It has the bucket `BUCKET`."""
+    parts = ("master", "volume", "filer", "s3")
+    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": os.urandom(8).hex()}
+    command = [
+        *(weed, "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
+        *("-master.telemetry=false", "-master.peers=none", "-s3.port.iceberg=0"),
+        *("-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"),
+        *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with _serving(command, folder, **keys):
+        filer = f"http://127.0.0.1:{ports['filer.port']}"
+        wait_until(lambda: _answers(Request(f"{filer}/buckets/{BUCKET}/", method="POST")), 60)
+        wait_until(lambda: _listens(ports["s3.port"]), 60)
+        yield keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}"}
+    for port in ports.values():
+        for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+            leftover.unlink()
+
+
+@contextmanager
+def temporal_server(temporal: str, folder: Path) -> Iterator[str]:
+    """Gives its address."""
+    (port,) = free_ports(1)
+    command = [temporal, "server", "start-dev", "--headless", "--ip=127.0.0.1", f"--port={port}"]
+    with _serving(command, folder, TEMPORAL_VERSION_CHECK_DISABLED="true"):
+        wait_until(lambda: b"Metrics:" in (folder / "log").read_bytes(), 60)
+        yield f"127.0.0.1:{port}"
