@@ -5,6 +5,7 @@ from contextlib import suppress
 import click
 
 from forkback.cli.common import directory_option, open_repo
+from forkback.cli.terminal import notify
 
 
 @click.command()
@@ -20,4 +21,9 @@ def ui(port: int) -> None:
     from forkback.web.app import serve
 
     with suppress(KeyboardInterrupt):
-        serve(open_repo(), port, announce=click.echo)
+        serve(open_repo(), port, _announce)
+
+
+def _announce(address: str) -> None:
+    click.echo(address)
+    notify(["Open that address in a browser. Ctrl-C ends the viewer."])

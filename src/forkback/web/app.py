@@ -99,13 +99,12 @@ def _guarded(app: ASGIApp, token: str) -> ASGIApp:
 def _refusal(request: Request, token: str) -> str | None:
     """The token is not kept in a cookie, as browsers send those to every port of a host."""
     host = request.headers.get("host", "")
-    if not _LOOPBACK.fullmatch(host):
+    if not _LOOPBACK.fullmatch(host):  # Another site can point a name of its own at the loopback.
         return "The viewer answers only to 127.0.0.1 and localhost."
     if request.headers.get("origin") not in (None, f"http://{host}"):
         return "The viewer answers only to its own page."
-    given = request.query_params.get("token", "").encode()
-    if request.scope["path"].startswith("/static/") or secrets.compare_digest(
-        given, token.encode()
-    ):
+    if request.scope["path"].startswith("/static/"):  # The page's code, the same for everyone.
+        return None
+    if secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
         return None
     return "The token is missing or out of date. Open the address that `forkback ui` printed."

@@ -1,7 +1,10 @@
 """What differs between two commits, a file at a time, so that a huge step stays cheap to open."""
 
+import re
+from stat import filemode
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
+from forkback.errors import UsageError
 from forkback.repo.repo import Repo
 from forkback.repo.report import count, listed, readable
 from forkback.repo.workspace import changed_paths
@@ -12,6 +15,8 @@ _FILES = 300
 _FILE_SIZE = 1_000_000
 _LINES = 2000
 _LINE_LENGTH = 2000
+# A file that became a link has two.
+_HEADER = re.compile(r"^diff --git .*?(?=^@@|\Z)", re.MULTILINE | re.DOTALL)
 _SEE_ALL = "`forkback diff` prints everything."
 
 
@@ -32,18 +37,19 @@ def patch(repo: Repo, old: str, new: str, key: str) -> dict[str, object]:
     """The hunks of one file, with a note on whatever they do not show."""
     with repo._store.pinned():
         change = _change(repo, _workspace(repo, old), _workspace(repo, new), unquote_to_bytes(key))
+        if change.old == change.new:
+            raise UsageError("There is no such change between these steps. Reload the page.")
         if any(entry and entry.size > _FILE_SIZE for entry in (change.old, change.new)):
             return {"lines": [], "note": f"This file is too large to show. {_SEE_ALL}"}
         text = readable(git_patch(repo._store.objects, change))
-    head, marker, hunks = text.partition("\n@@")
-    lines = (marker + hunks).split("\n")[1:-1]
+    lines = _HEADER.sub("", text).split("\n")[:-1]
     note = ""
     if len(lines) > _LINES or any(len(line) > _LINE_LENGTH for line in lines):
         note = f"This diff is cut short. {_SEE_ALL}"
-    elif "\nGIT binary patch\n" in head:
+    elif "\nGIT binary patch\n" in text:
         note = "A binary file."
     elif change.old and change.new and change.old.mode != change.new.mode:
-        note = f"Its mode went from {change.old.mode:o} to {change.new.mode:o}."
+        note = f"Its mode went from {filemode(change.old.mode)} to {filemode(change.new.mode)}."
     elif not lines:
         note = "It is empty."
     return {"lines": [line[:_LINE_LENGTH] for line in lines[:_LINES]], "note": note}

@@ -1,6 +1,6 @@
 // The branch graph. Only the rows in view exist as elements.
 
-import { count, dollars, el, fill, set, short } from "./page.js";
+import { dollars, el, fill, set, short } from "./page.js";
 import { layOut } from "./trace.js";
 
 const ROW = 30;
@@ -43,7 +43,7 @@ export class Graph {
     return Boolean(step) && this.rows[step.row] === step;
   }
 
-  select(step) {
+  select(step, isPassing = false) {
     if (!this.has(step)) return;
     this.selected = step;
     const { scrollTop, clientHeight } = this.element;
@@ -52,7 +52,7 @@ export class Graph {
     const isFar = Math.abs(nearest - scrollTop) > clientHeight;
     this.element.scrollTop = isFar ? top - clientHeight / 2 : nearest;
     this.#draw();
-    this.onSelect(step);
+    this.onSelect(isPassing);
   }
 
   // Select the next step below (1) or above (-1) that has the text, and say whether any has.
@@ -89,7 +89,7 @@ export class Graph {
     };
     if (event.key in targets) {
       event.preventDefault();
-      this.select(targets[event.key]);
+      this.select(targets[event.key], event.repeat);
     }
   }
 
@@ -99,7 +99,8 @@ export class Graph {
     const end = Math.ceil((scrollTop + clientHeight) / ROW) + SPARE_ROWS;
     const spacing = Math.min(LANE, clientWidth / 3 / this.#lanes); // Many lanes move closer.
     const x = (step) => LANE + step.lane * spacing;
-    const y = (step) => (step.row - first + 0.5) * ROW;
+    // Lines end just out of view, as a dashed one costs by its whole length.
+    const y = (step) => (Math.max(first - 2, Math.min(step.row, end + 2)) - first + 0.5) * ROW;
     const inView = this.rows.slice(first, end);
 
     const lines = [];
@@ -128,7 +129,7 @@ export class Graph {
       names(this.trace, step, NAMES),
       el(`span.summary.${step.type === "user" ? "asked" : ""}`, gist(step)),
       step.warning && el("span.tag.warning", step.warning),
-      step.running > 0 && el("span.running", count(step.running, "process", "processes")),
+      step.running !== (step.parents[0]?.running ?? 0) && el("span.running", `${step.running} running`),
       step.usage.cost !== undefined && el("span.cost", dollars(step.usage.cost)),
       el("code.id", short(step)),
     );

@@ -7,13 +7,13 @@ import { comparePanel, stepNames, stepPanel } from "./panels.js";
 import { Trace } from "./trace.js";
 
 const POLL_MS = 300;
-const SETTLE_MS = 60;
+const SETTLE_MS = 100;
 
 const trace = new Trace();
 const graph = new Graph($("#graph"), trace, onSelect);
 const panel = $("#panel");
 let compared = null; // The names of two branches, while they are compared.
-let shown = ""; // What the panel holds.
+let shown; // What the panel holds: a step, or a line that names what is compared.
 let settling;
 let updating = Promise.resolve();
 
@@ -46,7 +46,7 @@ function showTrace() {
     Object.assign($(`#${way}`), { disabled: !trace[way], title: trace[way] ? `${way}: ${trace[way]}` : "" });
   }
   $("#compare").disabled = branches.size < 2;
-  const choices = ["Go to a branch", ...branches.keys()];
+  const choices = ["Go to…", ...branches.keys()];
   if ($("#go").textContent !== choices.join("")) fill($("#go"), choices.map((name) => el("option", name)));
   if (compared?.some((name) => !branches.has(name))) compared = null;
 
@@ -64,16 +64,17 @@ function linkedStep() {
 }
 
 // A held arrow key passes many steps, and only the one that it stops at is read.
-function onSelect() {
+function onSelect(isPassing) {
   compared = null;
   clearTimeout(settling);
-  settling = setTimeout(showPanel, SETTLE_MS);
+  if (isPassing) settling = setTimeout(showPanel, SETTLE_MS);
+  else showPanel();
 }
 
 // The panel is drawn again only if its subject changed, so that new steps disturb no reading.
 function showPanel() {
   const step = graph.selected;
-  const subject = compared?.map((name) => `${name} ${trace.branches.get(name).id}`).join() ?? step?.id;
+  const subject = compared?.map((name) => `${name} ${trace.branches.get(name).id}`).join() ?? step;
   set($("#compare"), { "aria-pressed": Boolean(compared) });
   document.body.classList.toggle("comparing", Boolean(compared));
   if (subject === shown) {
@@ -83,7 +84,10 @@ function showPanel() {
   shown = subject;
   if (compared) {
     const focused = document.activeElement.id;
-    fill(panel, comparePanel(trace, compared, compare));
+    const content = el("div", comparePanel(trace, compared, compare));
+    // The reader keeps their place while the diff of a moving branch is read again.
+    content.style.minHeight = `calc(100% + ${panel.scrollTop}px)`;
+    fill(panel, content);
     document.getElementById(focused)?.focus();
   } else if (step) {
     fill(panel, stepPanel(trace, step)).scrollTop = 0;
@@ -96,6 +100,7 @@ function showPanel() {
 
 function compare(pair) {
   compared = pair;
+  panel.scrollTop = 0;
   // Without this, a link to the selected step would be no change of address, and do nothing.
   history.replaceState(null, "", pair ? "#" : location.hash);
   showPanel();
@@ -114,7 +119,7 @@ const SHORTCUTS = {
   r: () => askRevert(graph.selected),
   c: toggleCompare,
   "/": () => $("#find").select(),
-  Escape: () => compare(null),
+  Escape: () => compared && compare(null),
 };
 
 document.onkeydown = (event) => {

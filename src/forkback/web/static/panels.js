@@ -88,7 +88,8 @@ function processes(list) {
 function usageTable(rows) {
   const row = ([label, { cost, input_tokens = 0, cached_tokens = 0, output_tokens = 0 }]) => {
     const share = input_tokens > 0 && el("small", ` ${Math.floor((100 * cached_tokens) / input_tokens)}%`);
-    const cells = [dollars(cost), number(input_tokens), [number(cached_tokens), share], number(output_tokens)];
+    const tokens = [number(input_tokens), [number(cached_tokens), share], number(output_tokens)];
+    const cells = [dollars(cost), ...(input_tokens || output_tokens ? tokens : tokens.fill("–"))];
     return el("tr", el("th", label), cells.map((cell) => el("td", cell)));
   };
   const titles = ["Cost", "Tokens in", "Cached", "Out"].map((title) => el("th", title));
