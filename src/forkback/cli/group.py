@@ -25,6 +25,7 @@ _MODULES = {
     "protocols": ("mcp",),
     "acp": ("acp",),
     "transfer": ("push", "pull"),
+    "ui": ("ui",),
     "upkeep": ("gc", "fsck", "doctor"),
     "demo": ("demo",),
 }
