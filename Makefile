@@ -31,7 +31,7 @@ demo: install
 	@$(WITH_TOOLS) "$(BIN)/forkback" demo $(ARGS)
 
 bench: install
-	@scripts/get-tools criu chromium
+	@scripts/get-tools criu chromium temporal weed
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ARGS)
 
 acceptance: install

@@ -3,11 +3,14 @@
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
+from forkback.sandbox.keeper.client import shut_down
+from forkback.snapshot.files import remove
 from tests.support.waiting import wait_until
 
 BUCKET = "traces"
@@ -77,3 +80,42 @@ def temporal_server(temporal: str, folder: Path) -> Iterator[str]:
     with _serving(command, folder, TEMPORAL_VERSION_CHECK_DISABLED="true"):
         wait_until(lambda: b"Metrics:" in (folder / "log").read_bytes(), 60)
         yield f"127.0.0.1:{port}"
+
+
+@contextmanager
+def workers(folder: Path, url: str, *arguments: str, count: int) -> Iterator[list["Machine"]]:
+    """`forkback worker`s that are ready, each with a directory and a home of its own."""
+    machines = [Machine(folder / f"machine{n}", url, *arguments) for n in range(count)]
+    try:
+        for machine in machines:
+            machine.wait_to_say("Waiting for jobs")
+        yield machines
+    finally:
+        for machine in machines:
+            machine.switch_off()
+
+
+class Machine:
+    def __init__(self, folder: Path, url: str, *arguments: str) -> None:
+        (folder / "work").mkdir(parents=True)
+        self._folder = folder
+        command = [Path(sys.executable).with_name("forkback"), "worker", "-C.", url, *arguments]
+        root = Path(__file__).parents[2]
+        env = os.environ | {"FORKBACK_HOME": str(folder / "home"), "PYTHONPATH": str(root)}
+        with open(folder / "log", "wb") as log:
+            self.process = subprocess.Popen(command, cwd=folder / "work", env=env, stderr=log)
+
+    @property
+    def said(self) -> str:
+        return (self._folder / "log").read_text()
+
+    def wait_to_say(self, text: str) -> None:
+        wait_until(lambda: text in self.said or self.process.poll() is not None, 60)
+        assert text in self.said, self.said
+
+    def switch_off(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        for store in self._folder.glob("home/stores/*"):
+            shut_down(str(store))
+        remove(str(self._folder / "home"))

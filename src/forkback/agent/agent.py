@@ -74,6 +74,9 @@ class Definition:
             for stack, when in ((middleware, "before"), (middleware[::-1], "after"))
             for hook in (f"{when}_agent", f"{when}_model")
         }
+        self.hooks["_before_effect"] = [
+            each._before_effect for each in overriding(middleware, "_before_effect")
+        ]
         self.tools: dict[str, Tool] = {}
         for tool in map(as_tool, [*(tool for each in middleware for tool in each.tools), *tools]):
             if tool.name in self.tools:

@@ -157,6 +157,8 @@ class _Call:
             repeatable=tool.effect == "reversible" and tool.order != "writes",
         )
         self.intent = self.run.journal.append(intent).id
+        for hook in () if intent.repeatable else self.run.agent.hooks["_before_effect"]:
+            await hook()
         if tool.effect != "reversible":
             self.effect = "irreversible"  # Until it is known to have something to undo.
         try:

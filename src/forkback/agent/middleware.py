@@ -73,6 +73,9 @@ class Middleware:
     def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
         """Return `handler(request)`, or anything that a tool may return."""
 
+    async def _before_effect(self) -> None:
+        """Called between the intent of an action that must not run twice, and the action."""
+
 
 def wrap_tool_call(function: Callable[[ToolCallRequest, Any], Any]) -> Middleware:
     """Make middleware of a function `(request, handler)` that runs around each tool call."""

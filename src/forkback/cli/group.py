@@ -24,7 +24,7 @@ _MODULES = {
     "meta": ("bisect", "export"),
     "protocols": ("mcp",),
     "acp": ("acp",),
-    "transfer": ("push", "pull"),
+    "transfer": ("push", "pull", "worker"),
     "ui": ("ui",),
     "upkeep": ("gc", "fsck", "doctor"),
     "demo": ("demo",),

@@ -1,10 +1,11 @@
 """The commands that reach other machines."""
 
 import sys
+from typing import Any
 
 import click
 
-from forkback.cli.common import open_repo
+from forkback.cli.common import directory_option, open_repo
 from forkback.cli.operations import reporting
 from forkback.cli.terminal import notify, print_json
 from forkback.errors import ConsentError, ForkbackError
@@ -45,3 +46,31 @@ def push(url: str, name: str | None, yes: bool) -> Report:
 def pull(url: str, name: str | None, trust: bool) -> Report:
     """Bring BRANCH, or all branches, from a directory or from s3://BUCKET/PREFIX."""
     return open_repo().pull(url, name, trust=trust)
+
+
+@click.command()
+@click.argument("url")
+@click.argument("served", nargs=-1, required=True, metavar="MODULE:NAME...")
+@click.option("--address", metavar="HOST:PORT", help="Temporal's. By default, $TEMPORAL_ADDRESS.")
+@click.option("--queue", default="forkback", show_default=True, help="Temporal's task queue.")
+@click.option(
+    "--parallel",
+    type=click.IntRange(min=1),
+    default=8,
+    show_default=True,
+    metavar="N",
+    help="How many jobs to run at once.",
+)
+@_trust_option
+@directory_option
+def worker(url: str, served: tuple[str, ...], **options: Any) -> None:
+    """Run attempts for a TemporalExecutor, with the agents and checks named.
+
+    It pulls from URL, and pushes every step there without asking.
+    """
+    import asyncio
+
+    from forkback.integrations.temporal.worker import serve
+
+    workspace = open_repo().workspace
+    asyncio.run(serve(workspace, url, served, say=lambda text: notify([text]), **options))

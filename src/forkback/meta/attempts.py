@@ -34,7 +34,8 @@ class Assignment:
     name: str
     agent: Agent[Any]
     prompt: str | None
-    check: Check
+    check: Check | None = None
+    """With none, it is not scored."""
     check_timeout: float = TIMEOUT
     max_steps: int = MAX_STEPS
     continued: bool = False
@@ -49,7 +50,8 @@ class Assignment:
             raise UsageError("The prompt is a text that says what to do, or None to just go on.")
         if not isinstance(self.budget, Budget | None):
             raise UsageError(f"budget= takes Budget(...), not {self.budget!r:.80}.")
-        validate_check(self.check, self.check_timeout)
+        if self.check is not None:
+            validate_check(self.check, self.check_timeout)
         validate_count("max_steps", self.max_steps)
 
 
@@ -134,7 +136,8 @@ async def perform(assignment: Assignment, work: Work) -> Attempt:
         with suppress(UsageError):  # It was never made.
             parked = await in_thread(partial(repo.stop, name), let_finish)
     attempt = replace(attempt, notices=branch.notices + attempt.notices + parked.notices)
-    if attempt.status != "failed" and not (assignment.continued and attempt.status == "limit"):
+    goes_on = assignment.continued and attempt.status == "limit"
+    if assignment.check is not None and attempt.status != "failed" and not goes_on:
         attempt = await scored(
             attempt, repo, branch.head, assignment.check, assignment.check_timeout
         )

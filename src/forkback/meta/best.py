@@ -18,7 +18,7 @@ from forkback.meta.attempts import (
 )
 from forkback.meta.budget import Budget, BudgetError
 from forkback.meta.calling import MAX_ATTEMPTS, blocking, together, validate_branch, validate_count
-from forkback.meta.checks import TIMEOUT, Check, side_name
+from forkback.meta.checks import TIMEOUT, Check, side_name, validate_check
 from forkback.meta.recording import commits
 from forkback.repo.branch import Branch
 from forkback.repo.effects import reaches_outside
@@ -54,6 +54,7 @@ async def abest_of(
     """
     validate_branch(branch)
     validate_count("n", n)
+    validate_check(check, check_timeout)
     if n > MAX_ATTEMPTS:
         raise UsageError(f"n is {n:,}, and the most is {MAX_ATTEMPTS:,}.")
     repo, head, name = branch.repo, branch.head, side_name(branch, "best")

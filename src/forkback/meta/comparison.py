@@ -16,7 +16,7 @@ from forkback.errors import UsageError
 from forkback.meta.attempts import Assignment, Attempt, perform, run_agent, scored
 from forkback.meta.budget import Budget
 from forkback.meta.calling import blocking, validate_branch
-from forkback.meta.checks import TIMEOUT, Check, side_name
+from forkback.meta.checks import TIMEOUT, Check, side_name, validate_check
 from forkback.meta.divergence import Reach, diverge
 from forkback.meta.recording import Spent, commits, final_state, spent_on
 from forkback.repo.branch import Branch
@@ -70,6 +70,7 @@ async def acounterfactual(
     `replace` is a step, with what stands in for its prompt or its tool's result.
     """
     validate_branch(run)
+    validate_check(check, check_timeout)
     if not (changes or replace):
         raise UsageError("Nothing is changed. Pass replace=, or an argument such as model=.")
     assignment = Assignment(

@@ -12,7 +12,7 @@ from forkback.errors import ForkbackError, UsageError
 from forkback.meta.attempts import Assignment, Attempt
 from forkback.meta.budget import Budget
 from forkback.meta.calling import PARALLEL, blocking, together, validate_branch
-from forkback.meta.checks import PASS, TIMEOUT, Check, side_name
+from forkback.meta.checks import PASS, TIMEOUT, Check, side_name, validate_check
 from forkback.meta.comparison import Comparison, Replay, recorded
 from forkback.repo.branch import Branch
 
@@ -63,6 +63,7 @@ async def optimize(
     assignments = {}
     for run, check in runs.items():
         validate_branch(run)
+        validate_check(check, check_timeout)
         assignments[run] = Assignment(
             repo=run.repo,
             start=run.head,

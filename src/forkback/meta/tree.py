@@ -19,7 +19,7 @@ from forkback.meta.attempts import (
 )
 from forkback.meta.budget import Budget
 from forkback.meta.calling import MAX_ATTEMPTS, blocking, together, validate_branch, validate_count
-from forkback.meta.checks import TIMEOUT, Check, side_name
+from forkback.meta.checks import TIMEOUT, Check, side_name, validate_check
 from forkback.meta.training import BY_ROLLOUTS
 from forkback.repo.branch import Branch
 from forkback.repo.repo import Revision
@@ -68,6 +68,7 @@ async def arollouts(
 ) -> Rollouts:
     """Run from `start`, or the branch's head. Every path forks in k after each `at` model turns."""
     validate_branch(branch)
+    validate_check(check, check_timeout)
     repo, runner = branch.repo, executor or LocalExecutor()
     root = Assignment(
         repo=repo,

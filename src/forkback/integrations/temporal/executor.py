@@ -1,0 +1,217 @@
+"""The executor that hands assignments to workers, and brings their branches back."""
+
+import asyncio
+import math
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import msgspec
+from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, RPCStatusCode
+
+from forkback.agent.threads import cancel, in_thread, let_finish
+from forkback.errors import ForkbackError, UsageError
+from forkback.integrations.temporal.jobs import Job, load, mailbox, progress_of
+from forkback.integrations.temporal.ledger import Account, Allowance
+from forkback.integrations.temporal.workflow import QUEUE, AttemptWorkflow, connect
+from forkback.meta.attempts import Assignment, Attempt
+from forkback.meta.budget import Budget
+from forkback.meta.recording import commits, final_state
+from forkback.repo.report import explained
+from forkback.repo.transfer.consent import require_consent
+from forkback.repo.transfer.incoming import Incoming
+from forkback.repo.transfer.moving import exceeds_defaults
+from forkback.repo.transfer.outgoing import Outgoing
+from forkback.repo.transfer.packs import INDEX_TOPIC
+from forkback.repo.transfer.places import Url
+from forkback.repo.transfer.pull import advance
+from forkback.repo.transfer.remote import Ref, Remote
+from forkback.trace.database import Notes
+from forkback.trace.history import Tip
+
+_MAX_JOB = 1 << 20
+_INBOX_POLL = 0.25
+
+
+class TemporalExecutor:
+    """Runs assignments on the machines where `forkback worker` has the same URL and names.
+
+    `served` names each agent, and each check that is a function, as `module:name`. `yes` and
+    `trust` are those of push and pull. A worker silent for `patience` seconds loses its job.
+    """
+
+    def __init__(
+        self,
+        url: Url,
+        *served: str,
+        address: str | None = None,
+        queue: str = QUEUE,
+        yes: bool = False,
+        trust: bool = False,
+        patience: float = 30.0,
+    ) -> None:
+        if not (isinstance(patience, int | float) and 2 <= patience < math.inf):
+            raise UsageError(f"patience is a number of seconds from 2, not {patience!r:.80}.")
+        self._served = load(served)
+        with explained():
+            self._remote = Remote(url, create=True)
+        self._address, self._queue, self._patience = address, queue, float(patience)
+        self._yes, self._trust = yes, trust
+        self._client: Client | None = None
+        self._connecting = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
+        self._accounts = WeakKeyDictionary[Budget, Account]()
+        self._sending = threading.Lock()
+        self._has_surveyed = False
+
+    async def run(self, assignment: Assignment) -> Attempt:
+        """Given an assignment again, it joins the job that is under way, or gives its result."""
+        async with self._connecting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            self._client = client = self._client or await connect(self._address)
+        job = await in_thread(partial(self._prepare, assignment), let_finish)
+        try:
+            await self._see_through(client, assignment, job)
+        finally:
+            attempt = await in_thread(partial(self._collect, assignment, job), let_finish)
+        if attempt is None:
+            raise ForkbackError(f"No result is at {self._remote.url}. Give workers that same URL.")
+        return attempt
+
+    @explained()
+    def _prepare(self, assignment: Assignment) -> Job:
+        check = assignment.check
+        job = Job(
+            agent=self._name_of(assignment.agent),
+            prompt=assignment.prompt,
+            check=self._name_of(check) if callable(check) else check,
+            check_is_function=callable(check),
+            check_timeout=assignment.check_timeout,
+            max_steps=assignment.max_steps,
+            continued=assignment.continued,
+            context=_plain(assignment.context),
+            start=self._push_start(assignment),
+            allowance=self._settle(assignment.budget),
+            memory=self._trust,
+        )
+        if len(msgspec.json.encode(job)) > _MAX_JOB:
+            raise UsageError("A prompt with its context may take 1 MB. Put the rest in a file.")
+        return job
+
+    def _name_of(self, wanted: object) -> str:
+        for reference, served in self._served.items():
+            if served is wanted:
+                return reference
+        raise UsageError(
+            f"Workers load agents and checks by name, and {wanted!r:.80} is none of "
+            f"{', '.join(self._served)}. Import it from a module, and name it to the executor."
+        )
+
+    def _push_start(self, assignment: Assignment) -> Ref:
+        repo, name, remote = assignment.repo, assignment.name, self._remote
+        repo._workspace.require()
+        if repo._history.tip(repo._handle(name).name) and not remote.branch(name).read():
+            raise UsageError(f"Branch {name!r} already exists. Choose another name.")
+        permissions = repo._store.as_recorded(assignment.start.snapshot).permissions
+        if exceeds_defaults(permissions) and not self._trust:
+            raise UsageError("Permissions beyond the defaults need an executor with trust=True.")
+        with self._sending, repo._store.pinned():
+            if not self._has_surveyed:
+                remote.packs.survey(Notes(repo._store.database, INDEX_TOPIC))
+                self._has_surveyed = True
+            outgoing = Outgoing(repo, remote)
+            ref = outgoing.add(name, assignment.start, memory=self._trust)
+            if not self._yes:
+                require_consent(repo, outgoing, remote.url)
+            outgoing.send()
+        return outgoing.complete(ref)
+
+    def _settle(self, budget: Budget | None) -> Allowance | None:
+        if budget is None:
+            return None
+        return self._accounts.setdefault(budget, Account(self._remote)).settle(budget)
+
+    async def _see_through(self, client: Client, assignment: Assignment, job: Job) -> None:
+        workflow_id = f"{job.name} {job.digest}"
+        forwarding = asyncio.create_task(self._forward_inbox(assignment, job))
+        starting = asyncio.create_task(
+            client.start_workflow(
+                AttemptWorkflow.run,
+                args=[msgspec.json.encode(job).decode(), self._patience],
+                id=workflow_id,
+                task_queue=self._queue,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            )
+        )
+        try:
+            await _result(await asyncio.shield(starting))
+        except asyncio.CancelledError:
+            with suppress(WorkflowFailureError, RPCError, TimeoutError):
+                async with asyncio.timeout(self._patience):
+                    await (handle := await starting).cancel()
+                    await handle.result()
+            raise
+        except (WorkflowFailureError, RPCError) as error:
+            raise ForkbackError(f"The job failed on Temporal. {_first_cause(error)}") from None
+        finally:
+            await cancel([forwarding])
+
+    async def _forward_inbox(self, assignment: Assignment, job: Job) -> None:
+        inbox, copy = assignment.repo._handle(job.name)._inbox, mailbox(self._remote, job)
+
+        def forward() -> None:
+            with suppress(ForkbackError, OSError):  # They stay in the inbox for the next round.
+                copy.swap((copy.read() or {}) | inbox.waiting())
+
+        while True:
+            if inbox.waiting().keys() - (copy.value or {}).keys():
+                await in_thread(forward, let_finish)
+            await asyncio.sleep(_INBOX_POLL)
+
+    @explained()
+    def _collect(self, assignment: Assignment, job: Job) -> Attempt | None:
+        """Make the branch here, with whatever was pushed."""
+        repo, name = assignment.repo, job.name
+        self._settle(assignment.budget)
+        pushed = self._remote.branch(name).read()
+        ref, progress = (pushed, progress_of(job, pushed)) if pushed else (job.start, None)
+        self._remote.packs.follow(ref.packs)
+        with repo._store.pinned():
+            Incoming(repo, self._remote, trust=self._trust).fetch(ref)
+            if repo._history.tip(name) is None:
+                repo._history.move(name, Tip(ref.head, repo._locate(assignment.start).applied))
+        if advance(repo, ref, logged=False) is None:
+            raise ForkbackError(f"{name} was changed here meanwhile. The job's is {ref.head[:10]}.")
+        repo._handle(name)._inbox.remove(progress.read if progress else ())
+        if not (attempt := progress and progress.attempt):
+            return None
+        output: Any = None
+        if attempt.status == "done":
+            answer = final_state(commits(repo, repo._history.commit(ref.head))).answer
+            output = assignment.agent._read_output(answer or "")
+        return replace(attempt, branch=name, output=output)
+
+
+async def _result(handle: WorkflowHandle[Any, None]) -> None:
+    """A job outlasts a restart of the server, and so does the wait for it."""
+    while True:
+        try:
+            return await handle.result()
+        except RPCError as error:
+            if error.status not in (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED):
+                raise
+            await asyncio.sleep(1)
+
+
+def _first_cause(error: BaseException) -> str:
+    return _first_cause(error.__cause__) if error.__cause__ else str(error)
+
+
+def _plain(context: object) -> object:
+    with suppress(TypeError, ValueError):
+        if msgspec.json.decode(msgspec.json.encode(context)) == context:
+            return context
+    raise UsageError(f"A context reaches a worker as JSON, which cannot hold {context!r:.80}.")

@@ -1,0 +1,103 @@
+"""One budget for many machines. Its account is in the remote, so it outlives any worker."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec.structs import asdict
+
+from forkback.agent.middleware import ModelCallRequest, ModelHandler
+from forkback.agent.threads import in_thread, let_finish
+from forkback.meta.budget import Budget
+from forkback.repo.transfer.remote import Remote
+from forkback.trace.events import Record
+from forkback.trace.messages import AssistantMessage, Usage
+
+
+class Allowance(Record, frozen=True):
+    ledger: str
+    limits: dict[str, Any]
+    began: float
+    """By the wall clock, as machines share no other."""
+
+
+class Totals(Record, frozen=True):
+    calls: int = 0
+    usage: Usage = Usage()
+    unpriced: str = ""
+
+    def __add__(self, other: "Totals") -> "Totals":
+        calls, usage = self.calls + other.calls, self.usage + other.usage
+        return Totals(calls, usage, self.unpriced or other.unpriced)
+
+    def __sub__(self, other: "Totals") -> "Totals":
+        negated = Usage(**{key: -value for key, value in asdict(other.usage).items() if value})
+        usage = Usage() if self.usage == other.usage else self.usage + negated
+        return Totals(self.calls - other.calls, usage)
+
+
+class Ledger:
+    def __init__(self, remote: Remote, name: str) -> None:
+        self._register = remote.register("budgets", name, Totals)
+        self._lock = threading.Lock()
+
+    def add(self, more: Totals, check: Callable[[Totals], None] | None = None) -> Totals:
+        """Gives the totals from before. Nothing is added between a `check` of them and this."""
+        with self._lock:
+            while True:
+                before = self._register.read() or Totals()
+                if check:
+                    check(before)
+                if more == Totals() or self._register.swap(before + more):
+                    return before
+
+
+class Account:
+    """The executor's side: it keeps a ledger and the user's budget in step."""
+
+    def __init__(self, remote: Remote) -> None:
+        self._name = os.urandom(16).hex()
+        self._ledger = Ledger(remote, self._name)
+        self._lock = threading.Lock()
+        self._in_ledger = self._in_budget = Totals()
+
+    def settle(self, budget: Budget) -> Allowance:
+        with self._lock:
+            budget.left()  # It starts the clock.
+            spent = Totals(budget.calls, budget.usage)
+            here = spent - self._in_budget
+            before = self._ledger.add(here)
+            there = before - self._in_ledger
+            budget.charge(there.calls, there.usage)
+            self._in_ledger, self._in_budget = before + here, spent + there
+        elapsed = time.monotonic() - (budget._began or 0)
+        return Allowance(self._name, budget._limits, time.time() - elapsed)
+
+
+class SharedBudget(Budget):
+    """A worker's side. Each request is entered in the ledger before it is made."""
+
+    def __init__(self, ledger: Ledger, allowance: Allowance) -> None:
+        super().__init__(**allowance.limits)
+        self._began = time.monotonic() - max(time.time() - allowance.began, 0)
+        self._ledger = ledger
+
+    async def wrap_model_request(
+        self, request: ModelCallRequest, handler: ModelHandler
+    ) -> AssistantMessage:
+        self.check()
+        await in_thread(partial(self._ledger.add, Totals(calls=1), self._check_totals), let_finish)
+        reply = await super().wrap_model_request(request, handler)
+        spent = Totals(0, reply.usage, self._unpriced)
+        await in_thread(partial(self._ledger.add, spent), let_finish)
+        return reply
+
+    def _check_totals(self, totals: Totals) -> None:
+        limits: dict[str, Any] = self._limits
+        whole = Budget(**limits)
+        whole.charge(totals.calls, totals.usage)
+        whole._unpriced = totals.unpriced
+        whole.check()

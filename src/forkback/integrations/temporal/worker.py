@@ -1,0 +1,161 @@
+"""`forkback worker`: it runs the jobs of one queue, with the agents that it was started with."""
+
+import asyncio
+import fcntl
+import itertools
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import lru_cache, partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+from temporalio.worker import Worker
+
+from forkback.agent.threads import cancel, in_thread, let_finish
+from forkback.errors import ForkbackError, UsageError
+from forkback.integrations.temporal.jobs import Job, load
+from forkback.integrations.temporal.ledger import Ledger, SharedBudget
+from forkback.integrations.temporal.shift import FencedError, Shift
+from forkback.integrations.temporal.workflow import ACTIVITY, AttemptWorkflow, connect
+from forkback.repo.repo import Repo
+from forkback.repo.report import explained
+from forkback.repo.transfer.remote import Remote
+from forkback.sandbox.choice import choose_driver
+from forkback.snapshot.store import Store, store_path
+
+_HEARTBEAT = timedelta(seconds=0.5)
+_TIDY_EVERY = 3600.0
+
+
+async def serve(
+    workspace: str,
+    url: str,
+    references: Sequence[str],
+    *,
+    address: str | None,
+    queue: str,
+    parallel: int,
+    trust: bool,
+    say: Callable[[str], object],
+) -> None:
+    """Until SIGINT or SIGTERM, which hand the jobs under way to other workers."""
+    served, remote = load(references), Remote(url, create=True)
+    client = await connect(address)
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    with _private_repo(workspace) as repo:
+        jobs = _Jobs(repo, remote, served, trust, say)
+        worker = Worker(
+            client,
+            task_queue=queue,
+            workflows=[AttemptWorkflow],
+            activities=[jobs.run],
+            max_concurrent_activities=parallel,
+            max_heartbeat_throttle_interval=_HEARTBEAT,
+            max_cached_workflows=0,  # So that no workflow waits for a worker that has died.
+            disable_eager_activity_execution=True,
+        )
+        try:
+            async with worker:
+                say(f"Waiting for jobs on the queue {queue}, {parallel} at a time.")
+                await stopping.wait()
+        except RuntimeError as error:
+            raise ForkbackError(f"Temporal refused this worker: {error}") from None
+
+
+@contextmanager
+def _private_repo(workspace: str) -> Iterator[Repo]:
+    """With a store that no user or other worker has, so that all in it may be thrown away."""
+    for number in itertools.count(1):
+        store = Store(f"{store_path(workspace)}-worker{number}")
+        with suppress(BlockingIOError):
+            claim = store.lock("worker", fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        store.close()
+    with Repo(workspace, store, choose_driver(store, workspace, None)) as repo:
+        try:
+            for branch in repo.branches():
+                repo.discard(branch, logged=False)
+            repo.gc(keep_days=0)
+            yield repo
+            repo.stop()
+        finally:
+            os.close(claim)
+
+
+class _Jobs:
+    def __init__(
+        self,
+        repo: Repo,
+        remote: Remote,
+        served: dict[str, Any],
+        trust: bool,
+        say: Callable[[str], object],
+    ) -> None:
+        self._repo, self._remote, self._served = repo, remote, served
+        self._trust, self._say = trust, say
+        self._ledger = lru_cache(maxsize=64)(partial(Ledger, remote))
+        self._under_way = WeakValueDictionary[str, asyncio.Lock]()
+        """By branch. A retry may come to the worker that is still winding up the try before."""
+        self._fetching = asyncio.Lock()
+        self._tidied = time.monotonic()
+
+    @activity.defn(name=ACTIVITY)
+    async def run(self, encoded: str) -> None:
+        beating = asyncio.create_task(_beat())
+        try:
+            with explained():
+                await self._run(msgspec.json.decode(encoded, type=Job))
+        except (ForkbackError, msgspec.DecodeError) as error:
+            self._say(str(error))
+            is_final = isinstance(error, ValueError | FencedError)
+            raise ApplicationError(str(error), non_retryable=is_final) from None
+        finally:
+            await cancel([beating])
+
+    async def _run(self, job: Job) -> None:
+        agent = self._find(job.agent)
+        check = self._find(job.check) if job.check_is_function else job.check
+        allowance = job.allowance
+        budget = SharedBudget(self._ledger(allowance.ledger), allowance) if allowance else None
+        info = activity.info()
+        fence = (info.scheduled_time.timestamp(), info.attempt)
+        shift = Shift(self._repo, self._remote, job, fence)
+        await self._tidy()
+        async with self._under_way.setdefault(job.name, asyncio.Lock()):
+            try:
+                async with self._fetching:  # Siblings share their start, so fetch it once.
+                    head = await in_thread(partial(shift.take_over, trust=self._trust), let_finish)
+                if head:
+                    self._say(f"Working on {job.name} from {head.short_id}, try {info.attempt}.")
+                    await shift.work(head, agent, check, budget)
+            finally:
+                await in_thread(shift.clear, let_finish)
+
+    def _find(self, reference: str | None) -> Any:
+        if reference not in self._served:
+            raise UsageError(
+                f"A worker on this queue has only {', '.join(self._served)}. Start every one "
+                f"with {reference}, or give it a --queue of its own."
+            )
+        return self._served[reference]
+
+    async def _tidy(self) -> None:
+        async with self._fetching:
+            if not self._under_way and time.monotonic() - self._tidied > _TIDY_EVERY:
+                await in_thread(partial(self._repo.gc, keep_days=0), let_finish)
+                self._tidied = time.monotonic()
+
+
+async def _beat() -> None:
+    while True:
+        activity.heartbeat()
+        await asyncio.sleep(_HEARTBEAT.total_seconds())
