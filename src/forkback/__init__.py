@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from forkback.errors import ForkbackError as ForkbackError
     from forkback.harness import SubAgent as SubAgent
     from forkback.harness import create_deep_agent as create_deep_agent
+    from forkback.integrations.acp import AgentServerACP as AgentServerACP
     from forkback.middleware.context import ContextLimits as ContextLimits
     from forkback.repo.branch import Branch as Branch
     from forkback.repo.repo import Repo as Repo
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `forkback exec` does not pay for the agent's imports.
 _HOMES = {
     "Agent": "agent.agent",
+    "AgentServerACP": "integrations.acp",
     "Branch": "repo.branch",
     "Command": "agent.decisions",
     "Commit": "trace.commit",

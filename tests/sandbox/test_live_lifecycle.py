@@ -1,6 +1,7 @@
 """When memory is captured, kept, evicted and lost, and what happens instead."""
 
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -130,9 +131,10 @@ def test_without_criu_processes_are_restarted_from_their_own_arguments(no_criu, 
     assert started.exit_code == 0
 
 
-def test_a_program_that_overwrites_its_arguments_is_restarted_too(no_criu, repo, main):
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_program_that_overwrites_its_arguments_is_restarted_too(no_criu, repo, main, nested):
     line = f"{needs('redis')} --port 7001 --daemonize yes >/dev/null; {when_listening(7001)}"
-    sh(main, line)
+    sh(main, shlex.join(["bash", "-c", line]) if nested else line)
     sh(repo.fork(main, "fork"), when_listening(7001))
 
 

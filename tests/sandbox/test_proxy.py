@@ -1,7 +1,9 @@
 """Outbound traffic, to servers that the test runs on the host's loopback."""
 
+import subprocess
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -43,6 +45,24 @@ def test_the_hosts_loopback_is_closed_unless_named(repo, server, network, host):
     done = branch.exec(f"{CURL} -f http://{target}/ || {CURL} --proxytunnel http://{target}/")
     assert done.exit_code != 0 and done.commit.event.connections == ()
     assert f"{target} was refused" in done.notices[0] and "--network" in done.notices[0]
+
+
+def test_git_clones_from_an_allowed_host(repo, tmp_path):
+    origin = tmp_path / "origin"
+    commit = "git -c user.name=t -c user.email=t@example.com commit -qm one"
+    setup = f"git init -q; echo hi >file; git add file; {commit}; git update-server-info"
+    origin.mkdir()
+    subprocess.run(setup, shell=True, cwd=origin, check=True)
+    files = partial(SimpleHTTPRequestHandler, directory=origin)
+    with ThreadingHTTPServer(("127.0.0.1", 0), files) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        host = f"127.0.0.1:{running.server_port}"
+        branch = repo.branch("clone", permissions=Permissions(network=[host]))
+        done = branch.exec(
+            f"no_proxy= NO_PROXY= git clone -q http://{host}/.git copy; cat copy/file"
+        )
+        running.shutdown()
+    assert (done.output, done.commit.event.connections) == ("hi\n", (host,))
 
 
 def test_a_named_port_of_the_host_is_on_the_branchs_loopback(repo, server):

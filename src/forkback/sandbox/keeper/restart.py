@@ -110,7 +110,9 @@ def _simple_commands(line: str) -> Iterator[list[str]]:
     with suppress(ValueError):
         for word in (*lexer, ";"):
             if word and word[0] in lexer.punctuation_chars:
-                if words:
+                if words[1:2] in (["-c"], ["-lc"]) and os.fsencode(words[0]).endswith(_SHELLS):
+                    yield from _simple_commands(" ".join(words[2:3]))
+                elif words:
                     yield words
                 words = []
             elif words or not (word in _WRAPPERS or "=" in word):
