@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. No test sees the user's stores or provider keys."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -19,6 +20,11 @@ PROJECT = {
     "README.md": "# Greeter\n\nSays hello.\n",
     "src/app.py": 'def greet(name):\n    return f"Hello, {name}!"\n',
 }
+
+
+def pytest_configure():
+    # A shell starts a background job deaf to Ctrl-C, and the tests of Ctrl-C would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

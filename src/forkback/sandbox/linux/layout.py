@@ -145,10 +145,11 @@ class Layout:
         wanted = {path for path in wanted if path != "/" and not within(path, "/dev")}
         pending = [path for path in wanted if not self._is_reached_through(path, wanted)]
         zones: list[Zone] = []
+        plain: set[str] = set()
         while pending:
             path = pending.pop()
             if not any(within(mount, path) and mount != path for mount in self._mounts):
-                zones.append(Zone(path))
+                plain.add(path)
                 continue
             zones.append(Zone(path, "outline"))
             self._outlined[path] = os.stat(path).st_mtime_ns
@@ -156,11 +157,21 @@ class Layout:
                 if not entry.is_dir(follow_symlinks=False) or self._is_covered(entry.path):
                     continue
                 mount = self._mounts.get(entry.path)
-                is_mine = os.access(entry.path, os.W_OK) and (not mount or mount.is_capturable)
-                if is_mine and len(zones) + len(pending) < _MAX_ZONES:
+                if os.access(entry.path, os.W_OK) and (not mount or mount.is_capturable):
                     pending.append(entry.path)
                 else:
                     self._read_only.add(entry.path)
+        # Where not all fit, a home that lies in a crowded /tmp must not be what is left out.
+        ranked = sorted(
+            plain,
+            key=lambda path: (
+                not _holds_any(path, wanted),
+                -len(_nearest(path, wanted) or ""),
+                path,
+            ),
+        )
+        self._read_only.update(ranked[_MAX_ZONES:])
+        zones += map(Zone, ranked[:_MAX_ZONES])
         return [zone for zone in set(zones) if zone.path != self._stores]
 
     def _is_reached_through(self, path: str, wanted: set[str]) -> bool:

@@ -1,0 +1,15 @@
+from forkback.sandbox.linux import layout
+from forkback.sandbox.linux.layout import Layout
+
+
+def test_without_root_a_home_in_a_crowded_folder_is_still_captured(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "IS_ROOT", False)
+    home = tmp_path / "home"
+    for folder in (home / "mounted", home / "own", *(tmp_path / f"{n}" for n in range(300))):
+        folder.mkdir(parents=True)
+    mounts = f"1 0 8:1 / / rw - ext4 disk rw\n2 1 0:9 / {home}/mounted rw - tmpfs none rw"
+
+    zones = Layout(mounts, "/workspace", "/stores", [str(home), str(tmp_path)]).zones
+
+    assert {f"{home}", f"{home}/mounted", f"{home}/own"} <= {zone.path for zone in zones}
+    assert len(zones) < 220
