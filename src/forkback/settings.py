@@ -36,6 +36,7 @@ class Setting(NamedTuple):
 
 MAX_FILES = Setting("FORKBACK_MAX_FILES", 500_000)
 MAX_BYTES = Setting("FORKBACK_MAX_BYTES", 10 << 30, step=1024)
+STORE_QUOTA = Setting("FORKBACK_STORE_QUOTA", 100 << 30, step=1024)
 IMAGE_BUDGET = Setting("FORKBACK_IMAGE_BUDGET", 8 << 30, step=1024)
 PARK_AFTER = Setting("FORKBACK_PARK_AFTER", 1800, step=1)
 STRICT = Setting("FORKBACK_STRICT", 0, step=1)

@@ -38,6 +38,9 @@ def gc(repo: "Repo", keep_days: float) -> Report:
     horizon = time.time() - keep_days * 86400
     with store.exclusive():
         size = _disk_use(store)
+        if store.reserve.is_needed():  # Even deleting rows takes room, in the database's log.
+            store.reserve.release()
+            _trim_cache(repo)
         # A writer needs no pin to add an event to its head, so only commits from before are judged.
         commits = {row[0] for row in database.rows("SELECT id FROM commits")}
         operations = repo._operations.all()
@@ -57,11 +60,12 @@ def gc(repo: "Repo", keep_days: float) -> Report:
         repo._history.commit.cache_clear()
         store.snapshot.cache_clear()
         Images(store).retain(marks.images)
-        if repo._driver:
-            repo._driver.trim({branch.head.snapshot for branch in repo.branches()})
+        _trim_cache(repo)
+        database.shrink()
         _repack(store)
-        database.rows("PRAGMA incremental_vacuum")
         database.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        if not store.reserve.is_needed():
+            store.reserve.fill()
         freed = max(size - _disk_use(store), 0)
     return Report(f"Removed {count(len(dead), 'commit')} and freed {freed / 1e6:,.1f} MB.")
 
@@ -143,6 +147,11 @@ def _mark(repo: "Repo", operations: Iterable[Operation]) -> _Marks:
         marks.snapshot(snapshot_id)
     marks.trees(cached_roots(store))
     return marks
+
+
+def _trim_cache(repo: "Repo") -> None:
+    if repo._driver:
+        repo._driver.trim({branch.head.snapshot for branch in repo.branches()})
 
 
 def _repack(store: Store) -> None:

@@ -48,6 +48,7 @@ def merge(
 def sync(repo: "Repo", writer: Writer) -> Report:
     store, workspace = repo._store, repo._workspace
     workspace.require()
+    store.check_quota()
     with _up_to_date(writer), workspace.locked() as mended, store.pinned():
         ours = store.snapshot(writer.head.snapshot)
         base = workspace.base(ours.origin, repo._locate(writer.name).applied)

@@ -25,6 +25,7 @@ def start(branch: "Branch", given: Permissions | None) -> bool:
     with branch._turn, branch._locked(), repo._workspace.locked() as mended, store.pinned():
         if repo._history.tip(branch.name):
             return False
+        store.check_quota()
         origin, unread = repo._workspace.scan()
         starts = Notes(store.database, "start")
         first = store.put_snapshot(

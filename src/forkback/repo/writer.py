@@ -15,7 +15,7 @@ from forkback.sandbox.output import Output
 from forkback.sandbox.protocol import Captured, Completed, Driver, Job, OnOutput, Sandbox, Stream
 from forkback.snapshot.store import Store
 from forkback.trace.commit import Commit
-from forkback.trace.events import Action, Background, Event, Outcome
+from forkback.trace.events import Action, Background, Event, Intent, Outcome
 from forkback.trace.history import History
 
 _Outcome = TypeVar("_Outcome", bound=Outcome)
@@ -90,6 +90,8 @@ class Writer:
 
     def append(self, event: Event) -> Commit:
         """Commit an event with the files and processes of the commit before it."""
+        if isinstance(event, Intent):
+            self._store.check_quota()
         with self._lock:
             return self._commit(event, self.head.snapshot)
 

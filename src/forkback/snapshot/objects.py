@@ -211,6 +211,7 @@ class Pack:
         self._file.flush()
         os.fsync(self._file.fileno())
         self._file.close()
+        os.utime(self._objects.pack_directory)  # So that the quota counts it at its full size.
         sync_directory(self._objects.pack_directory)
         self._objects.database.write_many(
             "INSERT OR REPLACE INTO objects VALUES (?, NULL, ?, ?, ?)",

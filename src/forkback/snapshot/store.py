@@ -12,6 +12,7 @@ from forkback.errors import BusyError, ForkbackError
 from forkback.snapshot import snapshot
 from forkback.snapshot.objects import Objects
 from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.space import Quota, Reserve
 from forkback.snapshot.tree import TreeEditor, Trees
 from forkback.trace.database import MEMORY, Database, Notes
 
@@ -38,9 +39,11 @@ class Store:
 
     def __init__(self, path: str = "") -> None:
         self.path = path
+        self.reserve = Reserve(path)
         self.database = self._open_database() if path else Database(MEMORY)
         self.objects = Objects(self.database, f"{path}/packs")
         self.trees = Trees(self.objects)
+        self._quota = Quota(self.database, self.objects.pack_directory)
         self.views = Notes(self.database, "views")
         """For each pulled snapshot, the one that stands in for it on this machine."""
         self.snapshot = lru_cache(maxsize=1024)(self._load_snapshot)
@@ -67,6 +70,11 @@ class Store:
     def set_views(self, views: dict[bytes, Snapshot]) -> None:
         self.views.update({key: snapshot.encode(view) for key, view in views.items()})
         self.snapshot.cache_clear()
+
+    def check_quota(self) -> None:
+        """Call it before anything that may add much, and never between an action and its record."""
+        if self.path:
+            self._quota.check()
 
     @contextmanager
     def pinned(self, *, queue: bool = True) -> Iterator[None]:
@@ -109,7 +117,15 @@ class Store:
         return descriptor
 
     def close(self) -> None:
-        self.database.close()
+        """A keeper syncs for all, so that a short command need not wait for the disk."""
+        self.database.close(sync=self.database.is_unsynced and not self._is_locked("keeper"))
+
+    def _is_locked(self, name: str) -> bool:
+        try:
+            os.close(self.lock(name, fcntl.LOCK_SH | fcntl.LOCK_NB))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def _load_snapshot(self, snapshot_id: bytes) -> Snapshot:
         return snapshot.decode(self.views.get(snapshot_id) or self.objects.get(snapshot_id))
@@ -125,6 +141,12 @@ class Store:
                 "Set FORKBACK_HOME to a directory that you can write to and that has room."
             ) from error
         try:
-            return Database(f"{self.path}/{_DATABASE}")
+            is_tight = self.reserve.is_needed()
+            if is_tight and not self._is_locked("gate"):  # Or `gc` is using all of it.
+                self.reserve.lend()
+            database = Database(f"{self.path}/{_DATABASE}")
+            if not is_tight:
+                self.reserve.fill()
+            return database
         finally:
             os.close(opening)

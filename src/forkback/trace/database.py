@@ -3,9 +3,10 @@
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from forkback.errors import BusyError, ForkbackError
 
@@ -13,6 +14,7 @@ FORMAT = 1
 MEMORY = ":memory:"
 _SYNC_DELAY = 1.0
 _BUSY_TIMEOUT = 60.0
+_PAGES_AT_ONCE = 512
 
 _SCHEMA = """
 CREATE TABLE commits (
@@ -46,6 +48,7 @@ class Database:
         try:
             self._connection = self._connect()
             self._prepare()
+            self._page_size = self.value("PRAGMA page_size")
         except sqlite3.Error as error:
             raise self._explain(error) from error
 
@@ -88,6 +91,7 @@ class Database:
         """Put every write so far on the disk."""
         if self.path == MEMORY or not os.path.exists(self.path):  # Connecting would make it anew.
             return
+        self.sync_log()
         try:
             # On a connection of its own, so that steps go on while the disk works.
             with closing(self._connect()) as connection:
@@ -95,10 +99,50 @@ class Database:
         except sqlite3.Error as error:
             raise self._explain(error) from error
 
-    def close(self) -> None:
+    def sync_log(self) -> None:
+        """A checkpoint alone would not do: beside a reader, or another one, it syncs nothing."""
+        try:
+            # SQLite holds no lock on this file, so closing it releases none.
+            with suppress(FileNotFoundError), open(f"{self.path}-wal", "rb", buffering=0) as log:
+                os.fsync(log.fileno())
+        except OSError as error:
+            raise self._cannot_write(error.strerror) from error
+
+    def sync_for_others(self) -> NoReturn:
+        """Keep syncing what other processes write, as they may leave before their own sync."""
+        synced = None
+        while True:
+            time.sleep(_SYNC_DELAY)
+            with suppress(ForkbackError):
+                if (version := self.value("PRAGMA data_version")) != synced:
+                    self.sync_log()
+                    synced = version
+
+    def size(self) -> int:
+        """In bytes, with what is still in the log."""
+        return int(self.value("PRAGMA page_count") * self._page_size)
+
+    def shrink(self) -> None:
+        """Give back free pages, a few at a time, as each page that moves goes through the log."""
+        for _ in range(0, self.value("PRAGMA freelist_count"), _PAGES_AT_ONCE):
+            self.rows("PRAGMA wal_checkpoint(PASSIVE)")
+            with self._lock:
+                try:  # As a script, for `execute` stops after the first page.
+                    self._connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+                except sqlite3.Error as error:
+                    raise self._explain(error) from error
+
+    @property
+    def is_unsynced(self) -> bool:
+        return self._sync_timer is not None
+
+    def close(self, *, sync: bool = True) -> None:
         with self._lock:
-            if self._sync_timer:
-                self._sync_timer.cancel()
+            if timer := self._sync_timer:
+                timer.cancel()
+            if sync and self.path != MEMORY:
+                with suppress(ForkbackError):
+                    self.sync_log()
             self._connection.close()
 
     def _connect(self) -> sqlite3.Connection:
@@ -115,6 +159,7 @@ class Database:
                 f"{FORMAT}. Upgrade Forkback; the store was not touched."
             )
         self.rows("PRAGMA synchronous = NORMAL")
+        self.rows("PRAGMA secure_delete = FAST")  # Some builds would log every page that gc frees.
         self.rows("PRAGMA wal_autocheckpoint = 8000")
         self.rows("PRAGMA journal_size_limit = 4194304")
         if version == 0:
@@ -143,11 +188,14 @@ class Database:
         if code.startswith("SQLITE_BUSY"):
             return BusyError(f"Another process has held {self.path} for too long. Try again.")
         if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
-            return ForkbackError(
-                f"Cannot write to {self.path}: {error}. Earlier steps are safe. If the disk is "
-                "full, free some space, run `forkback gc`, and try again."
-            )
+            return self._cannot_write(error)
         return ForkbackError(f"Cannot use the store {self.path}: {error}. Run `forkback fsck`.")
+
+    def _cannot_write(self, reason: object) -> ForkbackError:
+        return ForkbackError(
+            f"Cannot write to {self.path}: {reason}. Earlier steps are safe. If the disk is full, "
+            "run `forkback gc` or free some space, and try again."
+        )
 
 
 class Notes:

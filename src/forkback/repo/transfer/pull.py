@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 def pull(repo: "Repo", url: Url, branch: "Branch | str | None", *, trust: bool) -> Report:
     repo._workspace.require()
+    repo._store.check_quota()
     remote = Remote(url, create=False)
     refs = _chosen(remote, branch if branch is None or isinstance(branch, str) else branch.name)
     remote.packs.survey(Notes(repo._store.database, INDEX_TOPIC))

@@ -59,6 +59,7 @@ class Keeper(ABC, Generic[_Session]):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_here, most))
         sys.setswitchinterval(0.0005)  # Chores share the interpreter with callers who are waiting.
         threading.Thread(target=self.accept, args=(listener,), daemon=True).start()
+        threading.Thread(target=self._store.database.sync_for_others, daemon=True).start()
         self.tend()
 
     def accept(self, listener: socket.socket) -> NoReturn:
@@ -116,7 +117,7 @@ class Keeper(ABC, Generic[_Session]):
     def _leave(self) -> NoReturn:
         try:
             self._close()
-            self._store.close()
+            self._store.database.close()
         except Exception:
             traceback.print_exc()
         os._exit(0)
@@ -179,7 +180,8 @@ def _forwarder(wire: Wire) -> Any:
 def explain(error: Exception) -> ForkbackError:
     if isinstance(error, ForkbackError):
         return error
-    traceback.print_exception(error)
+    with suppress(OSError):  # The log is on the store's disk, which may be what is full.
+        traceback.print_exception(error)
     if isinstance(error, OSError):
         return explain_kernel_error(error)
     return ForkbackError(f"The sandbox failed: {error!r}. The store's keeper.log has the details.")

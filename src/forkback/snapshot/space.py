@@ -1,0 +1,98 @@
+"""A store's room on its disk: the quota that bounds it, and the reserve for when the disk fills."""
+
+import os
+from contextlib import suppress
+
+import msgspec
+
+from forkback.errors import ForkbackError
+from forkback.settings import STORE_QUOTA
+from forkback.trace.database import Database, Notes
+
+_RESERVE = 8 << 20
+_BLOCK = 64 << 10
+
+
+class Quota:
+    """It is checked before an action starts, so what an action has made is never refused."""
+
+    def __init__(self, database: Database, pack_directory: str) -> None:
+        self._database = database
+        self._pack_directory = pack_directory
+        self._counted = (0, 0)
+        """The mtime of the packs' directory, and their size at that time."""
+
+    def check(self) -> None:
+        quota = STORE_QUOTA.read()
+        used = self._database.size() + self._size_of_packs()
+        if used > quota:
+            raise ForkbackError(
+                f"The store holds {used / 2**20:,.1f}M, over its quota of {quota / 2**20:,.1f}M, "
+                "so this was not started. Every step is safe. Discard or revert what you do not "
+                f"need and run `forkback gc --keep-days 0`, or raise {STORE_QUOTA.name}."
+            )
+
+    def _size_of_packs(self) -> int:
+        """The count is shared through the store, so that no command pays for earlier packs."""
+        changed = os.stat(self._pack_directory).st_mtime_ns
+        if self._counted[0] != changed:
+            notes = Notes(self._database, "size of packs")
+            if record := notes.get(b""):
+                self._counted = msgspec.msgpack.decode(record, type=tuple[int, int])
+            if self._counted[0] != changed:
+                self._counted = (changed, self._count())
+                notes.update({b"": msgspec.msgpack.encode(self._counted)})
+        return self._counted[1]
+
+    def _count(self) -> int:
+        size = 0
+        for entry in os.scandir(self._pack_directory):
+            with suppress(FileNotFoundError):
+                size += entry.stat().st_size
+        return size
+
+
+class Reserve:
+    """A file that only holds space, as SQLite cannot even read a store on a disk with none free."""
+
+    def __init__(self, store_path: str) -> None:
+        self._store_path = store_path
+        self._path = f"{store_path}/reserve"
+
+    def is_needed(self) -> bool:
+        disk = os.statvfs(self._store_path)
+        return disk.f_bavail * disk.f_frsize < 2 * _RESERVE
+
+    def fill(self) -> None:
+        with suppress(OSError):
+            if not os.path.exists(self._path) or os.path.getsize(self._path) < self._full_size():
+                self._grow(self._full_size())
+
+    def lend(self) -> None:
+        """Leave room for one command, and take back what earlier ones did not use.
+
+        Once half is gone, each gets just enough to read the store, so that `gc` has the rest.
+        """
+        with suppress(OSError):
+            full = self._full_size()
+            size = self._grow(full + (share := full // 8))
+            os.truncate(self._path, max(size - (share if size > full // 2 else _BLOCK), 0))
+
+    def release(self) -> None:
+        with suppress(FileNotFoundError):
+            os.truncate(self._path, 0)
+
+    def _full_size(self) -> int:
+        disk = os.statvfs(self._store_path)
+        return min(_RESERVE, disk.f_blocks * disk.f_frsize // 16)
+
+    def _grow(self, wanted: int) -> int:
+        """As far as the disk allows. Gives the size that it came to."""
+        with open(self._path, "ab", buffering=0) as file:
+            with suppress(OSError):
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), 0, wanted)
+            with suppress(OSError):
+                while (lacking := wanted - os.fstat(file.fileno()).st_size) > 0:
+                    file.write(bytes(min(lacking, _BLOCK)))
+            return os.fstat(file.fileno()).st_size
