@@ -1,0 +1,67 @@
+"""`kill -9` at random moments of every operation, for the caller and for the sandbox's helpers."""
+
+import random
+from collections import Counter
+from itertools import count
+from pathlib import Path
+
+import psutil
+import pytest
+
+from forkback import Repo
+from tests.support.files import sh
+from tests.support.waiting import wait_until
+from tests.trials.family import adopting_orphans, kill
+from tests.trials.form import SEED, sized
+from tests.trials.operations import OPERATIONS, Attempt
+from tests.trials.world import make_project
+
+KILLS_PER_STORE = len(OPERATIONS) * 5
+
+
+def choose_victims(chance, caller, helpers):
+    """The oldest helper is the keeper."""
+    choices = {"caller": [caller], "all": [caller, *helpers]}
+    if helpers[1:]:
+        choices |= {"keeper": helpers[:1], "another process": [chance.choice(helpers[1:])]}
+    return chance.choice(sorted(choices.items()))
+
+
+def strike(kind, workspace, family, chance, number) -> str | None:
+    """Gives who was killed, unless the operation ended first."""
+    with Repo.open(workspace) as repo:
+        operation = kind(repo, number)
+    attempt, who = Attempt(operation, workspace), None
+    caller = psutil.Process(attempt.process.pid)
+    helpers = family.living(but=caller)
+    if attempt.run_to_a_random_moment(chance):
+        who, victims = choose_victims(chance, caller, helpers)
+        kill(victims)
+    acknowledged = attempt.acknowledged()
+    with Repo.open(workspace) as repo:
+        heads = [branch.head.id for branch in repo.branches()]
+        assert {each.id for each in repo._history.reachable(heads)} >= set(acknowledged)
+        attempt.check(repo, finished=attempt.process.exitcode == 0)
+        repo.stop()
+    wait_until(lambda: not family.living())
+    return who
+
+
+@pytest.mark.parametrize(
+    ("driver", "kills"), [("linux", sized(8, 800)), ("portable", sized(2, 200))]
+)
+def test_nothing_is_lost_or_left_behind(driver, kills, tmp_path, monkeypatch, forkback_home):
+    monkeypatch.setenv("FORKBACK_DRIVER", driver)
+    chance, numbers, tally = random.Random(SEED), count(step=5), Counter()
+    with adopting_orphans() as family:
+        for done in range(kills):
+            if done % KILLS_PER_STORE == 0:
+                workspace = make_project(tmp_path / str(done))
+                with Repo.open(workspace) as repo:
+                    sh(repo.branch(), "true" if done // KILLS_PER_STORE % 2 else "sleep 600 &")
+            kind = OPERATIONS[done % len(OPERATIONS)]
+            while not (who := strike(kind, workspace, family, chance, next(numbers))):
+                pass
+            tally[who] += 1
+    assert str(forkback_home) not in Path("/proc/self/mountinfo").read_text()
+    print(f"\n{kills} kills on the {driver} driver: {dict(tally)}")
