@@ -12,6 +12,7 @@ from benchmarks.measure import Better, Row, Series, Stopwatch, expect
 from benchmarks.peers import UnavailableError
 from forkback import Branch
 from forkback.meta import arollouts, rollouts
+from forkback.repo.transfer.remote import Remote
 from tests.support.services import BUCKET, Machine, s3_server, temporal_server, workers
 
 _MODULE = "benchmarks.programs.waiting_agents"
@@ -30,6 +31,7 @@ def _services(bench: Bench) -> Iterator[str]:
     with ExitStack() as stack:
         own |= stack.enter_context(s3_server(weed, bench.folder()))
         stack.enter_context(mock.patch.dict(os.environ, own, clear=True, NO_PROXY="127.0.0.1"))
+        Remote(f"s3://{BUCKET}/warm", create=True).prepare()  # A new server delays its first write.
         yield stack.enter_context(temporal_server(temporal, bench.folder()))
 
 

@@ -60,7 +60,8 @@ def test_a_branch_goes_there_and_back(repo, main, other, url):
     repo.pull(url)
     assert main.head == other.resolve("main")
     assert sh(main, "cat new; pwd") == f"there\n{repo.workspace}\n"
-    assert "new" in repo.apply(main).paths
+    applied = repo.apply(main)
+    assert "new" in applied.paths and not any("outside" in each for each in applied.notices)
 
 
 def test_only_what_is_missing_is_sent(repo, workspace, folder, elsewhere):

@@ -98,7 +98,8 @@ def _outside(store: Store, snapshot: Snapshot) -> Iterator[str]:
         while len(below := store.trees.listing(node_of(entry))) == 1:
             [(name, entry)] = below.items()
             path += b"/" + name
-        if below or not entry.is_dir:
+        is_from_pull = entry.is_link and entry.content == snapshot.origin.path
+        if below or not (entry.is_dir or is_from_pull):
             places.append(path)
     if places:
         yield f"Skipped what was written outside the workspace: {listed(places)}."

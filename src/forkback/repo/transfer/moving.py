@@ -88,7 +88,7 @@ class Mover:
         if there.path in (b"", here.path):
             return system
         if system and editor.find(system, here.path[1:]):  # Our own link, on its way back.
-            system = editor.edit_paths(system, {here.path[1:]: None})
+            system = _uproot(editor, system, here.path[1:])
         parent = os.path.dirname(there.path)
         is_apart = not any(
             os.path.commonpath((there.path, each)) == there.path for each in (here.path, here.home)
@@ -126,6 +126,15 @@ def _plant(editor: TreeEditor, root: Entry, location: bytes, path: bytes, entry:
         child = child if child and child.is_dir else _as_on_host(location)
         entry = _plant(editor, child, location, rest, entry)
     return replace(root, content=editor.edit(root.content, {name: entry}))
+
+
+def _uproot(editor: TreeEditor, root: Entry, path: bytes) -> Entry:
+    """The directories that held nothing else go too."""
+    name, _, rest = path.partition(b"/")
+    child = editor.child(root, name)
+    left = _uproot(editor, child, rest) if child and rest else None
+    kept = left if left and left.content != EMPTY else None
+    return replace(root, content=editor.edit(root.content, {name: kept}))
 
 
 def _as_on_host(path: bytes) -> Entry:

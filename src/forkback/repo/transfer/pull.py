@@ -132,7 +132,7 @@ def _notices(repo: "Repo", ref: Ref, trust: bool) -> Iterator[str]:
         how = "restored where this host matches, and else restarted"
         how = how if trust and ref.image else "restarted"
         hint = " --trust would bring their memory." if ref.image and not trust else ""
-        yield f"A fork of {name}, or its next command, has these {how}: {commands}.{hint}"
+        yield f"On first use of {name}, these processes will be {how}: {commands}.{hint}"
 
 
 def _help(ref: Ref) -> str:
