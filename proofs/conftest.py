@@ -1,0 +1,1 @@
+from tests.conftest import forkback_home  # noqa: F401
