@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 WITH_TOOLS := . .cache/tools.env &&
 PYTEST := "$(BIN)/pytest" -n auto --maxprocesses 4 -ra $(ARGS)
 
-.PHONY: test test-model lint pytest demo bench acceptance format tools install clean
+.PHONY: test test-model lint pytest proofs demo bench acceptance format tools install clean
 .NOTPARALLEL:
 
 test: lint pytest
@@ -21,6 +21,11 @@ pytest: install tools
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST)
 endif
+
+proofs: install
+	scripts/get-tools lean
+	$(WITH_TOOLS) lake --dir proofs build
+	$(WITH_TOOLS) "$(BIN)/pytest" proofs $(ARGS)
 
 test-model: install
 	scripts/get-local-model
@@ -56,4 +61,4 @@ install: .venv/installed
 	@touch $@
 
 clean:
-	rm -rf .venv .cache .*_cache .hypothesis dist
+	rm -rf .venv .cache .*_cache .hypothesis dist proofs/.lake

@@ -6,7 +6,8 @@ import Forkback.Theorems
 open Lean in
 run_cmd do
   let env ← getEnv
-  let modules := (env.header.moduleNames.zip env.header.moduleData).filter (·.1.getRoot == `Forkback)
+  let modules :=
+    (env.header.moduleNames.zip env.header.moduleData).filter (·.1.getRoot == `Forkback)
   let here := env.constants.foldStage2 (fun names name _ => names.push name) #[]
   for name in modules.flatMap (·.2.constNames) ++ here do
     for used in ← collectAxioms name do

@@ -19,10 +19,12 @@ theorem visible_eq_none {stack : Stack} {p : Path} (unnamed : p ∉ paths stack)
     exact overlay_eq_none unnamed.1 (ih unnamed.2)
 
 theorem overlay_difference {among : List Path} {old new : Files}
-    (covers : ∀ p, p ∉ among → old p = new p) : overlay (difference among old new) old = new := by
+    (covers : ∀ p, p ∉ among → old p = new p) :
+    overlay (difference among old new) old = new := by
   funext p
   have sets (written : List Path) :
-      overlay (written.map fun q => .set q (new q)) old p = if p ∈ written then new p else old p := by
+      overlay (written.map fun q => .set q (new q)) old p =
+        if p ∈ written then new p else old p := by
     induction written <;> grind [overlay]
   grind [difference]
 

@@ -64,7 +64,8 @@ theorem Valid.state_of_spares (valid : repo.Valid) (spares : request.Spares name
     simp [valid.replay_perform (valid.has_head named)
       ((valid.perform request).has_head (same.trans named))]
 
-theorem Valid.state_store (valid : repo.Valid) (named : repo.head branch = some head) {event merged} :
+theorem Valid.state_store (valid : repo.Valid) (named : repo.head branch = some head)
+    {event merged} :
     ((repo.store event head merged).setHead branch repo.nextId).state branch =
       (repo.history.replay head).fold event := by
   rw [state, head_setHead, if_pos rfl]
@@ -72,7 +73,8 @@ theorem Valid.state_store (valid : repo.Valid) (named : repo.head branch = some 
 
 theorem Valid.messages_of_onlyAdds (valid : repo.Valid) (adds : request.OnlyAddsTo name)
     {before} (known : repo.state name = some before) :
-    ∃ after, (repo.perform request).state name = some after ∧ before.messages <+: after.messages := by
+    ∃ after, (repo.perform request).state name = some after ∧
+      before.messages <+: after.messages := by
   by_cases spares : request.Spares name
   · exact ⟨before, (valid.state_of_spares spares).trans known, List.prefix_rfl⟩
   have effect := effect repo request

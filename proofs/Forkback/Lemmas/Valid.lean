@@ -107,7 +107,8 @@ theorem Valid.forget (valid : repo.Valid) : repo.forget.Valid :=
 
 open Classical in
 theorem Valid.history_collect (valid : repo.Valid) (id : Nat) :
-    repo.collect.history id = if repo.history.Reaches repo.roots id then repo.history id else none := by
+    repo.collect.history id =
+      if repo.history.Reaches repo.roots id then repo.history id else none := by
   simp only [collect, ancestors, mem_walk_iff valid.closed valid.bounded]
 
 theorem collect_within : repo.collect.history.Within repo.history := by

@@ -104,7 +104,8 @@ def attempt (repo : Repo) : Request → Option Repo
     (repo.head branch).bind fun head =>
       if head = target then repo else if repo.has target then repo.move branch target else none
   | .merge source branch =>
-    (repo.head branch).bind fun head => if repo.has source then repo.merge branch head source else none
+    (repo.head branch).bind fun head =>
+      if repo.has source then repo.merge branch head source else none
   | .discard branch => (repo.head branch).map fun _ => repo.move branch none
   | .undo =>
     match repo.done with
