@@ -19,7 +19,8 @@ from forkback.testing import ScriptedModel
 from forkback.trace.messages import AssistantMessage, Usage
 from tests.models.local_model import WIRE_FORMATS, is_set_up, llama_server, local_model
 
-FORK_STEPS = (10, 25, 50)
+FORK_STEPS = (50, 25, 10)
+"""Latest first: the server's one slot holds one sequence, which a fork cuts off at its step."""
 TARGET = 0.95
 
 
