@@ -2,12 +2,17 @@
 PYTHON ?= $(shell python3.11 -V >/dev/null 2>&1 && echo python3.11 || echo python3)
 BIN := $(CURDIR)/.venv/bin
 WITH_TOOLS := . .cache/tools.env &&
-PYTEST := "$(BIN)/pytest" -n auto --maxprocesses 4 -ra $(ARGS)
+PYTEST := "$(BIN)/pytest" -n auto --maxprocesses 4 --dist worksteal -ra $(ARGS)
+# The sandbox works differently without root, so root runs these again as a plain user.
+PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/drivers/portable \
+	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
 
 .PHONY: test test-model lint pytest proofs demo bench acceptance format tools install clean
-.NOTPARALLEL:
 
-test: lint pytest
+# The tools download while the linters work.
+test: install
+	$(MAKE) --no-print-directory -j2 lint tools
+	$(MAKE) --no-print-directory -o tools pytest
 
 lint: install
 	"$(BIN)/ruff" check
@@ -15,11 +20,10 @@ lint: install
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-# The sandbox works differently with and without root, so root runs the suite both ways.
 pytest: install tools
 	$(WITH_TOOLS) $(PYTEST)
 ifeq ($(shell id -u),0)
-	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST)
+	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
 endif
 
 proofs: install
@@ -47,7 +51,7 @@ format: install
 	"$(BIN)/ruff" check --fix-only
 	"$(BIN)/ruff" format
 
-tools:
+tools: install
 	scripts/get-tools
 
 # Compiled here because neither a plain user nor PYTHONDONTWRITEBYTECODE lets imports do it.
