@@ -7,7 +7,7 @@ PYTEST := "$(BIN)/pytest" -n auto --maxprocesses 4 --dist worksteal -ra $(ARGS)
 PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/drivers/portable \
 	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
 
-.PHONY: test test-model lint pytest proofs demo bench acceptance format tools install clean
+.PHONY: test test-model lint pytest proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -34,6 +34,10 @@ proofs: install
 test-model: install
 	scripts/get-local-model
 	FORKBACK_TEST_MODEL=1 "$(BIN)/pytest" -m local_model $(ARGS)
+
+trials: install
+	@scripts/get-tools criu
+	$(WITH_TOOLS) FORKBACK_LONG_TRIALS=1 "$(BIN)/pytest" -sv --timeout 0 tests/trials $(ARGS)
 
 demo: install
 	@scripts/get-tools criu

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.trials.family import adopting_orphans, kill
+from tests.trials.family import adopting_orphans
 
 _NEW_MOUNT_NAMESPACE = 0x20000
 
@@ -25,10 +25,7 @@ def with_private_mounts(trial, *arguments) -> None:
         assert ctypes.CDLL(None).unshare(_NEW_MOUNT_NAMESPACE) == 0
         _run("mount", "--make-rprivate", "/")
         with adopting_orphans() as family:
-            try:
-                trial(family, *arguments)
-            finally:
-                kill(family.living())
+            trial(family, *arguments)
 
     process = multiprocessing.get_context("fork").Process(target=enter)
     process.start()

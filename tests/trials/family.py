@@ -39,4 +39,5 @@ def adopting_orphans():
     try:
         yield family
     finally:
+        kill(family.living())
         prctl(_SET_CHILD_SUBREAPER, 0, 0, 0, 0)

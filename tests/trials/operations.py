@@ -18,7 +18,7 @@ from tests.support.files import sh, state
 from tests.trials.world import CHECKSUM, change, check_step, checksum_at, on_host, promised, step
 
 _EXPLAINED = 3
-_spans = defaultdict(lambda: 0.01)
+_spans = defaultdict(lambda: 0.1)
 """Where each kind's moments are drawn from. A span grows until one falls past the end."""
 
 

@@ -1,6 +1,8 @@
 """`kill -9` at random moments of every operation, for the caller and for the sandbox's helpers."""
 
 import random
+import sys
+import time
 from collections import Counter
 from itertools import count
 from pathlib import Path
@@ -16,7 +18,8 @@ from tests.trials.form import SEED, sized
 from tests.trials.operations import OPERATIONS, Attempt
 from tests.trials.world import make_project
 
-KILLS_PER_STORE = len(OPERATIONS) * 5
+KILLS_PER_STOP = 5
+KILLS_PER_STORE = KILLS_PER_STOP * len(OPERATIONS)
 
 
 def choose_victims(chance, caller, helpers):
@@ -36,15 +39,20 @@ def strike(kind, workspace, family, chance, number) -> str | None:
     helpers = family.living(but=caller)
     if attempt.run_to_a_random_moment(chance):
         who, victims = choose_victims(chance, caller, helpers)
+        print(number, kind.__name__, who, victims, file=sys.stderr)
         kill(victims)
     acknowledged = attempt.acknowledged()
     with Repo.open(workspace) as repo:
         heads = [branch.head.id for branch in repo.branches()]
         assert {each.id for each in repo._history.reachable(heads)} >= set(acknowledged)
         attempt.check(repo, finished=attempt.process.exitcode == 0)
+    return who
+
+
+def check_for_orphans(workspace, family):
+    with Repo.open(workspace) as repo:
         repo.stop()
     wait_until(lambda: not family.living())
-    return who
 
 
 @pytest.mark.parametrize(
@@ -63,5 +71,30 @@ def test_nothing_is_lost_or_left_behind(driver, kills, tmp_path, monkeypatch, fo
             while not (who := strike(kind, workspace, family, chance, next(numbers))):
                 pass
             tally[who] += 1
+            if (done + 1) % KILLS_PER_STOP == 0 or done + 1 == kills:
+                check_for_orphans(workspace, family)
     assert str(forkback_home) not in Path("/proc/self/mountinfo").read_text()
     print(f"\n{kills} kills on the {driver} driver: {dict(tally)}")
+
+
+@pytest.mark.parametrize(
+    ("driver", "chosen"),
+    [
+        pytest.param("linux", lambda helpers: helpers[1:2], id="the parent of inits"),
+        pytest.param("linux", lambda helpers: named(helpers, "bash"), id="the waiting shells"),
+        pytest.param("portable", lambda helpers: helpers[:3], id="the keeper with its warden"),
+    ],
+)
+def test_the_next_command_works_after_a_kill_between_steps(workspace, driver, chosen):
+    with adopting_orphans() as family, Repo.open(workspace, driver=driver) as repo:
+        sh(repo.branch(), "sleep 600 &" if driver == "portable" else "true")
+        victims = wait_until(lambda: chosen(family.living()))
+        kill(victims)
+        time.sleep(0.2)
+        assert sh(repo.branch(), "echo works") == sh(repo.fork("main", "new"), "echo works")
+        repo.stop()
+        wait_until(lambda: not family.living())
+
+
+def named(processes, name):
+    return [each for each in processes if each.name() == name]

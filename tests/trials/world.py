@@ -21,11 +21,12 @@ def make_project(workspace: Path) -> Path:
 
 def change(number: int, folder: str = "a") -> str:
     """A line that rewrites, adds and removes files. Every other one needs a pack."""
-    rows = 200_000 if number % 2 else 10
+    first = (number + 10) * 10**6
+    last = first + (130_000 if number % 2 else 10)
     return (
         f"for n in 0 1 2 3 4 5 6 7 8 9; do echo {number} $n > {folder}/$n; done; "
         f"rm -rf {folder}/new*; mkdir {folder}/new{number}; "
-        f"seq -f '{number} %.0f' {rows} > {folder}/new{number}/rows; {CHECKSUM}"
+        f"seq {first} {last} > {folder}/new{number}/rows; {CHECKSUM}"
     )
 
 

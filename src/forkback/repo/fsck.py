@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 
 from forkback.errors import ForkbackError
+from forkback.repo.apply import load_rewrite
 from forkback.repo.report import count, listed
 from forkback.snapshot.objects import DamagedError
+from forkback.snapshot.scan import cached_roots
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, Trees
 from forkback.trace.commit import Commit, decode
 from forkback.trace.events import Outcome
+from forkback.trace.history import check_branch_name
 
 if TYPE_CHECKING:
     from forkback.repo.repo import Repo
@@ -27,8 +30,10 @@ class Checkup(Struct, frozen=True):
 def fsck(repo: "Repo") -> Checkup:
     store, database = repo._store, repo._store.database
     with store.pinned():
-        verdicts = (row[0] for row in database.rows("PRAGMA integrity_check"))
-        problems = [f"The database is damaged: {each}" for each in verdicts if each != "ok"]
+        if faults := database.faults():  # Nothing that is read from it can then be relied on.
+            problems = [f"The database is damaged: {each}" for each in faults]
+            return Checkup(f"Checked the database: {count(len(faults), 'problem')}.", (*problems,))
+        problems = list(_record_problems(repo))
         tips = repo._history.tips()
         commit_ids = [row[0] for row in database.rows("SELECT id FROM commits ORDER BY rowid")]
         object_ids = [
@@ -44,6 +49,22 @@ def fsck(repo: "Repo") -> Checkup:
     checked = f"Checked {count(len(commit_ids), 'commit')} and {count(len(object_ids), 'object')}"
     verdict = count(len(problems), "problem") if problems else "the store is sound"
     return Checkup(f"{checked}: {verdict}.", tuple(problems))
+
+
+def _record_problems(repo: "Repo") -> Iterator[str]:
+    """No hash covers these, so they are checked by following where they lead."""
+    workspace = repo._workspace
+    try:
+        for name, tip in repo._history.tips().items():
+            check_branch_name(name)
+            list(workspace.applies(tip.applied))
+        for operation in repo._operations.all().values():
+            if operation.written:
+                load_rewrite(repo._store, operation.written)
+        for root in cached_roots(repo._store):
+            repo._store.trees.node(root.content)
+    except (ForkbackError, DecodeError, UnicodeDecodeError) as error:
+        yield f"The record of a branch, an operation or the workspace is damaged: {error}"
 
 
 def _commit_problems(repo: "Repo", audit: "_Audit", commit_ids: list[bytes]) -> Iterator[str]:

@@ -52,7 +52,9 @@ class Objects:
                 data = self._fetch(object_id)
         except FileNotFoundError as error:
             raise DamagedError(object_id, "unreadable") from error
-        if sha256(data).digest() != object_id:
+        except (TypeError, OverflowError) as error:  # Its row is damaged.
+            raise DamagedError(object_id, "damaged") from error
+        if not isinstance(data, bytes) or sha256(data).digest() != object_id:
             raise DamagedError(object_id, "damaged")
         return data
 

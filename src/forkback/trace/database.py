@@ -36,6 +36,14 @@ CREATE TABLE notes (
     topic TEXT NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, UNIQUE (topic, key)
 )
 """
+_TYPES = {
+    "commits": "typeof(id) || typeof(body) || typeof(branch) = 'blobblobtext'",
+    "branches": "typeof(name) || typeof(head) = 'textblob' AND typeof(applied) IN ('blob', 'null')",
+    "operations": "state IN ('done', 'undone', 'superseded') AND typeof(body) = 'blob'",
+    "objects": "typeof(id) = 'blob' AND (typeof(data) || typeof(pack) = 'blobnull' "
+    "OR typeof(pack) || typeof(start) || typeof(length) = 'textintegerinteger')",
+    "notes": "typeof(key) || typeof(value) = 'blobblob'",
+}
 
 
 class Database:
@@ -56,7 +64,7 @@ class Database:
         with self._lock:
             try:
                 return self._connection.execute(sql, parameters).fetchall()
-            except sqlite3.Error as error:
+            except (sqlite3.Error, UnicodeDecodeError) as error:
                 raise self._explain(error) from error
 
     def value(self, sql: str, *parameters: object) -> Any:
@@ -117,6 +125,14 @@ class Database:
                 if (version := self.value("PRAGMA data_version")) != synced:
                     self.sync_log()
                     synced = version
+
+    def faults(self) -> list[str]:
+        """What SQLite's own check finds, and the values of a wrong type, which that lets pass."""
+        found = [row[0] for row in self.rows("PRAGMA integrity_check") if row[0] != "ok"]
+        for table, types in _TYPES.items():
+            if self.rows(f"SELECT 1 FROM {table} WHERE NOT ({types}) LIMIT 1"):
+                found.append(f"a value in the table {table} has the wrong type")
+        return found
 
     def size(self) -> int:
         """In bytes, with what is still in the log."""
@@ -181,7 +197,7 @@ class Database:
         with suppress(ForkbackError):  # The next write meets the same fault and reports it.
             self.sync()
 
-    def _explain(self, error: sqlite3.Error) -> ForkbackError:
+    def _explain(self, error: Exception) -> ForkbackError:
         code = getattr(error, "sqlite_errorname", "")
         if isinstance(error, sqlite3.ProgrammingError) and "closed" in str(error):
             return ForkbackError("This Repo is closed. Open it again with Repo.open().")

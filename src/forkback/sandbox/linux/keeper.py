@@ -1,6 +1,9 @@
 """The keeper of the Linux driver."""
 
+import os
+import select
 import socket
+import threading
 from collections.abc import Collection
 from typing import NoReturn
 
@@ -27,7 +30,14 @@ def serve(
         keeper = LinuxKeeper(Store(store_path), workspace, init_parent)
     except (OSError, ForkbackError) as error:
         refuse(listener, error)
+    threading.Thread(target=_end_with, args=(init_parent,), daemon=True).start()
     keeper.serve(listener)
+
+
+def _end_with(init_parent: socket.socket) -> NoReturn:
+    """If that is killed, no sandbox can start until there is a new keeper."""
+    select.select([init_parent], [], [])
+    os._exit(1)
 
 
 class LinuxKeeper(Keeper[Session]):

@@ -68,6 +68,8 @@ class Running:
         workspace = cell.overlays.by_zone[WORKSPACE].path
         cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace
         cell.proxy.is_open = job.network
+        if cell.shell.was_killed_idle():
+            cell.end_all()
         cell.refresh(self.context.pid)
         self.is_touched = True
         self.residents.census.note_job(job.line, variables)

@@ -58,6 +58,16 @@ class Shell:
         self._table.shell, self._table.is_standing_by = 0, False
         self._drain_requests()
 
+    def was_killed_idle(self) -> bool:
+        """Between jobs. Whether the shell that stood by, or its parent, was killed from outside."""
+        poller = select.poll()
+        poller.register(self._results, select.POLLIN)
+        if not (self._table.shell and poller.poll(0)):
+            return False
+        if not self._table.is_standing_by:
+            self._status()  # The next job then starts a new parent, and the others live on.
+        return self._table.is_standing_by
+
     def run(self, job: Job, cwd: str, env: dict[str, str], caller: Caller) -> Completed:
         variables = b" ".join(quote(f"{name}={value}") for name, value in env.items())
         unset = " ".join({"OLDPWD", "LANG", "LC_ALL"} - env.keys()).encode()

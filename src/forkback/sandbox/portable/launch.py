@@ -9,6 +9,7 @@ from forkback.errors import ForkbackError
 from forkback.sandbox.keeper.request import Context
 from forkback.sandbox.keeper.server import Keeper, refuse
 from forkback.sandbox.portable.doctor import diagnose
+from forkback.sandbox.portable.processes import end_strays
 from forkback.sandbox.portable.session import Session
 from forkback.sandbox.portable.shelf import Shelf
 from forkback.sandbox.protocol import Check
@@ -17,6 +18,8 @@ from forkback.snapshot.store import Store
 
 _LISTENER, _LOCK = 3, 4
 """The descriptors that the driver hands over."""
+_AT_WORK = "locks/portable"
+"""A file that a keeper leaves behind only if it is killed."""
 
 
 def main() -> None:
@@ -39,6 +42,9 @@ class PortableKeeper(Keeper[Session]):
 
     def __init__(self, store: Store, workspace: str) -> None:
         super().__init__(store)
+        if os.path.exists(_AT_WORK):
+            end_strays(store.path)
+        os.close(os.open(_AT_WORK, os.O_CREAT, 0o600))
         self._shelf = Shelf(store, workspace)
 
     def snapshots_in_use(self) -> set[bytes]:
@@ -59,3 +65,4 @@ class PortableKeeper(Keeper[Session]):
         for session in list(self._sessions.values()):
             session.end()
         self._shelf.close()
+        os.unlink(_AT_WORK)

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from hashlib import sha256
 
 import psutil
 
@@ -138,6 +139,16 @@ class ProcessTable:
                 flags = status.read().rpartition(b")")[2].split()[6]
             return bool(int(flags) & _FORKED_WITHOUT_EXEC)
         return tuple(process.cmdline()) in self.shell_lines
+
+
+def mark_of_store(store_path: str) -> str:
+    """How the marks of all of a store's sandboxes begin."""
+    return sha256(os.fsencode(store_path)).hexdigest()[:16]
+
+
+def end_strays(store_path: str) -> None:
+    """For a new keeper: end what outlived the last one, if its wardens were killed with it."""
+    ProcessTable(os.getpid(), mark_of_store(store_path), adopts=False).kill(list)
 
 
 def _children(pid: int) -> list[int]:

@@ -58,7 +58,7 @@ class Running:
         with ExitStack() as undo:
             self._listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
             self._port: int = self._listener.getsockname()[1]
-            self.starter = Starter(self._confinement())
+            self.starter = Starter(self._confinement(), self._store.path)
             undo.pop_all()
         self.table = self.starter.table
         self.shell = Shell(self.starter, place.paths)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.portable.processes import ProcessTable
+from forkback.sandbox.portable.processes import ProcessTable, mark_of_store
 from forkback.sandbox.portable.warden import NUMBER
 
 _LAUNCH = (
@@ -19,9 +19,9 @@ _LAUNCH = (
 
 
 class Starter:
-    def __init__(self, confinement: Mapping[str, object]) -> None:
+    def __init__(self, confinement: Mapping[str, object], store_path: str) -> None:
         self.link, theirs = socket.socketpair()
-        self.mark = os.urandom(8).hex()
+        self.mark = mark_of_store(store_path) + os.urandom(8).hex()
         with theirs:
             self._warden = subprocess.Popen(
                 [sys.executable, "-ISc", _LAUNCH, *sys.path, self.mark],
@@ -80,6 +80,7 @@ class Starter:
     def close(self) -> None:
         """End every process of the sandbox."""
         self.table.starter = 0
+        self._warden.poll()  # If it was killed, the table must look for them elsewhere.
         self.table.kill(list)
         self.link.close()
         self._warden.kill()
