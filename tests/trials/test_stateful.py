@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -53,12 +54,13 @@ MANY = "mkdir -p {path} && for n in $(seq {count}); do echo {text} > {path}/n$n;
 UNLOCK = "umask 022; find . ! -type l ! -perm -u+w -exec chmod u+w {} +"
 
 
-def lines(templates):
-    def fill(template, path, other, text, count):
-        parent = f"mkdir -p {shlex.quote(os.path.dirname(path) or '.')} &&"
-        path, other = shlex.quote(path), shlex.quote(other)
-        return template.format(parent=parent, path=path, other=other, text=text, count=count)
+def fill(template, path, other="b", text="one", count=30):
+    parent = f"mkdir -p {shlex.quote(os.path.dirname(path) or '.')} &&"
+    path, other = shlex.quote(path), shlex.quote(other)
+    return template.format(parent=parent, path=path, other=other, text=text, count=count)
 
+
+def lines(templates):
     choices = (templates, PATHS, PATHS, ["one", "two", "six", "ten"], [30, 70])
     return st.builds(fill, *map(st.sampled_from, choices))
 
@@ -111,7 +113,7 @@ class Branches(RuleBasedStateMachine):
     def pile_up_layers(self, branch, edits):
         """So many that the driver flattens them."""
         for number, line in enumerate(edits):
-            many = MANY.format(path="pile", count=25, text=number)
+            many = fill(MANY, "pile", text=number)
             self.step(pick(self.heads, branch), [line, many])
 
     @rule(origin=picks)
@@ -245,3 +247,16 @@ def test_branches_hold_what_plain_copies_do(driver, tmp_path):
     )
 
     print(f"{driver}: {dict(tally)}")
+
+
+def test_every_kind_of_edit_outlasts_flattening(tmp_path):
+    """One fixed run, as the few random ones of the quick form seldom stack layers this deep."""
+    branches = Branches(tmp_path, "linux", Counter())
+    paths = cycle(["a/a", "a/b/a", "a/b/b", "a/b"])
+    try:
+        branches.pile_up_layers(0, ["rm 'a/é x'", *(fill(edit, next(paths)) for edit in EDITS)])
+        branches.edit(0, ["rm -r b pile/n1"])  # Too small for a layer, so a fork must write one.
+        for number in (0, 5, 10):
+            branches.fork(number)
+    finally:
+        branches.teardown()
