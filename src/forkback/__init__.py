@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from forkback.harness import SubAgent as SubAgent
     from forkback.harness import create_deep_agent as create_deep_agent
     from forkback.integrations.acp import AgentServerACP as AgentServerACP
+    from forkback.meta.delegation import AsyncSubAgent as AsyncSubAgent
     from forkback.middleware.context import ContextLimits as ContextLimits
     from forkback.repo.branch import Branch as Branch
     from forkback.repo.repo import Repo as Repo
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Agent": "agent.agent",
     "AgentServerACP": "integrations.acp",
+    "AsyncSubAgent": "meta.delegation",
     "Branch": "repo.branch",
     "Command": "agent.decisions",
     "Commit": "trace.commit",

@@ -13,14 +13,14 @@ from forkback.agent.tools import as_tool
 from forkback.agent.transcript import storable
 from forkback.backends.branch import BranchBackend
 from forkback.backends.composite import CompositeBackend
-from forkback.backends.filesystem import FilesystemBackend
 from forkback.backends.protocol import Backend
 from forkback.backends.state import StateBackend
 from forkback.errors import UsageError
 from forkback.middleware.approval import Approval, InterruptOn
+from forkback.middleware.background.spec import AsyncSpec
 from forkback.middleware.context import Compaction, ContextLimits
 from forkback.middleware.files import FileTools
-from forkback.middleware.memory import GLOBAL, Memory
+from forkback.middleware.memory import GLOBAL, GlobalFolder, Memory
 from forkback.middleware.offload import HISTORY, RESULTS, Offload
 from forkback.middleware.processes import Processes
 from forkback.middleware.shell import Shell
@@ -29,7 +29,6 @@ from forkback.middleware.structured import StructuredAnswer
 from forkback.middleware.subagents import GENERAL, Subagent, Subagents
 from forkback.middleware.todos import Planning, RequiredPlan
 from forkback.models import Model, resolve_model
-from forkback.snapshot.store import forkback_home
 from forkback.trace.conversation import Recipe
 from forkback.trace.permissions import Permissions
 
@@ -62,7 +61,7 @@ def create_deep_agent(
     *,
     system_prompt: str | None = None,
     middleware: Sequence[Middleware] | None = None,
-    subagents: Sequence[SubAgent] | None = None,
+    subagents: Sequence[SubAgent | AsyncSpec] | None = None,
     backend: Backend | None = None,
     interrupt_on: InterruptOn | None = None,
     memory: Paths = None,
@@ -87,6 +86,7 @@ def create_deep_agent(
     tools = [as_tool(each) for each in _listed("tools", tools)]
     middleware = _listed("middleware", middleware)
     specs = _checked_specs(_listed("subagents", subagents))
+    in_background = {each.name: each for each in subagents or () if isinstance(each, AsyncSpec)}
     approval = Approval(interrupt_on or ())
     limits = context_limits or ContextLimits()
     answer = [] if response_format in (str, None) else [StructuredAnswer(response_format)]
@@ -121,11 +121,8 @@ def create_deep_agent(
         isolated = spec.get("isolated", bool(permissions))
         if permissions and not (isolated and isinstance(permissions, Permissions)):
             raise UsageError("permissions takes Permissions(...), and needs it to be isolated.")
-        if isolated and not isinstance(unrouted(routed), BranchBackend | StateBackend):
-            raise UsageError(
-                f"It cannot be isolated, as {type(unrouted(routed)).__name__} does not fork. "
-                "Use the default backend."
-            )
+        if isolated:
+            _check_forks(routed)
         own = Approval(spec["interrupt_on"]) if "interrupt_on" in spec else approval
         sources = _paths("skills", spec.get("skills", name == GENERAL and skills), _SKILL_FOLDERS)
         definition = Definition(
@@ -140,26 +137,65 @@ def create_deep_agent(
             _check_rules(own, [definition])
         return Subagent(definition, spec["description"], isolated, permissions)
 
+    def async_agent(spec: SubAgent) -> Agent[Any] | None:
+        whole = in_background[spec["name"]]
+        agent = whole.agent
+        if whole.system_prompt:
+            own: dict[str, Any] = {key: value for key, value in spec.items() if key in given}
+            own["subagents"] = None
+            remake = partial(create_deep_agent, **given | own)
+            agent = Agent(subagent(spec).definition, str, remake)
+        if agent:
+            _check_forks(agent._definition.backend)
+        if agent and whole._work() and agent.arguments["interrupt_on"]:
+            raise UsageError("No approval reaches an executor. Give it interrupt_on={}.")
+        return agent
+
     instructions = system_prompt or _ROLE
-    team = []
+    team, helpers = [], {}
     for spec in specs:
         try:
-            team.append(subagent(spec))
+            if spec["name"] in in_background:
+                helpers[spec["name"]] = async_agent(spec)
+            else:
+                team.append(subagent(spec))
         except UsageError as error:
             raise UsageError(f"Subagent {spec['name']!r}: {error}") from None
-    if all(spec["name"] != GENERAL for spec in specs):
+    if all(each.definition.name != GENERAL for each in team):
         team.append(
             subagent({"name": GENERAL, "description": _GENERAL_USE, "system_prompt": instructions})
         )
     gates: list[Middleware] = [RequiredPlan(), approval] if planning == "required" else [approval]
-    features = stack(gates, skills, Subagents(team), *answer, *middleware)
+    delegation = [Subagents(team), *_async_subagents(in_background, helpers)]
+    features = stack(gates, skills, *delegation, *answer, *middleware)
     main = Definition(
         "main", main_model, instructions, tools, features, routed, Recipe(recipe, plain)
     )
-    _check_rules(approval, [main, *(each.definition for each in team)])
+    others = [each._definition for each in helpers.values() if each]
+    _check_rules(approval, [main, *(each.definition for each in team), *others])
     read_output: Callable[[str], Any] = answer[0].read if answer else str
     given["model"] = main_model
     return Agent(main, read_output, partial(create_deep_agent, **given))
+
+
+def _async_subagents(
+    specs: Mapping[str, AsyncSpec], agents: Mapping[str, Agent[Any] | None]
+) -> list[Middleware]:
+    if not specs:
+        return []
+    # Here, so that only an agent that has any pays for loading HTTP.
+    from forkback.middleware.background.helper import Helper
+    from forkback.middleware.background.tasks import AsyncSubagents
+
+    return [AsyncSubagents([Helper(spec, agents[name]) for name, spec in specs.items()])]
+
+
+def _check_forks(backend: Backend) -> None:
+    if not isinstance(unrouted(backend), BranchBackend | StateBackend):
+        raise UsageError(
+            f"It cannot be isolated, as {type(unrouted(backend)).__name__} does not fork. "
+            "Use the default backend."
+        )
 
 
 def _with_routes(backend: Backend | None, with_global: bool) -> Backend:
@@ -172,9 +208,7 @@ def _with_routes(backend: Backend | None, with_global: bool) -> Backend:
     if not isinstance(unrouted(backend), BranchBackend | StateBackend):
         routes = dict.fromkeys((RESULTS, HISTORY), StateBackend())  # Not among the user's files.
     if with_global:
-        folder = f"{forkback_home()}/global"
-        os.makedirs(folder, 0o700, exist_ok=True)
-        routes[GLOBAL] = FilesystemBackend(folder)
+        routes[GLOBAL] = GlobalFolder()
     if routes and isinstance(backend, CompositeBackend):
         return CompositeBackend(backend.default, routes | backend.routes)
     return CompositeBackend(backend, routes) if routes else backend
@@ -194,6 +228,7 @@ def _paths(what: str, given: Paths, usual: list[str]) -> list[str]:
 
 def _checked_specs(specs: list[Any]) -> list[SubAgent]:
     names = set()
+    specs = [each._as_subagent() if isinstance(each, AsyncSpec) else each for each in specs]
     for number, spec in enumerate(specs, 1):
         if not isinstance(spec, Mapping):
             raise UsageError(f"Subagent {number} must be a dict, not {spec!r:.80}.")

@@ -7,13 +7,14 @@ from functools import partial
 
 import pytest
 
-from forkback import ForkbackError, Permissions, create_deep_agent
+from forkback import AsyncSubAgent, ForkbackError, Permissions, create_deep_agent
 from forkback.errors import ConsentError, UsageError
 from forkback.integrations.temporal import TemporalExecutor
 from forkback.meta import Assignment, Budget, best_of, rollouts
 from forkback.repo.transfer.remote import Remote
 from forkback.testing import ScriptedModel
-from tests.support.agents import steps
+from tests.support import hosted
+from tests.support.agents import call, steps
 from tests.support.files import sh
 from tests.support.programs import needs
 from tests.support.served import agent, lines_written
@@ -193,3 +194,22 @@ async def test_what_cannot_go_is_refused(cluster, assign, repo, main, folder):
         await TemporalExecutor(folder, *SERVED, address=nowhere).run(assign("true"))
     with pytest.raises(UsageError, match="Cannot load nowhere:agent"):
         TemporalExecutor(folder, "nowhere:agent")
+
+
+def test_an_async_subagent_works_on_a_worker(cluster, main, tmp_path):
+    executor, machines = cluster(tmp_path / "remote", 1)
+    worker = AsyncSubAgent(name="far", description="d", agent=agent, executor=executor)
+    parent = create_deep_agent(hosted.model, subagents=[worker])
+
+    def say(name, **args):
+        context = {"folder": str(tmp_path)}
+        return parent.run(hosted.plan(call(name, **args)), branch=main, context=context).output
+
+    (tmp_path / "door.closed").touch()
+    say("start_async_task", description="echo 1 >> lines\nvisit door", subagent_type="far")
+    visited = wait_until(lambda: (tmp_path / "door").exists() and (tmp_path / "door").read_text())
+    assert int(visited) == machines[0].process.pid
+    say("update_async_task", task_id="far-1.1", message="hurry")
+    (tmp_path / "door.closed").unlink()
+    wait_until(lambda: "done+hurry" in say("check_async_task", task_id="far-1.1", merge=True), 60)
+    assert sh(main, "cat lines").strip() == "1"

@@ -36,6 +36,13 @@ def check_size(size: int) -> None:
         raise OSError(errno.EFBIG, f"Over the file tools' limit of {MAX_FILE_BYTES >> 20} MB")
 
 
+@dataclass(frozen=True)
+class User:
+    """The context of a run on a server. With it, stores and `/global/` are this user's alone."""
+
+    user_id: str
+
+
 class Entry(NamedTuple):
     path: str
     is_dir: bool = False

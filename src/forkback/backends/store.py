@@ -10,7 +10,7 @@ from typing import NamedTuple
 from forkback.backends import undo
 from forkback.backends.database import Database
 from forkback.backends.flat import FlatFiles
-from forkback.backends.protocol import Files, Scope
+from forkback.backends.protocol import Files, Scope, User
 from forkback.errors import UsageError
 from forkback.snapshot.store import forkback_home
 
@@ -50,7 +50,9 @@ class StoreBackend:
         parts = found if isinstance(found, list | tuple) else [found]
         if not parts or not all(isinstance(part, str | int) and part != "" for part in parts):
             raise UsageError(f"A namespace is a name or a tuple of names, not {found!r}.")
-        return json.dumps([str(part) for part in parts])
+        names = [str(part) for part in parts]
+        is_served = isinstance(scope.context, User)
+        return json.dumps({scope.context.user_id: names} if is_served else names)
 
 
 class _Row(NamedTuple):

@@ -26,6 +26,7 @@ _MODULES = {
     "acp": ("acp",),
     "transfer": ("push", "pull", "worker"),
     "ui": ("ui",),
+    "serve": ("serve",),
     "upkeep": ("gc", "fsck", "doctor"),
     "demo": ("demo",),
 }

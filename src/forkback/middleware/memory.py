@@ -1,5 +1,6 @@
 """Memory: AGENTS.md files that the agent reads first and writes back to."""
 
+import os
 import posixpath
 import warnings
 from collections.abc import Sequence
@@ -7,7 +8,9 @@ from typing import Any
 
 from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime
-from forkback.backends.protocol import FileError, MissingFileError
+from forkback.backends.filesystem import FilesystemBackend
+from forkback.backends.protocol import FileError, Files, MissingFileError, Scope, User
+from forkback.snapshot.store import forkback_home
 
 GLOBAL = "/global/"
 """The route to the folder on the host that all of a user's projects share."""
@@ -17,6 +20,24 @@ _GUIDANCE = f"""\
 Your memory files follow; heed them, the later over the earlier. When the user corrects you or \
 states a lasting preference, record it there at once with the file tools: in {_GLOBAL_FILE} if it \
 holds for every project. Never record a secret."""
+
+
+class GlobalFolder:
+    """The backend at `GLOBAL`. A server's users each have one, where no sandbox can see it."""
+
+    def __init__(self) -> None:
+        self._home = forkback_home()
+        self._folders: dict[str | None, FilesystemBackend] = {None: self._open("global")}
+
+    def bind(self, scope: Scope) -> Files:
+        user = scope.context.user_id if isinstance(scope.context, User) else None
+        if user and user not in self._folders:  # In hex, as a filesystem may ignore case.
+            self._folders[user] = self._open(f"stores/memory/global-{user.encode().hex()}")
+        return self._folders[user].bind(scope)
+
+    def _open(self, name: str) -> FilesystemBackend:
+        os.makedirs(folder := f"{self._home}/{name}", 0o700, exist_ok=True)
+        return FilesystemBackend(folder)
 
 
 class Memory(Middleware):

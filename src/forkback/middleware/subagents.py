@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,11 +15,9 @@ from forkback.agent.runtime import Pause, Runtime, ToolRuntime
 from forkback.agent.threads import in_thread, let_finish
 from forkback.agent.tools import ToolError, built_in
 from forkback.errors import ConflictError
-from forkback.repo import confine
+from forkback.middleware.forks import branch_off, merge_back
 from forkback.repo.branch import Branch
-from forkback.repo.merge import merge
-from forkback.snapshot import lines
-from forkback.trace.conversation import Decided, SubagentStarted, Updated, UserSaid
+from forkback.trace.conversation import Decided, SubagentStarted, UserSaid
 from forkback.trace.history import Tip
 from forkback.trace.messages import Text, UserMessage
 from forkback.trace.permissions import Permissions
@@ -121,12 +118,8 @@ class _Task:
             repo._history.move(name, Tip(paused_at))
         else:
             files = dict(home.state.files) if self.subagent.isolated else {}
-            head = home.writer.head
             started = SubagentStarted(name=self.name, files=files)
-            with repo._store.pinned(), repo._store.database.transaction():
-                if wanted := self.subagent.permissions:
-                    head = confine.confined(repo, name, head, confine.narrowed(repo, head, wanted))
-                repo._history.append(name, started, (head.id,), head.snapshot)
+            branch_off(repo, home.writer.head, started, self.subagent.permissions, name)
         return repo._handle(name)
 
     def _opening(self, child: Run, description: str) -> UserSaid | Decided | None:
@@ -139,39 +132,16 @@ class _Task:
         return None
 
     async def _merge(self, child: Run) -> None:
-        home, branch = self.parent.journal, child.journal.branch
-        async with home.changing:
-            try:
-                files = _merged_files(child, home.state.files)
-                if home.writer.sandbox:
-                    sides = (branch.repo, home.writer, branch.head, branch.name)
-                    await in_thread(partial(merge, *sides, logged=False), let_finish)
-            except ConflictError as error:
-                raise ToolError(
-                    f"Nothing of {self.name}'s work was merged, as it conflicts with changes here "
-                    f"in {', '.join(error.paths)}. It is kept on the branch {branch.name}. "
-                    f"Its report:\n{child.state.answer}"
-                ) from None
-            if files:
-                home.record(Updated(files=files), capture=False)
-
-
-def _merged_files(child: Run, ours: Mapping[str, bytes]) -> dict[str, bytes | None]:
-    """What an isolated subagent changed among the files that are kept in the trace."""
-    started = child.journal.branch.repo._history.commit(child.state.root).event
-    assert isinstance(started, SubagentStarted)
-    base, theirs = started.files, child.state.files
-    changes, clashes = {}, []
-    for path in sorted({*base, *theirs}):
-        old, own, new = base.get(path), ours.get(path), theirs.get(path)
-        if new in (old, own):
-            continue
-        if own == old:
-            changes[path] = new
-        elif old and own and new and (both := lines.merge(old, own, new)) is not None:
-            changes[path] = both
-        else:
-            clashes.append(path)
-    if clashes:
-        raise ConflictError("Both sides changed the same lines.", clashes)
-    return changes
+        branch, state = child.journal.branch, child.state
+        started = branch.repo._history.commit(state.root).event
+        assert isinstance(started, SubagentStarted)
+        try:
+            await merge_back(
+                self.parent.journal, branch.head, branch.name, started.files, state.files
+            )
+        except ConflictError as error:
+            raise ToolError(
+                f"Nothing of {self.name}'s work was merged, as it conflicts with changes here "
+                f"in {', '.join(error.paths)}. It is kept on the branch {branch.name}. "
+                f"Its report:\n{state.answer}"
+            ) from None

@@ -1,6 +1,7 @@
 """A workspace with its store: the branches, and the operations between them."""
 
 import os
+from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 from forkback.errors import ForkbackError, UsageError
@@ -53,6 +54,8 @@ class Repo:
         self._operations = Operations(store.database)
         self._workspace = Workspace(store, workspace, on_progress)
         self._branches: dict[str, Branch] = {}
+        self._closing = ExitStack()
+        """What must stop using the store before it closes."""
 
     @classmethod
     def open(
@@ -87,6 +90,7 @@ class Repo:
 
     def close(self) -> None:
         """Let go of the store. Background processes carry on; `stop` ends them."""
+        self._closing.close()
         if self._driver:
             self._driver.close()
         self._store.close()

@@ -35,6 +35,12 @@ def patch(objects: Objects, change: Change) -> bytes:
     return b"".join(_section(change.path, old, new))
 
 
+def patch_of_contents(path: bytes, before: bytes | None, after: bytes | None) -> bytes:
+    """For a plain file that is in no tree. None is no file."""
+    old, new = (None if data is None else _Blob(b"100644", data) for data in (before, after))
+    return b"" if old == new else b"".join(_section(path, old, new))
+
+
 def _blob(objects: Objects, entry: Entry | None) -> _Blob | None:
     if entry and entry.is_link:
         return _Blob(b"120000", entry.content)

@@ -28,8 +28,10 @@ class Inbox:
                 f"A message needs a text and a sender, not {text!r:.80} by {by!r:.80}."
             )
         posted = Posted(*(each.encode(errors="replace").decode() for each in (text, by)))
-        key = time.time_ns().to_bytes(8) + os.urandom(4)
-        self._notes.update({key: msgspec.msgpack.encode(posted)})
+        self.add({time.time_ns().to_bytes(8) + os.urandom(4): posted})
+
+    def add(self, messages: dict[bytes, Posted]) -> None:
+        self._notes.update({key: msgspec.msgpack.encode(each) for key, each in messages.items()})
 
     def waiting(self) -> dict[bytes, Posted]:
         """Oldest first, each under the key that removes it."""

@@ -25,6 +25,31 @@ def jot(text: str) -> str:
 
 server.run()
 """
+BACKGROUND = """
+import asyncio, os
+from forkback import AsyncSubAgent, create_deep_agent, tool
+from forkback.testing import ScriptedModel
+
+def use(name, **args):
+    return {"tool_calls": [{"name": name, "args": args}]}
+
+work = [use("wait"), use("write_file", file_path="slow.txt", content="at last"), {"text": "ok"}]
+
+@tool(effect="reversible")
+async def wait() -> None:
+    while not os.path.exists("GATE"):
+        await asyncio.sleep(0.02)
+
+slow = AsyncSubAgent(name="slow", description="d", system_prompt="p", model=ScriptedModel(work))
+turns = [
+    use("start_async_task", description="go", subagent_type="slow"),
+    {"text": "It has begun."},
+    {"text": "Still here."},
+    use("check_async_task", task_id="slow-1.1", merge=True),
+    {"text": "Merged."},
+]
+agent = create_deep_agent(ScriptedModel(turns), [wait], subagents=[slow])
+"""
 TEAM = """
 from forkback import create_deep_agent
 from forkback.testing import ScriptedModel
@@ -200,3 +225,18 @@ def test_it_is_of_use_without_a_key_and_obeys_the_permission_flags(terminal, wor
 def test_no_color_holds_for_the_other_commands(terminal, main):
     terminal.start("log", env={"NO_COLOR": "1"}).see("start from", "exit status 0")
     assert not COLOUR.search(terminal.raw)
+
+
+def test_a_background_task_goes_on_between_turns_and_chats(terminal, workspace, tmp_path):
+    (workspace / "team.py").write_text(BACKGROUND.replace("GATE", str(tmp_path / "gate")))
+    terminal.start("--agent", "team:agent").see("nothing to apply")
+    terminal.send("start it", "It has begun.", "1 background task")
+    terminal.send("and meanwhile?", "Still here.")
+    terminal.send("/exit", "1 background task will go on", "exit status 0")
+    terminal.tmux("kill-server")
+    wait_until(lambda: not terminal.text)
+
+    terminal.start("--agent", "team:agent").see("1 background task")
+    (tmp_path / "gate").touch()
+    terminal.see("The task slow-1.1 is done")
+    terminal.send("merge it", "Merged.", "1 file not applied")

@@ -29,7 +29,7 @@ from forkback.trace.conversation import UserSaid
 if TYPE_CHECKING:
     from forkback.cli.chat.session import Chat
 
-_SUBAGENT = re.compile(r"/[\w.-]+-[0-9a-f]{8}$")
+_SUBAGENT = re.compile(r"/([\w.-]+-[0-9a-f]{8}|[0-9a-f]{16}(@\w+)?)$")
 
 
 class ChatCommand(NamedTuple):

@@ -22,6 +22,7 @@ from forkback.agent.threads import in_thread
 from forkback.agent.transcript import storable
 from forkback.cli.agent_setup import Setup
 from forkback.cli.chat.approval import Approvals
+from forkback.cli.chat.background import watch_tasks
 from forkback.cli.chat.changes import unapplied
 from forkback.cli.chat.commands import run_command
 from forkback.cli.chat.completion import ChatCompleter
@@ -69,9 +70,11 @@ class Chat:
         self.screen.say("The agent works on a copy, until you /apply. /help has more.", "dim")
         worker = asyncio.create_task(self._work())
         worker.add_done_callback(lambda _: self.screen.leave())
+        watcher = asyncio.create_task(watch_tasks(self))
         with warnings.catch_warnings(), self.screen.showing(self._waiting):
             warnings.showwarning = self._warn_once
             await self.screen.run()
+            watcher.cancel()
             self._leaving = True
             self._arrived.set()
             while not worker.done():  # An operation is left to finish.

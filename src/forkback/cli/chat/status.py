@@ -18,6 +18,8 @@ class Status:
     unapplied: int = 0
     applies: bool = False
     processes: int = 0
+    tasks: int = 0
+    """Those of async subagents that are at work."""
     model: str = ""
     tokens: int = 0
     """The size of the conversation."""
@@ -40,6 +42,7 @@ class Status:
         rest = [
             self.applies and "applies each turn",
             self.processes and f"{self.processes} running",
+            self.tasks and count(self.tasks, "background task"),
             "script" if self.model.startswith("script:") else self.model,
             self.tokens and f"{self.tokens / 1000:,.1f}k context",
             usage.input_tokens and f"{usage.cached_tokens / usage.input_tokens:.0%} cached",

@@ -1,0 +1,55 @@
+"""Giving a subagent a branch of its own, and bringing its work back."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from forkback.agent.journal import Journal
+from forkback.agent.threads import in_thread, let_finish
+from forkback.errors import ConflictError
+from forkback.repo import confine
+from forkback.repo.merge import merge
+from forkback.repo.repo import Repo
+from forkback.snapshot import lines
+from forkback.trace.commit import Commit
+from forkback.trace.conversation import SubagentStarted, Updated
+from forkback.trace.permissions import Permissions
+
+Files = Mapping[str, bytes]
+
+
+def branch_off(
+    repo: Repo, head: Commit, started: SubagentStarted, wanted: Permissions | None, name: str
+) -> None:
+    """Make a branch with the files of a commit, and a conversation of its own."""
+    with repo._store.pinned(), repo._store.database.transaction():
+        if wanted:
+            head = confine.confined(repo, name, head, confine.narrowed(repo, head, wanted))
+        repo._history.append(name, started, (head.id,), head.snapshot)
+
+
+async def merge_back(home: Journal, head: Commit, label: str, base: Files, theirs: Files) -> None:
+    """All or nothing. `base` and `theirs` are the files that are kept in the trace."""
+    async with home.changing:
+        files = _merged_files(base, home.state.files, theirs)
+        if home.writer.sandbox:
+            sides = (home.branch.repo, home.writer, head, label)
+            await in_thread(partial(merge, *sides, logged=False), let_finish)
+        if files:
+            home.record(Updated(files=files), capture=False)
+
+
+def _merged_files(base: Files, ours: Files, theirs: Files) -> dict[str, bytes | None]:
+    changes, clashes = {}, []
+    for path in sorted({*base, *theirs}):
+        old, own, new = base.get(path), ours.get(path), theirs.get(path)
+        if new in (old, own):
+            continue
+        if own == old:
+            changes[path] = new
+        elif old and own and new and (both := lines.merge(old, own, new)) is not None:
+            changes[path] = both
+        else:
+            clashes.append(path)
+    if clashes:
+        raise ConflictError("Both sides changed the same lines.", clashes)
+    return changes

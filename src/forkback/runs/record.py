@@ -1,0 +1,126 @@
+"""A run is a branch with a note at each change of its status. Nothing else is kept of it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, suppress
+from itertools import takewhile
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from forkback.agent.agent import MAX_STEPS
+from forkback.agent.decisions import Command
+from forkback.agent.journal import Journal
+from forkback.agent.recovery import close_open_calls
+from forkback.agent.state import Reducers
+from forkback.agent.transcript import storable
+from forkback.errors import BusyError
+from forkback.repo.branch import Branch
+from forkback.repo.repo import Repo
+from forkback.runs.shapes import UNFINISHED, Status
+from forkback.trace.commit import Commit
+from forkback.trace.conversation import Decided, ModelSaid, SubagentStarted, UserSaid
+from forkback.trace.database import Notes
+from forkback.trace.events import Noted, Record
+from forkback.trace.messages import Text, UserMessage
+
+BY = "run"
+_CANCEL_PATIENCE = 60
+
+
+class Mark(Record, frozen=True, kw_only=True):
+    """One that says `running` holds what was asked, so that another process can carry it out."""
+
+    branch: str
+    status: Status
+    decisions: dict[str, Any] | None = None
+    max_steps: int = MAX_STEPS
+    request: str | None = None
+    """A digest of the request that made the run, to tell a retry from another use of its key."""
+    error: str | None = None
+
+    def as_note(self) -> Noted:
+        return Noted(by=BY, text=self.status, data=msgspec.to_builtins(self))
+
+
+def mark_in(commit: Commit) -> Mark | None:
+    if isinstance(commit.event, Noted) and commit.event.by == BY:
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(commit.event.data, Mark)
+    return None
+
+
+def line_of(branch: Branch, head: Commit | None = None) -> Iterator[Commit]:
+    """The commits of its conversation, newest first. A subagent's leaves out its parent's."""
+    for commit in branch.repo._history.ancestry(head or branch.head):
+        yield commit
+        if isinstance(commit.event, SubagentStarted):
+            return
+
+
+def marks(branch: Branch) -> Iterator[Mark]:
+    """Newest first, without those of the run that it was forked from.
+
+    What a pulled one asks for is never carried out, as anyone may have written it.
+    """
+    for commit in line_of(branch) if branch.repo._history.tip(branch.name) else ():
+        if (mark := mark_in(commit)) and mark.branch == branch.name:
+            is_elsewhere = mark.status == "running" and branch.repo._history.is_pulled(commit)
+            yield replace(mark, status="cancelled") if is_elsewhere else mark
+
+
+def status_of(branch: Branch) -> Status | None:
+    return next((mark.status for mark in marks(branch)), None)
+
+
+def remaining(branch: Branch) -> tuple[Command | None, int]:
+    """What is left of the latest request: its decisions, until they are written, and its steps."""
+    mark = next(marks(branch))
+    since = [each.event for each in takewhile(lambda c: mark_in(c) != mark, line_of(branch))]
+    steps = max(1, mark.max_steps - sum(isinstance(event, ModelSaid) for event in since))
+    if mark.decisions and not any(isinstance(event, Decided) for event in since):
+        return Command({"decisions": mark.decisions}), steps
+    return None, steps
+
+
+def write(branch: Branch, mark: Mark, reducers: Reducers, prompt: str | None = None) -> None:
+    """A prompt is written with its mark, so that no later message can overtake it."""
+    with branch._writer() as writer, closing(Journal(branch, writer, reducers)) as journal:
+        if prompt:
+            close_open_calls(journal, new_prompt=True)
+            journal.receive()
+        with branch.repo._store.database.transaction():
+            cancellations(branch.repo).remove([branch.name.encode()])
+            journal.append(mark.as_note())
+            if prompt:
+                journal.append(UserSaid(message=UserMessage((Text(storable(prompt)),))))
+
+
+def claim(branch: Branch) -> AbstractContextManager[None]:
+    """Be the one in charge of a run, also between its writers. A process that dies lets go."""
+    return branch.repo._handle(f"{branch.name}@claim")._locked()
+
+
+def cancellations(repo: Repo) -> Notes:
+    """The names of the runs that are asked to stop. Like an inbox, any process can add to it."""
+    return Notes(repo._store.database, "cancel")
+
+
+def cancel(branch: Branch) -> None:
+    """End a run and its processes, whichever process is in charge of it. It blocks."""
+    if status_of(branch) not in UNFINISHED:
+        return
+    asked, key = cancellations(branch.repo), branch.name.encode()
+    asked.update({key: b""})
+    deadline = time.monotonic() + _CANCEL_PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(BusyError), claim(branch), branch._writer() as writer:
+            writer.park()
+            with branch.repo._store.database.transaction():
+                if status_of(branch) in UNFINISHED:
+                    writer.append(Mark(branch=branch.name, status="cancelled").as_note())
+                asked.remove([key])
+            return
+        time.sleep(0.02)
+    raise BusyError(f"The run on {branch.name} was told to stop, and has not yet. Try again.")

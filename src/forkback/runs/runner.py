@@ -1,0 +1,144 @@
+"""The tasks that carry runs out. They hold nothing that a restart would miss."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, aclosing, suppress
+from functools import partial
+from typing import Any
+
+from forkback.agent.agent import Agent
+from forkback.agent.stream import Chunk
+from forkback.agent.threads import cancel, in_thread, let_finish
+from forkback.agent.transcript import storable
+from forkback.errors import BusyError, ForkbackError
+from forkback.repo.branch import Branch
+from forkback.repo.repo import Repo
+from forkback.runs import record
+from forkback.runs.events import Followers
+from forkback.runs.record import Mark
+from forkback.runs.shapes import RefusedError, Status
+
+Work = Callable[[Agent[Any], Branch, object, Callable[[Chunk], None]], Awaitable[Status]]
+"""Does what is `record.remaining` on a branch, given a context and a taker of chunks."""
+
+_CANCEL_POLL = 0.05
+_log = logging.getLogger("forkback")
+
+
+async def work_here(
+    agent: Agent[Any], branch: Branch, context: object, tell: Callable[[Chunk], None]
+) -> Status:
+    decisions, steps = record.remaining(branch)
+    status: Status = "failed"
+    chunks = agent.astream(decisions, branch=branch, context=context, max_steps=steps)
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if chunk["type"] == "result":
+                status = chunk["data"].status
+            else:
+                tell(chunk)
+    return status
+
+
+class Runner:
+    """All of its methods are for one event loop."""
+
+    def __init__(
+        self, repo: Repo, agent: Agent[Any], limit: int | None = None, work: Work = work_here
+    ) -> None:
+        self.repo = repo
+        self.agent = agent
+        self.followers = Followers()
+        self.tasks: dict[str, asyncio.Task[None]] = {}
+        self._limit = limit
+        self._work = work
+        self._places = 0
+        self._watcher: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def admit(self, branch: Branch, *, is_new: bool = True) -> ExitStack:
+        """Claim a run, with a place for it. One that was let in before a restart always has one."""
+        if self._closed:
+            raise RefusedError(503, "The server is stopping. Try again once it is back.")
+        if is_new and self._limit and self._places >= self._limit:
+            raise RefusedError(
+                429, f"{self._limit} runs are at work, which is the limit. Try again shortly."
+            )
+        place = ExitStack()
+        place.enter_context(record.claim(branch))
+        self._places += 1
+        place.callback(self._leave)
+        return place
+
+    def launch(self, branch: Branch, context: object, place: ExitStack) -> None:
+        """Carry out the branch's latest mark, and give up the place at the end."""
+        name = branch.name
+
+        def over() -> None:
+            del self.tasks[name]
+            self.followers.wake(name)
+
+        held = place.pop_all()
+        held.callback(over)
+        self.tasks[name] = task = asyncio.create_task(self._carry_out(branch, context, held))
+        task.add_done_callback(lambda _: held.close())  # It may be cancelled before it begins.
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._obey_cancellations())
+
+    async def revive(self, branch: Branch, context: object) -> None:
+        """Take over a run that was left unfinished, unless another process is in charge of it."""
+        if self._closed or branch.name in self.tasks or record.status_of(branch) != "running":
+            return None
+        if record.cancellations(self.repo).get(branch.name.encode()) is not None:
+            return await in_thread(partial(record.cancel, branch))
+        with suppress(BusyError), self.admit(branch, is_new=False) as place:
+            if record.status_of(branch) == "running":  # It may have ended just before the claim.
+                self.launch(branch, context, place)
+        return None
+
+    async def close(self) -> None:
+        """Stop working, and leave the runs unfinished for whoever comes next."""
+        self._closed = True
+        await cancel([*self.tasks.values(), *filter(None, [self._watcher])])
+        self.followers.dismiss()
+
+    def _leave(self) -> None:
+        self._places -= 1
+
+    async def _carry_out(self, branch: Branch, context: object, place: ExitStack) -> None:
+        with place:
+            try:
+                while not self._conclude(branch, await self._attempt(branch, context)):
+                    pass
+            except ForkbackError as error:
+                _log.error("The end of %s was not recorded. %s", branch.name, error)
+
+    async def _attempt(self, branch: Branch, context: object) -> Mark:
+        error = None
+        try:
+            tell = partial(self.followers.tell, branch.name)
+            status = await self._work(self.agent, branch, context, tell)
+        except ForkbackError as failure:
+            status, error = "failed", storable(str(failure))
+        except (Exception, SystemExit) as failure:
+            _log.exception("The run on %s failed.", branch.name)
+            status, error = "failed", storable(f"{type(failure).__name__}: {failure}")
+        if status != "paused" and not (status == "done" and branch.inbox()):
+            await in_thread(partial(self.repo.stop, branch), let_finish)
+        return Mark(branch=branch.name, status=status, error=error)
+
+    def _conclude(self, branch: Branch, mark: Mark) -> bool:
+        """Gives False if a message came just as the run ended, so that it has to go on."""
+        with branch._writer() as writer, self.repo._store.database.transaction():
+            if mark.status == "done" and branch.inbox():
+                return False
+            writer.append(mark.as_note())
+        return True
+
+    async def _obey_cancellations(self) -> None:
+        while self.tasks:
+            for name in record.cancellations(self.repo).all():
+                if (task := self.tasks.get(name.decode())) and not task.cancelling():
+                    task.cancel()
+            await asyncio.sleep(_CANCEL_POLL)

@@ -1,0 +1,87 @@
+"""The ASGI app: it knows a user by their token, and passes the request to that user's desk."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.routing import Router
+from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from forkback.agent.agent import MAX_STEPS, Agent
+from forkback.backends.protocol import User
+from forkback.errors import UsageError
+from forkback.meta.calling import validate_count
+from forkback.repo.repo import Repo
+from forkback.runs import api
+from forkback.runs.desk import Desk
+from forkback.runs.runner import Runner
+from forkback.server.openapi import describe
+from forkback.server.users import Tokens, check_private
+from forkback.trace.permissions import Permissions
+
+MAX_RUNS = 256
+
+
+class AgentServer:
+    """Serves an agent on forks of a workspace. `tokens` has each user's, under their name.
+
+    Every run starts with `permissions`. At most `max_runs` are at work at once.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[Any],
+        repo: Repo,
+        *,
+        tokens: Mapping[str, str],
+        permissions: Permissions | None = None,
+        max_runs: int = MAX_RUNS,
+        max_steps: int = MAX_STEPS,
+    ) -> None:
+        if not (isinstance(agent, Agent) and isinstance(repo, Repo)):
+            raise UsageError("AgentServer takes create_deep_agent(...), then Repo.open(path).")
+        validate_count("max_runs", max_runs)
+        validate_count("max_steps", max_steps)
+        self._tokens = Tokens(tokens)
+        if len(tokens) > 1:
+            check_private(agent)
+        self._runner = Runner(repo, agent, max_runs)
+        make = partial(repo.branch, permissions=permissions)
+        self._desks = {
+            user: Desk(self._runner, f"runs/{user}/", make, User(user), max_steps)
+            for user in tokens
+        }
+        self._has_resumed = False
+
+    @asynccontextmanager
+    async def lifespan(self, _app: object = None) -> AsyncIterator[None]:
+        """Resume the unfinished runs, and at the end set them aside. Give it to a host app."""
+        try:
+            await self._resume()
+            yield
+        finally:
+            await self._runner.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await Router(lifespan=self.lifespan)(scope, receive, send)
+        if scope["type"] != "http":
+            return await WebSocketClose()(scope, receive, send)
+        await self._resume()  # A host may not pass the lifespan on.
+        root = scope.get("root_path", "")
+        if not (user := self._tokens.user_of(Headers(scope=scope).get("authorization", ""))):
+            answer = api.refusal(401, "Send a valid token as `Authorization: Bearer TOKEN`.")
+        elif (scope["method"], scope["path"].removeprefix(root)) == ("GET", "/openapi.json"):
+            answer = api.as_json(describe(root))
+        else:
+            return await api.answer(self._desks[user], scope, receive, send)
+        return await answer(scope, receive, send)
+
+    async def _resume(self) -> None:
+        if not self._has_resumed:
+            self._has_resumed = True
+            for desk in self._desks.values():
+                await desk.revive()

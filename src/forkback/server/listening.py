@@ -1,0 +1,42 @@
+"""The app on a port of its own."""
+
+import resource
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import uvicorn
+
+from forkback.errors import ForkbackError
+from forkback.server.app import AgentServer
+
+_GRACE = 5
+
+
+def listen(app: AgentServer, host: str, port: int, announce: Callable[[str], object]) -> None:
+    """Serve until a signal ends it. `announce` gets the address."""
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await app._runner.close()  # First, as uvicorn waits for the streams of events to end.
+            await super().shutdown(sockets)
+
+    with suppress(ValueError, OSError):  # A run takes a handful of descriptors.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        raise ForkbackError(
+            f"Cannot listen on {host} port {port}: {error}. Name another with --host or --port."
+        ) from None
+    # Connections inherit it. Without it, each small event would wait for the last one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = uvicorn.Config(
+        app, log_level="warning", lifespan="on", ws="none", timeout_graceful_shutdown=_GRACE
+    )
+    with listener:
+        shown = f"[{host}]" if family == socket.AF_INET6 else host
+        announce(f"http://{shown}:{listener.getsockname()[1]}")
+        Server(config).run([listener])
