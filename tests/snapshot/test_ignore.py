@@ -109,6 +109,12 @@ def test_the_configured_excludes_file_counts(project, tmp_path):
     assert b"ab" in ignored_by_us(project) == ignored_by_git(project)
 
 
+def test_case_is_ignored_where_git_is_set_to(project):
+    write(project, {".gitignore": "*.LOG\na1\n"})
+    git(project, "config", "core.ignoreCase", "true")
+    assert b"b.log" in ignored_by_us(project) == ignored_by_git(project)
+
+
 def test_a_nested_repository_has_rules_of_its_own(project):
     write(project, {".gitignore": "ab\n"})
     commit_all(project / "z")

@@ -25,7 +25,14 @@ class Checkout:
         while prefix:
             files.append((prefix, b"../" * prefix.count(b"/") + b".gitignore"))
             prefix = prefix.partition(b"/")[2]
-        return [(way, patterns.parse(self._read(name))) for way, name in files]
+        return [(way, self.parse(self._read(name))) for way, name in files]
+
+    def parse(self, text: bytes) -> list[Pattern]:
+        return patterns.parse(text, ignore_case=self._ignores_case) if text else []
+
+    @cached_property
+    def _ignores_case(self) -> bool:
+        return self._ask("config", "--bool", "core.ignoreCase") == b"true\n"
 
     def _tracked(self, index: bytes | None) -> set[bytes]:
         """The files in the host's index, or in the one given, and the directories above them."""

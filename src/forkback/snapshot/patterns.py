@@ -31,13 +31,13 @@ class Pattern(NamedTuple):
     directories_only: bool
 
 
-def parse(text: bytes) -> list[Pattern]:
-    patterns = []
+def parse(text: bytes, *, ignore_case: bool = False) -> list[Pattern]:
+    patterns, flags = [], re.DOTALL | (re.IGNORECASE if ignore_case else 0)
     for raw in text.removeprefix(codecs.BOM_UTF8).split(b"\n"):
         line = _TRAILING_SPACES.sub(rb"\1", raw.removesuffix(b"\r"), count=1)
         glob = line.removeprefix(b"!").removesuffix(b"/")
         if glob and not line.startswith(b"#"):
-            regex = re.compile(_translate(glob), re.DOTALL)
+            regex = re.compile(_translate(glob), flags)
             patterns.append(Pattern(regex, line.startswith(b"!"), line.endswith(b"/")))
     return patterns
 
