@@ -16,8 +16,9 @@ from forkback.defaults import Defaults, config_folder
 from forkback.errors import UsageError
 from forkback.harness import create_deep_agent
 from forkback.middleware.memory import GLOBAL
-from forkback.models import Model, resolve_model
+from forkback.models import Model
 from forkback.models.endpoint import PROVIDERS
+from forkback.models.resolve import resolve_model
 from forkback.trace.conversation import Recipe
 
 _PROMPT = """\

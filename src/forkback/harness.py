@@ -28,7 +28,8 @@ from forkback.middleware.skills import Skills
 from forkback.middleware.structured import StructuredAnswer
 from forkback.middleware.subagents import GENERAL, Subagent, Subagents
 from forkback.middleware.todos import Planning, RequiredPlan
-from forkback.models import Model, resolve_model
+from forkback.models import Model
+from forkback.models.resolve import resolve_model
 from forkback.trace.conversation import Recipe
 from forkback.trace.permissions import Permissions
 

@@ -6,8 +6,9 @@ import traceback
 
 import pytest
 
-from forkback.models import ContextOverflowError, ModelError, ProviderModel, resolve_model
+from forkback.models import ContextOverflowError, ModelError, ProviderModel
 from forkback.models._client import RESTART_NOTICE
+from forkback.models.resolve import resolve_model
 from tests.models.fake_provider import MODELS, Failure, Reply
 from tests.models.talk import ask, request
 

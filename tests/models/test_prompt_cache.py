@@ -9,7 +9,8 @@ import msgspec
 import pytest
 
 from forkback import create_deep_agent
-from forkback.models import ProviderModel, _client, resolve_model
+from forkback.models import ProviderModel, _client
+from forkback.models.resolve import resolve_model
 from forkback.trace.messages import Image, Message, Text
 from tests.models.fake_provider import MODELS, Failure, Reply, signature_of
 from tests.models.talk import ADD, ask, history_of, request, results, user

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from forkback.models import ProviderModel, resolve_model
+from forkback.models import ProviderModel
+from forkback.models.resolve import resolve_model
 from forkback.trace.messages import AssistantMessage, Image, Text, UserMessage
 from tests.models.fake_provider import MODELS, Failure, Reply, signature_of
 from tests.models.talk import ask, history_of, request, results, user
@@ -172,7 +173,8 @@ def test_one_model_serves_many_loops_and_threads_and_leaks_no_socket(server, wir
 def test_only_the_needed_sdk_is_loaded_and_only_when_used(server):
     program = """if True:
         import asyncio, sys
-        from forkback.models import ModelRequest, resolve_model
+        from forkback.models import ModelRequest
+        from forkback.models.resolve import resolve_model
         from forkback.trace.messages import Text, UserMessage
         libraries = {"pydantic_ai", "anthropic", "openai", "google.genai"}
         model = resolve_model("anthropic:claude-sonnet-4-6")

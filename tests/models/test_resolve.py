@@ -3,8 +3,9 @@ import json
 import pytest
 
 from forkback.errors import UsageError
-from forkback.models import ModelError, resolve_model
+from forkback.models import ModelError
 from forkback.models.endpoint import find_endpoint
+from forkback.models.resolve import resolve_model
 from forkback.testing import ScriptedModel
 from tests.models.talk import ask, user
 

@@ -2,7 +2,6 @@
 
 from forkback.models.protocol import ContextOverflowError, Model, ModelError, ModelRequest
 from forkback.models.provider import ProviderModel
-from forkback.models.resolve import resolve_model
 
 __all__ = [
     "ContextOverflowError",
@@ -10,5 +9,4 @@ __all__ = [
     "ModelError",
     "ModelRequest",
     "ProviderModel",
-    "resolve_model",
 ]

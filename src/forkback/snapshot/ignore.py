@@ -60,7 +60,9 @@ class Ignores:
             scope = _Scope(outer.top, lists, _excludes(outer, name, True))
         if scope is None or self._store.trees.find(root, join(directory, b".git")):
             scope = _Scope(directory, tuple(self._checkout(directory).outer_patterns))
-        own = self._checkout(scope.top).parse(self._read(root, join(directory, b".gitignore")) or b"")
+        own = self._checkout(scope.top).parse(
+            self._read(root, join(directory, b".gitignore")) or b""
+        )
         return scope._replace(lists=(*scope.lists, (b"", own))) if own else scope
 
     def _read(self, root: Entry, path: bytes) -> bytes | None:

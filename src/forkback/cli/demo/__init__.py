@@ -33,7 +33,7 @@ def demo(model: str | None) -> None:
     if not shutil.which("python3"):
         raise ForkbackError("The demo's project needs `python3`. Put it on your PATH.")
     if model:
-        from forkback.models import resolve_model
+        from forkback.models.resolve import resolve_model
 
         resolve_model(model)  # So that a bad name or a missing key stops it before it begins.
     who = f"The model is {model}" if model else "The model is scripted, so no key is needed"

@@ -14,7 +14,8 @@ from forkback.errors import UsageError
 from forkback.integrations.mcp.client import ON_HOST, McpServers
 from forkback.integrations.mcp.config import Definition, Server, find_servers
 from forkback.middleware.approval import Approval
-from forkback.models import Model, resolve_model
+from forkback.models import Model
+from forkback.models.resolve import resolve_model
 from forkback.repo.branch import Branch
 from forkback.repo.repo import Repo
 
