@@ -6,8 +6,10 @@ PYTEST := "$(BIN)/pytest" -n auto --maxprocesses 4 --dist worksteal -ra $(ARGS)
 # The sandbox works differently without root, so root runs these again as a plain user.
 PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/drivers/portable \
 	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
+# These start vendors' SDKs, Temporal and an S3 server, which takes minutes.
+SERVICES := tests/drivers/remote tests/machines
 
-.PHONY: test test-model lint pytest proofs trials demo bench acceptance format tools install clean
+.PHONY: test test-services test-model lint pytest proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -21,10 +23,14 @@ lint: install
 	"$(BIN)/lint-imports"
 
 pytest: install tools
-	$(WITH_TOOLS) $(PYTEST)
+	$(WITH_TOOLS) $(PYTEST) $(if $(ARGS),,$(SERVICES:%=--ignore=%))
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
 endif
+
+test-services: install
+	scripts/get-tools criu temporal weed
+	$(WITH_TOOLS) $(PYTEST) $(SERVICES)
 
 proofs: install
 	scripts/get-tools lean
