@@ -9,7 +9,7 @@ from forkback.errors import ForkbackError
 from forkback.settings import STORE_QUOTA
 from forkback.trace.database import Database, Notes
 
-_RESERVE = 8 << 20
+_LEAST_RESERVE, _RESERVE = 1 << 20, 8 << 20
 _BLOCK = 64 << 10
 
 
@@ -55,8 +55,9 @@ class Quota:
 class Reserve:
     """A file that only holds space, as SQLite cannot even read a store on a disk with none free."""
 
-    def __init__(self, store_path: str) -> None:
+    def __init__(self, store_path: str, database_path: str) -> None:
         self._store_path = store_path
+        self._database_path = database_path
         self._path = f"{store_path}/reserve"
 
     def is_needed(self) -> bool:
@@ -83,8 +84,10 @@ class Reserve:
             os.truncate(self._path, 0)
 
     def _full_size(self) -> int:
+        """Freeing a database logs at most its own size, so a small store needs little."""
         disk = os.statvfs(self._store_path)
-        return min(_RESERVE, disk.f_blocks * disk.f_frsize // 16)
+        needed = max(_LEAST_RESERVE, os.path.getsize(self._database_path))
+        return min(needed, _RESERVE, disk.f_blocks * disk.f_frsize // 16)
 
     def _grow(self, wanted: int) -> int:
         """As far as the disk allows. Gives the size that it came to."""

@@ -39,7 +39,7 @@ class Store:
 
     def __init__(self, path: str = "") -> None:
         self.path = path
-        self.reserve = Reserve(path)
+        self.reserve = Reserve(path, f"{path}/{_DATABASE}")
         self.database = self._open_database() if path else Database(MEMORY)
         self.objects = Objects(self.database, f"{path}/packs")
         self.trees = Trees(self.objects)
