@@ -6,8 +6,8 @@ PYTEST := "$(BIN)/pytest" -n auto --maxprocesses 4 --dist worksteal -ra $(ARGS)
 # The sandbox works differently without root, so root runs these again as a plain user.
 PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/drivers/portable \
 	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
-# These start vendors' SDKs, Temporal and an S3 server, which takes minutes.
-SERVICES := tests/drivers/remote tests/machines
+# These start other people's SDKs, clients and servers, which takes minutes.
+SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server
 
 .PHONY: test test-services test-model lint pytest proofs trials demo bench acceptance format tools install clean
 
@@ -28,8 +28,8 @@ ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
 endif
 
-test-services: install
-	scripts/get-tools criu temporal weed
+test-services: tools
+	scripts/get-tools temporal weed
 	$(WITH_TOOLS) $(PYTEST) $(SERVICES)
 
 proofs: install
