@@ -199,7 +199,7 @@ def test_a_preload_in_the_branch_never_runs_with_crius_capabilities(criu, main):
 CHURN = """
 import os, signal
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-steady = os.urandom(8 << 20)
+steady = os.urandom(18 << 20)
 while True:
     changing = os.urandom(3 << 20)
     open("done", "w").close()
@@ -208,13 +208,14 @@ while True:
 
 
 def test_images_share_chunks_and_the_oldest_go_to_keep_the_budget(criu, repo, main, monkeypatch):
-    monkeypatch.setenv("FORKBACK_IMAGE_BUDGET", "30M")
+    monkeypatch.setenv("FORKBACK_IMAGE_BUDGET", "55M")
     done = "until rm done 2>/dev/null; do sleep 0.01; done"
     sh(main, f"python3 -c '{CHURN}' & echo $! > pid; {done}")
-    steps = [main.exec(f"kill -USR1 $(cat pid); {done}").commit for _ in range(9)]
+    steps = [main.exec(f"kill -USR1 $(cat pid); {done}").commit for _ in range(14)]
     reboot(repo)
     images = Images(repo._store)
-    assert images.size() <= 30 << 20
+    assert images.size() <= 55 << 20
+    # Unshared, no more than two would fit.
     assert sum(repo._store.snapshot(step.snapshot).image in images for step in steps) >= 3
     assert "restored with their memory" in repo.fork(steps[-1], "new").notices[0]
     assert "evicted" in repo.fork(steps[0], "old").notices[0]
