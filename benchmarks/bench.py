@@ -14,7 +14,7 @@ from unittest import mock
 from benchmarks import peers
 from benchmarks.measure import PAUSE, Series, Stopwatch, Trial, expect, sample
 from forkback import Branch, Repo
-from forkback.sandbox.keeper.client import shut_down
+from forkback.sandbox.daemon.client import shut_down
 
 _WORDS = [*dir(os), *dir(str), "def", "return", "if", "=", "(", ")", "\n", "\n    "]
 _numbers = itertools.count()

@@ -154,7 +154,7 @@ def compressed_fork(bench: Bench) -> Iterator[Row]:
 
         def trial(stopwatch: Stopwatch) -> None:
             repo.gc()  # Clears the images that were ready to restore.
-            expect(glob("cache/*/images/*", root_dir=repo._store.path), [])
+            expect(glob("cache/*/checkpoints/*", root_dir=repo._store.path), [])
             time_fork(repo, commit, reply, stopwatch)
 
         yield Row("Live fork from a compressed image", bench.series(repo, trial, 10))

@@ -66,7 +66,7 @@ def _peak_memory(server: psutil.Process) -> Iterator[dict[str, int]]:
 
 
 def _sandboxes(server: psutil.Process) -> set[psutil.Process]:
-    """The keeper, which has left the server's tree, and all beneath it."""
+    """The daemon, which has left the server's tree, and all beneath it."""
     home, found = server.environ()["FORKBACK_HOME"], set()
     for process in psutil.process_iter(["cmdline"]):
         if process not in found and home in " ".join(process.info["cmdline"] or ()):

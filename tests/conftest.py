@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from forkback import Branch, Repo
-from forkback.sandbox.keeper.client import shut_down
+from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
 from tests.support.prefix import stable_prefix  # noqa: F401
 

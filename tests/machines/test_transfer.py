@@ -16,7 +16,7 @@ from forkback.errors import ConsentError, UsageError
 from forkback.repo.transfer import incoming, packs
 from forkback.repo.transfer.places import Folder
 from forkback.repo.transfer.remote import Ref, Remote
-from forkback.sandbox.keeper.client import shut_down
+from forkback.sandbox.daemon.client import shut_down
 from forkback.testing import ScriptedModel
 from forkback.trace.conversation import Configured, Recipe
 from tests.support.agents import DONE, results, steps, use

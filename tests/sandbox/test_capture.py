@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from forkback import Repo
-from forkback.sandbox.keeper.client import shut_down
+from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot import files
 from tests.support.files import sh
 from tests.support.waiting import unique_sleep, wait_until
@@ -76,7 +76,9 @@ def test_every_step_of_a_random_history_forks_to_what_its_shell_saw(
 
 
 def test_gc_keeps_the_layers_that_the_next_command_builds_on(repo, main):
-    lowest = "grep -o 'layers/[0-9]*,upperdir=cells/[0-9]*/workspace' /proc/mounts | cut -d, -f1"
+    lowest = (
+        "grep -o 'layers/[0-9]*,upperdir=containers/[0-9]*/workspace' /proc/mounts | cut -d, -f1"
+    )
     before = sh(main, f"touch new; {lowest}")
     repo.stop()
     repo.gc(keep_days=0)

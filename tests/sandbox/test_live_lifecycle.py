@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from forkback import ForkbackError
-from forkback.sandbox.keeper.client import shut_down
+from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot import files
-from forkback.snapshot.images import Images
+from forkback.snapshot.checkpoints import Checkpoints
 from tests.support.files import sh
 from tests.support.programs import needs
 from tests.support.servers import count, start_counter, when_listening
@@ -29,8 +29,8 @@ def no_criu(monkeypatch):
     monkeypatch.setenv("FORKBACK_CRIU", "/nonexistent/criu")
 
 
-def image_of(branch):
-    return branch.repo._store.snapshot(branch.head.snapshot).image
+def checkpoint_of(branch):
+    return branch.repo._store.snapshot(branch.head.snapshot).checkpoint
 
 
 def reboot(repo):
@@ -75,18 +75,18 @@ def test_timers_fire_though_a_reboot_has_put_the_clock_back(criu, repo, workspac
 
 
 def test_nothing_is_dumped_when_no_process_has_run(criu, repo, main):
-    assert main.exec("true") and image_of(main) is None
+    assert main.exec("true") and checkpoint_of(main) is None
     sh(main, f"exec 3>>held; {unique_sleep()} &")
 
-    def step_keeps_the_image():
-        before = image_of(main)
+    def step_keeps_the_checkpoint():
+        before = checkpoint_of(main)
         sh(main, "echo more >> other")
-        return image_of(main) == before
+        return checkpoint_of(main) == before
 
-    wait_until(step_keeps_the_image)
-    before = image_of(main)
+    wait_until(step_keeps_the_checkpoint)
+    before = checkpoint_of(main)
     sh(main, "echo more >> held")
-    assert image_of(main) != before
+    assert checkpoint_of(main) != before
     assert sh(repo.fork(main, "fork", strict=True), "pgrep -c sleep") == "1\n"
 
 
@@ -170,16 +170,18 @@ def test_a_process_that_cannot_be_dumped_is_unharmed(criu, repo, main, setup, ca
     assert sh(fork, "cat file") == "kept\n"
 
 
-def test_an_image_from_another_kernel_is_not_used(criu, repo, main):
+def test_a_checkpoint_from_another_kernel_is_not_used(criu, repo, main):
     sh(main, f"{unique_sleep()} &")
     repo.stop(main)
-    (notes,) = Path(repo._store.path).glob(f"cache/*/images/{image_of(main).hex()}/forkback.*")
+    (notes,) = Path(repo._store.path).glob(
+        f"cache/*/checkpoints/{checkpoint_of(main).hex()}/forkback.*"
+    )
     release = os.uname().release.encode()
     notes.write_bytes(notes.read_bytes().replace(release, b"0" * len(release)))
     assert "another kernel" in repo.fork(main, "fork").notices[0]
 
 
-def test_a_damaged_image_is_never_restored(criu, repo, main):
+def test_a_damaged_checkpoint_is_never_restored(criu, repo, main):
     sh(main, f"{unique_sleep()} &")
     reboot(repo)
     chunk = max(
@@ -207,16 +209,18 @@ while True:
 """
 
 
-def test_images_share_chunks_and_the_oldest_go_to_keep_the_budget(criu, repo, main, monkeypatch):
+def test_checkpoints_share_chunks_and_the_oldest_go_to_keep_the_budget(
+    criu, repo, main, monkeypatch
+):
     monkeypatch.setenv("FORKBACK_IMAGE_BUDGET", "55M")
     done = "until rm done 2>/dev/null; do sleep 0.01; done"
     sh(main, f"python3 -c '{CHURN}' & echo $! > pid; {done}")
     steps = [main.exec(f"kill -USR1 $(cat pid); {done}").commit for _ in range(14)]
     reboot(repo)
-    images = Images(repo._store)
-    assert images.size() <= 55 << 20
+    checkpoints = Checkpoints(repo._store)
+    assert checkpoints.size() <= 55 << 20
     # Unshared, no more than two would fit.
-    assert sum(repo._store.snapshot(step.snapshot).image in images for step in steps) >= 3
+    assert sum(repo._store.snapshot(step.snapshot).checkpoint in checkpoints for step in steps) >= 3
     assert "restored with their memory" in repo.fork(steps[-1], "new").notices[0]
     assert "evicted" in repo.fork(steps[0], "old").notices[0]
 
@@ -278,7 +282,7 @@ def test_output_is_read_and_a_process_is_stopped_with_its_children(criu, repo, m
 def test_ps_and_gc_work_while_forks_come_and_go(repo, main):
     def come_and_go(name):
         for _ in range(25):
-            sh(repo.fork(main, name), "touch /tmp/mark")  # So that its cell is not used again.
+            sh(repo.fork(main, name), "touch /tmp/mark")  # So that its container is not used again.
             repo.discard(name)
 
     sh(main, "true")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx2
 
-from forkback.sandbox.keeper.client import shut_down
+from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
 
 TOKENS = {name: f"token-of-{name}-0123456789" for name in ("ann", "bob", "fuzz")}

@@ -1,4 +1,4 @@
-"""Runs Python code on the current directory's Repo, and prints what it cost, keeper included.
+"""Runs Python code on the current directory's Repo, and prints what it cost, daemon included.
 
 A program of its own, because a forked process inherits the peak memory of its parent.
 """
@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 
 from forkback import Repo
-from forkback.sandbox.keeper.client import shut_down
+from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.store import store_path
 from tests.support.files import sh
 from tests.trials.family import adopting_orphans

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from forkback import ForkbackError, Repo
-from forkback.sandbox.keeper.client import shut_down
+from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
 from forkback.trace.database import FORMAT
 from tests.support.files import state
@@ -61,7 +61,7 @@ def outcomes(damage, rounds, tmp_path, changes=(0, 1, 2)):
         steps, store = repo.log()[:3], Path(repo._store.path)
         repo.stop()
     shutil.copytree(workspace, files)
-    shutil.copytree(store, tmp_path / "sound", ignore=shutil.ignore_patterns("cache", "keeper*"))
+    shutil.copytree(store, tmp_path / "sound", ignore=shutil.ignore_patterns("cache", "daemon*"))
     for _ in range(rounds):
         for copy, original in ((store, tmp_path / "sound"), (workspace, files)):
             remove(str(copy))

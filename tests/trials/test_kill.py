@@ -23,7 +23,7 @@ KILLS_PER_STORE = KILLS_PER_STOP * len(OPERATIONS)
 
 
 def choose_victims(chance, caller, helpers):
-    """The oldest helper is the keeper."""
+    """The oldest helper is the daemon."""
     choices = {"caller": [caller], "all": [caller, *helpers]}
     if helpers[1:]:
         choices |= {"keeper": helpers[:1], "another process": [chance.choice(helpers[1:])]}
@@ -82,7 +82,7 @@ def test_nothing_is_lost_or_left_behind(driver, kills, tmp_path, monkeypatch, fo
     [
         pytest.param("linux", lambda helpers: helpers[1:2], id="the parent of inits"),
         pytest.param("linux", lambda helpers: named(helpers, "bash"), id="the waiting shells"),
-        pytest.param("portable", lambda helpers: helpers[:3], id="the keeper with its warden"),
+        pytest.param("portable", lambda helpers: helpers[:3], id="the daemon with its subreaper"),
     ],
 )
 def test_the_next_command_works_after_a_kill_between_steps(workspace, driver, chosen):

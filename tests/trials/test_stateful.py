@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 )
 
 from forkback import ConflictError, Repo
-from forkback.sandbox.keeper.client import shut_down
+from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
 from tests.support.files import sh, write
 from tests.trials import plain_copies

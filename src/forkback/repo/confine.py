@@ -82,7 +82,7 @@ def confined(repo: "Repo", name: str, head: Commit, permissions: Permissions) ->
     if old.permissions == permissions:
         return head
     notices = check_enforced(repo._driver, permissions)
-    # With no image the processes are restarted. Open descriptors would keep the old access.
-    new = replace(old, permissions=permissions, image=None, parent=head.snapshot)
+    # With no checkpoint the processes are restarted. Open descriptors would keep the old access.
+    new = replace(old, permissions=permissions, checkpoint=None, parent=head.snapshot)
     event = Restricted(permissions=permissions, notices=notices)
     return repo._history.append(name, event, (head.id,), repo._store.put_snapshot(new))

@@ -34,7 +34,7 @@ _Place = tuple[int, int, bytes]
 def gc(repo: "Repo", keep_days: float) -> Report:
     # These are slow to import, and `exec` has no need of them.
     from forkback.repo.transfer.packs import INDEX_TOPIC
-    from forkback.snapshot.images import Images
+    from forkback.snapshot.checkpoints import Checkpoints
 
     repo._workspace.require()
     if not keep_days >= 0:
@@ -62,7 +62,7 @@ def gc(repo: "Repo", keep_days: float) -> Report:
             objects = {row[0] for row in database.rows("SELECT id FROM objects")}
             database.write_many("DELETE FROM objects WHERE id = ?", zip(objects - marks.objects))
         store.snapshot.cache_clear()
-        Images(store).retain(marks.images)
+        Checkpoints(store).retain(marks.checkpoints)
         _trim_cache(repo)
         database.shrink()
         _repack(store)
@@ -84,7 +84,7 @@ class _Marks:
         self.snapshots: set[bytes] = set()
         self.commits: set[bytes] = set()
         self.objects: set[bytes] = set()
-        self.images: set[bytes] = set()
+        self.checkpoints: set[bytes] = set()
 
     def commit(self, commit: Commit) -> None:
         self.commits.add(bytes.fromhex(commit.id))
@@ -100,8 +100,8 @@ class _Marks:
         for snapshot in (self._store.snapshot(snapshot_id), self._store.as_recorded(snapshot_id)):
             self.objects.update(each.environment for each in snapshot.processes)
             self.trees(filter(None, (snapshot.workspace, snapshot.system, snapshot.origin.tree)))
-            if snapshot.image:
-                self.images.add(snapshot.image)
+            if snapshot.checkpoint:
+                self.checkpoints.add(snapshot.checkpoint)
 
     def trees(self, roots: Iterable[Entry]) -> None:
         pending = [root.content for root in roots]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from forkback.snapshot.images import Images
+from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.objects import DamagedError
 from forkback.trace.commit import Commit
 from forkback.trace.events import Outcome
@@ -25,7 +25,9 @@ def processes_at(repo: "Repo", commit: Commit) -> list[dict[str, str]]:
         snapshot = repo._store.snapshot(commit.snapshot)
     except DamagedError:
         return []  # The log must still lead to a sound step.
-    lost = (Images(repo._store).why_lost(snapshot.image) if snapshot.image else None) or ""
+    lost = (
+        Checkpoints(repo._store).why_lost(snapshot.checkpoint) if snapshot.checkpoint else None
+    ) or ""
     return [
         {"command": each.command, "restarted": each.restarted, "memory_lost": lost}
         for each in snapshot.processes

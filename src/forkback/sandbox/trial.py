@@ -49,7 +49,7 @@ def _in_namespaces() -> int:
 
 
 def _report(error: OSError) -> int:
-    from forkback.sandbox.keeper.trouble import explain_kernel_error
+    from forkback.sandbox.daemon.trouble import explain_kernel_error
 
     print(explain_kernel_error(error), file=sys.stderr, flush=True)
     return 1

@@ -1,4 +1,4 @@
-"""Bytes behind a mark that says whether they are deflated, as images and remotes keep them."""
+"""Bytes behind a mark that says whether they are deflated, as checkpoints and remotes keep them."""
 
 import zlib
 

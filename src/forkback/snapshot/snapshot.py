@@ -52,7 +52,7 @@ class Snapshot(Record, frozen=True):
     """What was written anywhere else, from `/` down. It lies over the live host."""
     origin: Origin = Origin()
     processes: tuple[Process, ...] = ()
-    image: bytes | None = None
+    checkpoint: bytes | None = msgspec.field(default=None, name="image")
     """The key under which the memory of the processes is kept, if it is."""
     parent: bytes | None = None
     """The snapshot that this one was made from. Only a hint for caches: it may be gone."""

@@ -135,7 +135,7 @@ class Store:
         os.unlink(f"{self.path}/locks/{name}")
 
     def close(self) -> None:
-        """A keeper syncs for all, so that a short command need not wait for the disk."""
+        """A daemon syncs for all, so that a short command need not wait for the disk."""
         self.database.close(sync=self.database.is_unsynced and not self._is_locked("keeper"))
 
     def _is_locked(self, name: str) -> bool:

@@ -38,14 +38,14 @@ def test_a_restarted_server_serves_its_own_branch_and_says_so(repo, main, cli):
         repo._driver.sandbox("side").connect(side.head.snapshot, int(ports[0]))
 
 
-def test_killing_the_keeper_ends_even_a_daemon_and_loses_no_step(repo, main):
+def test_killing_the_daemon_ends_even_a_daemon_and_loses_no_step(repo, main):
     sleep = unique_sleep()
     sh(main, f"echo kept > file; {DAEMON} {sleep}")
     [listed] = wait_until(lambda: [each for each in repo.ps() if each.command == sleep])
     daemon = psutil.Process(listed.pid)
-    warden = psutil.Process(int(sh(main, "echo $PPID"))).parent()
-    assert repo._store.path in warden.parent().cmdline()
-    warden.parent().kill()
+    subreaper = psutil.Process(int(sh(main, "echo $PPID"))).parent()
+    assert repo._store.path in subreaper.parent().cmdline()
+    subreaper.parent().kill()
     wait_until(lambda: not daemon.is_running() or daemon.status() == "zombie")
     assert sh(main, "cat file") == "kept\n"
     assert [each.command for each in repo.ps()] == [sleep]

@@ -94,7 +94,7 @@ def test_no_network_and_no_socket_of_the_host(repo, main, tmp_path, monkeypatch)
             assert is_refused(main, f"cd {tmp_path}; {python(unix)}")
 
 
-def test_the_keeper_answers_only_to_its_key(repo, main, monkeypatch):
+def test_the_daemon_answers_only_to_its_key(repo, main, monkeypatch):
     sh(main, "true")
     monkeypatch.chdir(repo._store.path)
     with socket.socket(socket.AF_UNIX) as caller:

@@ -13,7 +13,7 @@ from forkback.backends.branch import BranchBackend
 from forkback.backends.protocol import Scope
 from forkback.sandbox.portable import clone
 from forkback.sandbox.portable.paths import OutputFilter, Paths
-from forkback.sandbox.portable.shelf import Shelf
+from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.snapshot.scan import scan_workspace
 from tests.support.files import sh, state, write
 from tests.support.waiting import wait_until
@@ -27,7 +27,7 @@ def identity(path: Path) -> tuple[int, int]:
     return path.stat().st_ino, path.stat().st_ctime_ns
 
 
-def test_a_revert_writes_only_what_changed_even_after_the_keeper_has_left(repo, main):
+def test_a_revert_writes_only_what_changed_even_after_the_daemon_has_left(repo, main):
     start = main.head
     sh(main, "echo changed > README.md; mkdir -p new/deep; chmod 000 README.md new")
     changed, [directory] = main.head, directories(repo)
@@ -124,15 +124,18 @@ def test_only_a_file_that_is_as_it_was_scanned_is_cloned(repo, main, workspace, 
 
     def has_settled():
         scan_workspace(repo._store, repo.workspace)
-        place = shelf.take("trial", snapshot)
-        shelf.discard(place)
+        place = pool.take("trial", snapshot)
+        pool.discard(place)
         return len(set(cloned)) == 3
 
     monkeypatch.setattr(clone, "clone", copy)
-    shelf, snapshot = Shelf(repo._store, repo.workspace), repo._store.snapshot(main.head.snapshot)
+    pool, snapshot = (
+        WorkDirPool(repo._store, repo.workspace),
+        repo._store.snapshot(main.head.snapshot),
+    )
     wait_until(has_settled)
     expected = state(workspace)
     write(workspace, {"README.md": "edited since"})
-    place = shelf.take("main", snapshot)
+    place = pool.take("main", snapshot)
     assert state(Path(place.paths.files)) == expected
-    shelf.discard(place)
+    pool.discard(place)

@@ -12,7 +12,7 @@ from forkback.repo.transfer.moving import Mover
 from forkback.repo.transfer.packs import Item, Key, Kind
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.snapshot import snapshot
-from forkback.snapshot.images import KEY_SIZE, Images, Manifest
+from forkback.snapshot.checkpoints import KEY_SIZE, Checkpoints, Manifest
 from forkback.snapshot.objects import Batch
 from forkback.snapshot.snapshot import Snapshot
 from forkback.trace.commit import Commit, decode
@@ -49,8 +49,8 @@ class Incoming:
             with self._store.objects.batch() as batch:
                 snapshots = self._inspect(arrivals, batch)
             self._admit(arrivals, snapshots)
-            if ref.image and self._trust:
-                self._fetch_image(self._history.commit(ref.head), ref.image)
+            if ref.checkpoint and self._trust:
+                self._fetch_checkpoint(self._history.commit(ref.head), ref.checkpoint)
         except (RefusedError, ValueError, RecursionError) as error:
             raise ForkbackError(
                 f"Refused {ref.name} from {self._remote.url}: {str(error).rstrip('.')[:400]}. "
@@ -149,21 +149,23 @@ class Incoming:
             for commit, item in arrivals:
                 self._history.add_pulled(commit, item.data, item.writer)
 
-    def _fetch_image(self, head: Commit, manifest_id: bytes) -> None:
-        images, key = Images(self._store), self._store.snapshot(head.snapshot).image
-        if key is None or len(key) < KEY_SIZE or key in images:
+    def _fetch_checkpoint(self, head: Commit, manifest_id: bytes) -> None:
+        checkpoints, key = Checkpoints(self._store), self._store.snapshot(head.snapshot).checkpoint
+        if key is None or len(key) < KEY_SIZE or key in checkpoints:
             return
-        manifest = msgspec.msgpack.decode(self._read((Kind.image, manifest_id)).data, type=Manifest)
+        manifest = msgspec.msgpack.decode(
+            self._read((Kind.checkpoint, manifest_id)).data, type=Manifest
+        )
         if not all(name.strip(".") and "/" not in name and name.isprintable() for name in manifest):
-            raise RefusedError("its image is malformed")
-        lacking = [(Kind.memory, each) for each in images.lacking(manifest)]
-        room = settings.IMAGE_BUDGET.read()
+            raise RefusedError("its checkpoint is malformed")
+        lacking = [(Kind.memory, each) for each in checkpoints.lacking(manifest)]
+        room = settings.CHECKPOINT_BUDGET.read()
         for item in self._remote.packs.read(lacking):
             if (room := room - len(item.data)) < 0:
-                images.mark_lost(key, "it is larger than FORKBACK_IMAGE_BUDGET")
+                checkpoints.mark_lost(key, "it is larger than FORKBACK_IMAGE_BUDGET")
                 return
-            images.add_chunk(item.data)
-        images.add(key, manifest)
+            checkpoints.add_chunk(item.data)
+        checkpoints.add(key, manifest)
 
     def _read(self, key: Key) -> Item:
         if key not in self._near:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from forkback import settings
 from forkback.repo.report import readable
 from forkback.repo.transfer.packs import Key, Kind
+from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.files import MAX_DEPTH
-from forkback.snapshot.images import KEY_SIZE
 from forkback.snapshot.objects import CHUNK_SIZE, ID_SIZE
 from forkback.snapshot.snapshot import Process, Snapshot
 from forkback.snapshot.tree import BUCKETS, EMPTY, WHITEOUT, Entry, Node, bucket_of, decode, node_of
@@ -64,7 +64,7 @@ class Inspection:
         for path in (origin.path, origin.home, *map(str.encode, new.permissions.paths)):
             _require(not path or _is_path(path), "is no plain absolute path", path)
         _require(0 <= origin.time < _YEAR_9000, "its time is impossible")
-        _require(len(new.image or b"") <= KEY_SIZE, "its image is malformed")
+        _require(len(new.checkpoint or b"") <= KEY_SIZE, "its checkpoint is malformed")
         _require(len(new.processes) <= _MAX_PROCESSES, "it has too many processes")
         earlier = {0}
         parents = {each.pid: each.parent for each in new.processes}

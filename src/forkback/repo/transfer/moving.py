@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from forkback.errors import UsageError
 from forkback.snapshot import files
-from forkback.snapshot.images import Images
+from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import Process, Snapshot
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
 from forkback.trace.permissions import Access, Permissions
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from forkback.repo.repo import Repo
 
 WITHHELD = b"untrusted"
-"""The key of an image that is never there."""
+"""The key of a checkpoint that is never there."""
 
 
 def exceeds_defaults(permissions: Permissions) -> bool:
@@ -53,16 +53,24 @@ class Mover:
                 parent=recorded.parent if recorded.parent in known else None,
                 permissions=paths.permissions(recorded.permissions),
             )
-        images = Images(self._store)
-        if view.image and view.image not in images and not images.why_lost(view.image):
-            images.mark_lost(view.image, "a push carries only the memory of the newest step")
+        checkpoints = Checkpoints(self._store)
+        if (
+            view.checkpoint
+            and view.checkpoint not in checkpoints
+            and not checkpoints.why_lost(view.checkpoint)
+        ):
+            checkpoints.mark_lost(
+                view.checkpoint, "a push carries only the memory of the newest step"
+            )
         if self._trust:
             return view
-        if view.image:
-            # CRIU restores with capabilities, and gives a process whichever its image asks for.
-            images.mark_lost(WITHHELD, "the branch was pulled without --trust")
+        if view.checkpoint:
+            # CRIU restores with capabilities, and gives a process any that its checkpoint names.
+            checkpoints.mark_lost(WITHHELD, "the branch was pulled without --trust")
         permissions = replace(view.permissions.within(Permissions()), allow_unenforced=False)
-        return replace(view, image=view.image and WITHHELD, permissions=permissions, disk="")
+        return replace(
+            view, checkpoint=view.checkpoint and WITHHELD, permissions=permissions, disk=""
+        )
 
     def _process(self, editor: TreeEditor, paths: "_Paths", process: Process) -> Process:
         return replace(
@@ -77,7 +85,7 @@ class Mover:
     def _system(self, editor: TreeEditor, recorded: Snapshot) -> Entry | None:
         """Writes to home follow it, and the workspace's old path becomes a link to its new one.
 
-        Scripts, virtual environments, process images and the conversation all name the old path.
+        Scripts, virtual environments, checkpoints and the conversation all name the old path.
         """
         here, there, system = self._here, recorded.origin, recorded.system
         written = editor.find(system, there.home[1:]) if there.home[1:] else None

@@ -9,7 +9,7 @@ import msgspec
 
 from forkback.repo.transfer.packs import Item, Key, Kind
 from forkback.repo.transfer.remote import Ref, Remote
-from forkback.snapshot.images import Images, Manifest, chunks_in
+from forkback.snapshot.checkpoints import Checkpoints, Manifest, chunks_in
 from forkback.snapshot.objects import CHUNK_SIZE
 from forkback.snapshot.tree import EMPTY
 from forkback.trace.commit import Commit, inputs_of
@@ -19,7 +19,7 @@ from forkback.trace.history import History, subagent_prefix
 if TYPE_CHECKING:
     from forkback.repo.repo import Repo
 
-_IMAGE_PATIENCE = 30.0
+_CHECKPOINT_PATIENCE = 30.0
 
 
 def subagents_of(history: History, name: str) -> dict[str, str]:
@@ -56,7 +56,7 @@ class Outgoing:
     def __init__(self, repo: "Repo", remote: Remote) -> None:
         self._store = repo._store
         self._history = repo._history
-        self._images = Images(repo._store)
+        self._checkpoints = Checkpoints(repo._store)
         self._remote = remote
         self._missing: dict[Key, None] = {}
         """Each after all that it names."""
@@ -73,7 +73,9 @@ class Outgoing:
             subagents[f"{subagent_prefix(name)}paused-{each[:8]}"] = each
         for commit_id in (head.id, *subagents.values()):
             self._add_history(commit_id)
-        return Ref(name, head.id, (), subagents, self._add_image(name, head) if memory else None)
+        return Ref(
+            name, head.id, (), subagents, self._add_checkpoint(name, head) if memory else None
+        )
 
     def send(self) -> int:
         """Gives the number of bytes."""
@@ -83,7 +85,7 @@ class Outgoing:
 
     def complete(self, ref: Ref) -> Ref:
         keys = [(Kind.commit, bytes.fromhex(each)) for each in (ref.head, *ref.subagents.values())]
-        keys += [(Kind.image, ref.image)] if ref.image else []
+        keys += [(Kind.checkpoint, ref.checkpoint)] if ref.checkpoint else []
         packs = filter(None, map(self._remote.packs.holder, keys))
         return msgspec.structs.replace(ref, packs=tuple(sorted(set(packs))))
 
@@ -141,29 +143,29 @@ class Outgoing:
                 self._want((Kind.data, chunk_id))
             self._missing[key] = None
 
-    def _add_image(self, name: str, head: Commit) -> bytes | None:
-        if not (key := self._store.as_recorded(head.snapshot).image):
+    def _add_checkpoint(self, name: str, head: Commit) -> bytes | None:
+        if not (key := self._store.as_recorded(head.snapshot).checkpoint):
             return None
-        if (manifest := self._finished_image(key)) is None:
-            reason = self._images.why_lost(key) or "their memory was not saved in time"
+        if (manifest := self._finished_checkpoint(key)) is None:
+            reason = self._checkpoints.why_lost(key) or "their memory was not saved in time"
             self.notices.append(f"The processes of {name} will be restarted, because {reason}.")
             return None
         data = msgspec.msgpack.encode(manifest)
-        if self._lacks(item := (Kind.image, sha256(data).digest())):
+        if self._lacks(item := (Kind.checkpoint, sha256(data).digest())):
             for chunk_id in chunks_in(manifest):
                 self._want((Kind.memory, chunk_id))
             self._missing[item], self._manifests[item[1]] = None, data
             self.with_memory.append(head)
         return item[1]
 
-    def _finished_image(self, key: bytes) -> Manifest | None:
-        """A step returns before its image is stored."""
-        deadline = time.monotonic() + _IMAGE_PATIENCE
-        while not (key in self._images or self._images.why_lost(key)):
+    def _finished_checkpoint(self, key: bytes) -> Manifest | None:
+        """A step returns before its checkpoint is stored."""
+        deadline = time.monotonic() + _CHECKPOINT_PATIENCE
+        while not (key in self._checkpoints or self._checkpoints.why_lost(key)):
             if time.monotonic() > deadline:
                 break
             time.sleep(0.02)
-        return self._images.manifest(key)
+        return self._checkpoints.manifest(key)
 
     def _item(self, key: Key) -> Item:
         kind, item_id = key
@@ -171,8 +173,8 @@ class Outgoing:
             case Kind.commit:
                 commit = self._history.commit(item_id.hex())
                 return Item(key, self._history.body(commit), self._history.written_on(commit))
-            case Kind.image:
+            case Kind.checkpoint:
                 return Item(key, self._manifests[item_id])
             case Kind.memory:
-                return Item(key, self._images.chunk(item_id))
+                return Item(key, self._checkpoints.chunk(item_id))
         return Item(key, self._store.objects.get(item_id))

@@ -42,7 +42,7 @@ class Kind(IntEnum):
     node = 3
     snapshot = 4
     commit = 5
-    image = 6
+    checkpoint = 6
 
     @property
     def is_bulk(self) -> bool:

@@ -128,8 +128,8 @@ def _notices(repo: "Repo", ref: Ref, trust: bool) -> Iterator[str]:
     if view.processes:
         commands = listed([f"`{each.command[:80]}`" for each in view.processes])
         how = "restored where this host matches, and else restarted"
-        how = how if trust and ref.image else "restarted"
-        hint = " --trust would bring their memory." if ref.image and not trust else ""
+        how = how if trust and ref.checkpoint else "restarted"
+        hint = " --trust would bring their memory." if ref.checkpoint and not trust else ""
         yield f"On first use of {name}, these processes will be {how}: {commands}.{hint}"
 
 

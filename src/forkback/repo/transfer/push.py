@@ -62,7 +62,9 @@ def _holds(repo: "Repo", head: Commit, theirs: Ref) -> bool:
 def _is_news(remote: Remote, ours: Ref, theirs: Ref | None) -> bool:
     if theirs is None or (ours.head, ours.subagents) != (theirs.head, theirs.subagents):
         return True
-    return ours.image not in (None, theirs.image) or not all(map(remote.packs.has, theirs.packs))
+    return ours.checkpoint not in (None, theirs.checkpoint) or not all(
+        map(remote.packs.has, theirs.packs)
+    )
 
 
 def _diverged(remote: Remote, names: list[str]) -> ForkbackError:

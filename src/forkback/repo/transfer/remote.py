@@ -32,8 +32,8 @@ class Ref(Record, frozen=True):
     packs: tuple[PackName, ...]
     """These, with those that they need, hold all of it."""
     subagents: dict[BranchName, CommitId] = {}  # noqa: RUF012
-    image: Id | None = None
-    """The id of the manifest of the head's process image."""
+    checkpoint: Id | None = msgspec.field(default=None, name="image")
+    """The id of the manifest of the head's process checkpoint."""
     progress: bytes = b""
     """What a worker needs to take over from another."""
 

@@ -3,18 +3,21 @@
 import os
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.keeper.request import Caller, Context
-from forkback.sandbox.linux.criu import HOW_TO_GET
+from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
+from forkback.sandbox.linux.checkpoints.criu import HOW_TO_GET
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.pool import Pool
 from forkback.sandbox.linux.session import Session
-from forkback.sandbox.linux.vault import Vault
 from forkback.sandbox.protocol import Check, Job
 from forkback.snapshot.snapshot import Snapshot
 
 
-def diagnose(pool: Pool, vault: Vault, context: Context) -> list[Check]:
-    original, fork = Session("~doctor", pool, vault), Session("~doctor's fork", pool, vault)
+def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list[Check]:
+    original, fork = (
+        Session("~doctor", pool, checkpoints),
+        Session("~doctor's fork", pool, checkpoints),
+    )
     try:
         with pool.store.pinned(queue=False):
             empty = pool.store.put_snapshot(Snapshot())
@@ -24,16 +27,18 @@ def diagnose(pool: Pool, vault: Vault, context: Context) -> list[Check]:
             if started.exit_code or not original.running:
                 detail = f"a trial command ended with status {started.exit_code}: {started.text}"
                 return [Check("sandbox", "failed", f"{detail}. It needs /bin/sh and setsid.")]
-            cell = original.running.cell
+            container = original.running.container
             return [
                 Check(
                     "sandbox", "ok", f"namespaces and overlayfs work on Linux {os.uname().release}"
                 ),
                 Check(
-                    "captured", "ok", ", ".join(z or "the workspace" for z in cell.overlays.by_zone)
+                    "captured",
+                    "ok",
+                    ", ".join(z or "the workspace" for z in container.overlays.by_mount_point),
                 ),
                 Check("enforced", "ok", "paths, network, variables, memory, processes and disk"),
-                _renames(cell.has_preload),
+                _renames(container.has_preload),
                 _processes(fork, original.capture(empty).snapshot, context),
             ]
     finally:

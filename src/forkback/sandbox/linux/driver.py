@@ -1,10 +1,10 @@
 """The Linux driver, as a Repo sees it."""
 
-from forkback.sandbox.keeper.client import KeeperDriver
+from forkback.sandbox.daemon.client import DaemonDriver
 from forkback.trace.permissions import Permissions
 
 
-class LinuxDriver(KeeperDriver):
+class LinuxDriver(DaemonDriver):
     name = "linux"
 
     def unenforced(self, permissions: Permissions) -> tuple[str, ...]:

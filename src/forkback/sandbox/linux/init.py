@@ -1,7 +1,7 @@
 """Process 1 of a sandbox, and the small parent that forks it.
 
-Init keeps its capabilities, so it only mounts and starts programs, and only when the keeper asks.
-When its link to the keeper closes it exits, and the kernel ends everything in its namespaces.
+Init keeps its capabilities, so it only mounts and starts programs, and only when the daemon asks.
+When its link to the daemon closes it exits, and the kernel ends everything in its namespaces.
 """
 
 import fcntl
@@ -15,9 +15,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-from forkback.sandbox.linux import covers, kernel, link, relock
+from forkback.sandbox.linux import kernel, link
+from forkback.sandbox.linux.checkpoints import relock
 from forkback.sandbox.linux.kernel import IS_ROOT
-from forkback.sandbox.linux.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
+from forkback.sandbox.linux.mounts import binds
+from forkback.sandbox.linux.mounts.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
 
 PROXY_PORT = 61080
 """On each sandbox's own loopback, above the ports that the kernel hands out."""
@@ -47,37 +49,37 @@ def fork_inits(requests: socket.socket) -> NoReturn:
     with suppress(EOFError, ConnectionError):
         while True:
             _, (descriptor,) = link.receive(requests)
-            with socket.socket(fileno=descriptor) as keeper:
+            with socket.socket(fileno=descriptor) as daemon:
                 try:
                     if kernel.fork_into(_NAMESPACES) == 0:
                         requests.close()
-                        Init(keeper).serve()
+                        Init(daemon).serve()
                 except OSError as error:
                     with suppress(OSError, EOFError):
-                        link.receive(keeper)
-                        link.send(keeper, (error.errno, error.strerror))
+                        link.receive(daemon)
+                        link.send(daemon, (error.errno, error.strerror))
     os._exit(0)
 
 
 class Init:
     """Each public method is a request. Its reply is a value and descriptors to hand over."""
 
-    def __init__(self, keeper: socket.socket) -> None:
-        self._keeper = keeper
+    def __init__(self, daemon: socket.socket) -> None:
+        self._daemon = daemon
         self._held: dict[str, int] = {}
         self._over_host: list[tuple[int, bool]] = []
 
     def serve(self) -> NoReturn:
         try:
             while True:
-                (request, *arguments), received = link.receive(self._keeper)
+                (request, *arguments), received = link.receive(self._daemon)
                 try:
                     value, descriptors = getattr(self, request)(*arguments, *received)
-                    link.send(self._keeper, (0, value), descriptors)
+                    link.send(self._daemon, (0, value), descriptors)
                 except OSError as error:
                     descriptors = []
                     link.send(
-                        self._keeper, (error.errno, f"{error.strerror} {error.filename or ''}")
+                        self._daemon, (error.errno, f"{error.strerror} {error.filename or ''}")
                     )
                 for descriptor in (*received, *descriptors):
                     os.close(descriptor)
@@ -105,17 +107,17 @@ class Init:
         return None, []
 
     def apply_rules(self, rules: dict[str, str], workspace: str) -> Reply:
-        return covers.apply_rules(rules, workspace), []
+        return binds.apply_rules(rules, workspace), []
 
     def close_sockets(self, paths: list[str]) -> Reply:
         for path in paths:
             with suppress(OSError):
                 if stat.S_ISSOCK(os.lstat(path).st_mode):
-                    covers.close_file(path)
+                    binds.close_file(path)
         return None, []
 
     def bound_processes(self, limit: int) -> Reply:
-        """Have the kernel stop a fork bomb, a little above the limit that the keeper watches."""
+        """Have the kernel stop a fork bomb, a little above the limit that the daemon watches."""
         if "pid_max" in self._held and limit < _MOST_BOUNDED:
             with suppress(OSError):
                 os.pwrite(self._held["pid_max"], b"%d" % (_NEVER_REUSED + 4 * limit), 0)
@@ -166,15 +168,15 @@ class Init:
     ) -> Reply:
         """Run CRIU from a process with the id `shell`, which then becomes the parent shell.
 
-        It gives a link to that process, which takes the id of the image's shell and the next free
-        id, and answers with CRIU's status. The image's shell cannot go on as the parent: while CRIU
-        rebuilds sessions whose leaders have ended, it would not yet adopt their orphans.
+        It gives a link to that process, which takes the id of the checkpoint's shell and the next
+        free id, and answers with CRIU's status. The checkpoint's shell cannot go on as the parent:
+        while CRIU rebuilds sessions whose leaders have ended, it would not yet adopt their orphans.
         """
-        keepers, its = link.pair()
+        daemons, its = link.pair()
         self._next_pid(shell)
         if not os.fork():
             with _until_exec(), _waiting_for_children():
-                keepers.close()
+                daemons.close()
                 kernel.adopt_orphans()
                 self._next_pid(2)
                 criu = _start_privileged(argv, env, descriptors)
@@ -186,7 +188,7 @@ class Init:
                 link.send(its, status)
                 _become_shell(self._shell)
         its.close()
-        return None, [keepers.detach()]
+        return None, [daemons.detach()]
 
     def take_locks(self, pid: int, locks: list[relock.Lock]) -> Reply:
         with _waiting_for_children():
@@ -203,7 +205,7 @@ class Init:
         return None, []
 
     def open_socket(self, family: int) -> Reply:
-        """A socket on the sandbox's own loopback, for the keeper to connect."""
+        """A socket on the sandbox's own loopback, for the daemon to connect."""
         return None, [socket.socket(family).detach()]
 
     def _next_pid(self, pid: int) -> None:

@@ -1,4 +1,4 @@
-"""Messages with open descriptors, between the keeper and the processes that it forks.
+"""Messages with open descriptors, between the daemon and the processes that it forks.
 
 All of them run one interpreter, so `marshal` serves, and it keeps the forked processes small.
 """

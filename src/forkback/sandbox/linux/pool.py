@@ -1,4 +1,4 @@
-"""Builds cells, keeps a few ready, and clears used ones away."""
+"""Builds containers, keeps a few ready, and clears used ones away."""
 
 import itertools
 import os
@@ -12,30 +12,31 @@ from contextlib import suppress
 from typing import ParamSpec
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.linux import link, rename
-from forkback.sandbox.linux.cell import Cell
-from forkback.sandbox.linux.criu import Criu
-from forkback.sandbox.linux.layers import WORKSPACE, Layers
-from forkback.sandbox.linux.layout import Layout
-from forkback.sandbox.linux.overlays import Overlay, Overlays
+from forkback.sandbox.linux import link
+from forkback.sandbox.linux.checkpoints.cache import CHECKPOINTS
+from forkback.sandbox.linux.checkpoints.criu import Criu
+from forkback.sandbox.linux.container import Container
+from forkback.sandbox.linux.files.layers import WORKSPACE, Layers
+from forkback.sandbox.linux.files.overlays import Overlay, Overlays
+from forkback.sandbox.linux.mounts import rename
+from forkback.sandbox.linux.mounts.layout import Layout
+from forkback.sandbox.linux.mounts.rootfs import tidy_work_directory
 from forkback.sandbox.linux.reactor import Reactor
-from forkback.sandbox.linux.rootfs import tidy_work_directory
-from forkback.sandbox.linux.vault import IMAGES
 from forkback.snapshot import files
-from forkback.snapshot.images import NoImageError
+from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry
 
 _FEWEST, _MOST = 2, 64
-"""Ready cells. So many are built ahead, and so many kept from a burst of forks for the next one."""
+"""How many containers are built ahead, and how many are kept from a burst of forks for the next."""
 _SURPLUS_SECONDS = 10.0
 _Arguments = ParamSpec("_Arguments")
 _MOUNTS = "/proc/self/mountinfo"
 
 
 class Pool:
-    """The ready cells show the system tree that was last asked for, as the next fork likely will.
+    """Ready containers show the system tree last asked for, as the next fork is likely to need it.
 
     Whatever builds on layers holds a pin, which keeps `trim` away, as only `gc` calls that.
     """
@@ -49,8 +50,8 @@ class Pool:
         self._preload = rename.library(store)
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._cells: set[Cell] = set()
-        self._ready: dict[Cell, float] = {}
+        self._containers: set[Container] = set()
+        self._ready: dict[Container, float] = {}
         """Since when each has waited, the longest first."""
         self._wanted: Snapshot | None = None
         self._builder = ThreadPoolExecutor(1)
@@ -60,25 +61,25 @@ class Pool:
         self._last_layout: Layout | None = None
         self.criu: Criu | None = None
         """The one that last served."""
-        files.remove("cells")
-        for directory in ("cells", "stage"):
+        files.remove("containers")
+        for directory in ("containers", "stage"):
             os.makedirs(directory, exist_ok=True)
         for earlier_boot in set(os.listdir("..")) - {os.path.basename(os.getcwd())}:
             self.later(files.remove, f"../{earlier_boot}")
 
-    def take(self, snapshot: Snapshot) -> Cell:
-        """A cell that shows a snapshot's files."""
+    def take(self, snapshot: Snapshot) -> Container:
+        """A container that shows a snapshot's files."""
         layout = self._layout()
         self._wanted = snapshot
         with self.store.pinned(queue=False):
-            cell = self._take_ready(layout, snapshot) or self._build(layout, snapshot)
+            container = self._take_ready(layout, snapshot) or self._build(layout, snapshot)
             try:
-                cell.mount_workspace(self._workspace, snapshot)
+                container.mount_workspace(self._workspace, snapshot)
             except BaseException:
-                self.discard(cell)
+                self.discard(container)
                 raise
-        self.later(tidy_work_directory, cell.overlays.by_zone[WORKSPACE].upper.path)
-        return cell
+        self.later(tidy_work_directory, container.overlays.by_mount_point[WORKSPACE].upper.path)
+        return container
 
     def refill(self) -> None:
         if self._wanted and len(self._ready) < _FEWEST:
@@ -86,21 +87,21 @@ class Pool:
 
     def shrink(self) -> None:
         with self._lock:
-            for cell, since in list(self._ready.items())[:-_FEWEST]:
+            for container, since in list(self._ready.items())[:-_FEWEST]:
                 if time.monotonic() - since > _SURPLUS_SECONDS:
-                    del self._ready[cell]
-                    self.discard(cell)
+                    del self._ready[container]
+                    self.discard(container)
 
-    def seal(self, cell: Cell) -> None:
-        for zone, node in cell.overlays.seal():
-            self.later(self._shorten, zone, node)
+    def seal(self, container: Container) -> None:
+        for mount_point, node in container.overlays.seal():
+            self.later(self._shorten, mount_point, node)
 
-    def discard(self, cell: Cell) -> None:
-        self.later(self._dispose, cell)
+    def discard(self, container: Container) -> None:
+        self.later(self._dispose, container)
 
-    def give_back(self, cell: Cell) -> None:
-        """For a cell whose changes have all been captured. Reuse costs a fraction of a new one."""
-        self.later(self._reuse, cell)
+    def give_back(self, container: Container) -> None:
+        """For a container whose changes are all captured. Reuse costs a fraction of a new one."""
+        self.later(self._reuse, container)
 
     def later(
         self,
@@ -120,7 +121,9 @@ class Pool:
         finder = Overlays(self.store, self._layers, self._layout(), "")
         tops = [layer for snapshot in keep for layer in finder.cached_layers(snapshot)]
         tops += (
-            each.lower for cell in list(self._cells) for each in cell.overlays.by_zone.values()
+            each.lower
+            for container in list(self._containers)
+            for each in container.overlays.by_mount_point.values()
         )
         self._layers.keep_only(tops)
 
@@ -128,40 +131,44 @@ class Pool:
         self._wanted = None
         self._builder.shutdown()
         self._janitor.shutdown()
-        for cell in self._cells:
-            cell.kill(wait=False)
-        for cell in self._cells:
-            cell.dispose()
+        for container in self._containers:
+            container.kill(wait=False)
+        for container in self._containers:
+            container.dispose()
 
     def _overlays(self) -> list[Overlay]:
-        return [each for cell in list(self._cells) for each in list(cell.overlays.by_zone.values())]
+        return [
+            each
+            for container in list(self._containers)
+            for each in list(container.overlays.by_mount_point.values())
+        ]
 
-    def _take_ready(self, layout: Layout, snapshot: Snapshot) -> Cell | None:
+    def _take_ready(self, layout: Layout, snapshot: Snapshot) -> Container | None:
         with self._lock:
-            for cell in list(self._ready):
-                del self._ready[cell]
-                if cell.fits(layout, snapshot):
-                    return cell
-                self.discard(cell)
+            for container in list(self._ready):
+                del self._ready[container]
+                if container.fits(layout, snapshot):
+                    return container
+                self.discard(container)
         return None
 
-    def _add_ready(self, cell: Cell) -> None:
+    def _add_ready(self, container: Container) -> None:
         with self._lock:
-            self._ready[cell] = time.monotonic()
+            self._ready[container] = time.monotonic()
 
     def _refill(self) -> None:
         while (wanted := self._wanted) and len(self._ready) < _FEWEST:
             with self.store.pinned(queue=False):
-                cell = self._build(self._layout(), wanted)
-            with suppress(NoImageError, OSError):
-                if wanted.image and self.criu:
-                    self.criu.stand_by(cell, IMAGES)
+                container = self._build(self._layout(), wanted)
+            with suppress(NoCheckpointError, OSError):
+                if wanted.checkpoint and self.criu:
+                    self.criu.stand_by(container, CHECKPOINTS)
                 else:
-                    cell.shell.stand_by()
-            self._add_ready(cell)
+                    container.shell.stand_by()
+            self._add_ready(container)
 
-    def _build(self, layout: Layout, snapshot: Snapshot) -> Cell:
-        directory = f"cells/{next(self._numbers)}"
+    def _build(self, layout: Layout, snapshot: Snapshot) -> Container:
+        directory = f"containers/{next(self._numbers)}"
         init, theirs = link.pair()
         try:
             with theirs:
@@ -170,31 +177,31 @@ class Pool:
             overlays = Overlays(self.store, self._layers, layout, directory)
             overlays.prepare_system(snapshot)
             masks = layout.confinement(snapshot.permissions).masks
-            cell = Cell(init, layout, overlays, self._reactor, self._preload, masks)
+            container = Container(init, layout, overlays, self._reactor, self._preload, masks)
         except BaseException:
             init.close()
             files.remove(directory)
             raise
-        self._cells.add(cell)
-        return cell
+        self._containers.add(container)
+        return container
 
-    def _shorten(self, zone: str, node: bytes) -> None:
+    def _shorten(self, mount_point: str, node: bytes) -> None:
         with self.store.pinned(queue=False):
-            self._layers.shorten(zone, node)
+            self._layers.shorten(mount_point, node)
 
-    def _reuse(self, cell: Cell) -> None:
+    def _reuse(self, container: Container) -> None:
         with suppress(ForkbackError, OSError):
-            is_wanted = self._wanted and cell.fits(self._layout(), self._wanted)
-            if is_wanted and len(self._ready) < _MOST and cell.vacate():
-                self._add_ready(cell)
+            is_wanted = self._wanted and container.fits(self._layout(), self._wanted)
+            if is_wanted and len(self._ready) < _MOST and container.vacate():
+                self._add_ready(container)
                 return
-        self._dispose(cell)
+        self._dispose(container)
 
-    def _dispose(self, cell: Cell) -> None:
+    def _dispose(self, container: Container) -> None:
         try:
-            cell.dispose()
+            container.dispose()
         finally:
-            self._cells.discard(cell)
+            self._containers.discard(container)
 
     def _layout(self) -> Layout:
         with self._lock:

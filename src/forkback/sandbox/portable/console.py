@@ -4,8 +4,8 @@ import os
 import time
 from contextlib import suppress
 
-from forkback.sandbox.keeper.console import BaseConsole
-from forkback.sandbox.keeper.jobs import KEPT_OUTPUT
+from forkback.sandbox.daemon.console import BaseConsole
+from forkback.sandbox.daemon.jobs import KEPT_OUTPUT
 from forkback.sandbox.portable.running import Running
 from forkback.sandbox.portable.shell import Streams
 from forkback.snapshot import files
@@ -15,7 +15,7 @@ class Console(BaseConsole):
     def __init__(self, running: Running, pid: int) -> None:
         super().__init__(running.table, pid)
         self._running = running
-        self._outward = running.place.paths.outward
+        self._outward = running.work_dir.paths.outward
 
     def read(self) -> bytes:
         return self._outward(self._log() or self._streams().output.since(0))
@@ -23,7 +23,7 @@ class Console(BaseConsole):
     def write(self, text: bytes) -> bytes:
         streams = self._streams()
         before = streams.output.total
-        self._type(streams.keys, self._running.place.paths.inward(text))
+        self._type(streams.keys, self._running.work_dir.paths.inward(text))
         self._running.wait_for_quiet(0.03, 5.0)
         time.sleep(0.005)  # For the thread that reads its output.
         return self._outward(streams.output.since(before))
@@ -38,8 +38,8 @@ class Console(BaseConsole):
         return Streams("", 0)
 
     def _log(self) -> bytes:
-        """The end of the file that it writes to. The keeper is not confined, so no link counts."""
-        root = os.fsencode(self._running.place.root)
+        """The end of the file that it writes to. The daemon is not confined, so no link counts."""
+        root = os.fsencode(self._running.work_dir.root)
         if not (path := self._running.table.sight(self._pid).log).startswith(root + b"/"):
             return b""
         folder, name = os.path.split(path.removeprefix(root))

@@ -3,12 +3,12 @@
 import os
 from contextlib import suppress
 
-from forkback.sandbox.keeper.request import Caller, Context
+from forkback.sandbox.daemon.request import Caller, Context
 from forkback.sandbox.portable import landlock, policy
 from forkback.sandbox.portable.clone import clone
+from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.running import NO_MEMORY
 from forkback.sandbox.portable.session import Session
-from forkback.sandbox.portable.shelf import Shelf
 from forkback.sandbox.protocol import Check, Job
 from forkback.snapshot import files
 from forkback.snapshot.snapshot import Snapshot
@@ -21,18 +21,18 @@ _SINCE = {
 }
 
 
-def diagnose(shelf: Shelf, context: Context) -> list[Check]:
-    session = Session("~doctor", shelf)
+def diagnose(pool: WorkDirPool, context: Context) -> list[Check]:
+    session = Session("~doctor", pool)
     try:
-        with shelf.store.pinned(queue=False):
-            empty = shelf.store.put_snapshot(Snapshot())
+        with pool.store.pinned(queue=False):
+            empty = pool.store.put_snapshot(Snapshot())
             # The folder above a branch's files is in the store, and closed to it.
             job = Job("echo inside > trial && { ! echo outside > ../trial || rm ../trial; }")
             done = session.run(empty, context, job, Caller())
         if done.exit_code or not session.running:
             detail = f"a trial command ended with status {done.exit_code}: {done.text}"
             return [Check("sandbox", "failed", detail)]
-        how = "clones" if _can_clone(session.running.place.paths.files) else "copies"
+        how = "clones" if _can_clone(session.running.work_dir.paths.files) else "copies"
         return [
             Check("sandbox", "ok", f"each branch works in a directory of its own, made of {how}"),
             Check("captured", "ok", "the workspace and $TMPDIR"),

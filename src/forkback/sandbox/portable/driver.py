@@ -1,13 +1,13 @@
 """The portable driver, as a Repo sees it."""
 
-from forkback.sandbox.keeper.client import KeeperDriver
+from forkback.sandbox.daemon.client import DaemonDriver
 from forkback.snapshot.store import Store
 from forkback.trace.permissions import Permissions
 
 
-class PortableDriver(KeeperDriver):
+class PortableDriver(DaemonDriver):
     name = "portable"
-    packages = (*KeeperDriver.packages, "psutil")
+    packages = (*DaemonDriver.packages, "psutil")
 
     def __init__(self, store: Store, workspace: str) -> None:
         super().__init__(store, workspace)

@@ -1,4 +1,4 @@
-"""The keeper of the portable driver."""
+"""The daemon of the portable driver."""
 
 import os
 import socket
@@ -6,12 +6,12 @@ import sys
 from collections.abc import Collection
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.keeper.request import Context
-from forkback.sandbox.keeper.server import Keeper, refuse
+from forkback.sandbox.daemon.request import Context
+from forkback.sandbox.daemon.server import Daemon, refuse
 from forkback.sandbox.portable.doctor import diagnose
+from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.processes import end_strays
 from forkback.sandbox.portable.session import Session
-from forkback.sandbox.portable.shelf import Shelf
 from forkback.sandbox.protocol import Check
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
@@ -19,7 +19,7 @@ from forkback.snapshot.store import Store
 _LISTENER, _LOCK = 3, 4
 """The descriptors that the driver hands over."""
 _AT_WORK = "locks/portable"
-"""A file that a keeper leaves behind only if it is killed."""
+"""A file that a daemon leaves behind only if it is killed."""
 
 
 def main() -> None:
@@ -32,13 +32,13 @@ def main() -> None:
     listener = socket.socket(fileno=_LISTENER)
     try:
         os.chdir(store_path)
-        keeper = PortableKeeper(Store(store_path), workspace)
+        daemon = PortableDaemon(Store(store_path), workspace)
     except (OSError, ForkbackError) as error:
         refuse(listener, error)
-    keeper.serve(listener)
+    daemon.serve(listener)
 
 
-class PortableKeeper(Keeper[Session]):
+class PortableDaemon(Daemon[Session]):
     driver = "portable"
 
     def __init__(self, store: Store, workspace: str) -> None:
@@ -46,24 +46,24 @@ class PortableKeeper(Keeper[Session]):
         if os.path.exists(_AT_WORK):
             end_strays(store.path)
         os.close(os.open(_AT_WORK, os.O_CREAT, 0o600))
-        self._shelf = Shelf(store, workspace)
+        self._pool = WorkDirPool(store, workspace)
 
     def snapshots_in_use(self) -> set[bytes]:
         running = (session.running for session in list(self._sessions.values()))
-        shown = (self._store.put_snapshot(Snapshot(tree)) for tree in self._shelf.trees_in_use())
+        shown = (self._store.put_snapshot(Snapshot(tree)) for tree in self._pool.trees_in_use())
         return {*(each.snapshot_id for each in running if each), *shown}
 
     def trim(self, _: Collection[bytes]) -> None:
-        self._shelf.trim()
+        self._pool.trim()
 
     def diagnose(self, context: Context) -> list[Check]:
-        return diagnose(self._shelf, context)
+        return diagnose(self._pool, context)
 
     def _new_session(self, name: str) -> Session:
-        return Session(name, self._shelf)
+        return Session(name, self._pool)
 
     def _close(self) -> None:
         for session in list(self._sessions.values()):
             session.end()
-        self._shelf.close()
+        self._pool.close()
         os.unlink(_AT_WORK)

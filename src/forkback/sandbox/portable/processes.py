@@ -8,8 +8,8 @@ from hashlib import sha256
 
 import psutil
 
-from forkback.sandbox.keeper.restart import Sighting
-from forkback.sandbox.keeper.tasks import BaseTable, Task, descendants
+from forkback.sandbox.daemon.restart import Sighting
+from forkback.sandbox.daemon.tasks import BaseTable, Task, descendants
 
 MARK = "FORKBACK_JOB"
 """A variable that names a process's sandbox and, after a dot, the job that it came from."""
@@ -19,15 +19,15 @@ _GONE = (psutil.Error, OSError)
 
 
 class ProcessTable(BaseTable):
-    """If the warden `adopts` orphans, they are all below it. If not, as on macOS, a process is
+    """If the subreaper `adopts` orphans, they are all below it. If not, as on macOS, a process is
     known by its session, its `MARK` or its parent, and one that sheds all three is lost."""
 
-    def __init__(self, warden: int, mark: str, *, adopts: bool) -> None:
-        self._warden = psutil.Process(warden)
+    def __init__(self, subreaper: int, mark: str, *, adopts: bool) -> None:
+        self._subreaper = psutil.Process(subreaper)
         self._mark = mark
         self._adopts = adopts
         self._strangers: set[tuple[int, int]] = set()
-        self.starter = 0
+        self.spawner = 0
         self.sessions: set[int] = set()
         """Those that may still have members. An empty one's id could go to a stranger."""
         self.shell_lines: set[tuple[str, ...]] = set()
@@ -35,13 +35,13 @@ class ProcessTable(BaseTable):
 
     def tasks(self) -> dict[int, Task]:
         before, found = set(self.sessions), {}
-        for process in self._below_warden() if self._adopts else self._recognised():
+        for process in self._below_subreaper() if self._adopts else self._recognised():
             with suppress(*_GONE):
-                if process.pid != self.starter and (task := self._task(process)).state != "zombie":
+                if process.pid != self.spawner and (task := self._task(process)).state != "zombie":
                     found[process.pid] = task
         self.sessions -= before - {task.session for task in found.values()}
         if not self._adopts:
-            self.sessions |= {task.session for task in found.values()} - {self._warden.pid}
+            self.sessions |= {task.session for task in found.values()} - {self._subreaper.pid}
         tops = [pid for pid in sorted(found) if found[pid].parent not in found]
         return {pid: found[pid] for pid in descendants(found, tops)}
 
@@ -89,12 +89,12 @@ class ProcessTable(BaseTable):
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
 
-    def _below_warden(self) -> list[psutil.Process]:
+    def _below_subreaper(self) -> list[psutil.Process]:
         with suppress(OSError):  # Most steps leave nothing, and need not look at the whole host.
-            if _children(self._warden.pid) == [self.starter] and not _children(self.starter):
+            if _children(self._subreaper.pid) == [self.spawner] and not _children(self.spawner):
                 return []
         with suppress(*_GONE):
-            return self._warden.children(recursive=True)
+            return self._subreaper.children(recursive=True)
         return self._recognised()
 
     def _recognised(self) -> list[psutil.Process]:
@@ -136,7 +136,7 @@ def mark_of_store(store_path: str) -> str:
 
 
 def end_strays(store_path: str) -> None:
-    """For a new keeper: end what outlived the last one, if its wardens were killed with it."""
+    """For a new daemon: end what outlived the last one, if its subreapers were killed with it."""
     ProcessTable(os.getpid(), mark_of_store(store_path), adopts=False).kill(list)
 
 

@@ -10,32 +10,32 @@ from contextlib import ExitStack, suppress
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.gate import Gate
-from forkback.sandbox.indexes import configured_indexes
-from forkback.sandbox.keeper.request import Caller, Context
-from forkback.sandbox.keeper.restart import (
-    Census,
+from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.daemon.restart import (
+    ProcessRegistry,
     Sighting,
     command_for,
     leaders,
     restart_notice,
 )
-from forkback.sandbox.keeper.tasks import wait_until
+from forkback.sandbox.daemon.tasks import wait_until
+from forkback.sandbox.gate import Gate
+from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.portable import policy, seatbelt
-from forkback.sandbox.portable.place import Place
+from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.processes import MARK
-from forkback.sandbox.portable.shelf import Shelf
 from forkback.sandbox.portable.shell import Shell
-from forkback.sandbox.portable.starter import Starter
+from forkback.sandbox.portable.spawner import Spawner
+from forkback.sandbox.portable.work_dir import WorkDir
 from forkback.sandbox.protocol import Completed, Job
 from forkback.sandbox.proxy import Proxy, proxy_variables
-from forkback.snapshot.images import Images
+from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import Process, Snapshot
 
 NO_MEMORY = "the portable driver does not capture memory"
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_LOST_IMAGE = b"portable"
+_LOST_CHECKPOINT = b"portable"
 _REFUSED = re.compile(rb"Permission denied|Operation not permitted|EACCES|EPERM")
 _WHERE_TO_WRITE = (
     "Under the portable driver, commands can write only to the workspace and $TMPDIR, and a "
@@ -44,13 +44,13 @@ _WHERE_TO_WRITE = (
 
 
 class Running:
-    def __init__(self, shelf: Shelf, place: Place, at: bytes, context: Context) -> None:
-        self._store = shelf.store
-        self._workspace = shelf.workspace
-        self.place = place
+    def __init__(self, pool: WorkDirPool, work_dir: WorkDir, at: bytes, context: Context) -> None:
+        self._store = pool.store
+        self._workspace = pool.workspace
+        self.work_dir = work_dir
         self.snapshot_id, self.snapshot = at, self._store.snapshot(at)
         """What the directory held when it was last captured."""
-        self._census = Census()
+        self._registry = ProcessRegistry()
         self._job_variables: dict[str, str] = {}
         self.proxy = Proxy()
         self.proxy.gate = Gate(
@@ -60,15 +60,15 @@ class Running:
         with ExitStack() as undo:
             self._listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
             self._port: int = self._listener.getsockname()[1]
-            self.starter = Starter(self._confinement(), self._store.path)
+            self.spawner = Spawner(self._confinement(), self._store.path)
             undo.pop_all()
-        self.table = self.starter.table
-        self.shell = Shell(self.starter, place.paths)
+        self.table = self.spawner.table
+        self.shell = Shell(self.spawner, work_dir.paths)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
-        self.place.is_touched |= bool(self.snapshot.processes or self.table.tasks())
-        self.starter.close()
+        self.work_dir.is_touched |= bool(self.snapshot.processes or self.table.tasks())
+        self.spawner.close()
         self.shell.forget_ended()
         with suppress(OSError):  # This wakes `_accept` on Linux, and closing does on macOS.
             self._listener.shutdown(socket.SHUT_RDWR)
@@ -79,15 +79,15 @@ class Running:
         self.proxy.upstream = context.proxies
 
     def run(self, job: Job, caller: Caller) -> Completed:
-        inward = self.place.paths.inward
+        inward = self.work_dir.paths.inward
         given = {name: inward.text(value) for name, value in self.context.variables.items()}
         own = {name: inward.text(value) for name, value in job.env.items()}
         cwd = inward(os.fsencode(os.path.join(self._workspace, job.cwd or "")))
         self._job_variables = self.context.variables | job.env
-        self._census.note_job(job.line, self._job_variables)
+        self._registry.note_job(job.line, self._job_variables)
         self.proxy.is_open = job.network
-        self.place.keep_shortcut()
-        self.place.is_touched = True
+        self.work_dir.keep_shortcut()
+        self.work_dir.is_touched = True
         variables = given | self._variables() | own
         done = self.shell.run(job, cwd, variables, caller._replace(umask=self.context.umask))
         hints = (_WHERE_TO_WRITE,) if done.exit_code and _REFUSED.search(done.output) else ()
@@ -98,20 +98,20 @@ class Running:
         # A job that ends with `&` can return before its last fork has become its program.
         wait_until(lambda: not any(self._unlaunched()), 0.05)
         tasks, old = self.table.tasks(), self.snapshot
-        if tasks or old.processes or self.place.is_touched:
+        if tasks or old.processes or self.work_dir.is_touched:
             with self._store.objects.batch() as batch:
-                processes = self._census.take(self, tasks, batch)
-            image = _LOST_IMAGE if processes else None
-            if image and not (images := Images(self._store)).why_lost(image):
-                images.mark_lost(image, NO_MEMORY)
-            new = self.place.read(template or old)
-            new = replace(new, processes=processes, image=image, parent=old.parent)
+                processes = self._registry.take(self, tasks, batch)
+            checkpoint = _LOST_CHECKPOINT if processes else None
+            if checkpoint and not (checkpoints := Checkpoints(self._store)).why_lost(checkpoint):
+                checkpoints.mark_lost(checkpoint, NO_MEMORY)
+            new = self.work_dir.read(template or old)
+            new = replace(new, processes=processes, checkpoint=checkpoint, parent=old.parent)
             if new != old:
                 self.snapshot = replace(new, parent=self.snapshot_id)
                 self.snapshot_id = self._store.put_snapshot(self.snapshot)
         if not tasks:
             self.shell.forget_ended()
-        return self.place.notices() + self.proxy.take_refusals()
+        return self.work_dir.notices() + self.proxy.take_refusals()
 
     def connect(self, port: int) -> socket.socket:
         for address in self.table.listeners(port):  # The port is the host's, so ask whose it is.
@@ -123,12 +123,12 @@ class Running:
 
     def live_processes(self) -> tuple[Process, ...]:
         with self._store.objects.batch() as batch:
-            return self._census.peek(self, self.table.tasks(), batch)
+            return self._registry.peek(self, self.table.tasks(), batch)
 
     def sight(self, pid: int) -> Sighting:
         """With the paths that hold in every branch, and no variable of this sandbox's own."""
         executable, argv, environment, cwd, log = self.table.sight(pid)
-        outward, own = self.place.paths.outward, self._variables()
+        outward, own = self.work_dir.paths.outward, self._variables()
         found = (os.fsdecode(each).partition("=") for each in environment.split(b"\0") if each)
         # macOS keeps the variables of its own programs to itself.
         variables = {name: value for name, _, value in found} or self._job_variables
@@ -147,7 +147,7 @@ class Running:
 
     def restart(self) -> str:
         """Start the snapshot's processes anew, and give the notice that says so."""
-        inward = self.place.paths.inward
+        inward = self.work_dir.paths.inward
         for process in leaders(self.snapshot.processes):
             own = self._variables()
             argv = [inward(each) for each in command_for(self._store.objects, process)]
@@ -155,7 +155,7 @@ class Running:
             argv[end:end] = (os.fsencode(f"{name}={value}") for name, value in own.items())
             cwd, umask = inward(process.cwd), self.context.umask
             if pid := self.shell.launch(argv, cwd, own, umask, terminal=process.holds_terminal):
-                self._census.note_restart(replace(process, pid=pid, restarted=NO_MEMORY))
+                self._registry.note_restart(replace(process, pid=pid, restarted=NO_MEMORY))
         self.wait_for_quiet(0.05, 3.0)
         return restart_notice(self.snapshot.processes, NO_MEMORY, any_left=bool(self.table.tasks()))
 
@@ -172,12 +172,12 @@ class Running:
         return [each.pid for each in tasks if each.is_copy and each.state != "sleeping"]
 
     def _variables(self) -> dict[str, str]:
-        return proxy_variables(self._port) | self.place.paths.variables | self.shell.new_mark()
+        return proxy_variables(self._port) | self.work_dir.paths.variables | self.shell.new_mark()
 
     def _confinement(self) -> dict[str, object]:
         system, permissions = policy.this_system(), self.snapshot.permissions
         found = policy.path_rules(
-            system, permissions, self._workspace, self._store.stores, self.place.paths
+            system, permissions, self._workspace, self._store.stores, self.work_dir.paths
         )
         rules = {path: int(access) for path, access in found.items()}
         ports = {self._port, *(port for _, port in self.proxy.gate.loopback_ports())}

@@ -1,12 +1,12 @@
-"""One branch's sandbox in the keeper. It takes a place from the shelf, and gives it back."""
+"""One branch's sandbox in the daemon. It borrows a work directory from the pool."""
 
-from forkback.sandbox.keeper.request import Context
-from forkback.sandbox.keeper.session import BaseSession, not_restored
-from forkback.sandbox.keeper.tasks import Task
+from forkback.sandbox.daemon.request import Context
+from forkback.sandbox.daemon.session import BaseSession, not_restored
+from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.portable import policy
 from forkback.sandbox.portable.console import Console
+from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.running import NO_MEMORY, Running
-from forkback.sandbox.portable.shelf import Shelf
 from forkback.sandbox.protocol import Captured
 
 _UNCONFINED = (
@@ -19,15 +19,15 @@ _LEFT_OUT = "The portable driver does not show what another driver captured outs
 class Session(BaseSession[Running]):
     empty_seconds = 30.0
 
-    def __init__(self, name: str, shelf: Shelf) -> None:
-        super().__init__(name, shelf.store)
-        self._shelf = shelf
+    def __init__(self, name: str, pool: WorkDirPool) -> None:
+        super().__init__(name, pool.store)
+        self._pool = pool
 
     def update(self, at: bytes, context: Context, target: bytes) -> Captured:
         with self._using(at):
             running, new = self._start(at, context), self._store.snapshot(target)
-            running.place.is_touched = True
-            running.place.show(new)
+            running.work_dir.is_touched = True
+            running.work_dir.show(new)
             self._notices += running.capture(new)
             return self._deliver(running)
 
@@ -46,18 +46,18 @@ class Session(BaseSession[Running]):
         running, self.running = self.running, None
         if running:
             running.close()
-            self._shelf.give_back(running.place)
+            self._pool.give_back(running.work_dir)
 
     def _console(self, running: Running, pid: int) -> Console:
         return Console(running, pid)
 
     def _tasks(self, running: Running) -> dict[int, Task]:
         tasks = running.table.tasks()
-        running.starter.tell_sessions()
+        running.spawner.tell_sessions()
         return tasks
 
     def _start(self, at: bytes, context: Context, strict: bool = False) -> Running:
-        if self.running and not self.running.starter.is_alive:
+        if self.running and not self.running.spawner.is_alive:
             self._leave(self.running)
         if self.running:
             self.running.use(context)
@@ -66,18 +66,18 @@ class Session(BaseSession[Running]):
         snapshot = self._store.snapshot(left_over.snapshot)
         if snapshot.processes and (strict or context.strict):
             raise not_restored(NO_MEMORY)
-        place = self._shelf.take(self._name, snapshot)
+        work_dir = self._pool.take(self._name, snapshot)
         try:
-            running = Running(self._shelf, place, left_over.snapshot, context)
+            running = Running(self._pool, work_dir, left_over.snapshot, context)
         except BaseException:
-            self._shelf.give_back(place)
+            self._pool.give_back(work_dir)
             raise
         self.running, self._known = running, {at}
         running.proxy.note(left_over.connections)
         self._notices += left_over.notices
         if snapshot.processes:
             self._notices.append(running.restart())
-        self._notices += [_LEFT_OUT] * place.leaves_out(snapshot)
+        self._notices += [_LEFT_OUT] * work_dir.leaves_out(snapshot)
         self._notices += [_UNCONFINED] * (not policy.this_system().confines)
         return running
 

@@ -1,4 +1,4 @@
-"""Runs jobs through a sandbox's starter, and keeps reading what they leave in the background."""
+"""Runs jobs through a sandbox's spawner, and keeps reading what they leave in the background."""
 
 import os
 import tempfile
@@ -7,15 +7,15 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from forkback.sandbox.keeper import jobs
-from forkback.sandbox.keeper.jobs import KEPT_OUTPUT, READ_SIZE, SHELL
-from forkback.sandbox.keeper.request import Caller
-from forkback.sandbox.keeper.tasks import Task
+from forkback.sandbox.daemon import jobs
+from forkback.sandbox.daemon.jobs import KEPT_OUTPUT, READ_SIZE, SHELL
+from forkback.sandbox.daemon.request import Caller
+from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.output import Output
 from forkback.sandbox.portable.paths import OutputFilter, Paths
 from forkback.sandbox.portable.processes import MARK
-from forkback.sandbox.portable.starter import Starter
-from forkback.sandbox.portable.warden import FOURTH
+from forkback.sandbox.portable.spawner import Spawner
+from forkback.sandbox.portable.subreaper import FOURTH
 from forkback.sandbox.protocol import Completed, Job, Stream
 
 _LONGEST_ARGUMENT = 100_000
@@ -33,14 +33,14 @@ class Streams:
 
 
 class Shell:
-    def __init__(self, starter: Starter, paths: Paths) -> None:
-        self._starter = starter
-        self._table = starter.table
+    def __init__(self, spawner: Spawner, paths: Paths) -> None:
+        self._spawner = spawner
+        self._table = spawner.table
         self._paths = paths
         self.background: list[Streams] = []
 
     def new_mark(self) -> dict[str, str]:
-        return {MARK: f"{self._starter.mark}.{os.urandom(4).hex()}"}
+        return {MARK: f"{self._spawner.mark}.{os.urandom(4).hex()}"}
 
     def run(self, job: Job, cwd: bytes, env: dict[str, str], caller: Caller) -> Completed:
         line = self._paths.into_line(os.fsencode(job.line))
@@ -61,7 +61,7 @@ class Shell:
                     line = _FROM_DESCRIPTOR
                 argv = [SHELL, b"-c", line]
                 self._table.shell_lines.add(tuple(map(os.fsdecode, argv)))
-                pid = self._starter.start(
+                pid = self._spawner.start(
                     descriptors, argv=argv, cwd=cwd, env=env, umask=caller.umask, background=False
                 )
             readers = {pipe[0]: name for pipe, name in zip(pipes, names, strict=True)}
@@ -78,8 +78,8 @@ class Shell:
             if keys is not None:
                 os.set_blocking(keys, False)
             request = {"argv": list(argv), "cwd": cwd, "env": env, "umask": umask}
-            pid = self._starter.start([stdin, writer, writer], **request, background=True)
-            self._starter.receive()
+            pid = self._spawner.start([stdin, writer, writer], **request, background=True)
+            self._spawner.receive()
             self._keep_reading(Streams(env[MARK], pid, keys), [reader])
         return pid
 
@@ -131,12 +131,12 @@ class Shell:
         older: dict[int, Task],
     ) -> int | None:
         """Read a job's output, and give its status, or None for a timeout."""
-        link = self._starter.link.fileno()
+        link = self._spawner.link.fileno()
         ready = jobs.read_until_end(job, caller, readers, receive, link)
-        if ready == link and (status := self._starter.receive()) is not None:
+        if ready == link and (status := self._spawner.receive()) is not None:
             return status
         self._table.kill_newer(older)
-        self._starter.skip_status()
+        self._spawner.skip_status()
         return None if ready is None else jobs.KILLED if ready == link else jobs.INTERRUPTED
 
     def _file(self, stack: ExitStack, data: bytes | None) -> int:
@@ -166,5 +166,5 @@ def _drain(reader: int, output: Output) -> None:
     os.set_blocking(reader, True)
     while data := os.read(reader, 1 << 20):
         output.add(data)
-        time.sleep(0.001)  # So that a background `yes` cannot take over the keeper.
+        time.sleep(0.001)  # So that a background `yes` cannot take over the daemon.
     os.close(reader)

@@ -1,0 +1,357 @@
+"""A local driver, as a Repo sees it: a client of the store's daemon, started on demand."""
+
+import fcntl
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from forkback import settings
+from forkback.errors import BusyError, ForkbackError
+from forkback.sandbox.daemon.request import Context, Unsaved
+from forkback.sandbox.daemon.wire import GREETING, KEY, KEY_SIZE, SOCKET, Wire, read_key
+from forkback.sandbox.environment import harmless_variables, host_proxies
+from forkback.sandbox.protocol import Captured, Check, Completed, Job, OnOutput
+from forkback.snapshot.snapshot import Process
+from forkback.snapshot.store import Store
+
+_LAUNCH = (
+    "import sys; sys.path += sys.argv[1:-2]; from forkback.sandbox.{}.launch import main; main()"
+)
+_DAEMON_VARIABLES = ("HOME", "TMPDIR", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
+
+
+class DaemonDriver:
+    name: str
+    """Also the package whose `launch.main` becomes the daemon."""
+    packages: tuple[str, ...] = ("forkback", "msgspec")
+    """All that its daemon imports."""
+
+    def __init__(self, store: Store, workspace: str) -> None:
+        self.store = store
+        self._workspace = workspace
+        self._idle: list[Wire] = []
+        self._sandboxes: dict[str, DaemonSandbox] = {}
+
+    def sandbox(self, name: str) -> "DaemonSandbox":
+        return self._sandboxes.get(name) or self._sandboxes.setdefault(
+            name, DaemonSandbox(self, name)
+        )
+
+    def running(self) -> dict[str, tuple[Process, ...]]:
+        return self.call(None, "running", start=False) or {}
+
+    def snapshots_in_use(self) -> set[bytes]:
+        in_use: set[bytes] = self.call(None, "snapshots_in_use", start=False) or set()
+        return in_use | Unsaved(self.store).snapshots()
+
+    def trim(self, keep: Collection[bytes]) -> None:
+        if os.path.exists(f"{self.store.path}/cache"):
+            self.call(None, "trim", set(keep))
+
+    def diagnose(self) -> list[Check]:
+        try:
+            return list(self.call(None, "diagnose", _context()))
+        except ForkbackError as error:
+            return [Check("sandbox", "failed", str(error))]
+
+    def shut_down(self) -> None:
+        self.close()
+        shut_down(self.store.path)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().socket.close()
+
+    def call(self, sandbox: str | None, method: str, *arguments: object, start: bool = True) -> Any:
+        """Call the daemon or one of its sandboxes. Without `start`, no daemon means None."""
+        with self.wire(start=start) as wire:
+            if wire is None:
+                return None
+            wire.send(sandbox, method, arguments)
+            return reply(wire)
+
+    @contextmanager
+    def wire(self, *, start: bool = True) -> Iterator[Wire | None]:
+        """Without `start`, the daemon of any driver will do, as there is only one at a time."""
+        wire = self._reuse() or _connect(self.store.path)
+        while start and not (wire and wire.driver == self.name):
+            if wire:
+                self._take_over(wire)
+            wire = self._start()
+        if wire is None:
+            yield None
+            return
+        try:
+            yield wire
+        except BaseException as error:
+            wire.socket.close()  # The daemon takes this as an interrupt.
+            if isinstance(error, _DaemonGoneError):
+                raise _daemon_ended(self.store.path) from None
+            raise
+        self._idle.append(wire)
+
+    def _reuse(self) -> Wire | None:
+        with suppress(IndexError):
+            while wire := self._idle.pop():
+                try:
+                    wire.socket.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+                except BlockingIOError:
+                    return wire
+                except OSError:
+                    pass
+                wire.socket.close()
+        return None
+
+    def _take_over(self, wire: Wire) -> None:
+        with wire.socket, suppress(_DaemonGoneError, ConnectionError):
+            wire.send(None, "is_idle", ())
+            if not reply(wire):
+                raise BusyError(
+                    f"The {wire.driver} driver is running commands for this workspace, so the "
+                    f"{self.name} driver cannot. Use --driver {wire.driver}, or `forkback stop`."
+                )
+        self.shut_down()
+
+    def _start(self) -> Wire:
+        path = self.store.path
+        with self.store.holding("keeper-start", fcntl.LOCK_EX):
+            if wire := _connect(path):
+                return wire
+            lock = self.store.lock("keeper", fcntl.LOCK_EX)  # Waits for one that is leaving.
+            try:
+                with open(f"{path}/{KEY}", "wb") as key:
+                    key.write(os.urandom(KEY_SIZE))
+                with socket.socket(socket.AF_UNIX) as listener, _socket_address(path) as address:
+                    with suppress(FileNotFoundError):
+                        os.unlink(address)
+                    listener.bind(address)
+                    listener.listen(1024)
+                    _spawn_daemon(self, path, self._workspace, listener.fileno(), lock)
+            finally:
+                os.close(lock)
+            if wire := _connect(path):
+                return wire
+        raise _daemon_ended(path)
+
+
+class DaemonSandbox:
+    def __init__(self, driver: DaemonDriver, name: str) -> None:
+        self._driver = driver
+        self._name = name
+        self._running: set[Wire] = set()
+        self._running_lock = threading.Lock()
+
+    def run(self, at: bytes, job: Job, on_output: OnOutput | None = None) -> Completed:
+        job.check()
+        context = self._context(at)
+        with self._driver.wire() as wire:
+            assert wire
+            try:
+                with self._running_lock:
+                    wire.send(self._name, "run", (at, context, job, on_output is not None))
+                    self._running.add(wire)
+                done: Completed = reply(wire, on_output)
+                return done
+            finally:
+                with self._running_lock:
+                    self._running.discard(wire)
+
+    def interrupt(self) -> None:
+        with self._running_lock, suppress(OSError):
+            while self._running:
+                self._running.pop().send(None, "interrupt", ())
+
+    def capture(self, at: bytes) -> Captured:
+        captured: Captured | None = self._driver.call(self._name, "capture", at, start=False)
+        return captured or Unsaved(self._driver.store).get(self._name, at) or Captured(at)
+
+    def update(self, at: bytes, target: bytes) -> Captured:
+        if self._driver.store.snapshot(at).processes:
+            captured: Captured = self._call("update", at, target)
+            return captured
+        self.drop()
+        return Captured(target)
+
+    def wake(self, at: bytes, *, strict: bool = False) -> tuple[str, ...]:
+        if not self._driver.store.snapshot(at).processes:
+            return ()
+        return tuple(self._call("wake", at, strict))
+
+    def processes(self, at: bytes) -> tuple[Process, ...]:
+        return tuple(self._call("processes", at))
+
+    def parked(self, at: bytes) -> tuple[Process, ...]:
+        store = self._driver.store
+        left_over = Unsaved(store).get(self._name, at) or Captured(at)
+        processes = store.snapshot(left_over.snapshot).processes
+        return (
+            () if processes and self._driver.call(self._name, "is_up", start=False) else processes
+        )
+
+    def read_process(self, at: bytes, pid: int) -> bytes:
+        return bytes(self._call("read_process", at, pid))
+
+    def write_process(self, at: bytes, pid: int, text: bytes) -> bytes:
+        return bytes(self._call("write_process", at, pid, text))
+
+    def stop_process(self, at: bytes, pid: int) -> None:
+        self._call("stop_process", at, pid)
+
+    def connect(self, at: bytes, port: int) -> socket.socket:
+        with self._driver.wire() as wire:
+            assert wire
+            wire.send(self._name, "connect", (at, self._context(at), port))
+            reply(wire)
+            return wire.receive_socket()
+
+    def park(self) -> tuple[str, ...]:
+        notices: tuple[str, ...] | None = self._driver.call(self._name, "park", start=False)
+        if notices is None:
+            Unsaved(self._driver.store).remove(self._name)
+        return notices or ()
+
+    def drop(self) -> None:
+        if self._driver.call(self._name, "drop", start=False) is None:
+            Unsaved(self._driver.store).remove(self._name)
+
+    def _call(self, method: str, at: bytes, *arguments: object) -> Any:
+        return self._driver.call(self._name, method, at, self._context(at), *arguments)
+
+    def _context(self, at: bytes) -> Context:
+        return _context(self._driver.store.snapshot(at).permissions.env or ())
+
+
+class _DaemonGoneError(Exception):
+    pass
+
+
+def reply(wire: Wire, on_output: OnOutput | None = None) -> Any:
+    while True:
+        try:
+            kind, value = wire.receive()
+        except (EOFError, ConnectionError):
+            raise _DaemonGoneError from None
+        if kind == "result":
+            return value
+        if kind == "error":
+            raise value
+        if on_output:
+            on_output(kind, value)
+
+
+def shut_down(store_path: str) -> None:
+    """End a store's daemon and all its sandboxes, and wait until they are gone."""
+    with suppress(ForkbackError):
+        if wire := _connect(store_path):
+            with wire.socket, suppress(ConnectionError):
+                wire.send(None, "shut_down", ())
+                wire.socket.recv(1)
+
+
+def _context(named_variables: Iterable[str] = ()) -> Context:
+    return Context(
+        pid=os.getpid(),
+        variables=harmless_variables(named_variables),
+        proxies=host_proxies(),
+        umask=_umask(),
+        criu=os.environ.get("FORKBACK_CRIU"),
+        checkpoint_budget=settings.CHECKPOINT_BUDGET.read(),
+        park_after=settings.PARK_AFTER.read(),
+        strict=bool(settings.STRICT.read()),
+    )
+
+
+@cache
+def _umask() -> int:
+    with suppress(OSError), open("/proc/self/status") as status:
+        return next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
+    os.umask(mask := os.umask(0o077))  # With no /proc, it is read by setting it.
+    return mask
+
+
+@contextmanager
+def _socket_address(store_path: str) -> Iterator[str]:
+    """A name for the socket that fits in about 100 bytes, however long the store's path is."""
+    if sys.platform != "linux":
+        from tempfile import TemporaryDirectory
+
+        with TemporaryDirectory(dir="/tmp") as short:
+            os.symlink(store_path, f"{short}/store")
+            yield f"{short}/store/{SOCKET}"
+        return
+    directory = os.open(store_path, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{directory}/{SOCKET}"
+    finally:
+        os.close(directory)
+
+
+def _connect(store_path: str) -> Wire | None:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(None)
+        with _socket_address(store_path) as address:
+            connection.connect(address)
+        (wire := Wire(connection)).send_key(read_key(store_path))
+        greeting, failure, *driver = wire.receive()
+    except (FileNotFoundError, ConnectionError, EOFError):
+        connection.close()
+        return None
+    if greeting == GREETING and not failure:
+        [wire.driver] = driver
+        return wire
+    connection.close()
+    raise ForkbackError(
+        failure
+        or "Another version of Forkback runs this store's sandboxes. Run its `forkback stop`."
+    )
+
+
+def _spawn_daemon(
+    driver: DaemonDriver, store_path: str, workspace: str, listener: int, lock: int
+) -> None:
+    homes = [os.path.dirname(import_module(each).__path__[0]) for each in driver.packages]
+    log = f"{store_path}/daemon.log"
+    with ExitStack() as stack:
+        moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 5) for each in (listener, lock)]
+        for each in moved:
+            stack.callback(os.close, each)
+        pid = os.posix_spawn(
+            sys.executable,
+            [
+                sys.executable,
+                "-IS",
+                "-c",
+                _LAUNCH.format(driver.name),
+                *map(os.path.abspath, homes),
+                store_path,
+                workspace,
+            ],
+            {name: os.environ[name] for name in _DAEMON_VARIABLES if name in os.environ},
+            file_actions=[
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
+                (os.POSIX_SPAWN_DUP2, 0, 1),
+                (os.POSIX_SPAWN_OPEN, 2, log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600),
+                (os.POSIX_SPAWN_DUP2, moved[0], 3),
+                (os.POSIX_SPAWN_DUP2, moved[1], 4),
+            ],
+            setpgroup=0,  # It makes its own session: conda's and uv's Pythons lack `setsid=`.
+            setsigmask=(),
+            setsigdef=set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP},
+        )
+    with suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+
+
+def _daemon_ended(store_path: str) -> ForkbackError:
+    return ForkbackError(
+        "The process that runs the sandboxes has ended. Recorded steps are safe: try again. "
+        f"If it happens again, see {store_path}/daemon.log."
+    )

@@ -1,0 +1,209 @@
+"""One branch's sandbox in the daemon. It starts when needed, and ends when idle."""
+
+import socket
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from forkback.errors import ForkbackError
+from forkback.sandbox.daemon.console import BaseConsole
+from forkback.sandbox.daemon.request import Caller, Context, Unsaved
+from forkback.sandbox.daemon.tasks import Task
+from forkback.sandbox.protocol import Captured, Completed, Job
+from forkback.sandbox.proxy import Proxy
+from forkback.snapshot.snapshot import Process
+from forkback.snapshot.store import Store
+
+_BUSY_TICKS = 3
+
+
+class Up(Protocol):
+    """A sandbox that is up."""
+
+    snapshot_id: bytes
+    context: Context
+    proxy: Proxy
+
+    def run(self, job: Job, caller: Caller) -> Completed: ...
+
+    def capture(self) -> tuple[str, ...]: ...
+
+    def connect(self, port: int) -> socket.socket: ...
+
+    def live_processes(self) -> tuple[Process, ...]: ...
+
+
+_Running = TypeVar("_Running", bound=Up)
+
+
+class BaseSession(ABC, Generic[_Running]):
+    """Its public methods are those of the Sandbox protocol, and what the daemon tends it with."""
+
+    empty_seconds: float
+    """How long it stays up with no process in it, while a caller is connected."""
+
+    def __init__(self, name: str, store: Store) -> None:
+        self._name = name
+        self._store = store
+        self._unsaved = Unsaved(store)
+        self._lock = threading.Lock()
+        self._head = b""
+        """The snapshot that the caller last named or was last given."""
+        self._known: set[bytes] = set()
+        """The snapshots that the running sandbox may be taken to follow from."""
+        self._notices: list[str] = []
+        self._last_used = self._ticks = 0.0
+        self.running: _Running | None = None
+
+    def run(self, at: bytes, context: Context, job: Job, caller: Caller) -> Completed:
+        with self._using(at):
+            done = self._start(at, context).run(job, caller)
+            notices, self._notices = (*self._notices, *done.notices), []
+            return replace(done, notices=notices)
+
+    def capture(self, at: bytes) -> Captured:
+        with self._using(at):
+            if not self.running:
+                return self._left_over(at)
+            self._notices += self.running.capture()
+            return self._deliver(self.running)
+
+    def processes(self, at: bytes, context: Context) -> tuple[Process, ...]:
+        with self._using(at):
+            return self._start(at, context).live_processes()
+
+    def read_process(self, at: bytes, context: Context, pid: int) -> bytes:
+        with self._using(at):
+            return self._console(self._start(at, context), pid).read()
+
+    def write_process(self, at: bytes, context: Context, pid: int, text: bytes) -> bytes:
+        with self._using(at):
+            return self._console(self._start(at, context), pid).write(text)
+
+    def stop_process(self, at: bytes, context: Context, pid: int) -> None:
+        with self._using(at):
+            self._console(self._start(at, context), pid).stop()
+
+    def connect(self, at: bytes, context: Context, port: int) -> socket.socket:
+        # A running sandbox is reached without its lock, which a long job may hold.
+        if not (running := self.running):
+            with self._using(at):
+                running = self._start(at, context)
+        self._last_used = time.monotonic()
+        return running.connect(port)
+
+    def drop(self) -> bool:
+        with self._using(None):
+            self._drop()
+        return True
+
+    def is_up(self) -> bool:
+        return self.running is not None
+
+    def is_gone(self) -> bool:
+        """Whether it is down, with nothing left to clear away. Then it holds nothing of value."""
+        return not (self.running or self._lock.locked())
+
+    def live_processes(self) -> tuple[Process, ...]:
+        """Asked without the lock, so the sandbox may end while it is read."""
+        if not (running := self.running):
+            return ()
+        try:
+            processes = running.live_processes()
+        except (OSError, ValueError):
+            if running is self.running:
+                raise
+            return ()
+        return processes if running is self.running else ()
+
+    def tend(self, *, alone: bool) -> None:
+        """Let an empty sandbox go, and park an idle one. `alone`: no caller is connected."""
+        if not (self.running and self._lock.acquire(blocking=False)):
+            return
+        try:
+            if (running := self.running) and self._is_due(running, alone):
+                self._leave(running)
+        except (ForkbackError, OSError):
+            self._last_used = time.monotonic()  # Its changes stay until they can be stored.
+        finally:
+            self._lock.release()
+
+    @abstractmethod
+    def end(self) -> None:
+        """End the sandbox, if it is up, and keep nothing of it."""
+
+    @abstractmethod
+    def _start(self, at: bytes, context: Context, strict: bool = False) -> _Running:
+        """The sandbox, brought up if need be."""
+
+    @abstractmethod
+    def _leave(self, running: _Running) -> None:
+        """Capture it, `_put_by` what it holds, and end it."""
+
+    @abstractmethod
+    def _console(self, running: _Running, pid: int) -> BaseConsole: ...
+
+    @abstractmethod
+    def _tasks(self, running: _Running) -> dict[int, Task]:
+        """Its processes, asked for each time that it is tended."""
+
+    def _settle(self, running: _Running) -> None:
+        """Before each request, finish what the last one left going on."""
+
+    @contextmanager
+    def _using(self, at: bytes | None) -> Iterator[None]:
+        with self._lock:
+            if self.running:
+                self._settle(self.running)
+            if at and at not in self._known:
+                self.end()
+            self._head = at or self._head
+            try:
+                yield
+            finally:
+                self._last_used = time.monotonic()
+
+    def _left_over(self, at: bytes) -> Captured:
+        return self._unsaved.get(self._name, at) or Captured(at)
+
+    def _take_captured(self, running: _Running) -> Captured:
+        return Captured(running.snapshot_id, tuple(self._notices), running.proxy.take_log())
+
+    def _deliver(self, running: _Running) -> Captured:
+        captured = self._take_captured(running)
+        self._head, self._notices = captured.snapshot, []
+        self._known.add(captured.snapshot)
+        self._unsaved.remove(self._name)
+        return captured
+
+    def _put_by(self, running: _Running) -> None:
+        """Keep a capture that no caller waits for, for the next step to commit."""
+        if (captured := self._take_captured(running)) != Captured(self._head):
+            self._unsaved.put(self._name, self._head, captured)
+        self._notices = []
+
+    def _drop(self) -> None:
+        self._unsaved.remove(self._name)
+        self._notices = []
+        self.end()
+
+    def _is_due(self, running: _Running, alone: bool) -> bool:
+        tasks, now = self._tasks(running), time.monotonic()
+        if not tasks:
+            return alone or now - self._last_used > self.empty_seconds
+        ticks, self._ticks = self._ticks, sum(task.ticks for task in tasks.values())
+        if self._ticks - ticks >= _BUSY_TICKS or running.proxy.is_busy:
+            self._last_used = now
+        return 0 < running.context.park_after < now - self._last_used
+
+
+def not_restored(reason: object) -> ForkbackError:
+    return ForkbackError(
+        f"The background processes cannot be restored: {reason}. "
+        "Without the strict option they are restarted."
+    )

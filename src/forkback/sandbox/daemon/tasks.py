@@ -1,0 +1,72 @@
+"""Live processes, as a daemon sees them."""
+
+import signal
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+
+class Task(NamedTuple):
+    pid: int
+    state: str
+    parent: int
+    session: int
+    ticks: int
+    """The processor time that it and its ended children have used."""
+    is_copy: bool
+    """It was forked and has run no program since, so its arguments are its parent's."""
+
+
+class BaseTable(ABC):
+    """The processes of one sandbox."""
+
+    @abstractmethod
+    def tasks(self) -> dict[int, Task]:
+        """The live processes, parents before their children."""
+
+    @abstractmethod
+    def send(self, pids: Iterable[int], number: int) -> None: ...
+
+    def kill(self, choose: Callable[[dict[int, Task]], Collection[int]]) -> None:
+        """Kill the chosen processes, and choose again until none is left, as they may fork."""
+
+        def none_left() -> bool:
+            self.send(chosen := choose(self.tasks()), signal.SIGKILL)
+            return not chosen
+
+        wait_until(none_left, 5.0)
+
+    def kill_newer(self, older: dict[int, Task]) -> None:
+        """Kill what a job started: all but the `older` processes and those that came from them."""
+        sessions = {task.session for task in older.values()}
+
+        def newer(tasks: dict[int, Task]) -> list[int]:
+            """Parents first, or a shell would report its child's death."""
+            roots = (pid for pid in tasks if pid in older or tasks[pid].session in sessions)
+            spared = set(descendants(tasks, roots))
+            return [pid for pid in tasks if pid not in spared]
+
+        self.kill(newer)
+
+
+def wait_until(condition: Callable[[], object], patience: float) -> bool:
+    deadline, pause = time.monotonic() + patience, 0.0001
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.01)
+    return True
+
+
+def descendants(tasks: dict[int, Task], roots: Iterable[int]) -> list[int]:
+    """The roots and all below them, parents first."""
+    children: dict[int, list[int]] = {}
+    for task in tasks.values():
+        children.setdefault(task.parent, []).append(task.pid)
+    found = dict.fromkeys(pid for pid in roots if pid in tasks)
+    pending = list(found)
+    for pid in pending:
+        pending += (child for child in children.get(pid, ()) if child not in found)
+    return pending

@@ -1,0 +1,1 @@
+"""The memory of a container's processes, dumped and restored with CRIU."""

@@ -1,0 +1,116 @@
+"""Dumps a sandbox's frozen processes to a checkpoint, and restores them in another sandbox."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from forkback.errors import ForkbackError
+from forkback.sandbox.daemon.request import Context
+from forkback.sandbox.daemon.tasks import Task, wait_until
+from forkback.sandbox.linux.checkpoints.criu import Criu
+from forkback.sandbox.linux.checkpoints.relock import Lock
+from forkback.sandbox.linux.container import Container
+from forkback.snapshot.checkpoints import NoCheckpointError
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.tree import Trees
+
+_SURROUNDINGS = "forkback.msgpack"
+_PRIVATE_MEMORY = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+) kB")
+
+
+class _Surroundings(Struct):
+    """What a checkpoint needs that CRIU does not hold."""
+
+    kernel: str
+    shell: int
+    frozen: list[int]
+    last_pid: int
+    pipes: dict[str, bytes | None]
+    """The latest output on each, or None for one that carries input."""
+    clocks: tuple[float, float]
+    locks: dict[int, list[Lock]]
+
+
+def choose_criu(context: Context, trees: Trees, snapshot: Snapshot) -> Criu:
+    criu = Criu(context.criu, context.variables.get("PATH", os.defpath))
+    if trees.find(snapshot.system, b"etc/ld.so.preload"):
+        raise NoCheckpointError(
+            "the branch's /etc/ld.so.preload would run with CRIU's capabilities"
+        )
+    return criu
+
+
+def check_dumpable(container: Container, tasks: dict[int, Task], budget: float) -> None:
+    """Refuse at once what is sure to fail, so that the commit itself can say so."""
+    table = container.table
+    if budget == 0:
+        raise NoCheckpointError("FORKBACK_IMAGE_BUDGET is 0")
+    if any(task.parent == 1 for task in tasks.values()):
+        raise NoCheckpointError("a command killed the shell that was their parent")
+    if any(b"anon_inode:[io_uring]" in table.open_files(pid) for pid in tasks):
+        raise NoCheckpointError("one of them uses io_uring, which CRIU cannot capture")
+    sizes = (size for pid in tasks for size in _PRIVATE_MEMORY.findall(table.read(pid, "status")))
+    if (memory := 1024 * sum(map(int, sizes))) > budget:
+        raise NoCheckpointError(f"their {memory >> 20} MB of memory is over FORKBACK_IMAGE_BUDGET")
+
+
+def dump(
+    criu: Criu, container: Container, frozen: list[int], directory: str, places: Collection[str]
+) -> None:
+    # CRIU would dump a dead orphan, and then wait for ever to restore it.
+    if not wait_until(lambda: not container.table.shell_has_dead_children(), 1.0):
+        raise NoCheckpointError("a command stopped the shell that is their parent")
+    output = container.pipes.drain()
+    surroundings = _Surroundings(
+        kernel=os.uname().release,
+        shell=container.table.shell,
+        frozen=frozen,
+        last_pid=container.table.last_pid(),
+        pipes={name: output.get(name) for name in container.pipes.names() if "." in name},
+        clocks=container.clocks(),
+        locks={
+            pid: locks for pid in container.table.tasks() if (locks := container.table.locks(pid))
+        },
+    )
+    Path(directory, _SURROUNDINGS).write_bytes(msgspec.msgpack.encode(surroundings))
+    criu.dump(container, directory, list(places))
+
+
+def restore(criu: Criu, container: Container, directory: str) -> None:
+    data = Path(directory, _SURROUNDINGS).read_bytes()
+    surroundings = msgspec.msgpack.decode(data, type=_Surroundings)
+    if surroundings.kernel != os.uname().release:
+        raise NoCheckpointError(f"they were captured on another kernel, {surroundings.kernel}")
+    table = container.table
+    # After a reboot the clocks read less than they did, and timers would wait for them to catch up.
+    now = time.monotonic(), time.clock_gettime(time.CLOCK_BOOTTIME)
+    behind = [
+        max(0, math.ceil(then - here)) for then, here in zip(surroundings.clocks, now, strict=True)
+    ]
+    if any(behind):
+        container.advance_clocks(*behind)
+    for name, output in surroundings.pipes.items():
+        container.pipes.make(name, os.O_RDWR if output is None else os.O_RDONLY)
+    table.shell = criu.restore(container, directory, surroundings.shell, surroundings.last_pid + 1)
+    for name, output in surroundings.pipes.items():
+        if output is not None:
+            container.pipes.keep_reading(name, output)
+    for pid, locks in surroundings.locks.items():
+        _take_back_locks(container, pid, locks)
+    table.thaw(surroundings.frozen)
+
+
+def _take_back_locks(container: Container, pid: int, locks: list[Lock]) -> None:
+    table = container.table
+    if table.locks(pid) != locks and wait_until(lambda: table.is_at_rest(pid), 5.0):
+        with suppress(ForkbackError):
+            container.ask("take_locks", pid, locks)
+    if table.locks(pid) != locks:
+        raise NoCheckpointError("their file locks could not be taken again")

@@ -1,0 +1,239 @@
+"""One set of namespaces with its mounts, as the daemon holds it."""
+
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from io import FileIO
+from typing import Any, NamedTuple
+
+from forkback.errors import ForkbackError
+from forkback.sandbox.daemon.trouble import explain_kernel_error
+from forkback.sandbox.linux import kernel, link
+from forkback.sandbox.linux.files.layers import WORKSPACE
+from forkback.sandbox.linux.files.overlays import Overlays
+from forkback.sandbox.linux.mounts import rename
+from forkback.sandbox.linux.mounts.layout import Layout
+from forkback.sandbox.linux.processes.pipes import Pipes
+from forkback.sandbox.linux.processes.shell import PARENT, Shell
+from forkback.sandbox.linux.processes.table import ProcessTable
+from forkback.sandbox.linux.reactor import Reactor
+from forkback.sandbox.proxy import Proxy
+from forkback.snapshot import files
+from forkback.snapshot.snapshot import Snapshot
+
+_STALE_SECONDS = 1.0
+_LOOPBACKS = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
+
+
+class Standby(NamedTuple):
+    """A CRIU that waits in an empty container for a checkpoint to restore."""
+
+    command: list[str]
+    shell: int
+    config: FileIO
+    parent: socket.socket
+
+
+class Container:
+    """It is built with all but the workspace, which `mount_workspace` adds."""
+
+    def __init__(
+        self,
+        init: socket.socket,
+        layout: Layout,
+        overlays: Overlays,
+        reactor: Reactor,
+        preload: bytes | None,
+        masks: tuple[str, ...],
+    ) -> None:
+        self._link, self._link_lock = init, threading.Lock()
+        self._layout = layout
+        self._reactor = reactor
+        self._masks = masks
+        self._is_altered = False
+        """It has mounts, ports, limits or clocks that are its branch's own."""
+        self.standby: Standby | None = None
+        self.covers: dict[str, str] = {}
+        self.notices: tuple[str, ...] = ()
+        self._clocks_ahead = (0, 0)
+        self._looked: tuple[int, float] | None = None
+        """Who first ran a job since the overlays forgot what they had looked up, and when."""
+        self.overlays = overlays
+        self.directory = overlays.directory
+        mounts = {
+            mount_point: (each.layer_paths, each.upper.path)
+            for mount_point, each in overlays.by_mount_point.items()
+        }
+        *self._descriptors, listener = self.ask("build", layout.plan(mounts, masks), PARENT)[1]
+        self._init, self.root, proc, self.control = self._descriptors
+        overlays.root = f"/proc/self/fd/{self.root}"
+        self.proxy = Proxy()
+        self._listeners: list[socket.socket] = []
+        self._listen(socket.socket(fileno=listener), None)
+        self._close_host_sockets()
+        self.table = ProcessTable(proc)
+        self.pipes = Pipes(self.control, reactor)
+        self.shell = Shell(self.pipes, self.table, self._start_shell)
+        self.has_preload = preload is not None
+        if preload:
+            self.pipes.put_file(rename.NAME, preload)
+
+    def ask(self, *request: object, descriptors: Sequence[int] = ()) -> tuple[Any, list[int]]:
+        """Have init do something."""
+        try:
+            with self._link_lock:
+                link.send(self._link, request, descriptors)
+                (code, value), received = link.receive(self._link)
+        except (EOFError, OSError):
+            raise ForkbackError("The sandbox was killed. Run the command again.") from None
+        if code:
+            raise explain_kernel_error(OSError(code, value.strip()))
+        return value, received
+
+    def fits(self, layout: Layout, snapshot: Snapshot) -> bool:
+        is_alike = layout is self._layout and snapshot.system == self.overlays.system
+        masks = layout.confinement(snapshot.permissions).masks
+        return is_alike and masks == self._masks and self.is_alive
+
+    def mount_workspace(self, path: str, snapshot: Snapshot) -> None:
+        overlay = self.overlays.prepare_workspace(path, snapshot)
+        self.ask(
+            "mount_workspace", path, overlay.layer_paths or ["layers/empty"], overlay.upper.path
+        )
+        permissions = snapshot.permissions
+        self.covers = self._layout.confinement(permissions).covers
+        self._is_altered = bool(self.covers or permissions.processes)
+        if self.covers:
+            missing = self.ask("apply_rules", self.covers, path)[0]
+            self.notices = tuple(
+                f"{each} is missing or a symlink here, so its permission does not hold."
+                for each in missing
+                if each in permissions.paths
+            )
+
+    def lead_to_host(self, host: str, port: int) -> None:
+        """Make a port of the sandbox's loopback stand for the same one on the host's."""
+        self._is_altered = True
+        listener = socket.socket(fileno=self.ask("open_socket", int(socket.AF_INET))[1][0])
+        try:
+            listener.bind((_LOOPBACKS[socket.AF_INET], port))
+            listener.listen(256)
+        except OSError:  # It was named twice.
+            listener.close()
+        else:
+            self._listen(listener, (host, port))
+
+    def refresh(self, caller: int) -> None:
+        """Let a job see the host as it is, unless the same process has had a job only just now."""
+        now = time.monotonic()
+        if self._looked and (self._looked[0] != caller or now - self._looked[1] > _STALE_SECONDS):
+            self.ask("see_host_afresh")
+            self._looked = None
+        self._looked = self._looked or (caller, now)
+        if now - self._sockets_seen_at > _STALE_SECONDS:
+            self._close_host_sockets()
+
+    def vacate(self) -> bool:
+        """Make it as it was before `mount_workspace`, if its branch left no other trace in it."""
+        is_bare = not self.table.tasks() and self.overlays.system_is_unchanged
+        if not is_bare or self._is_altered or self.ask("has_leftovers")[0]:
+            return False
+        if self.table.shell and self.table.heritage(self.table.shell) != self._heritage:
+            return False
+        self.ask("unmount_workspace", self.overlays.by_mount_point[WORKSPACE].path)
+        self.overlays.remove_workspace()
+        self.shell.stand_by()
+        self.proxy = Proxy()
+        return True
+
+    def connect(self, port: int) -> socket.socket:
+        for family, address in _LOOPBACKS.items():
+            with suppress(OSError, ForkbackError):
+                _, (descriptor,) = self.ask("open_socket", int(family))
+                with socket.socket(fileno=descriptor) as connection:
+                    connection.connect((address, port))
+                    return connection.dup()
+        raise ForkbackError(
+            f"Nothing listens on port {port} in that branch. Start its server first."
+        )
+
+    def clocks(self) -> tuple[float, float]:
+        """The monotonic and boot clocks, as its processes read them."""
+        monotonic, boot = self._clocks_ahead
+        return time.monotonic() + monotonic, time.clock_gettime(time.CLOCK_BOOTTIME) + boot
+
+    def advance_clocks(self, monotonic: int, boot: int) -> None:
+        self.end_all()
+        self.ask("advance_clocks", monotonic, boot)
+        self._clocks_ahead, self._is_altered = (monotonic, boot), True
+
+    def end_all(self) -> None:
+        if self.table.shell or self.standby:
+            self.ask("end_all")
+            self.shell.forget_all()
+            self._forget_standby()
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._ended_within(0)
+
+    def kill(self, *, wait: bool) -> None:
+        with suppress(ProcessLookupError):
+            kernel.send_signal(self._init, signal.SIGKILL)
+        if wait:
+            self._ended_within(30)
+
+    def dispose(self) -> None:
+        self.kill(wait=True)
+        self.pipes.close()
+        self._forget_standby()
+        for listener in self._listeners:
+            self._reactor.forget(listener.fileno())
+            listener.close()
+        self._link.close()
+        for overlay in self.overlays.by_mount_point.values():
+            overlay.upper.close()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+        files.remove(self.directory)
+
+    @cached_property
+    def _heritage(self) -> tuple[object, ...]:
+        """What the parent shell got from init, before any command could `renice` it."""
+        return self.table.heritage(1)
+
+    def _start_shell(self) -> int:
+        if self.standby:  # It has capabilities, so no command may meet it.
+            self.end_all()
+        return int(self.ask("start_shell")[0])
+
+    def _forget_standby(self) -> None:
+        if self.standby:
+            self.standby.config.close()
+            self.standby.parent.close()
+            self.standby = None
+
+    def _ended_within(self, seconds: int) -> bool:
+        poller = select.poll()
+        poller.register(self._init, select.POLLIN)
+        return bool(poller.poll(seconds * 1000))
+
+    def _close_host_sockets(self) -> None:
+        self._sockets_seen_at = time.monotonic()
+        if exposed := self._layout.exposed_sockets():
+            self.ask("close_sockets", sorted(exposed))
+
+    def _listen(self, listener: socket.socket, target: tuple[str, int] | None) -> None:
+        def accept() -> None:
+            client, _ = listener.accept()
+            threading.Thread(target=self.proxy.serve, args=(client, target), daemon=True).start()
+
+        listener.setblocking(False)
+        self._listeners.append(listener)
+        self._reactor.watch(listener.fileno(), accept)

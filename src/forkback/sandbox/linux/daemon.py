@@ -1,0 +1,97 @@
+"""The daemon of the Linux driver."""
+
+import os
+import select
+import socket
+import threading
+from collections.abc import Collection
+from typing import NoReturn
+
+from forkback.errors import ForkbackError
+from forkback.sandbox.daemon.request import Context
+from forkback.sandbox.daemon.server import Daemon, refuse
+from forkback.sandbox.daemon.wire import Wire
+from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
+from forkback.sandbox.linux.pool import Pool
+from forkback.sandbox.linux.session import Session
+from forkback.sandbox.protocol import Check
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.store import Store
+
+_UNCHANGED_KEPT = 2
+
+
+def serve(
+    store_path: str, workspace: str, listener: socket.socket, init_parent: socket.socket | OSError
+) -> NoReturn:
+    try:
+        if isinstance(init_parent, OSError):
+            raise init_parent
+        daemon = LinuxDaemon(Store(store_path), workspace, init_parent)
+    except (OSError, ForkbackError) as error:
+        refuse(listener, error)
+    threading.Thread(target=_end_with, args=(init_parent,), daemon=True).start()
+    daemon.serve(listener)
+
+
+def _end_with(init_parent: socket.socket) -> NoReturn:
+    """If that is killed, no sandbox can start until there is a new daemon."""
+    select.select([init_parent], [], [])
+    os._exit(1)
+
+
+class LinuxDaemon(Daemon[Session]):
+    driver = "linux"
+
+    def __init__(self, store: Store, workspace: str, init_parent: socket.socket) -> None:
+        super().__init__(store)
+        self._pool = Pool(store, workspace, init_parent)
+        self._checkpoints = CheckpointCache(store)
+        self._unchanged: list[Session] = []
+
+    def snapshots_in_use(self) -> set[bytes]:
+        running = (session.running for session in list(self._sessions.values()))
+        mounted = (self._store.put_snapshot(Snapshot(tree)) for tree in self._pool.trees_in_use())
+        return {*(each.snapshot_id for each in running if each), *mounted}
+
+    def trim(self, keep: Collection[bytes]) -> None:
+        self._pool.trim(map(self._store.snapshot, keep))
+        self._checkpoints.trim()
+
+    def diagnose(self, context: Context) -> list[Check]:
+        from forkback.sandbox.linux.doctor import diagnose
+
+        return diagnose(self._pool, self._checkpoints, context)
+
+    def _new_session(self, name: str) -> Session:
+        return Session(name, self._pool, self._checkpoints)
+
+    def _close(self) -> None:
+        for session in list(self._sessions.values()):
+            if running := session.running:
+                running.background.wait()
+        self._checkpoints.flush()
+        self._pool.close()
+
+    def _tick(self) -> None:
+        super()._tick()
+        self._pool.shrink()
+
+    def _after_answer(self, wire: Wire, name: str | None, method: str) -> None:
+        """Chores would slow the rest of a step, so they wait for its end or for a pause."""
+        if method in ("run", "wake") and wire.has_more(within=0.002):
+            return
+        if name:
+            self._restock(self._sessions[name])
+        self._pool.refill()
+
+    def _restock(self, used: Session) -> None:
+        used.stand_by()
+        # A sandbox that has changed nothing loses nothing by handing its container on.
+        if used.is_unchanged() and used not in self._unchanged:
+            self._unchanged.append(used)
+            if (
+                len(self._unchanged) > _UNCHANGED_KEPT
+                and (oldest := self._unchanged.pop(0)).is_unchanged()
+            ):
+                self._pool.later(oldest.tend, alone=True)

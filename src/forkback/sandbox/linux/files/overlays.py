@@ -1,0 +1,228 @@
+"""The overlays of one sandbox: from a snapshot's trees to mounts, and back."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+
+from msgspec.structs import replace
+
+from forkback.errors import ForkbackError
+from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers, stack_of
+from forkback.sandbox.linux.files.upper import Upper
+from forkback.sandbox.linux.mounts.layout import Layout, within
+from forkback.snapshot import files
+from forkback.snapshot.scan import describe_skipped
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor, node_of
+
+_FURTHEST_ANCESTOR = 256
+
+
+class Overlay:
+    """One mount point, or the workspace, as it is mounted."""
+
+    def __init__(self, mount_point: str, path: str, upper: Upper, lower: Layer | None) -> None:
+        self.mount_point = mount_point
+        self.path = path
+        self.upper = upper
+        self.lower = lower
+        self.mounted = upper.tree
+        self.cached_weight, self.cached_node = 0, upper.tree.content
+        """The upper directory's weight and node when a layer last caught up with it."""
+
+    @property
+    def layer_paths(self) -> list[str]:
+        return [layer.path for layer in stack_of(self.lower)]
+
+
+class Overlays:
+    def __init__(self, store: Store, layers: Layers, layout: Layout, directory: str) -> None:
+        self._store = store
+        self._layers = layers
+        self.directory = directory
+        self._mount_points = [mount_point.path for mount_point in layout.mount_points]
+        self.root = ""
+        """A path that leads to the sandbox's root directory, once it has one."""
+        self.by_mount_point: dict[str, Overlay] = {}
+        self.system: Entry | None = None
+        self._mounted_system: Entry | None = None
+
+    def prepare_system(self, snapshot: Snapshot) -> None:
+        self.system = self._mounted_system = snapshot.system
+        for mount_point in self._mount_points:
+            tree = self._share(snapshot.system, mount_point) or _as_on_host(mount_point)
+            earlier = self._nodes(mount_point, self._ancestors(snapshot))
+            self._prepare(
+                mount_point,
+                mount_point,
+                tree,
+                self._layers.provide(mount_point, tree.content, earlier),
+            )
+        self.make_upper(WORKSPACE)
+
+    def remove_workspace(self) -> None:
+        upper = self.by_mount_point.pop(WORKSPACE).upper
+        upper.close()
+        files.remove(upper.path)
+        files.remove(f"{upper.path}.work")
+        self.make_upper(WORKSPACE)
+
+    @property
+    def system_is_unchanged(self) -> bool:
+        return self.system == self._mounted_system
+
+    def prepare_workspace(self, path: str, snapshot: Snapshot) -> Overlay:
+        earlier = self._nodes(WORKSPACE, self._ancestors(snapshot))
+        lower = self._layers.provide(WORKSPACE, snapshot.workspace.content, earlier)
+        return self._prepare(WORKSPACE, path, snapshot.workspace, lower)
+
+    def make_upper(self, mount_point: str) -> str:
+        name = self._mount_points.index(mount_point) if mount_point else "workspace"
+        path = f"{self.directory}/{name}"
+        if not os.path.exists(path):
+            os.mkdir(path)
+            os.mkdir(f"{path}.work")
+        return path
+
+    @property
+    def weight(self) -> int:
+        # A copy, as the daemon may ask while another thread takes the workspace away.
+        return sum(overlay.upper.weight for overlay in list(self.by_mount_point.values()))
+
+    def read(self, editor: TreeEditor, suspects: Collection[bytes]) -> tuple[Entry, Entry | None]:
+        """The workspace's tree and the system's, as they are now."""
+        for overlay in self.by_mount_point.values():
+            prefix = os.fsencode(overlay.path.rstrip("/") + "/")
+            before = overlay.upper.tree
+            inside = [path.removeprefix(prefix) for path in suspects if path.startswith(prefix)]
+            after = overlay.upper.read(editor, self.root + overlay.path, inside)
+            if after != before and overlay.mount_point != WORKSPACE:
+                self.system = self._graft(editor, overlay.mount_point, after)
+        return self.by_mount_point[WORKSPACE].upper.tree, self.system
+
+    @contextmanager
+    def editing(self) -> Iterator[TreeEditor]:
+        """An editor for `read`. If what it makes is not stored, the next read starts afresh."""
+        try:
+            with self._store.edit() as editor:
+                yield editor
+        except BaseException:
+            self.system = self._mounted_system
+            for overlay in self.by_mount_point.values():
+                overlay.upper.forget()
+            raise
+
+    def cached_layers(self, snapshot: Snapshot) -> list[Layer | None]:
+        """Those that show a snapshot, or that its own would be built on."""
+        found = []
+        for mount_point in (WORKSPACE, *self._mount_points):
+            nodes = self._nodes(mount_point, chain([snapshot], self._ancestors(snapshot)))
+            found.append(
+                self._layers.find(mount_point, self._layers.nearest(mount_point, nodes) or EMPTY)
+            )
+        return found
+
+    def notices(self) -> tuple[str, ...]:
+        skipped: dict[bytes, str] = {}
+        for overlay in self.by_mount_point.values():
+            skipped |= overlay.upper.skipped
+        return describe_skipped(skipped)
+
+    def catch_up(self, threshold: int) -> None:
+        """For overlays that must stay mounted: keep steps on them, and forks of them, cheap."""
+        for overlay in self.by_mount_point.values():
+            upper = overlay.upper
+            if upper.weight - overlay.cached_weight > threshold:
+                upper.watch()
+                earlier = [overlay.cached_node, overlay.mounted.content]
+                self._layers.provide(overlay.mount_point, upper.tree.content, earlier)
+                overlay.cached_weight, overlay.cached_node = upper.weight, upper.tree.content
+
+    def seal(self) -> list[tuple[str, bytes]]:
+        """Keep the upper directories as layers. They must be fully read, with no writer left."""
+        sealed = []
+        for overlay in self.by_mount_point.values():
+            upper, node = overlay.upper, overlay.upper.tree.content
+            if node not in (overlay.mounted.content, EMPTY) and not upper.skipped:
+                self._layers.adopt(
+                    overlay.mount_point, node, upper.path, overlay.lower, upper.weight
+                )
+                sealed.append((overlay.mount_point, node))
+        return sealed
+
+    def _prepare(self, mount_point: str, path: str, tree: Entry, lower: Layer | None) -> Overlay:
+        upper = self.make_upper(mount_point)
+        with files.directory(upper) as descriptor:
+            files.set_attributes(descriptor, tree)
+            tree = replace(files.entry_from(os.stat(descriptor), tree.content), opaque=tree.opaque)
+        host = None if mount_point == WORKSPACE else os.fsencode(mount_point)
+        self.by_mount_point[mount_point] = Overlay(
+            mount_point, path, Upper(upper, host, tree), lower
+        )
+        return self.by_mount_point[mount_point]
+
+    def _ancestors(self, snapshot: Snapshot) -> Iterator[Snapshot]:
+        def all_of_them(each: Snapshot) -> Iterator[Snapshot]:
+            try:
+                while each.parent:
+                    yield (each := self._store.snapshot(each.parent))
+            except ForkbackError:
+                return  # gc has taken it.
+
+        return islice(all_of_them(snapshot), _FURTHEST_ANCESTOR)
+
+    def _nodes(self, mount_point: str, snapshots: Iterable[Snapshot]) -> Iterator[bytes]:
+        for each in snapshots:
+            yield node_of(
+                each.workspace
+                if mount_point == WORKSPACE
+                else self._share(each.system, mount_point)
+            )
+
+    def _inner_mount_points(self, mount_point: str) -> list[bytes]:
+        inner = (
+            each for each in self._mount_points if each != mount_point and within(each, mount_point)
+        )
+        return [os.fsencode(os.path.relpath(each, mount_point)) for each in inner]
+
+    def _share(self, system: Entry | None, mount_point: str) -> Entry | None:
+        """The part of the system's tree that belongs to a mount point and to none within it."""
+        trees = self._store.trees
+        tree = trees.find(system, os.fsencode(mount_point[1:]))
+        if not (tree and tree.is_dir):
+            return None
+        if inner := [
+            path for path in self._inner_mount_points(mount_point) if trees.find(tree, path)
+        ]:
+            with self._store.edit() as editor:
+                return editor.edit_paths(tree, dict.fromkeys(inner))
+        return tree
+
+    def _graft(self, editor: TreeEditor, mount_point: str, tree: Entry) -> Entry:
+        """The system's tree with a mount point's share replaced."""
+        place = os.fsencode(mount_point[1:])
+        old = editor.find(self.system, place)
+        for path in self._inner_mount_points(mount_point):
+            if kept := editor.find(old, path):
+                tree = _plant(editor, tree, mount_point, path, kept)
+        return _plant(editor, self.system or _as_on_host("/"), "/", place, tree) if place else tree
+
+
+def _plant(editor: TreeEditor, root: Entry, location: str, path: bytes, tree: Entry) -> Entry:
+    """Put a tree at a path. Directories that are missing on the way look as they do on the host."""
+    name, _, rest = path.partition(b"/")
+    if rest:
+        location = os.path.join(location, os.fsdecode(name))
+        child = editor.child(root, name)
+        child = child if child and child.is_dir else _as_on_host(location)
+        tree = _plant(editor, child, location, rest, tree)
+    return replace(root, content=editor.edit(root.content, {name: tree}))
+
+
+def _as_on_host(path: str) -> Entry:
+    try:
+        return files.entry_from(os.stat(path), EMPTY)
+    except FileNotFoundError:
+        return EMPTY_DIRECTORY

@@ -1,0 +1,181 @@
+"""Reads what an overlay's upper directory has gained, and brings a tree up to date with it."""
+
+import errno
+import os
+import stat
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from forkback.sandbox.linux.files.layers import XATTR_PREFIX, weigh
+from forkback.sandbox.linux.files.watch import Dirty, Watcher
+from forkback.snapshot import files
+from forkback.snapshot.scan import Scan
+from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, TreeEditor, join
+
+_OPAQUE, _REDIRECT = XATTR_PREFIX + "opaque", XATTR_PREFIX + "redirect"
+
+
+@dataclass(slots=True)
+class _Seen:
+    """An upper directory as of the last read."""
+
+    opaque: bool = False
+    redirect: bytes | None = None
+    children: "dict[bytes, _Seen | files.Fingerprint | None]" = field(default_factory=dict)
+
+
+class Upper:
+    def __init__(self, path: str, host: bytes | None, tree: Entry) -> None:
+        """`host` is the host's directory that lies beneath the overlay, if one does."""
+        self.path = path
+        self.tree = tree
+        self.weight = 0
+        """What it cost to read, in all, the changes so far."""
+        self.skipped: dict[bytes, str] = {}
+        self._merged = b""
+        self._host = host
+        self._lowest = tree
+        self._seen = _Seen()
+        self._watcher: Watcher | None = None
+        self._met_hard_link = False
+
+    def read(self, editor: TreeEditor, merged: str, suspects: Collection[bytes]) -> Entry:
+        """The tree as it is now.
+
+        `merged` leads to the mounted overlay. `suspects` are files that can change with no sign.
+        """
+        self._merged = os.fsencode(merged)
+        dirty = self._watcher.changes() if self._watcher else None
+        for path in suspects:
+            self._suspect(path, dirty)
+        self._read(editor, dirty)
+        if dirty is not None and self._met_hard_link:
+            self._read(editor, None)  # The kernel reports only the name that was written through.
+        return self.tree
+
+    def forget(self) -> None:
+        """Start again from the mounted tree, because what the last read made was not stored."""
+        self.close()
+        self.tree, self._seen, self.weight = self._lowest, _Seen(), 0
+
+    def watch(self) -> None:
+        """From the next read on, look only where the kernel has reported a change."""
+        self._watcher = self._watcher or Watcher()
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.close()
+            self._watcher = None
+
+    def _read(self, editor: TreeEditor, dirty: Dirty | None) -> None:
+        self._met_hard_link = False
+        with files.directory(self.path) as root:
+            node = self._directory(editor, root, b"", self.tree, self._seen, self._host, dirty)
+            self.tree = replace(files.entry_from(os.stat(root), node), opaque=self.tree.opaque)
+
+    def _directory(
+        self,
+        editor: TreeEditor,
+        descriptor: int,
+        path: bytes,
+        before: Entry,
+        seen: _Seen,
+        host: bytes | None,
+        dirty: Dirty | None,
+    ) -> bytes:
+        if dirty is None:
+            if self._watcher:
+                self._watcher.add(self._merged + b"/" + path, path)
+            dirty = dict.fromkeys([*files.names_in(descriptor), *seen.children])
+        changes: dict[bytes, Entry | None] = {}
+        for name, below in dirty.items():
+            try:
+                status = os.lstat(name, dir_fd=descriptor)
+            except FileNotFoundError:
+                # Only what no lower layer holds can go without leaving a whiteout.
+                if seen.children.pop(name, False) is not False:
+                    changes[name] = None
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                old = editor.child(before, name)
+                place = (descriptor, name, join(path, name))
+                new = self._subdirectory(
+                    editor, *place, old, seen, host and join(host, name), below
+                )
+                if new != old:
+                    changes[name] = new
+            elif (mark := files.fingerprint(status)) != seen.children.get(name):
+                self.weight += weigh(status.st_size) - (name in seen.children)
+                self._met_hard_link |= status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
+                seen.children[name] = mark if files.is_settled(status) else None
+                if stat.S_ISCHR(status.st_mode):
+                    hides = host and os.path.lexists(join(host, name))
+                    changes[name] = WHITEOUT if hides else None
+                else:
+                    changes[name] = files.read_entry(editor.batch, descriptor, name, status)
+        return editor.edit(before.content, changes)
+
+    def _subdirectory(
+        self,
+        editor: TreeEditor,
+        parent: int,
+        name: bytes,
+        path: bytes,
+        old: Entry | None,
+        siblings: _Seen,
+        host: bytes | None,
+        dirty: Dirty | None,
+    ) -> Entry | None:
+        if path.count(b"/") >= files.MAX_DEPTH:
+            self.skipped[path] = f"nested more than {files.MAX_DEPTH} deep"
+            return None
+        with files.directory(name, parent) as descriptor:
+            opaque = _attribute(descriptor, _OPAQUE) == b"y"
+            redirect = _attribute(descriptor, _REDIRECT)
+            seen = siblings.children.get(name)
+            if not (
+                old
+                and isinstance(seen, _Seen)
+                and (seen.opaque, seen.redirect) == (opaque, redirect)
+            ):
+                is_copy_up = old and old.is_dir and name not in siblings.children
+                seen = siblings.children[name] = _Seen(opaque, redirect)
+                dirty = None
+                self.weight += 1
+                if redirect and not opaque:
+                    old = Entry(stat.S_IFDIR, self._moved(editor, path), opaque=bool(host))
+                elif opaque or not (old and is_copy_up):
+                    old = Entry(stat.S_IFDIR, EMPTY, opaque=opaque and bool(host))
+            shown = None if old.opaque else host
+            node = self._directory(editor, descriptor, path, old, seen, shown, dirty)
+            return replace(files.entry_from(os.stat(descriptor), node), opaque=old.opaque)
+
+    def _moved(self, editor: TreeEditor, path: bytes) -> bytes:
+        """A renamed directory keeps its contents in lower layers, so read it as commands see it."""
+        scan = Scan(editor)
+        with files.directory(self._merged + b"/" + path) as descriptor:
+            node = scan.directory(descriptor, path)
+        self.skipped |= scan.skipped
+        self.weight += sum(map(len, scan.learned.values())) // 40
+        return node
+
+    def _suspect(self, path: bytes, dirty: Dirty | None) -> None:
+        *directories, name = path.split(b"/")
+        seen: object = self._seen
+        for directory in directories:
+            seen = seen.children.get(directory) if isinstance(seen, _Seen) else None
+        if isinstance(seen, _Seen) and isinstance(seen.children.get(name), tuple):
+            seen.children[name] = None
+        if dirty is not None:
+            Watcher.mark(dirty, path)
+
+
+def _attribute(descriptor: int, name: str) -> bytes | None:
+    try:
+        return os.getxattr(descriptor, name)
+    except OSError as error:
+        if error.errno in (errno.ENODATA, errno.ENOTSUP):
+            return None
+        raise

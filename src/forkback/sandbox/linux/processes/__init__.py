@@ -1,0 +1,1 @@
+"""A container's processes: starting, watching, freezing and restarting them."""

@@ -1,0 +1,179 @@
+"""Sees, signals and freezes a sandbox's processes, through its own /proc."""
+
+import os
+import re
+import signal
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from forkback.sandbox.daemon.restart import Sighting
+from forkback.sandbox.daemon.tasks import BaseTable, Task, descendants, wait_until
+from forkback.sandbox.linux import kernel
+from forkback.sandbox.linux.checkpoints.relock import Lock
+
+_LOCK = re.compile(rb"lock:.*POSIX +\w+ +(READ|WRITE) \S+ \S+ (\d+) (\w+)")
+_CPUS = re.compile(rb"Cpus_allowed:.*")
+_FORKED_WITHOUT_EXEC = 0x40
+_AT_REST = frozenset("TtZX")
+
+
+class ProcessTable(BaseTable):
+    """Ids are those seen inside. Init and the parent shell are Forkback's, and are left out."""
+
+    def __init__(self, proc: int) -> None:
+        self._proc = proc
+        self.shell = 0
+        self.is_standing_by = False
+        """All that runs is the next job's shell, which waits for that job."""
+
+    def tasks(self) -> dict[int, Task]:
+        if self.is_standing_by:
+            return {}
+        pids = self._ids() - {1, self.shell}
+        found = {pid: task for pid in sorted(pids) if (task := self._task(pid))}
+        tops = [pid for pid, task in found.items() if task.parent not in found]
+        return {pid: found[pid] for pid in descendants(found, tops)}
+
+    def read(self, pid: int, name: str) -> bytes:
+        """A file about a process, or nothing if it has gone."""
+        try:
+            with open(os.open(f"{pid}/{name}", os.O_RDONLY, dir_fd=self._proc), "rb", 0) as file:
+                return file.readall()
+        except OSError:
+            return b""
+
+    def link(self, pid: int, name: str) -> bytes:
+        try:
+            return os.readlink(os.fsencode(f"{pid}/{name}"), dir_fd=self._proc)
+        except OSError:
+            return b""
+
+    def names(self, pid: int, directory: str) -> list[str]:
+        try:
+            return os.listdir(self.path(pid, directory))
+        except OSError:
+            return []
+
+    def path(self, pid: int, name: str) -> str:
+        return f"/proc/self/fd/{self._proc}/{pid}/{name}"
+
+    def heritage(self, pid: int) -> tuple[object, ...]:
+        """What children inherit, and others can change: limits, priorities and allowed CPUs."""
+        fields = self.read(pid, "stat").rpartition(b")")[2].split()
+        nice_and_policy = (fields[16:17], fields[38:39])
+        cpus = _CPUS.findall(self.read(pid, "status"))
+        return nice_and_policy, cpus, self.read(pid, "limits"), self.read(pid, "oom_score_adj")
+
+    def sight(self, pid: int) -> Sighting:
+        executable, arguments = self.link(pid, "exe"), self.read(pid, "cmdline")
+        argv = tuple(arguments.removesuffix(b"\0").split(b"\0"))
+        log = self.link(pid, "fd/1") if self.writes_to_file(pid) else b""
+        return Sighting(executable, argv, self.read(pid, "environ"), self.link(pid, "cwd"), log)
+
+    def writes_to_file(self, pid: int) -> bool:
+        with suppress(OSError):
+            return stat.S_ISREG(os.stat(self.path(pid, "fd/1")).st_mode)
+        return False
+
+    def open_files(self, pid: int) -> set[bytes]:
+        return {self.link(pid, f"fd/{name}") for name in self.names(pid, "fd")}
+
+    def mappings(self, pid: int) -> Iterator[tuple[bytes, bytes]]:
+        """The permissions and the path of each mapped file."""
+        for line in self.read(pid, "maps").splitlines():
+            if (start := line.find(b"/")) > 0:
+                yield line.split(b" ", 2)[1], line[start:]
+
+    def activity(self, pids: Iterable[int]) -> list[bytes] | None:
+        """A value that differs once any of them has run, or None if one is running now."""
+        counters = []
+        for pid in pids:
+            for thread in self.names(pid, "task"):
+                status = self.read(pid, f"task/{thread}/status")
+                if b"State:\tR" in status or b"State:\tD" in status:
+                    return None
+                counters.append(thread.encode() + status[status.find(b"voluntary_ctxt") :])
+        return counters
+
+    def holdings(self, pids: Iterable[int]) -> list[object]:
+        """A value that differs once a file that one of them holds is moved, resized or deleted."""
+        held: list[object] = []
+        for pid in pids:
+            held += self.read(pid, "maps"), self.link(pid, "cwd")
+            for name in self.names(pid, "fd"):
+                with suppress(OSError):
+                    status = os.stat(self.path(pid, f"fd/{name}"))
+                    held.append((self.link(pid, f"fd/{name}"), status.st_mode, status.st_size))
+        return held
+
+    def locks(self, pid: int) -> list[Lock]:
+        """The POSIX locks that a process holds."""
+        return [
+            (
+                int(name),
+                kind == b"WRITE",
+                int(start),
+                0 if end == b"EOF" else int(end) - int(start) + 1,
+            )
+            for name in sorted(self.names(pid, "fd"))
+            for kind, start, end in sorted(_LOCK.findall(self.read(pid, f"fdinfo/{name}")))
+        ]
+
+    def shell_has_dead_children(self) -> bool:
+        stats = (self.read(pid, "stat").rpartition(b")")[2].split() for pid in self._ids())
+        return any(stat[:2] == [b"Z", b"%d" % self.shell] and int(stat[17]) <= 1 for stat in stats)
+
+    def last_pid(self) -> int:
+        ids = self._ids()
+        return max(*ids, 1, *(int(thread) for pid in ids for thread in self.names(pid, "task")))
+
+    def send(self, pids: Iterable[int], number: int) -> None:
+        for pid in pids:
+            with suppress(FileNotFoundError, ProcessLookupError):
+                handle = os.open(str(pid), os.O_RDONLY, dir_fd=self._proc)
+                try:
+                    kernel.send_signal(handle, number)
+                finally:
+                    os.close(handle)
+
+    def freeze(self) -> list[int]:
+        """Stop every process, and give the ones to `thaw`.
+
+        Parents stop first and go on last, so that no shell sees its job stopped.
+        """
+        stopped: dict[int, None] = {}
+
+        def all_at_rest() -> bool:
+            tasks = self.tasks()
+            moving = [pid for pid in tasks if not self.is_at_rest(pid)]
+            ready = [pid for pid in moving if tasks[pid].parent not in moving]
+            self.send(ready, signal.SIGSTOP)
+            stopped.update(dict.fromkeys(ready))
+            return not moving
+
+        if not wait_until(all_at_rest, 1.0):  # One is stuck in the kernel: stop those below it.
+            rest = [pid for pid, task in self.tasks().items() if task.state not in _AT_REST]
+            self.send(rest, signal.SIGSTOP)
+            stopped.update(dict.fromkeys(rest))
+        return list(stopped)
+
+    def thaw(self, frozen: list[int]) -> None:
+        self.send(reversed(frozen), signal.SIGCONT)
+
+    def is_at_rest(self, pid: int) -> bool:
+        stats = (self.read(pid, f"task/{thread}/stat") for thread in self.names(pid, "task"))
+        return all(chr(each[each.rfind(b")") + 2]) in _AT_REST for each in stats if each)
+
+    def _ids(self) -> set[int]:
+        # By path, as threads that list one descriptor would share its position.
+        return {int(name) for name in os.listdir(f"/proc/self/fd/{self._proc}") if name[0] <= "9"}
+
+    def _task(self, pid: int) -> Task | None:
+        fields = self.read(pid, "stat").rpartition(b")")[2].split()
+        # CRIU is in init's session, which lies outside the namespace and so shows as 0.
+        if not fields or fields[3] == b"0" or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+            return None
+        is_copy = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+        ticks = sum(map(int, fields[11:15]))
+        return Task(pid, fields[0].decode(), int(fields[1]), int(fields[3]), ticks, is_copy)

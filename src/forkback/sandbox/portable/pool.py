@@ -1,0 +1,111 @@
+"""Hands out the branches' directories, and keeps used ones, which need only the difference."""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+
+import psutil
+
+from forkback.sandbox.portable.clone import Donor
+from forkback.sandbox.portable.work_dir import WorkDir
+from forkback.snapshot import files
+from forkback.snapshot.scan import workspace_records
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import EMPTY, Entry
+from forkback.trace.history import History
+
+_MOST_IDLE = 8
+_MOST_DONORS = 3
+
+
+class WorkDirPool:
+    """The directories are a cache. It is never synced, so it is trusted for one boot only."""
+
+    def __init__(self, store: Store, workspace: str) -> None:
+        self.store = store
+        self.workspace = workspace
+        self._history = History(store.database)
+        self._top = f"{store.path}/cache/portable-{_boot()}"
+        self._lock = threading.Lock()
+        self._busy: list[WorkDir] = []
+        os.makedirs(self._top, exist_ok=True)
+        for each in os.scandir(os.path.dirname(self._top)):
+            if each.name.startswith("portable-") and each.path != self._top:
+                files.remove(each.path)
+        found = sorted(os.scandir(self._top), key=lambda each: each.stat().st_mtime_ns)
+        self._idle = [WorkDir(store, workspace, each.path) for each in found]
+        """The one that has waited longest comes first."""
+
+    def take(self, owner: str, snapshot: Snapshot) -> WorkDir:
+        """A directory that shows a snapshot's files."""
+        with self.store.pinned(queue=False):
+            with self._lock:
+                work_dir = self._choose(owner)
+                others = [each for each in (*self._idle, *self._busy) if self._is_whole(each)]
+                self._busy.append(work_dir)
+            donors = [Donor(self.store.trees, self.workspace, workspace_records(self.store).all())]
+            donors += (each.as_donor() for each in others[-_MOST_DONORS:])
+            try:
+                work_dir.enter(owner)
+                work_dir.show(snapshot, donors)
+            except BaseException:
+                self.discard(work_dir)
+                raise
+        return work_dir
+
+    def give_back(self, work_dir: WorkDir) -> None:
+        work_dir.leave()
+        with self._lock:
+            self._busy.remove(work_dir)
+            self._idle.append(work_dir)
+            surplus, self._idle = self._idle[:-_MOST_IDLE], self._idle[-_MOST_IDLE:]
+        for each in surplus:
+            each.remove()
+
+    def discard(self, work_dir: WorkDir) -> None:
+        with self._lock:
+            self._busy.remove(work_dir)
+        work_dir.remove()
+
+    def trees_in_use(self) -> list[Entry]:
+        return [tree for work_dir in list(self._busy) for tree in work_dir.trees()]
+
+    def trim(self) -> None:
+        with self._lock:
+            for work_dir in list(self._idle):
+                if self._is_orphan(work_dir) or not self._is_whole(work_dir):
+                    self._idle.remove(work_dir)
+                    work_dir.remove()
+
+    def close(self) -> None:
+        for work_dir in self._idle:
+            with suppress(OSError):
+                work_dir.put_away()
+
+    def _choose(self, owner: str) -> WorkDir:
+        """The branch's own, else that of a branch that is gone, else a new one if there is room."""
+        candidates = [each for each in self._idle if each.owner == owner]
+        candidates = candidates or list(filter(self._is_orphan, reversed(self._idle)))
+        for work_dir in candidates or self._idle[: len(self._idle) // _MOST_IDLE]:
+            self._idle.remove(work_dir)
+            if self._is_whole(work_dir):
+                return work_dir
+            work_dir.remove()
+        return WorkDir(self.store, self.workspace, f"{self._top}/{os.urandom(5).hex()}")
+
+    def _is_orphan(self, work_dir: WorkDir) -> bool:
+        return self._history.tip(work_dir.owner) is None
+
+    def _is_whole(self, work_dir: WorkDir) -> bool:
+        """Whether `gc` has spared its trees. What lies below a kept node is kept too."""
+        nodes = {tree.content for tree in work_dir.trees()} - {EMPTY}
+        return all(node_id in self.store.objects for node_id in nodes)
+
+
+def _boot() -> str:
+    if sys.platform != "linux":
+        return str(int(psutil.boot_time()))
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return boot.read()[:8]

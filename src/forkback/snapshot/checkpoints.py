@@ -1,0 +1,196 @@
+"""The memory of captured processes, in compressed chunks that checkpoints share.
+
+A checkpoint lies outside the hash of its snapshot, so it can be finished late or evicted early.
+"""
+
+import mmap
+import os
+import zlib
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from hashlib import sha256
+
+import msgspec
+
+from forkback.errors import ForkbackError
+from forkback.snapshot import files
+from forkback.snapshot.compression import compress, expand
+from forkback.snapshot.store import Store
+from forkback.trace.database import Notes
+
+KEY_SIZE = 16
+"""A shorter key stands for memory that was never kept, and `why_lost` gives the reason."""
+
+_PAGE = 4096
+_AVERAGE_PAGES, _MOST_PAGES = 16, 64
+_EVICT_TO = 0.8
+
+Manifest = dict[str, list[bytes]]
+"""The ids of each file's chunks."""
+_decode = msgspec.msgpack.Decoder(Manifest).decode
+
+
+def chunks_in(manifest: Manifest) -> Iterator[bytes]:
+    return (chunk_id for chunk_ids in manifest.values() for chunk_id in chunk_ids)
+
+
+class NoCheckpointError(ForkbackError):
+    """The processes cannot be captured or restored. The message is the reason."""
+
+
+class Checkpoints:
+    """Whoever changes the checkpoints holds a pin, or the store's exclusive lock."""
+
+    def __init__(self, store: Store) -> None:
+        self._manifests = f"{store.path}/images/manifests"
+        self._chunks = f"{store.path}/images/chunks"
+        self._losses = Notes(store.database, "lost images")
+
+    def why_lost(self, key: bytes) -> str | None:
+        reason = self._losses.get(key)
+        return reason.decode() if reason else None
+
+    def mark_lost(self, key: bytes, reason: str) -> None:
+        self._losses.update({key: reason.encode(errors="replace")})
+
+    def __contains__(self, key: bytes) -> bool:
+        return os.path.exists(f"{self._manifests}/{key.hex()}")
+
+    def save(self, key: bytes, directory: str) -> int:
+        """Store the files of a directory, and give the number of bytes that this added."""
+        manifest: Manifest = {}
+        added = 0
+        for name in os.listdir(directory):
+            manifest[name] = []
+            for chunk in _chunks_of(f"{directory}/{name}"):
+                manifest[name].append(chunk_id := sha256(chunk).digest())
+                if not _has_content(path := f"{self._chunks}/{chunk_id.hex()}"):
+                    added += _write_whole(path, compress(chunk))
+        return added + self.add(key, manifest)
+
+    def manifest(self, key: bytes) -> Manifest | None:
+        return self._manifest(key.hex())
+
+    def lacking(self, manifest: Manifest) -> set[bytes]:
+        named = set(chunks_in(manifest))
+        return {each for each in named if not _has_content(f"{self._chunks}/{each.hex()}")}
+
+    def add_chunk(self, chunk: bytes) -> None:
+        _write_whole(f"{self._chunks}/{sha256(chunk).hexdigest()}", compress(chunk))
+
+    def add(self, key: bytes, manifest: Manifest) -> int:
+        """Make a checkpoint of chunks that are stored."""
+        return _write_whole(f"{self._manifests}/{key.hex()}", msgspec.msgpack.encode(manifest))
+
+    def unpack(self, key: bytes, directory: str) -> None:
+        manifest = self.manifest(key)
+        if manifest is None:
+            raise NoCheckpointError(self.why_lost(key) or "their memory was not saved in time")
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for name, chunk_ids in manifest.items():
+                runs = [chunk_ids[start : start + 32] for start in range(0, len(chunk_ids), 32)]
+                with open(f"{directory}/{os.path.basename(name)}", "wb") as file:
+                    for start in range(0, len(runs), 16):
+                        file.writelines(pool.map(self._read_chunks, runs[start : start + 16]))
+
+    def size(self) -> int:
+        return sum(self._sizes(self._chunks).values()) + sum(self._sizes(self._manifests).values())
+
+    def fit(self, budget: float, precious: Collection[bytes]) -> None:
+        """Evict the oldest checkpoints, the precious ones last, until the rest fit."""
+        sizes = self._sizes(self._chunks)
+        ages = {entry.name: entry.stat().st_mtime_ns for entry in os.scandir(self._manifests)}
+        first = {key.hex() for key in precious}
+        kept: set[bytes] = set()
+        held: set[str] = set()
+        total = 0
+        for name in sorted(ages, key=lambda name: (name in first, ages[name]), reverse=True):
+            needed = self._chunk_names(name) - held
+            cost = sum(sizes.get(chunk, 0) for chunk in needed)
+            cost += os.path.getsize(f"{self._manifests}/{name}")
+            if total + cost <= budget * (1 if name in first else _EVICT_TO):
+                kept.add(bytes.fromhex(name))
+                held |= needed
+                total += cost
+            else:
+                why = "their memory was evicted to keep within FORKBACK_IMAGE_BUDGET"
+                self.mark_lost(bytes.fromhex(name), why)
+        self._sweep(kept)
+
+    def retain(self, keys: Collection[bytes]) -> None:
+        """Remove all checkpoints but these."""
+        self._losses.remove(self._losses.all().keys() - set(keys))
+        self._sweep(keys)
+
+    def _sweep(self, keys: Collection[bytes]) -> None:
+        names = {key.hex() for key in keys}
+        for name in self._sizes(self._manifests).keys() - names:
+            os.unlink(f"{self._manifests}/{name}")
+        held = set().union(*map(self._chunk_names, names))
+        for name in self._sizes(self._chunks).keys() - held:
+            os.unlink(f"{self._chunks}/{name}")
+
+    def _manifest(self, name: str) -> Manifest | None:
+        with (
+            suppress(OSError, msgspec.DecodeError),
+            open(f"{self._manifests}/{name}", "rb") as file,
+        ):
+            return _decode(file.read())
+        return None
+
+    def _chunk_names(self, name: str) -> set[str]:
+        return {each.hex() for each in chunks_in(self._manifest(name) or {})}
+
+    def _read_chunks(self, chunk_ids: list[bytes]) -> bytes:
+        return b"".join(map(self.chunk, chunk_ids))
+
+    def chunk(self, chunk_id: bytes) -> bytes:
+        path = f"{self._chunks}/{chunk_id.hex()}"
+        with suppress(OSError, zlib.error), open(path, "rb", buffering=0) as file:
+            chunk = expand(file.read(1), file.readall())
+            if sha256(chunk).digest() == chunk_id:
+                return chunk
+        files.remove(path)  # Or later checkpoints would share the damage.
+        raise NoCheckpointError("their saved memory is damaged")
+
+    @staticmethod
+    def _sizes(directory: str) -> dict[str, int]:
+        if not os.path.isdir(directory):
+            return {}
+        return {entry.name: entry.stat().st_blocks * 512 for entry in os.scandir(directory)}
+
+
+def _chunks_of(path: str) -> Iterator[memoryview]:
+    """Cut where the content says, so that one page more or less changes just one chunk."""
+    if not os.path.getsize(path):
+        return
+    with open(path, "rb", buffering=0) as file:  # Reading would cost as much as hashing does.
+        data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+    start = 0
+    for end in range(_PAGE, len(data), _PAGE):
+        sample = zlib.crc32(data[end - 2048 : end - 1920])
+        if sample % _AVERAGE_PAGES == 1 or end - start == _MOST_PAGES * _PAGE:
+            yield data[start:end]
+            start = end
+    yield data[start:]
+
+
+def _has_content(path: str) -> bool:
+    """A power cut can leave a new file empty."""
+    try:
+        return os.stat(path).st_size > 0
+    except FileNotFoundError:
+        return False
+
+
+def _write_whole(path: str, data: bytes) -> int:
+    """It is begun under a name that no manifest has, so `_sweep` removes what a crash leaves."""
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        for name in ("manifests", "chunks"):
+            os.makedirs(f"{os.path.dirname(folder)}/{name}", exist_ok=True)
+    unfinished = f"{os.path.dirname(folder)}/chunks/unfinished-{os.urandom(8).hex()}"
+    with open(unfinished, "wb") as file:
+        file.write(data)
+    os.rename(unfinished, path)
+    return -(-len(data) // _PAGE) * _PAGE

@@ -1,0 +1,157 @@
+"""The helper process: it comes and goes unseen, and its death loses no step."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from forkback import Repo
+from tests.support.files import sh
+from tests.support.waiting import host_processes, unique_sleep, wait_until
+
+
+def helpers(repo) -> list[int]:
+    """The daemon, the parent of inits and the inits, oldest first."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if os.fsencode(repo._store.path) in (process / "cmdline").read_bytes().split(b"\0"):
+                started = int((process / "stat").read_text().rpartition(")")[2].split()[19])
+                found.append((started, int(process.name)))
+        except OSError:
+            continue
+    return [pid for _, pid in sorted(found)]
+
+
+def test_killing_it_ends_the_sandboxes_and_loses_no_step(repo, main):
+    sleep = unique_sleep()
+    sh(main, f"echo kept > file; {sleep} &")
+    os.kill(helpers(repo)[0], signal.SIGKILL)
+    wait_until(lambda: not helpers(repo) and not host_processes(sleep))
+    assert sh(main, "cat file") == "kept\n"
+    assert len(host_processes(sleep)) == 1
+
+
+def test_it_leaves_when_its_store_is_deleted(repo, main):
+    sh(main, f"{unique_sleep()} &")
+    os.unlink(repo._store.database.path)
+    wait_until(lambda: not helpers(repo))
+
+
+def test_an_empty_sandbox_goes_away_and_its_files_stay(repo, main):
+    sh(main, "echo kept > file")
+    wait_until(lambda: not repo._driver.call("main", "is_up"))
+    assert sh(main, "cat file") == "kept\n"
+
+
+def test_containers_kept_from_a_burst_of_forks_show_nothing_of_it_and_then_go(repo, main):
+    def burst(name):
+        forks = [repo.fork(main, f"{name}{number}") for number in range(8)]
+        assert [sh(fork, f"ls; touch {name}") for fork in forks] == ["mine\n"] * 8
+        for fork in forks:
+            repo.stop(fork)
+
+    sh(main, "rm -rf *; touch mine")
+    burst("first")
+    burst("second")
+    assert len(helpers(repo)) >= 2 + 8
+    wait_until(lambda: len(helpers(repo)) <= 2 + 2)
+
+
+def test_paths_with_commas_colons_and_spaces_work(tmp_path, monkeypatch):
+    workspace = tmp_path / "a, b: 'c' é"
+    workspace.mkdir()
+    monkeypatch.setenv("FORKBACK_HOME", str(workspace / ("store, here: " + "x" * 120)))
+    with Repo.open(workspace) as repo:
+        try:
+            sh(repo.branch("main"), "echo one > file")
+            assert sh(repo.fork("main", "fork"), "pwd; find -type f") == f"{workspace}\n./file\n"
+        finally:
+            repo.stop()
+
+
+def in_private_namespaces(setup: str, *command: str, cwd: Path, real_root=False, **env: str):
+    """Run the command line after a set-up that is confined to new namespaces."""
+    forkback = Path(sys.executable).with_name("forkback")
+    unshare = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--user", "-r"]
+    if real_root:
+        del unshare[-2:]
+    script = f'{setup}; forkback() {{ {forkback} "$@"; }}; {"; ".join(command)}'
+    return subprocess.run(
+        [*unshare, "sh", "-c", script],
+        cwd=cwd,
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_a_kernel_that_refuses_namespaces_is_explained(workspace):
+    setup = "echo 0 > /proc/sys/user/max_net_namespaces"
+    done = in_private_namespaces(setup, "forkback exec --driver linux -- true", cwd=workspace)
+    assert done.returncode == 125
+    assert "namespaces allowed" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to make a small disk")
+def test_a_full_disk_is_explained_and_loses_nothing(workspace, forkback_home):
+    done = in_private_namespaces(
+        f"mount -t tmpfs -o size=16M small {forkback_home}",
+        "forkback exec -- sh -c 'echo first > kept'",
+        "forkback exec -- sh -c 'head -c 10M /dev/urandom > large'; echo status $?",
+        f"mount -o remount,size=99M {forkback_home}",
+        "forkback exec -- sh -c 'cat kept; wc -c large'",
+        "forkback fsck",
+        cwd=workspace,
+        real_root=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("status 125\nfirst\n10485760 large\n")
+    assert "full" in done.stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to make a small disk")
+@pytest.mark.parametrize("driver", ["linux", "portable"])
+def test_a_sync_that_fills_the_disk_leaves_none_of_it(workspace, forkback_home, driver):
+    sleep = unique_sleep()
+    done = in_private_namespaces(
+        f"mount -t tmpfs -o size=16M small {forkback_home}",
+        f"forkback exec -- sh -c '{sleep} &'",
+        "echo new > added; yes | head -c 20M > large; forkback sync; echo status $?",
+        "rm added large; forkback exec -- ls; forkback ps; forkback stop",
+        cwd=workspace,
+        real_root=True,
+        FORKBACK_DRIVER=driver,
+    )
+    assert done.stdout.startswith("status 1\nREADME.md\nsrc\n"), done.stdout + done.stderr
+    assert sleep in done.stdout
+    assert "Traceback" not in done.stderr
+
+
+def test_the_root_of_a_user_namespace_gets_a_working_sandbox(workspace):
+    commands = "forkback exec -- touch made", "forkback exec -- ls made", "forkback stop"
+    done = in_private_namespaces("true", *commands, cwd=workspace)
+    assert done.returncode == 0, done.stderr
+    assert "made" in done.stdout.split()
+
+
+def test_the_default_store_works_inside_the_home_that_commands_write_to(workspace, tmp_path):
+    """Without root, a home with a mount below it cannot be a single overlay."""
+    (home := tmp_path / "home" / "me" / "mounted").mkdir(parents=True)
+    (home.parent / ".profile").write_text("from the host\n")
+    done = in_private_namespaces(
+        f"mount -t tmpfs none {home}",
+        "forkback exec -- sh -c 'cd; echo added | tee -a .profile .local/file mounted/file'",
+        "forkback stop >&2",
+        "forkback exec -- sh -c 'cd; cat .profile .local/file mounted/file; ls .local/share/*/*/'",
+        "forkback stop >&2; ls ~/mounted; cat ~/.profile",
+        cwd=workspace,
+        HOME=str(home.parent),
+        FORKBACK_HOME="",
+        XDG_DATA_HOME="",
+    )
+    assert done.stdout == "added\nfrom the host\nadded\nadded\nadded\nfrom the host\n", done.stderr
