@@ -5,8 +5,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from forkback.cli.graph import draw
 from forkback.cli.group import commands
+from forkback.cli.views.graph import draw
 from tests.support.files import git, sh, write
 from tests.support.waiting import host_processes, unique_sleep, wait_until
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from forkback import Command, ForkbackError, Permissions, Repo, create_deep_agent, tool
-from forkback.cli.agent_choice import _last_agent
+from forkback.cli.agents.choice import _last_agent
 from forkback.errors import ConsentError, UsageError
 from forkback.repo.transfer import incoming, packs
 from forkback.repo.transfer.places import Folder

@@ -1,4 +1,8 @@
-"""The `forkback` command."""
+"""The `forkback` command.
+
+`execute`, `opening` and `terminal` are all that a plain `forkback exec` loads, so they must not
+import click.
+"""
 
 import gc
 import sys
@@ -31,7 +35,7 @@ def _exec(name: str, command: list[str]) -> None:
 
 
 def _import_msgspec_alone() -> None:
-    """It takes typing_extensions if it can, and so `inspect`, for what Python 3.11 has itself."""
+    """Keep msgspec from loading typing_extensions, which it can do without and which is slow."""
     if "typing_extensions" not in sys.modules:
         sys.modules["typing_extensions"] = None  # type: ignore[assignment]
         import msgspec  # noqa: F401

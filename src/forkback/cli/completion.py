@@ -14,8 +14,8 @@ from click.shell_completion import (
     add_completion_class,
 )
 
-from forkback.cli.common import named_directory
 from forkback.cli.opening import find_workspace
+from forkback.cli.options import named_directory
 from forkback.errors import ForkbackError
 from forkback.repo.start import has_started
 from forkback.snapshot.store import Store, store_path

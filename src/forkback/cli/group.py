@@ -9,20 +9,20 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from forkback.cli.agent_options import agent_options, ask_option
-from forkback.cli.common import branch_option, permission_options, workspace_options
+from forkback.cli.agents.options import agent_options, ask_option
+from forkback.cli.options import branch_option, permission_options, workspace_options
 from forkback.cli.terminal import INTERRUPTED, fail
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo.report import explained
 
 # Each module is loaded when one of its commands is, so that none pays for the others.
 _MODULES = {
-    "agent": ("run", "resume"),
+    "run": ("run", "resume"),
     "processes": ("exec", "ps", "stop", "forward"),
     "history": ("log", "branches", "show", "diff", "replay"),
     "operations": ("fork", "revert", "merge", "discard", "undo", "redo", "apply", "sync"),
     "meta": ("bisect", "export"),
-    "protocols": ("mcp",),
+    "mcp": ("mcp",),
     "acp": ("acp",),
     "transfer": ("push", "pull", "worker"),
     "ui": ("ui",),
@@ -40,8 +40,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _HOMES:
             return None
-        command: click.Command = vars(import_module(f"forkback.cli.{_HOMES[cmd_name]}"))[cmd_name]
-        return _completing(command)
+        module = import_module(f"forkback.cli.commands.{_HOMES[cmd_name]}")
+        return _completing(vars(module)[cmd_name])
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

@@ -13,7 +13,7 @@ def chat(name: str, **options: Any) -> None:
             "The chat needs a terminal. In a script or a pipe, use `forkback run PROMPT`. "
             "`forkback --help` lists the commands."
         )
-    from forkback.cli.agent_setup import Setup
+    from forkback.cli.agents.setup import Setup
     from forkback.cli.chat.session import Chat
 
     setup = Setup(**options)

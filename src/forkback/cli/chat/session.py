@@ -20,7 +20,7 @@ from forkback.agent.journal import Folder
 from forkback.agent.state import State
 from forkback.agent.threads import in_thread
 from forkback.agent.transcript import storable
-from forkback.cli.agent_setup import Setup
+from forkback.cli.agents.setup import Setup
 from forkback.cli.chat.approval import Approvals
 from forkback.cli.chat.background import watch_tasks
 from forkback.cli.chat.changes import unapplied

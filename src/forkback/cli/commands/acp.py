@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from forkback.cli.agent_options import ask_option
-from forkback.cli.common import (
+from forkback.cli.agents.options import ask_option
+from forkback.cli.commands.mcp import open_served, trust_option
+from forkback.cli.options import (
     named_directory,
     named_permissions,
     permission_options,
     workspace_options,
 )
-from forkback.cli.protocols import open_served, trust_option
 from forkback.repo.repo import Repo
 
 
@@ -33,7 +33,7 @@ from forkback.repo.repo import Repo
 @workspace_options
 def acp(models: Sequence[str], custom: str | None, ask: Sequence[str], trust_project: bool) -> None:
     """Serve an editor over the Agent Client Protocol, on stdio."""
-    from forkback.cli.agent_choice import choose_agent, load_agent
+    from forkback.cli.agents.choice import choose_agent, load_agent
     from forkback.defaults import load_defaults
     from forkback.integrations.acp.server import Server
     from forkback.integrations.acp.setup import Setup

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import click
 
-from forkback.cli.common import open_repo, workspace_options
+from forkback.cli.options import open_repo, workspace_options
 from forkback.cli.terminal import notify
 
 

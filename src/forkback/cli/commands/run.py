@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from forkback.cli.agent_options import agent_options, ask_option
-from forkback.cli.common import branch_option, json_option, permission_options, workspace_options
-from forkback.cli.meta import check_timeout_option, show_best_of
+from forkback.cli.agents.options import agent_options, ask_option
+from forkback.cli.commands.meta import check_timeout_option, show_best_of
+from forkback.cli.options import branch_option, json_option, permission_options, workspace_options
 from forkback.cli.terminal import notify
 from forkback.errors import UsageError
 
@@ -41,8 +41,8 @@ def run(
     It continues the branch's conversation. What is piped in is added to PROMPT, or stands for it.
     With -, it is waited for however long it takes. Exits with 3 when paused or at the step limit.
     """
-    from forkback.cli.agent_setup import Setup
-    from forkback.cli.agent_view import apply_changes, show_run
+    from forkback.cli.agents.setup import Setup
+    from forkback.cli.views.run import apply_changes, show_run
 
     if (best_of is None) != (check is None):
         raise UsageError("--best-of and --check go together: --best-of 4 --check 'pytest -q'.")
@@ -78,8 +78,8 @@ def resume(
 ) -> None:
     """Go on after a crash, Ctrl-C, a step limit or a pause."""
     from forkback.agent.decisions import Command
-    from forkback.cli.agent_setup import Setup
-    from forkback.cli.agent_view import show_run
+    from forkback.cli.agents.setup import Setup
+    from forkback.cli.views.run import show_run
 
     if approve + reject + (decide is not None) > 1:
         raise UsageError("Give only one of --approve, --reject and --decide.")

@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from forkback.agent.agent import Agent, Prompt, Result
 from forkback.agent.stream import Chunk
-from forkback.cli.agent_setup import Setup
+from forkback.cli.agents.setup import Setup
 from forkback.cli.terminal import (
     INTERRUPTED,
     STOPPED,

@@ -7,7 +7,9 @@ from contextlib import ExitStack, suppress
 
 import click
 
-from forkback.cli.common import (
+from forkback.cli.commands.operations import reporting
+from forkback.cli.execute import execute
+from forkback.cli.options import (
     branch_option,
     json_option,
     named_directory,
@@ -16,8 +18,6 @@ from forkback.cli.common import (
     permission_options,
     workspace_options,
 )
-from forkback.cli.execute import execute
-from forkback.cli.operations import reporting
 from forkback.cli.terminal import notify, one_line, print_json, print_table
 from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.repo.report import Report

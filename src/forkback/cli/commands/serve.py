@@ -7,7 +7,7 @@ from contextlib import suppress
 import click
 from msgspec.structs import replace
 
-from forkback.cli.common import named_permissions, open_repo, permission_options, workspace_options
+from forkback.cli.options import named_permissions, open_repo, permission_options, workspace_options
 from forkback.cli.terminal import notify
 from forkback.trace.permissions import Permissions
 
@@ -50,7 +50,7 @@ def serve(
     Without --tokens there is one user, whose token is in FORKBACK_TOKEN, or else made and shown.
     """
     from forkback.agent.agent import MAX_STEPS
-    from forkback.cli.agent_choice import load_agent
+    from forkback.cli.agents.choice import load_agent
     from forkback.defaults import load_defaults
     from forkback.server.app import MAX_RUNS, AgentServer
     from forkback.server.listening import listen

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import click
 
-from forkback.cli.protocols import trust_option
+from forkback.cli.commands.mcp import trust_option
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 _OPTIONS = (

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from forkback.cli.common import open_repo, workspace_options
-from forkback.cli.operations import reporting
+from forkback.cli.commands.operations import reporting
+from forkback.cli.options import open_repo, workspace_options
 from forkback.cli.terminal import notify, print_json
 from forkback.errors import ConsentError, ForkbackError
 from forkback.repo.report import Report

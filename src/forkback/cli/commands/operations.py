@@ -6,15 +6,15 @@ from itertools import islice
 import click
 from msgspec.structs import replace
 
-from forkback.cli.common import (
+from forkback.cli.commands.history import all_option
+from forkback.cli.opening import behind
+from forkback.cli.options import (
     json_option,
     named_permissions,
     open_repo,
     permission_options,
     workspace_options,
 )
-from forkback.cli.history import all_option
-from forkback.cli.opening import behind
 from forkback.cli.terminal import notify, print_json, safe
 from forkback.errors import ConflictError
 from forkback.repo.report import Report, readable

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 from msgspec.structs import asdict
 
-from forkback.cli.common import directory_option, json_option, open_repo, workspace_options
-from forkback.cli.steps import Steps
+from forkback.cli.options import directory_option, json_option, open_repo, workspace_options
 from forkback.cli.terminal import STOPPED, fail, notify, one_line, print_json, safe
+from forkback.cli.views.steps import Steps
 from forkback.repo.branch import Branch
 from forkback.repo.report import count
 from forkback.trace.commit import Commit

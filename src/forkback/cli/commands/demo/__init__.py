@@ -12,9 +12,9 @@ from typing import Any
 
 import click
 
-from forkback.cli.demo import project
-from forkback.cli.steps import Steps
+from forkback.cli.commands.demo import project
 from forkback.cli.terminal import notify, print_table, safe
+from forkback.cli.views.steps import Steps
 from forkback.errors import ForkbackError
 from forkback.repo.branch import Branch
 from forkback.repo.repo import Repo

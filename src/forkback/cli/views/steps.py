@@ -8,8 +8,8 @@ from textwrap import indent
 
 import click
 
-from forkback.cli.graph import draw
 from forkback.cli.terminal import one_line, safe
+from forkback.cli.views.graph import draw
 from forkback.repo.repo import Repo
 from forkback.repo.steps import parent_steps, processes_at, remarks, step_at, warning
 from forkback.trace.commit import Commit

@@ -4,8 +4,8 @@ import sys
 
 import click
 
-from forkback.cli.common import directory_option, json_option, open_repo, workspace_options
-from forkback.cli.operations import reporting
+from forkback.cli.commands.operations import reporting
+from forkback.cli.options import directory_option, json_option, open_repo, workspace_options
 from forkback.cli.terminal import notify, print_json, safe
 from forkback.repo.gc import KEEP_DAYS
 from forkback.repo.report import Report

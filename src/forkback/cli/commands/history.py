@@ -6,10 +6,10 @@ from itertools import islice
 
 import click
 
-from forkback.cli.common import directory_option, json_option, open_repo, workspace_options
 from forkback.cli.opening import behind
-from forkback.cli.steps import Steps
+from forkback.cli.options import directory_option, json_option, open_repo, workspace_options
 from forkback.cli.terminal import PATCH_COLOURS, notify, one_line, print_json, print_table, safe
+from forkback.cli.views.steps import Steps
 from forkback.errors import ForkbackError
 from forkback.repo.diff import changed_by, unsynced
 from forkback.repo.report import count, readable

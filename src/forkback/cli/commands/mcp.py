@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from forkback.cli.common import (
+from forkback.cli.options import (
     branch_option,
     named_permissions,
     open_repo,

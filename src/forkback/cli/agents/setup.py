@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from forkback.agent.agent import MAX_STEPS, Agent
-from forkback.cli.agent_choice import choose_agent
-from forkback.cli.common import named_permissions, open_repo
+from forkback.cli.agents.choice import choose_agent
+from forkback.cli.commands.mcp import open_mcp
 from forkback.cli.opening import open_branch
-from forkback.cli.protocols import open_mcp
+from forkback.cli.options import named_permissions, open_repo
 from forkback.cli.terminal import notify
 from forkback.defaults import load_defaults
 from forkback.repo.branch import Branch

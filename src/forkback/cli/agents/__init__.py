@@ -1,0 +1,1 @@
+"""Choosing and setting up the agent for the commands that run one."""

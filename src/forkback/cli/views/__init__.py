@@ -1,0 +1,1 @@
+"""How steps, graphs and running agents are drawn."""
