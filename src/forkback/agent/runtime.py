@@ -18,6 +18,7 @@ from forkback.backends.branch import BranchBackend
 from forkback.backends.composite import unrouted
 from forkback.backends.protocol import Files, Scope
 from forkback.errors import UsageError
+from forkback.notices import as_text
 from forkback.repo.branch import Branch
 from forkback.sandbox.protocol import Sandbox
 from forkback.trace.commit import Commit
@@ -86,7 +87,8 @@ class Runtime(Generic[Context]):
         """Merge values into the state, each through the reducer for its key."""
         for key, value in values.items():
             try:  # The round trip gives the very value that another process would read.
-                self._updates.append((key, msgspec.msgpack.decode(msgspec.msgpack.encode(value))))
+                stored = msgspec.msgpack.encode(value, enc_hook=as_text)
+                self._updates.append((key, msgspec.msgpack.decode(stored)))
             except (TypeError, ValueError, OverflowError) as error:
                 raise UsageError(f"The state {key!r} must be plain data: {error}.") from None
 

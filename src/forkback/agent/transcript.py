@@ -71,7 +71,7 @@ def message_tokens(message: Message) -> int:
 
 def storable(text: str) -> str:
     """The text without lone surrogates, which undecodable file names and arguments bring."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    return str(text) if text.isascii() else text.encode(errors="replace").decode()
 
 
 def note(text: str) -> UserMessage:

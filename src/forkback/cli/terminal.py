@@ -8,6 +8,8 @@ from typing import NoReturn
 
 import msgspec
 
+from forkback.notices import as_text
+
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 STOPPED, INTERRUPTED = 3, 130
 """The exit statuses for an agent that is paused or at a limit, and for Ctrl-C."""
@@ -41,7 +43,7 @@ def fail(problem: object, status: int = 1) -> NoReturn:
 def print_json(value: object) -> None:
     import json
 
-    print(json.dumps(msgspec.to_builtins(value), indent=2), flush=True)
+    print(json.dumps(msgspec.to_builtins(value, enc_hook=as_text), indent=2), flush=True)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

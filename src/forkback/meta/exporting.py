@@ -16,6 +16,7 @@ from forkback import Commit, Repo
 from forkback.errors import UsageError
 from forkback.meta.atif import SaveImage, trajectory
 from forkback.meta.training import examples
+from forkback.notices import as_text
 from forkback.repo.repo import Revision
 from forkback.repo.report import explained
 from forkback.trace.messages import Image
@@ -54,9 +55,12 @@ def export(
 
 def _lines(repo: Repo, head: Commit, as_lines: bool, save_image: SaveImage) -> Iterator[bytes]:
     if as_lines:
-        yield from (msgspec.json.encode(each) + b"\n" for each in examples(repo, head))
+        yield from (
+            msgspec.json.encode(each, enc_hook=as_text) + b"\n" for each in examples(repo, head)
+        )
     else:
-        yield msgspec.json.format(msgspec.json.encode(trajectory(repo, head, save_image))) + b"\n"
+        whole = msgspec.json.encode(trajectory(repo, head, save_image), enc_hook=as_text)
+        yield msgspec.json.format(whole) + b"\n"
 
 
 def _save_beside(document: Path, image: Image) -> str | None:

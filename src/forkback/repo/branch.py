@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from forkback.errors import BusyError, UsageError
+from forkback.notices import as_text
 from forkback.repo import confine, merge, moves
 from forkback.repo.diff import unsynced
 from forkback.repo.execute import ExecResult, close_intent, execute
@@ -70,7 +71,7 @@ class Branch:
     def note(self, text: str, *, by: str = "user", data: Mapping[str, Any] | None = None) -> Commit:
         """Record a remark as a step. `data` is JSON-like. No model sees either."""
         try:
-            plain = msgspec.json.decode(msgspec.json.encode(dict(data or {})))
+            plain = msgspec.json.decode(msgspec.json.encode(dict(data or {}), enc_hook=as_text))
         except (TypeError, ValueError) as error:
             raise UsageError(f"A note takes text, and data that JSON can hold: {error}.") from None
         with self._turn, self._writer() as writer:

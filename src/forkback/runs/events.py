@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from forkback.agent.stream import Chunk
+from forkback.notices import as_text
 from forkback.repo.branch import Branch
 from forkback.repo.steps import remarks
 from forkback.runs.record import line_of, mark_in, status_of
@@ -141,4 +142,5 @@ def _recorded(branch: Branch, commit: Commit) -> bytes | None:
 def _frame(kind: str, data: object, commit: Commit | None = None) -> bytes:
     """JSON has no raw line feed, so no text can pass for another event."""
     head = f"id: {commit.id}\n" if commit else ""
-    return f"{head}event: {kind}\ndata: ".encode() + msgspec.json.encode(data) + b"\n\n"
+    body = msgspec.json.encode(data, enc_hook=as_text)
+    return f"{head}event: {kind}\ndata: ".encode() + body + b"\n\n"

@@ -1,11 +1,14 @@
 """A commit: an event, its parents and a snapshot id, named by the hash of these."""
 
 from hashlib import sha256
+from itertools import chain, repeat
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.notices import UNKNOWN, Notice, as_text
 from forkback.trace import events
 from forkback.trace.conversation import ConversationEvent
 from forkback.trace.events import Event
@@ -22,7 +25,7 @@ _AnyEvent = (
     | ConversationEvent
 )
 _decoder = msgspec.msgpack.Decoder(tuple[_AnyEvent, tuple[bytes, ...], bytes, float])
-_encoder = msgspec.msgpack.Encoder()
+_encoder = msgspec.msgpack.Encoder(enc_hook=as_text)
 
 
 class Commit(Struct, frozen=True):
@@ -57,6 +60,9 @@ def encode(
     event: Event, parents: tuple[str, ...], snapshot: bytes, time: float
 ) -> tuple[Commit, bytes]:
     """A new commit, and the bytes that its id is the hash of."""
+    if isinstance(event, events.Outcome) and (event.notices or event.notice_codes):
+        codes = tuple(getattr(notice, "code", UNKNOWN) for notice in event.notices)
+        event = replace(event, notice_codes=codes)
     try:
         body = _encoder.encode((event, [*map(bytes.fromhex, parents)], snapshot, time))
         _decoder.decode(body)  # A field of the wrong type can be written, and then never read.
@@ -72,4 +78,7 @@ def decode(commit_id: bytes, body: bytes) -> Commit:
             f"Commit {commit_id.hex()[:10]} is damaged. Run `forkback fsck` to see what it affects."
         )
     event, parents, snapshot, time = _decoder.decode(body)
+    if isinstance(event, events.Outcome) and event.notices:
+        codes = chain(event.notice_codes, repeat(UNKNOWN))
+        event = replace(event, notices=tuple(map(Notice, codes, event.notices)))
     return Commit(commit_id.hex(), event, tuple(map(bytes.hex, parents)), snapshot, time)

@@ -77,6 +77,8 @@ class Outcome(Event, frozen=True, kw_only=True):
     """Each `host:port` that the sandbox reached since the step before."""
     notices: tuple[str, ...] = ()
     """Whatever could not be captured, restored or confined."""
+    notice_codes: tuple[str, ...] = ()
+    """The code of each notice, filled in when the event is committed."""
 
 
 class Started(Outcome, frozen=True, kw_only=True, tag="start"):

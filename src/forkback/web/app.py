@@ -20,6 +20,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.notices import as_text
 from forkback.repo.repo import Repo
 from forkback.repo.report import explained
 from forkback.web import actions, files, steps
@@ -77,7 +78,8 @@ def _route(repo: Repo, function: Callable[..., object], method: str) -> Route:
             status = 400 if isinstance(error, UsageError) else 409
             return PlainTextResponse(str(error).encode(errors="backslashreplace"), status)
         # `json` escapes the lone surrogates of undecodable names, which `msgspec` refuses.
-        return Response(json.dumps(msgspec.to_builtins(answer)), media_type="application/json")
+        plain = msgspec.to_builtins(answer, enc_hook=as_text)
+        return Response(json.dumps(plain), media_type="application/json")
 
     return Route(f"/api/{function.__name__}", endpoint, methods=[method])
 

@@ -20,6 +20,7 @@ from forkback.meta.attempts import Assignment, Attempt, perform, run_agent
 from forkback.meta.budget import Budget
 from forkback.meta.checks import Check
 from forkback.meta.recording import Spent, commits, final_state
+from forkback.notices import as_text
 from forkback.repo.branch import Branch
 from forkback.repo.repo import Repo
 from forkback.repo.transfer.incoming import Incoming
@@ -184,7 +185,8 @@ class Shift(Middleware):
         return self._publish(outgoing.complete(ref), progress)
 
     def _publish(self, ref: Ref, progress: Progress) -> bool:
-        if not self._register.swap(structs.replace(ref, progress=msgspec.msgpack.encode(progress))):
+        encoded = msgspec.msgpack.encode(progress, enc_hook=as_text)
+        if not self._register.swap(structs.replace(ref, progress=encoded)):
             return False
         self._progress = progress
         return True

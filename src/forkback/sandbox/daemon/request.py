@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from forkback.notices import as_text
 from forkback.sandbox.protocol import Captured, OnOutput
 from forkback.snapshot.store import Store
 from forkback.trace.database import Notes
@@ -47,7 +48,9 @@ class Unsaved:
         return captured if since == at else None
 
     def put(self, name: str, at: bytes, captured: Captured) -> None:
-        self._notes.update({name.encode(): msgspec.msgpack.encode((at, captured))})
+        self._notes.update(
+            {name.encode(): msgspec.msgpack.encode((at, captured), enc_hook=as_text)}
+        )
 
     def remove(self, name: str) -> None:
         if self._notes.get(name.encode()):

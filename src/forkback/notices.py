@@ -1,0 +1,39 @@
+"""Notices: what the user is told was skipped, restarted or could not be taken back."""
+
+from typing import Self
+
+UNKNOWN = "unknown"
+"""The code of a notice that was recorded before notices had codes."""
+
+
+class Notice(str):
+    """A sentence for people, with a `code` for programs. The words may change, the code will not.
+
+    It is equal to its text. msgspec does not take subclasses of `str`, so pass it `as_text` to
+    write only the text, or `pack` and `unpack` to keep the code as well.
+    """
+
+    code: str
+
+    def __new__(cls, code: str, text: str) -> Self:
+        notice = super().__new__(cls, text)
+        notice.code = code
+        return notice
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str]]:
+        return type(self), (self.code, str(self))
+
+
+def as_text(value: object) -> str:
+    if not isinstance(value, Notice):
+        raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
+    return str(value)
+
+
+def pack(notice: Notice) -> tuple[str, str]:
+    text = as_text(notice)
+    return notice.code, text
+
+
+def unpack(_: type, stored: str | list[str]) -> Notice:
+    return Notice(UNKNOWN, stored) if isinstance(stored, str) else Notice(*stored)
