@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
 
+from forkback.snapshot import xattrs
 from forkback.snapshot.objects import CHUNK_SIZE, Batch, Objects
 from forkback.snapshot.tree import Entry
 
@@ -75,8 +76,13 @@ def is_settled(status: os.stat_result) -> bool:
     return time.time_ns() - status.st_ctime_ns > (2 * 10**9 if whole_seconds else 20 * 10**6)
 
 
-def entry_from(status: os.stat_result, content: bytes = b"", size: int = 0) -> Entry:
-    return Entry(status.st_mode, content, size, status.st_mtime_ns, status.st_uid, status.st_gid)
+def entry_from(
+    status: os.stat_result, content: bytes = b"", size: int = 0, *, descriptor: int | None = None
+) -> Entry:
+    """Given the open file or directory, the entry has its extended attributes too."""
+    owner = (status.st_uid, status.st_gid)
+    found = () if descriptor is None else xattrs.read(descriptor)
+    return Entry(status.st_mode, content, size, status.st_mtime_ns, *owner, xattrs=found)
 
 
 def read_entry(batch: Batch, parent: int, name: bytes, status: os.stat_result) -> Entry:
@@ -90,9 +96,9 @@ def read_entry(batch: Batch, parent: int, name: bytes, status: os.stat_result) -
         if status.st_size < CHUNK_SIZE:
             data = os.read(descriptor, status.st_size + 1)
             if len(data) == status.st_size:
-                return entry_from(status, batch.put(data), len(data))
+                return entry_from(status, batch.put(data), len(data), descriptor=descriptor)
             os.lseek(descriptor, 0, os.SEEK_SET)
-        return entry_from(status, *batch.put_file(descriptor))
+        return entry_from(status, *batch.put_file(descriptor), descriptor=descriptor)
     finally:
         os.close(descriptor)
 
@@ -136,6 +142,7 @@ def set_attributes(descriptor: int, entry: Entry) -> None:
     if _CAN_CHOWN and (entry.uid, entry.gid) != _OWNER:
         with suppress(OSError):  # The root of a user namespace may not know that owner.
             os.chown(descriptor, entry.uid, entry.gid)
+    xattrs.write(descriptor, entry.xattrs)
     os.chmod(descriptor, stat.S_IMODE(entry.mode))
     os.utime(descriptor, ns=(entry.mtime, entry.mtime))
 

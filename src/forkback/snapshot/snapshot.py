@@ -1,8 +1,10 @@
 """The files and processes of a sandbox at one moment."""
 
 import msgspec
+from msgspec.structs import replace
 
-from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
+from forkback.errors import ForkbackError
+from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry, stored_form
 from forkback.trace.events import Record
 from forkback.trace.permissions import Permissions
 
@@ -45,6 +47,15 @@ class Origin(Record, frozen=True):
     """Where it and its user's home are, so that a pull can move the paths that name them."""
 
 
+class BaseImage(Record, frozen=True):
+    """The container image that lies beneath a branch's files, in place of the host."""
+
+    digest: str
+    """The digest of its manifest, such as `sha256:...`. This alone identifies the image."""
+    reference: str = ""
+    """How the user named it, which tells another machine where to look for that digest."""
+
+
 class Snapshot(Record, frozen=True):
     workspace: Entry = EMPTY_DIRECTORY
     """The whole workspace."""
@@ -59,7 +70,30 @@ class Snapshot(Record, frozen=True):
     permissions: Permissions = Permissions()
     disk: str = ""
     """For a remote driver, `vendor:id` of the vendor's snapshot. It stands in for `system`."""
+    base_image: BaseImage | None = None
 
 
-encode = msgspec.msgpack.Encoder().encode
+_encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Snapshot).decode
+
+
+def encode(record: Record) -> bytes:
+    """A snapshot that format 1 could hold keeps its bytes, and so its id."""
+    if isinstance(record, Snapshot):
+        origin = record.origin
+        if origin.tree is not EMPTY_DIRECTORY:
+            origin = replace(origin, tree=stored_form(origin.tree))
+        record = replace(record, origin=origin, system=record.system and stored_form(record.system))
+        if record.workspace is not EMPTY_DIRECTORY:  # The encoder omits a default by its identity.
+            record = replace(record, workspace=stored_form(record.workspace))
+    return _encode(record)
+
+
+def refuse_base_image(snapshot: Snapshot) -> Snapshot:
+    """Its files would be wrong if they lay over the host, so such a snapshot is never used."""
+    if image := snapshot.base_image:
+        raise ForkbackError(
+            f"This step is based on the container image {(image.reference or image.digest)[:200]!r}"
+            ", and this version of Forkback cannot use images. Upgrade Forkback."
+        )
+    return snapshot

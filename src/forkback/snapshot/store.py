@@ -146,7 +146,8 @@ class Store:
         return False
 
     def _load_snapshot(self, snapshot_id: bytes) -> Snapshot:
-        return snapshot.decode(self.views.get(snapshot_id) or self.objects.get(snapshot_id))
+        data = self.views.get(snapshot_id) or self.objects.get(snapshot_id)
+        return snapshot.refuse_base_image(snapshot.decode(data))
 
     def _open_database(self) -> Database:
         try:

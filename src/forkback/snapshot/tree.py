@@ -5,21 +5,25 @@ hash of each name, which keeps one change to it cheap too.
 """
 
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from forkback.snapshot.objects import Batch, Objects
 
 _LEAF_SIZE = 64
 BUCKETS = 16
 _CACHE_SIZE = 8192
+_FORMAT_1_FIELDS = 7
 
 _Value = TypeVar("_Value")
+
+Xattrs = tuple[tuple[bytes, bytes], ...]
+"""Extended attributes, as names and values, sorted by name."""
 
 
 class Entry(Struct, frozen=True, array_like=True, gc=False):
@@ -36,6 +40,11 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     gid: int = 0
     opaque: bool = False
     """Outside the workspace: this directory hides the host's, instead of adding to it."""
+    xattrs: Xattrs = ()
+    hard_link: bytes = b""
+    """For one of several names of a file, the tag of their group. See `hardlinks`."""
+    has_hard_links: bool = False
+    """For a directory, whether any entry below it has a `hard_link`."""
 
     @property
     def is_dir(self) -> bool:
@@ -67,6 +76,19 @@ EMPTY = sha256(_encoder.encode({})).digest()
 EMPTY_DIRECTORY = Entry(stat.S_IFDIR | 0o755, EMPTY)
 WHITEOUT = Entry(0)
 """Outside the workspace: the host has something here, and the branch deleted it."""
+
+
+def stored_form(entry: Entry) -> Any:
+    """What to encode for an entry. One that format 1 could hold keeps its bytes, and so its id."""
+    if entry.xattrs or entry.hard_link or entry.has_hard_links:
+        return entry
+    return astuple(entry)[:_FORMAT_1_FIELDS]
+
+
+def encode(node: Node) -> bytes:
+    if isinstance(node, tuple):
+        return _encoder.encode(node)
+    return _encoder.encode({name: stored_form(entry) for name, entry in node.items()})
 
 
 def join(directory: bytes, name: bytes) -> bytes:
@@ -194,9 +216,17 @@ class TreeEditor(Trees):
             if parent and parent.is_dir:
                 direct[name] = self.edit_paths(parent, below)
             elif any(below.values()):
-                made = replace(root, mode=EMPTY_DIRECTORY.mode, content=EMPTY, opaque=False)
+                made = replace(EMPTY_DIRECTORY, mtime=root.mtime, uid=root.uid, gid=root.gid)
                 direct[name] = self.edit_paths(made, below)
-        return replace(root, content=self.edit(root.content, direct))
+        return self.edit_children(root, direct)
+
+    def edit_children(self, directory: Entry, changes: Mapping[bytes, Entry | None]) -> Entry:
+        """Like `edit`, but for a directory's entry, whose `has_hard_links` it keeps true."""
+        node_id = self.edit(directory.content, changes)
+        linked = _any_hard_link(changes.values()) or (
+            directory.has_hard_links and _any_hard_link(self.listing(node_id).values())
+        )
+        return replace(directory, content=node_id, has_hard_links=linked)
 
     def _gather_if_few(self, buckets: tuple[bytes, ...]) -> Listing | None:
         """Equal directories must have equal ids, so one that shrinks goes back to one node."""
@@ -209,9 +239,13 @@ class TreeEditor(Trees):
         return gathered
 
     def _store(self, node: Node) -> bytes:
-        node_id = self.batch.put(_encoder.encode(node), inline=True)
+        node_id = self.batch.put(encode(node), inline=True)
         self._remember(node_id, node)
         return node_id
+
+
+def _any_hard_link(entries: Iterable[Entry | None]) -> bool:
+    return any(entry and (entry.hard_link or entry.has_hard_links) for entry in entries)
 
 
 def _deal(items: Mapping[bytes, _Value], depth: int) -> list[dict[bytes, _Value]]:

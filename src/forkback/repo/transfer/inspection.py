@@ -7,6 +7,7 @@ from collections.abc import Callable
 from forkback import settings
 from forkback.repo.report import readable
 from forkback.repo.transfer.packs import Key, Kind
+from forkback.snapshot import xattrs
 from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.files import MAX_DEPTH
 from forkback.snapshot.objects import CHUNK_SIZE, ID_SIZE
@@ -22,6 +23,8 @@ _MAX_BUCKET_LEVELS = 8
 _MAX_PROCESSES = 10_000
 _YEAR_9000 = 221_845_392_000
 _NODES_KEPT = 8192
+_MAX_XATTR_BYTES = 1 << 20
+_HARD_LINK_SIZE = 17
 
 
 class RefusedError(Exception):
@@ -61,6 +64,7 @@ class Inspection:
 
     def snapshot(self, new: Snapshot, passed: Snapshot) -> None:
         origin = new.origin
+        _require(not new.base_image, "it is based on a container image; upgrade Forkback to use it")
         for path in (origin.path, origin.home, *map(str.encode, new.permissions.paths)):
             _require(not path or _is_path(path), "is no plain absolute path", path)
         _require(0 <= origin.time < _YEAR_9000, "its time is impossible")
@@ -132,6 +136,10 @@ class Inspection:
         owners = all(0 <= each < (1 << 32) - 1 for each in (entry.uid, entry.gid))
         is_sound = owners and 0 <= entry.mode < 1 << 16 and abs(entry.mtime) < 1 << 63
         _require(is_sound, "has an impossible mode, owner or time", path)
+        self._xattrs(path, entry)
+        tag_sizes = (0,) if entry.is_dir else (0, _HARD_LINK_SIZE)
+        is_sound = len(entry.hard_link) in tag_sizes and (entry.is_dir or not entry.has_hard_links)
+        _require(is_sound, "is a malformed hard link", path)
         if entry.is_file:
             gains_rights = in_workspace and entry.mode & (stat.S_ISUID | stat.S_ISGID)
             _require(self._trust or not gains_rights, "is set-id, which needs --trust", path)
@@ -144,6 +152,20 @@ class Inspection:
         elif not entry.is_dir:
             is_harmless = stat.S_ISFIFO(entry.mode) or stat.S_ISSOCK(entry.mode)
             _require(is_harmless, "is a device, or of no known type", path)
+
+    def _xattrs(self, path: bytes, entry: Entry) -> None:
+        if not entry.xattrs:
+            return
+        names = [name for name, _ in entry.xattrs]
+        size = sum(len(name) + len(value) for name, value in entry.xattrs)
+        is_sound = names == sorted(set(names)) and (entry.is_file or entry.is_dir)
+        _require(is_sound and size <= _MAX_XATTR_BYTES, "has malformed attributes", path)
+        self._count(0, size)
+        for name in names:
+            is_known = xattrs.is_kept(name) and len(name) <= _MAX_NAME and b"\0" not in name
+            _require(is_known, "has an attribute that no snapshot may hold", path)
+        is_allowed = self._trust or xattrs.CAPABILITY not in names
+        _require(is_allowed, "has file capabilities, which needs --trust", path)
 
     def _content(self, path: bytes, content_id: bytes, size: int) -> None:
         _require(size >= 0, "has an impossible size", path)
