@@ -53,7 +53,7 @@ class Session:
         self.at = at
         self.offline = offline
         state = site.store.snapshot(at)
-        self.state = replace(state, processes=(), image=None)
+        self.state = replace(state, processes=(), checkpoint=None)
         self.notices = []
         if (state.disk and not site.disk_of(state)) or state.system or state.processes:
             self.notices.append(
