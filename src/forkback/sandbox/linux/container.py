@@ -173,6 +173,11 @@ class Container:
         self.ask("advance_clocks", monotonic, boot)
         self._clocks_ahead, self._is_altered = (monotonic, boot), True
 
+    def join_ipc_namespace(self) -> None:
+        """Move init to the IPC namespace of the restored processes."""
+        self.ask("join_ipc_namespace", self.table.shell)
+        self._is_altered = True
+
     def end_all(self) -> None:
         if self.table.shell or self.standby:
             self.ask("end_all")

@@ -6,17 +6,16 @@ When its link to the daemon closes it exits, and the kernel ends everything in i
 
 import fcntl
 import os
-import select
 import signal
 import socket
 import stat
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from forkback.sandbox.linux import kernel, link
-from forkback.sandbox.linux.checkpoints import relock
+from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner
+from forkback.sandbox.linux.children import Program, execute, until_exec, waiting_for_children
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.mounts import binds
 from forkback.sandbox.linux.mounts.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
@@ -27,18 +26,13 @@ PROXY_PORT = 61080
 SHELL_PIDS, _FIRST_PID = range(50, 100), 100
 """The ids below these stay free for the CRIU that restores a sandbox."""
 _NEVER_REUSED, _MOST_BOUNDED = 300, 1 << 18
-_CRIU_SECONDS = 300
 _NAMESPACES = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NET | kernel.NEW_IPC | kernel.NEW_UTS
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
 _ROOT_KEEPS = (0, 1, 3, 4, 5, 6, 7, 10, 18, 31)
-# With SETUID, CRIU tries to become root, who does not exist in a plain user's namespace.
-_USER_PASSES_ON = set(kernel.ALL_CAPABILITIES) - {7}
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
-_SIGNALS_PYTHON_SETS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD)
 
 Reply = tuple[Any, list[int]]
-Program = tuple[Sequence[str | bytes], dict[str, str]]
 
 
 def fork_inits(requests: socket.socket) -> NoReturn:
@@ -135,16 +129,15 @@ class Init:
 
     def has_leftovers(self) -> Reply:
         """Whether ended processes left IPC objects, or connections that are still closing."""
-        tables = (_read(f"/proc/sysvipc/{kind}") for kind in ("msg", "sem", "shm"))
         queues = "queues" in self._held and os.listdir(self._held["queues"])
         is_closing = b" tw 0 " not in _read("/proc/net/sockstat")
-        return any(table.count(b"\n") > 1 for table in tables) or bool(queues) or is_closing, []
+        return ipc.has_objects() or bool(queues) or is_closing, []
 
     def start_shell(self) -> Reply:
         """Start the parent of all commands, and give its id."""
         self._next_pid(SHELL_PIDS[0])
         if not (pid := os.fork()):
-            with _until_exec():
+            with until_exec():
                 kernel.adopt_orphans()
                 self._next_pid(_FIRST_PID)
                 _become_shell(self._shell)
@@ -153,15 +146,15 @@ class Init:
     def end_all(self) -> Reply:
         """When this replies, every id but init's is free again."""
         assert os.getpid() == 1, "-1 must mean only the sandbox's own processes"
-        with suppress(ProcessLookupError, ChildProcessError), _waiting_for_children():
+        with suppress(ProcessLookupError, ChildProcessError), waiting_for_children():
             os.kill(-1, signal.SIGKILL)
             while True:
                 os.wait()
         return None, []
 
     def dump(self, argv: list[str], env: dict[str, str], *descriptors: int) -> Reply:
-        with _waiting_for_children():
-            return _await_criu(_start_privileged(argv, env, descriptors)), []
+        with waiting_for_children():
+            return runner.dump((argv, env), descriptors), []
 
     def begin_restore(
         self, shell: int, argv: list[str], env: dict[str, str], *descriptors: int
@@ -175,13 +168,14 @@ class Init:
         daemons, its = link.pair()
         self._next_pid(shell)
         if not os.fork():
-            with _until_exec(), _waiting_for_children():
+            with until_exec(), waiting_for_children():
                 daemons.close()
                 kernel.adopt_orphans()
                 self._next_pid(2)
-                criu = _start_privileged(argv, env, descriptors)
+                criu = runner.start_restore((argv, env), descriptors)
                 (old_shell, next_pid), _ = link.receive(its)
-                if (status := _await_criu(criu)) == 0:
+                if (status := runner.wait(criu, {})) == 0:
+                    ipc.join_namespace_of(old_shell)
                     os.kill(old_shell, signal.SIGKILL)
                     os.waitpid(old_shell, 0)
                 self._next_pid(max(next_pid, _FIRST_PID))
@@ -191,8 +185,22 @@ class Init:
         return None, [daemons.detach()]
 
     def take_locks(self, pid: int, locks: list[relock.Lock]) -> Reply:
-        with _waiting_for_children():
+        with waiting_for_children():
             relock.take_locks(pid, locks)
+        return None, []
+
+    def assign_keys(self, pid: int, ranges: list[pkeys.KeyedRange]) -> Reply:
+        with waiting_for_children():
+            return pkeys.assign(pid, ranges), []
+
+    def expect_ipc_namespace(self) -> Reply:
+        ipc.open_settings()
+        return None, []
+
+    def join_ipc_namespace(self, pid: int) -> Reply:
+        """Make the IPC namespace that CRIU restored a process in the sandbox's own."""
+        ipc.close_settings()
+        ipc.join_namespace_of(pid)
         return None, []
 
     def advance_clocks(self, monotonic: int, boot: int) -> Reply:
@@ -218,25 +226,6 @@ def _read(path: str) -> bytes:
     return b""
 
 
-@contextmanager
-def _until_exec() -> Iterator[None]:
-    """Keeps a forked child that fails from going on as a second init."""
-    try:
-        yield
-    finally:
-        os._exit(127)
-
-
-@contextmanager
-def _waiting_for_children() -> Iterator[None]:
-    """At all other times, init has the kernel reap them."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-
-
 def _become_shell(program: Program) -> NoReturn:
     os.setsid()
     os.chdir("/")
@@ -244,31 +233,4 @@ def _become_shell(program: Program) -> NoReturn:
     os.dup2(os.open(f"{CONTROL}/results", os.O_WRONLY), 1)
     os.dup2(os.open("/dev/null", os.O_WRONLY), 2)
     kernel.keep_only(_ROOT_KEEPS if IS_ROOT else ())
-    _execute(*program)
-
-
-def _start_privileged(argv: list[str], env: dict[str, str], descriptors: Sequence[int]) -> int:
-    """Start a program with init's capabilities, and with the descriptors as 3, 4 and so on."""
-    if not (pid := os.fork()):
-        with _until_exec():
-            moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 64) for each in descriptors]
-            for number, descriptor in enumerate(moved, 3):
-                os.dup2(descriptor, number)
-            if not IS_ROOT:
-                kernel.pass_on(_USER_PASSES_ON)
-            _execute(argv, env)
-    return pid
-
-
-def _await_criu(pid: int) -> int:
-    """It can wait for ever. Ending it costs the processes' memory, not the branch."""
-    with open(kernel.open_process(pid), "rb", 0) as handle:
-        if not select.select([handle], [], [], _CRIU_SECONDS)[0]:
-            os.kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def _execute(argv: Sequence[str | bytes], env: dict[str, str]) -> NoReturn:
-    for number in _SIGNALS_PYTHON_SETS:
-        signal.signal(number, signal.SIG_DFL)
-    os.execve(argv[0], [*argv], env)
+    execute(program)

@@ -14,6 +14,7 @@ from msgspec import Struct
 from forkback.errors import ForkbackError
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.tasks import Task, wait_until
+from forkback.sandbox.linux.checkpoints import ipc, pkeys
 from forkback.sandbox.linux.checkpoints.criu import Criu
 from forkback.sandbox.linux.checkpoints.relock import Lock
 from forkback.sandbox.linux.container import Container
@@ -36,6 +37,7 @@ class _Surroundings(Struct):
     """The latest output on each, or None for one that carries input."""
     clocks: tuple[float, float]
     locks: dict[int, list[Lock]]
+    keyed_memory: dict[int, list[pkeys.KeyedRange]] = {}
 
 
 def choose_criu(context: Context, trees: Trees, snapshot: Snapshot) -> Criu:
@@ -78,6 +80,7 @@ def dump(
         locks={
             pid: locks for pid in container.table.tasks() if (locks := container.table.locks(pid))
         },
+        keyed_memory=_keyed_memory(container),
     )
     Path(directory, _SURROUNDINGS).write_bytes(msgspec.msgpack.encode(surroundings))
     criu.dump(container, directory, list(places))
@@ -98,13 +101,34 @@ def restore(criu: Criu, container: Container, directory: str) -> None:
         container.advance_clocks(*behind)
     for name, output in surroundings.pipes.items():
         container.pipes.make(name, os.O_RDWR if output is None else os.O_RDONLY)
+    if has_ipc := ipc.is_in_checkpoint(directory):
+        container.ask("expect_ipc_namespace")
     table.shell = criu.restore(container, directory, surroundings.shell, surroundings.last_pid + 1)
+    if has_ipc:
+        container.join_ipc_namespace()
     for name, output in surroundings.pipes.items():
         if output is not None:
             container.pipes.keep_reading(name, output)
     for pid, locks in surroundings.locks.items():
         _take_back_locks(container, pid, locks)
+    for pid, ranges in surroundings.keyed_memory.items():
+        _assign_keys(container, pid, ranges)
     table.thaw(surroundings.frozen)
+
+
+def _keyed_memory(container: Container) -> dict[int, list[pkeys.KeyedRange]]:
+    table = container.table
+    pids = table.tasks() if pkeys.are_available() else ()
+    keyed = {pid: list(pkeys.keyed_ranges(table.read(pid, "smaps"))) for pid in pids}
+    return {pid: ranges for pid, ranges in keyed.items() if ranges}
+
+
+def _assign_keys(container: Container, pid: int, ranges: list[pkeys.KeyedRange]) -> None:
+    with suppress(ForkbackError):
+        is_stopped = wait_until(lambda: container.table.is_at_rest(pid), 5.0)
+        if is_stopped and container.ask("assign_keys", pid, ranges)[0]:
+            return
+    raise NoCheckpointError("their memory protection keys could not be restored")
 
 
 def _take_back_locks(container: Container, pid: int, locks: list[Lock]) -> None:

@@ -155,7 +155,9 @@ class RootBuilder:
 
 def mount_overlay(target: str, layers: list[str], upper: str) -> None:
     # Without `volatile`, every unmount and fsync would wait for the disk. This is only a cache.
-    options = f"lowerdir={':'.join(layers)},upperdir={upper},workdir={upper}.work"
+    # Without `xino`, `stat` gives a file the device of its layer. CRIU then takes a bound socket
+    # for a deleted one, and cannot find watched or mapped files.
+    options = f"lowerdir={':'.join(layers)},upperdir={upper},workdir={upper}.work,xino=on"
     kernel.mount("forkback", target, "overlay", NO_DEVICES, f"{options},volatile,{_FEATURES}")
 
 

@@ -1,0 +1,198 @@
+"""Kinds of process state that CRIU does not restore unaided. Each must work after a fork."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from forkback.sandbox.linux.checkpoints import pkeys, tracee
+from tests.support.files import sh
+from tests.support.programs import needs
+from tests.support.servers import when_listening
+
+EVALUATOR = """
+import ctypes, mmap, os, resource, socket, sys
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = libc.shmat.restype = libc.sem_open.restype = ctypes.c_void_p
+
+def map_file(path, flags=mmap.MAP_SHARED):
+    "Unlike Python's own mmap, this keeps no descriptor."
+    with open(path, "r+b") as file:
+        return libc.mmap(None, 8192, 3, flags, file.fileno(), 0)
+
+def text(address):
+    return ctypes.string_at(address).decode()
+
+exec(os.environ["SETUP"])
+server = socket.create_server(("127.0.0.1", 8000))
+while True:
+    with server.accept()[0] as client:
+        if question := client.recv(4096):
+            client.sendall(str(eval(question)).encode())
+"""
+
+
+@pytest.fixture(autouse=True)
+def restored_or_nothing(monkeypatch):
+    needs("criu")
+    monkeypatch.setenv("FORKBACK_STRICT", "1")
+
+
+@pytest.fixture(params=["home", "/var/tmp", "/tmp", "/dev/shm"])
+def place(request, tmp_path, monkeypatch):
+    """A new folder on the host. The stores lie beneath this home, as they do by default."""
+    monkeypatch.setenv("HOME", str(tmp_path.parent))
+    parent = tmp_path.parent if request.param == "home" else request.param
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        yield folder
+
+
+def start(branch, setup: str, prefix: str = "") -> None:
+    """Start a process that runs `setup`, and then evaluates what `ask` sends it."""
+    line = f'{prefix} python3 -c "$EVALUATOR" & {when_listening(8000)}'
+    done = branch.exec(line, env={"EVALUATOR": EVALUATOR, "SETUP": setup})
+    assert done.exit_code == 0, done.output
+
+
+def ask(branch, question: str) -> str:
+    line = 'exec 3<>/dev/tcp/127.0.0.1/8000; printf %s "$QUESTION" >&3; cat <&3'
+    return branch.exec(line, env={"QUESTION": question}).output
+
+
+def fork_twice(repo, branch):
+    """A fork of a fork, since restored state must itself be fit to dump."""
+    child = repo.fork(branch, "child")
+    sh(child, "true")
+    return repo.fork(child, "grandchild")
+
+
+def test_program_and_mapped_file_outside_the_workspace(place, repo):
+    shutil.copy("/bin/sleep", place)
+    main = repo.branch("main")
+    sh(main, f"mkdir -p {place}; cd {place}; cp -n /bin/sleep .; truncate -s 8192 data")
+    sh(main, f"{place}/sleep 600 &")
+    start(main, f"at = map_file('{place}/data')")
+    fork = fork_twice(repo, main)
+    ask(fork, "ctypes.memmove(at, b'new', 3)")
+    assert sh(fork, f"head -c 3 {place}/data") == "new"
+    assert ask(main, "text(at)") == ""
+    assert f"{place}/sleep\x00600" in sh(fork, "cat /proc/[0-9]*/cmdline; true")
+
+
+def test_listening_unix_socket(place, repo):
+    main = repo.branch("main")
+    sh(main, f"mkdir -p {place}")
+    start(main, f"s = socket.socket(socket.AF_UNIX); s.bind('{place}/s'); s.listen()")
+    fork = fork_twice(repo, main)
+    client = f"from socket import *; c = socket(AF_UNIX); c.connect('{place}/s'); c.send(b'hi')"
+    sh(fork, f'python3 -c "{client}"')
+    assert ask(fork, "s.accept()[0].recv(9)") == "b'hi'"
+
+
+def test_mapped_file_that_was_copied_up_afterwards(repo, workspace):
+    shutil.copy("/bin/sleep", workspace)
+    main = repo.branch("main")
+    sh(main, "./sleep 600 & sleep 0.1; chmod 700 sleep")
+    assert "./sleep\x00600" in sh(fork_twice(repo, main), "cat /proc/[0-9]*/cmdline; true")
+
+
+def test_deleted_file_that_is_mapped_both_shared_and_privately(repo, main):
+    sh(main, "echo -n old > data; truncate -s 8192 data")
+    setup = """
+own = map_file('data', mmap.MAP_PRIVATE); ctypes.memmove(own, b'own', 3)
+one, other = map_file('data'), map_file('data')
+os.unlink('data')
+"""
+    start(main, setup)
+    fork = fork_twice(repo, main)
+    assert ask(fork, "text(one), text(own)") == "('old', 'own')"
+    ask(fork, "ctypes.memmove(one, b'new', 3)")
+    assert ask(fork, "text(other), text(own)") == "('new', 'own')"
+
+
+@pytest.mark.parametrize("file", ["os.memfd_create('m')", "os.open('.', os.O_TMPFILE | os.O_RDWR)"])
+def test_nameless_file_stays_one_with_its_mapping(repo, main, file):
+    start(main, f"file = {file}; os.write(file, b'old'); mapped = mmap.mmap(file, 3)")
+    fork = fork_twice(repo, main)
+    assert ask(fork, "os.pwrite(file, b'n', 0), mapped[:]") == "(1, b'nld')"
+
+
+def test_named_semaphore_stays_one_with_its_name(repo, main):
+    start(main, "semaphore = ctypes.c_void_p(libc.sem_open(b'/s', os.O_CREAT, 0o600, 0))")
+    fork = fork_twice(repo, main)
+    post = "from ctypes import *; c = CDLL(None); c.sem_open.restype = c_void_p; \
+c.sem_post(c_void_p(c.sem_open(b'/s', 0)))"
+    sh(fork, f'python3 -c "{post}"')
+    assert [ask(each, "libc.sem_trywait(semaphore)") for each in (fork, main)] == ["0", "-1"]
+
+
+def test_system_v_objects_are_shared_with_later_commands(repo, main):
+    sh(main, "ipcmk -Q; ipcmk -S 2; ipcrm -m $(ipcmk -M 1 | tr -dc 0-9)")
+    start(main, "segment = libc.shmget(7, 99, 0o1600); at = libc.shmat(segment, None, 0)")
+    ask(main, "ctypes.memmove(at, b'kept', 4)")
+    listing = "ipcs; cat /proc/sys/kernel/shmmax"
+    fork = fork_twice(repo, main)
+    assert sh(fork, listing) == sh(main, listing)
+    assert ask(fork, "text(libc.shmat(segment, None, 0))") == "kept"
+    assert fork.exec("echo 9 > /proc/sys/kernel/shm_next_id").exit_code != 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_process_of_another_user_keeps_its_user_and_limits(repo, main):
+    limit = "resource.setrlimit(resource.RLIMIT_NOFILE, (123, 456))"
+    start(main, limit, prefix="PATH=/usr/bin:/usr/sbin runuser -u nobody --")
+    question = "os.getresuid(), os.getgroups(), open('/proc/self/limits').read()"
+    assert ask(fork_twice(repo, main), question) == ask(main, question) != ""
+
+
+@pytest.mark.skipif(not pkeys.are_available(), reason="this processor has no protection keys")
+def test_protection_keys_stay_allocated_and_in_force(repo, main):
+    setup = """
+unused, key = libc.pkey_alloc(0, 1), libc.pkey_alloc(0, 2)
+at = ctypes.c_void_p(libc.mmap(None, 8192, 3, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
+libc.pkey_mprotect(at, 4096, 3, key)
+zero = os.open('/dev/zero', os.O_RDONLY)
+"""
+    start(main, setup)
+    fork = fork_twice(repo, main)
+    assert ask(fork, "libc.read(zero, at, 1)") == "-1"
+    assert ask(fork, "libc.pkey_set(key, 0), libc.read(zero, at, 1)") == "(0, 1)"
+    assert ask(fork, "libc.pkey_mprotect(at, 8192, 3, unused)") == "0"
+
+
+@pytest.mark.skipif(not tracee.IS_SUPPORTED, reason="calls are injected only on x86-64")
+class TestProtectionKeysOnAnyProcessor:
+    def test_program_starts_with_every_key_taken(self):
+        probe = "import ctypes; print(ctypes.CDLL(None).pkey_alloc(0, 0))"
+        with subprocess.Popen(
+            [sys.executable, "-c", probe], preexec_fn=tracee.stop_after_exec, stdout=subprocess.PIPE
+        ) as program:
+            pkeys.allocate_all(program.pid)
+            assert program.stdout.read() == b"-1\n"
+
+    def test_stopped_process_is_made_to_call_pkey_mprotect(self):
+        """The key -1 means no change of key, and every processor accepts it."""
+        with subprocess.Popen(["sleep", "600"], preexec_fn=tracee.stop_after_exec) as program:
+            pkeys.allocate_all(program.pid)
+            try:
+                program.send_signal(signal.SIGSTOP)
+                os.waitpid(program.pid, os.WUNTRACED)
+                maps = Path(f"/proc/{program.pid}/maps")
+                start = int(maps.read_text().partition("-")[0], 16)
+                assert pkeys.assign(program.pid, [(start, 4096, 3, -1)])
+                assert maps.read_text().split()[1] == "rw-p"
+                assert not pkeys.assign(program.pid, [(start, 4096, 3, 99)])
+            finally:
+                program.kill()
+
+    def test_keyed_ranges_are_read_from_smaps(self):
+        smaps = (
+            b"1000-3000 r--p 00000000 00:00 0\nRss: 4 kB\nProtectionKey:         0\nVmFlags: rd\n"
+            b"a000-c000 rwxp 00000000 00:00 0\nRss: 4 kB\nProtectionKey:        10\nVmFlags: rd\n"
+        )
+        assert list(pkeys.keyed_ranges(smaps)) == [(0xA000, 0x2000, 7, 10)]
