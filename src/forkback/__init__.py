@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from forkback.integrations.acp import AgentServerACP as AgentServerACP
     from forkback.meta.delegation import AsyncSubAgent as AsyncSubAgent
     from forkback.middleware.context import ContextLimits as ContextLimits
-    from forkback.repo.branch import Branch as Branch
+    from forkback.repo.repo import Branch as Branch
     from forkback.repo.repo import Repo as Repo
     from forkback.trace.commit import Commit as Commit
     from forkback.trace.permissions import Permissions as Permissions
@@ -37,7 +37,7 @@ _HOMES = {
     "Agent": "agent.agent",
     "AgentServerACP": "integrations.acp",
     "AsyncSubAgent": "meta.delegation",
-    "Branch": "repo.branch",
+    "Branch": "repo.repo",
     "Command": "agent.decisions",
     "Commit": "trace.commit",
     "CompositeBackend": "backends.composite",

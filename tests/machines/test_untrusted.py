@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from forkback import ForkbackError, Permissions
+from forkback.repo.repo import core_of
 from forkback.repo.transfer.outgoing import Outgoing
 from forkback.repo.transfer.remote import Remote
 from forkback.snapshot.snapshot import Origin, Process, Snapshot
@@ -41,7 +42,7 @@ class Forge:
         snapshot_id = self.repo._store.put_snapshot(snapshot)
         head = self.repo._history.append(name, Started(), (), snapshot_id)
         remote = Remote(self.folder, create=True)
-        outgoing = Outgoing(self.repo, remote)
+        outgoing = Outgoing(core_of(self.repo), remote)
         ref = outgoing.add(name, head, memory=False)
         outgoing.send()
         assert remote.branch(name).swap(replace(outgoing.complete(ref), **changes))

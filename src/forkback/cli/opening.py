@@ -8,7 +8,7 @@ from forkback.cli.terminal import notify
 from forkback.errors import ForkbackError
 from forkback.repo.branch import Branch
 from forkback.repo.diff import unsynced
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, core_of
 from forkback.repo.report import count, listed
 from forkback.repo.start import has_started
 from forkback.trace.permissions import Permissions
@@ -35,7 +35,7 @@ def open_branch(
 def behind(repo: Repo, revision: str, *, if_cheap: bool = False) -> tuple[str, ...]:
     """A notice if the workspace has edits that a revision lacks. It never fails a command."""
     with suppress(ForkbackError):
-        if paths := unsynced(repo, [revision], if_cheap=if_cheap)[0]:
+        if paths := unsynced(core_of(repo), [revision], if_cheap=if_cheap)[0]:
             name = repo._locate(revision).branch
             return (
                 f"The workspace has edits that {revision} lacks: {listed(paths)}. "

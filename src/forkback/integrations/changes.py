@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from forkback.repo.apply import skipped
 from forkback.repo.diff import compared
-from forkback.repo.repo import Repo, Revision
+from forkback.repo.repo import Repo, Revision, core_of
 from forkback.repo.workspace import changed_paths
 from forkback.snapshot.tree import Change
 
@@ -18,7 +18,7 @@ class Changes(NamedTuple):
 
 def changes(repo: Repo, first: Revision, second: Revision | None = None) -> Changes:
     """What `Repo.diff` would show. The caller holds a pin for as long as it reads their content."""
-    store, (old, chosen) = repo._store, compared(repo, first, second)
+    store, (old, chosen) = repo._store, compared(core_of(repo), first, second)
     find = store.trees.find
     files = {
         os.fsdecode(path): Change(path, find(old, path), find(chosen.tree, path))

@@ -6,9 +6,9 @@ from functools import partial
 from forkback.agent.journal import Journal
 from forkback.agent.threads import in_thread, let_finish
 from forkback.errors import ConflictError
-from forkback.repo import confine
+from forkback.repo import moves
 from forkback.repo.merge import merge
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, core_of
 from forkback.snapshot import lines
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import SubagentStarted, Updated
@@ -21,10 +21,7 @@ def branch_off(
     repo: Repo, head: Commit, started: SubagentStarted, wanted: Permissions | None, name: str
 ) -> None:
     """Make a branch with the files of a commit, and a conversation of its own."""
-    with repo._store.pinned(), repo._store.database.transaction():
-        if wanted:
-            head = confine.confined(repo, name, head, confine.narrowed(repo, head, wanted))
-        repo._history.append(name, started, (head.id,), head.snapshot)
+    moves.branch_off(core_of(repo), name, head, started, wanted)
 
 
 async def merge_back(home: Journal, head: Commit, label: str, base: Files, theirs: Files) -> None:
@@ -32,7 +29,7 @@ async def merge_back(home: Journal, head: Commit, label: str, base: Files, their
     async with home.changing:
         files = _merged_files(base, home.state.files, theirs)
         if home.writer.sandbox:
-            sides = (home.branch.repo, home.writer, head, label)
+            sides = (core_of(home.branch), home.writer, head, label)
             await in_thread(partial(merge, *sides, logged=False), let_finish)
         if files:
             home.record(Updated(files=files), capture=False)

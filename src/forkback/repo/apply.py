@@ -4,11 +4,11 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
+from forkback.repo.core import Core, Revision
 from forkback.repo.report import Report, conflict, count, decoded, listed
 from forkback.repo.workspace import Applied, Rewrite, changed_paths
 from forkback.sandbox.protocol import TEMPORARY
@@ -18,15 +18,12 @@ from forkback.snapshot.store import Store
 from forkback.snapshot.tree import node_of
 from forkback.trace.operations import Operation
 
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo, Revision
 
-
-def apply(repo: "Repo", revision: "Revision", *, ignored: bool) -> Report:
-    store, workspace = repo._store, repo._workspace
+def apply(core: Core, revision: Revision, *, ignored: bool) -> Report:
+    store, workspace = core.store, core.workspace
     workspace.require()
     with workspace.locked() as notices, store.pinned():
-        source = repo._locate(revision)
+        source = core.locate(revision)
         snapshot = store.snapshot(source.commit.snapshot)
         origin = snapshot.origin
         base, owed = workspace.agreement(origin, source.applied)
@@ -51,20 +48,19 @@ def apply(repo: "Repo", revision: "Revision", *, ignored: bool) -> Report:
         record = Applied(base, chosen.tree, time.time(), source.applied, origin)
         applied = store.put_record(record)
         written = store.put_record(replace(rewrite, applied=applied))
-        with workspace.rewriting(rewrite):
-            repo._history.set_applied(source.branch, applied)
-            repo._operations.record(
-                Operation(f"apply {source.label}", source.branch, written=written)
-            )
+        title = f"apply {source.label}"
+        with workspace.rewriting(rewrite), core.unlocked_transaction(title, source.branch) as tx:
+            tx.set_applied(applied)
+            tx.written = written
     paths = decoded(changed_paths(store.trees, rewrite.before, rewrite.after))
     summary = f"Applied {source.label}: {count(len(paths), 'file')} changed in the workspace."
     return Report(summary, paths, notices)
 
 
 @contextmanager
-def turning(repo: "Repo", operation: Operation, *, back: bool) -> Iterator[tuple[str, ...]]:
+def turning(core: Core, operation: Operation, *, back: bool) -> Iterator[tuple[str, ...]]:
     """Undo or redo an apply, in one transaction with the block. It gives the paths written."""
-    store, workspace = repo._store, repo._workspace
+    store, workspace = core.store, core.workspace
     assert operation.written
     done = load_rewrite(store, operation.written)
     old, new = (done.after, done.before) if back else (done.before, done.after)
@@ -76,8 +72,8 @@ def turning(repo: "Repo", operation: Operation, *, back: bool) -> Iterator[tuple
             "Set your edits of those lines aside, and try again.",
         )
     _, applied = next(workspace.applies(done.applied))
-    with workspace.rewriting(rewrite):
-        repo._history.set_applied(operation.branch, applied.previous if back else done.applied)
+    with workspace.rewriting(rewrite), core.unlocked_transaction(None, operation.branch) as tx:
+        tx.set_applied(applied.previous if back else done.applied)
         yield decoded(changed_paths(store.trees, rewrite.before, rewrite.after))
 
 

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from forkback.repo.apply import skipped
+from forkback.repo.core import Core, Revision
 from forkback.repo.report import decoded, explained, listed
 from forkback.repo.workspace import changed_paths
 from forkback.snapshot.ignore import Selection, is_git
@@ -14,9 +14,6 @@ from forkback.snapshot.merge import real_changes
 from forkback.snapshot.patch import patch
 from forkback.snapshot.tree import Entry
 from forkback.trace.commit import Commit
-
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo, Revision
 
 
 class Diff(Struct, frozen=True):
@@ -27,36 +24,36 @@ class Diff(Struct, frozen=True):
 
 
 def compared(
-    repo: "Repo", first: "Revision", second: "Revision | None", *, ignored: bool = False
+    core: Core, first: Revision, second: Revision | None, *, ignored: bool = False
 ) -> tuple[Entry, Selection]:
     """The two sides of a diff. The caller holds a pin."""
-    store, workspace, source = repo._store, repo._workspace, repo._locate(first)
+    store, workspace, source = core.store, core.workspace, core.locate(first)
     snapshot = store.snapshot(source.commit.snapshot)
     if second is None:
         old, earlier = workspace.base(snapshot.origin, source.applied), snapshot.origin.tree
         return old, workspace.select(old, snapshot.workspace, ignored=ignored, earlier=earlier)
-    other = repo._locate(second).commit
+    other = core.locate(second).commit
     old, new = snapshot.workspace, store.snapshot(other.snapshot).workspace
     return old, workspace.select(old, new, ignored=ignored)
 
 
-def diff(repo: "Repo", first: "Revision", second: "Revision | None", *, ignored: bool) -> Diff:
-    store = repo._store
+def diff(core: Core, first: Revision, second: Revision | None, *, ignored: bool) -> Diff:
+    store = core.store
     with store.pinned():
-        old, chosen = compared(repo, first, second, ignored=ignored)
+        old, chosen = compared(core, first, second, ignored=ignored)
         changes = real_changes(store.trees, old, chosen.tree)
         sections = {change.path: patch(store.objects, change) for change in changes}
         paths = changed_paths(store.trees, old, chosen.tree)
-        notices = [*skipped(chosen), *(_given_back(repo, first) if second is None else ())]
+        notices = [*skipped(chosen), *(_given_back(core, first) if second is None else ())]
     if unsaid := [path for path in paths if not sections[path]]:
         notices.append(f"A patch cannot hold these empty directories or modes: {listed(unsaid)}.")
     return Diff(b"".join(sections.values()), decoded(paths), tuple(notices))
 
 
-def _given_back(repo: "Repo", revision: "Revision") -> Iterator[str]:
-    store, source = repo._store, repo._locate(revision)
+def _given_back(core: Core, revision: Revision) -> Iterator[str]:
+    store, source = core.store, core.locate(revision)
     origin = store.snapshot(source.commit.snapshot).origin
-    _, owed = repo._workspace.agreement(origin, source.applied)
+    _, owed = core.workspace.agreement(origin, source.applied)
     paths = {path for each in owed for path in changed_paths(store.trees, each.before, each.after)}
     if paths:
         yield f"Apply also gives back your edits that an apply changed: {listed(sorted(paths))}."
@@ -64,25 +61,25 @@ def _given_back(repo: "Repo", revision: "Revision") -> Iterator[str]:
 
 @explained()
 def unsynced(
-    repo: "Repo", revisions: Sequence["Revision"], *, if_cheap: bool = False
+    core: Core, revisions: Sequence[Revision], *, if_cheap: bool = False
 ) -> list[tuple[str, ...]]:
     """For each revision, the paths where the workspace has moved on. It is read once for all."""
-    store, workspace = repo._store, repo._workspace
+    store, workspace = core.store, core.workspace
     with store.pinned():
         bases = [
             workspace.base(store.snapshot(each.commit.snapshot).origin, each.applied)
-            for each in map(repo._locate, revisions)
+            for each in map(core.locate, revisions)
         ]
         present = workspace.scan_if_small() if if_cheap else workspace.scan()[0].tree
         edits = {base: decoded(workspace.edits(base, present or base)) for base in set(bases)}
     return [edits[base] for base in bases]
 
 
-def changed_by(repo: "Repo", commit: Commit) -> dict[str, str]:
+def changed_by(core: Core, commit: Commit) -> dict[str, str]:
     """Each workspace path outside `.git` that one step changed, and how."""
     if not commit.parents:
         return {}
-    store, parent = repo._store, repo._history.commit(commit.parents[0])
+    store, parent = core.store, core.history.commit(commit.parents[0])
     old, new = (store.snapshot(each.snapshot).workspace for each in (parent, commit))
     find = store.trees.find
     return {

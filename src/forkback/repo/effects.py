@@ -3,20 +3,17 @@
 from collections.abc import Callable, Iterable
 from functools import reduce
 from importlib import import_module
-from typing import TYPE_CHECKING
 
+from forkback.repo.core import Core
 from forkback.trace.commit import Commit
 from forkback.trace.database import Notes
 from forkback.trace.events import Intent, Outcome, Undo
-
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
 
 TOPIC = "undone"
 """The notes that hold the id of each commit whose undo function has run."""
 
 
-def take_back(repo: "Repo", branch: str, abandoned: list[Commit]) -> tuple[bool, tuple[str, ...]]:
+def take_back(core: Core, branch: str, abandoned: list[Commit]) -> tuple[bool, tuple[str, ...]]:
     """Run the undo functions in the order given. Gives whether any worked, and notices."""
     compensated, notices = False, []
     if abandoned and isinstance(abandoned[0].event, Intent):
@@ -26,7 +23,7 @@ def take_back(repo: "Repo", branch: str, abandoned: list[Commit]) -> tuple[bool,
         if not isinstance(outcome, Outcome):
             continue
         if outcome.undo:
-            problem = _compensate(repo, branch, commit, outcome.undo)
+            problem = _compensate(core, branch, commit, outcome.undo)
             compensated |= problem is None
             verdict = f"Not undone, as {problem}" if problem else "Undone"
             notices.append(f"{verdict}: {_step(commit)}")
@@ -43,12 +40,12 @@ def reaches_outside(commits: Iterable[Commit]) -> bool:
     return any(outcome.undo or outcome.effect == "irreversible" for outcome in outcomes)
 
 
-def _compensate(repo: "Repo", branch: str, commit: Commit, undo: Undo) -> str | None:
+def _compensate(core: Core, branch: str, commit: Commit, undo: Undo) -> str | None:
     """Gives the reason if the effect was not taken back."""
-    ran, key = Notes(repo._store.database, TOPIC), bytes.fromhex(commit.id)
-    if repo._history.is_pulled(commit):
+    ran, key = Notes(core.store.database, TOPIC), bytes.fromhex(commit.id)
+    if core.history.is_pulled(commit):
         return "it was pulled from another store"
-    if (owner := repo._history.written_on(commit)) != branch:
+    if (owner := core.history.written_on(commit)) != branch:
         return f"it was done on {owner}"
     if ran.get(key) is not None:
         return f"{undo.function} has already run once"

@@ -5,22 +5,23 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from functools import partial
 
 from forkback.errors import BusyError, ForkbackError, UsageError
+from forkback.repo.core import Core
 from forkback.sandbox.protocol import Sandbox
-
-if TYPE_CHECKING:
-    from forkback.repo.branch import Branch
+from forkback.trace.commit import Commit
 
 OnError = Callable[[ForkbackError], None]
 
 
 @contextmanager
-def forward(branch: "Branch", port: int, host_port: int, on_error: OnError | None) -> Iterator[int]:
+def forward(
+    core: Core, name: str, port: int, host_port: int, on_error: OnError | None
+) -> Iterator[int]:
     if not (0 < port < 65536 and 0 <= host_port < 65536):
         raise UsageError("A port is a number from 1 to 65535. A host port of 0 picks a free one.")
-    if branch.repo._driver is None:
+    if core.driver is None:
         raise UsageError("A branch in memory has no ports. Use a branch of Repo.open(path).")
     try:
         listener = socket.create_server(("127.0.0.1", host_port))
@@ -29,7 +30,7 @@ def forward(branch: "Branch", port: int, host_port: int, on_error: OnError | Non
             f"Cannot listen on port {host_port}: {os.strerror(error.errno or 0)}. "
             "Name another host port, or 0 for a free one."
         ) from error
-    bridge = _Bridge(branch, branch.repo._driver.sandbox(branch.name), port, on_error)
+    bridge = _Bridge(partial(core.head, name), core.driver.sandbox(name), port, on_error)
     acceptor = threading.Thread(target=bridge.accept, args=(listener,), daemon=True)
     acceptor.start()
     try:
@@ -46,9 +47,9 @@ class _Bridge:
     """It holds no lock and looks up the head for each connection, so it follows a revert."""
 
     def __init__(
-        self, branch: "Branch", sandbox: Sandbox, port: int, on_error: OnError | None
+        self, head: Callable[[], Commit], sandbox: Sandbox, port: int, on_error: OnError | None
     ) -> None:
-        self._branch = branch
+        self._head = head
         self._sandbox = sandbox
         self._port = port
         self._on_error = on_error
@@ -71,7 +72,7 @@ class _Bridge:
 
         with client, suppress(OSError):
             try:
-                with self._sandbox.connect(self._branch.head.snapshot, self._port) as server:
+                with self._sandbox.connect(self._head().snapshot, self._port) as server:
                     relay(client, server)
             except ForkbackError as error:
                 if self._on_error:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING
 
 from msgspec import DecodeError, Struct
 
 from forkback.errors import ForkbackError
 from forkback.repo.apply import load_rewrite
+from forkback.repo.core import Core
 from forkback.repo.report import count, listed
 from forkback.snapshot.objects import CHUNK_SIZE, DamagedError
 from forkback.snapshot.scan import cached_roots
@@ -16,9 +16,6 @@ from forkback.snapshot.tree import Entry, Trees
 from forkback.trace.commit import Commit, decode, inputs_of
 from forkback.trace.history import check_branch_name
 
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
-
 
 class Checkup(Struct, frozen=True):
     summary: str
@@ -26,14 +23,14 @@ class Checkup(Struct, frozen=True):
     """Empty when the store is sound."""
 
 
-def fsck(repo: "Repo") -> Checkup:
-    store, database = repo._store, repo._store.database
+def fsck(core: Core) -> Checkup:
+    store, database = core.store, core.store.database
     with store.pinned():
         if faults := database.faults():  # Nothing that is read from it can then be relied on.
             problems = [f"The database is damaged: {each}" for each in faults]
             return Checkup(f"Checked the database: {count(len(faults), 'problem')}.", (*problems,))
-        problems = list(_record_problems(repo))
-        tips = repo._history.tips()
+        problems = list(_record_problems(core))
+        tips = core.history.tips()
         commit_ids = [row[0] for row in database.rows("SELECT id FROM commits ORDER BY rowid")]
         object_ids = [
             row[0] for row in database.rows("SELECT id FROM objects ORDER BY pack, start")
@@ -41,7 +38,7 @@ def fsck(repo: "Repo") -> Checkup:
         audit = _Audit(store)
         if damaged := sum(not audit.readable(object_id) for object_id in object_ids):
             problems.append(f"{count(damaged, 'stored object')} cannot be read back.")
-        problems += _commit_problems(repo, audit, commit_ids)
+        problems += _commit_problems(core, audit, commit_ids)
     known = set(map(bytes.hex, commit_ids))
     lost = (name for name, tip in tips.items() if tip.head not in known)
     problems += (f"The head of branch {name} is missing." for name in lost)
@@ -50,28 +47,28 @@ def fsck(repo: "Repo") -> Checkup:
     return Checkup(f"{checked}: {verdict}.", tuple(problems))
 
 
-def _record_problems(repo: "Repo") -> Iterator[str]:
+def _record_problems(core: Core) -> Iterator[str]:
     """No hash covers these, so they are checked by following where they lead."""
     try:
-        for name in (tips := repo._history.tips()):
+        for name in (tips := core.history.tips()):
             check_branch_name(name)
-        list(repo._workspace.applies(*(tip.applied for tip in tips.values())))
-        for operation in repo._operations.all().values():
+        list(core.workspace.applies(*(tip.applied for tip in tips.values())))
+        for operation in core.operations.all().values():
             if operation.written:
-                load_rewrite(repo._store, operation.written)
-        for root in cached_roots(repo._store):
-            repo._store.trees.node(root.content)
+                load_rewrite(core.store, operation.written)
+        for root in cached_roots(core.store):
+            core.store.trees.node(root.content)
     except (ForkbackError, DecodeError, UnicodeDecodeError) as error:
         yield f"The record of a branch, an operation or the workspace is damaged: {error}"
 
 
-def _commit_problems(repo: "Repo", audit: "_Audit", commit_ids: list[bytes]) -> Iterator[str]:
+def _commit_problems(core: Core, audit: "_Audit", commit_ids: list[bytes]) -> Iterator[str]:
     known = set(map(bytes.hex, commit_ids))
     affected: dict[bytes, list[str]] = {}
     for key in commit_ids:
         try:
             commit = decode(
-                key, repo._store.database.value("SELECT body FROM commits WHERE id = ?", key)
+                key, core.store.database.value("SELECT body FROM commits WHERE id = ?", key)
             )
         except ForkbackError:
             yield f"Commit {key.hex()[:10]} is damaged, which cuts off the history before it."

@@ -4,13 +4,13 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from forkback.errors import UsageError
 from forkback.repo import effects
 from forkback.repo.apply import load_rewrite
+from forkback.repo.core import Core
 from forkback.repo.report import Report, count
 from forkback.snapshot.objects import CHUNK_SIZE, Pack
 from forkback.snapshot.scan import cached_roots
@@ -22,39 +22,36 @@ from forkback.trace.database import Notes
 from forkback.trace.history import Tip
 from forkback.trace.operations import Operation
 
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
-
 KEEP_DAYS = 30.0
 
 _Place = tuple[int, int, bytes]
 """The start, length and id of an object in a pack."""
 
 
-def gc(repo: "Repo", keep_days: float) -> Report:
+def gc(core: Core, keep_days: float) -> Report:
     # These are slow to import, and `exec` has no need of them.
     from forkback.repo.transfer.packs import INDEX_TOPIC
     from forkback.snapshot.checkpoints import Checkpoints
 
-    repo._workspace.require()
+    core.workspace.require()
     if not keep_days >= 0:
         raise UsageError(f"The days to keep must be zero or more, not {keep_days}.")
-    store, database = repo._store, repo._store.database
+    store, database = core.store, core.store.database
     horizon = time.time() - keep_days * 86400
     with store.exclusive():
         size = _disk_use(store)
         if store.reserve.is_needed():  # Even deleting rows takes room, in the database's log.
             store.reserve.release()
-            _trim_cache(repo)
+            _trim_cache(core)
         # A writer needs no pin to add an event to its head, so only commits from before are judged.
         commits = {row[0] for row in database.rows("SELECT id FROM commits")}
-        operations = repo._operations.all()
+        operations = core.operations.all()
         recent = {number: each for number, each in operations.items() if each.time > horizon}
-        marks = _mark(repo, recent.values())
+        marks = _mark(core, recent.values())
         dead = commits - marks.commits
         with database.transaction():
-            repo._operations.forget(operations.keys() - recent.keys())
-            repo._history.remove(dead)
+            core.operations.forget(operations.keys() - recent.keys())
+            core.history.remove(dead)
             Notes(database, effects.TOPIC).remove(dead)
             store.views.remove(store.views.all().keys() - marks.snapshots)
             indexes = Notes(database, INDEX_TOPIC)
@@ -63,7 +60,7 @@ def gc(repo: "Repo", keep_days: float) -> Report:
             database.write_many("DELETE FROM objects WHERE id = ?", zip(objects - marks.objects))
         store.snapshot.cache_clear()
         Checkpoints(store).retain(marks.checkpoints)
-        _trim_cache(repo)
+        _trim_cache(core)
         database.shrink()
         _repack(store)
         database.rows("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -127,10 +124,10 @@ class _Marks:
             self.objects.update(self._store.objects.chunk_ids(content_id, size))
 
 
-def _mark(repo: "Repo", operations: Iterable[Operation]) -> _Marks:
-    store, workspace = repo._store, repo._workspace
+def _mark(core: Core, operations: Iterable[Operation]) -> _Marks:
+    store, workspace = core.store, core.workspace
     marks = _Marks(store)
-    tips = list(repo._history.tips().values())
+    tips = list(core.history.tips().values())
     rewrites = [workspace.unfinished()]
     for operation in operations:
         if operation.other:
@@ -148,21 +145,21 @@ def _mark(repo: "Repo", operations: Iterable[Operation]) -> _Marks:
         marks.objects.add(applied_id)
         marks.trees((applied.base, applied.result))
     waiting: set[str] = set()
-    for commit in repo._history.reachable({tip.head for tip in tips}):
+    for commit in core.history.reachable({tip.head for tip in tips}):
         marks.commit(commit)
         waiting.update(paused_subagents(commit.event))
     unmarked = (each for each in waiting if bytes.fromhex(each) not in marks.commits)
-    for commit in repo._history.reachable(each for each in unmarked if each in repo._history):
+    for commit in core.history.reachable(each for each in unmarked if each in core.history):
         marks.commit(commit)
-    for snapshot_id in repo._driver.snapshots_in_use() if repo._driver else ():
+    for snapshot_id in core.driver.snapshots_in_use() if core.driver else ():
         marks.snapshot(snapshot_id)
     marks.trees(cached_roots(store))
     return marks
 
 
-def _trim_cache(repo: "Repo") -> None:
-    if repo._driver:
-        repo._driver.trim({head.snapshot for head in repo._history.heads().values()})
+def _trim_cache(core: Core) -> None:
+    if core.driver:
+        core.driver.trim({head.snapshot for head in core.history.heads().values()})
 
 
 def _repack(store: Store) -> None:

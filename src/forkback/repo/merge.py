@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from forkback.repo.core import Core
 from forkback.repo.report import Report, conflict, count, decoded, listed
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Captured
@@ -17,52 +17,45 @@ from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
 from forkback.trace.commit import Commit
 from forkback.trace.events import Merged, Outcome, Synced
-from forkback.trace.history import Tip
-from forkback.trace.operations import Operation
-
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
 
 
-def merge(
-    repo: "Repo", writer: Writer, source: Commit, label: str, *, logged: bool = True
-) -> Report:
+def merge(core: Core, writer: Writer, source: Commit, label: str, *, logged: bool = True) -> Report:
     """Merge into a writer's branch as one step, which is also an operation if it is `logged`."""
-    store = repo._store
+    store = core.store
     with _up_to_date(writer), store.pinned():
-        ancestor = repo._history.common_ancestor(writer.head, source)
+        ancestor = core.history.common_ancestor(writer.head, source)
         if ancestor and ancestor.id == source.id:
             return Report(f"Nothing to merge: {writer.name} already has {label}.")
         ours, theirs = store.snapshot(writer.head.snapshot), store.snapshot(source.snapshot)
         behind, ahead = sorted((ours, theirs), key=lambda side: side.origin.time)
         older, newer = behind.origin, ahead.origin
         base = store.snapshot(ancestor.snapshot) if ancestor else Snapshot(older.tree)
-        is_local = not any(map(repo._history.is_pulled, (writer.head, source)))
+        is_local = not any(map(core.history.is_pulled, (writer.head, source)))
         if ancestor and is_local and older.time > base.origin.time:
             # Both have synced since. An edit that the user took back in between is neither's work.
-            shared, _ = repo._workspace.merge(base.origin.tree, base.workspace, older.tree)
+            shared, _ = core.workspace.merge(base.origin.tree, base.workspace, older.tree)
             base = replace(base, workspace=shared)
-        target, refused, notices = _combine(repo, writer.name, label, base, ours, theirs)
+        target, refused, notices = _combine(core, writer.name, label, base, ours, theirs)
         newer = _without(store, newer, refused, ours.origin.tree)
         outcome = Merged(source=label, notices=notices)
         title = f"merge {label} into {writer.name}" if logged else None
-        target = _with_origin(repo, target, newer, behind)
-        paths, notices = _commit(repo, writer, title, outcome, target, source.id)
+        target = _with_origin(core, target, newer, behind)
+        paths, notices = _commit(core, writer, title, outcome, target, source.id)
     summary = f"Merged {label} into {writer.name}: {count(len(paths), 'file')} changed."
     return Report(summary, paths, notices)
 
 
-def sync(repo: "Repo", writer: Writer) -> Report:
-    store, workspace = repo._store, repo._workspace
+def sync(core: Core, writer: Writer) -> Report:
+    store, workspace = core.store, core.workspace
     workspace.require()
     store.check_quota()
     with _up_to_date(writer), workspace.locked() as mended, store.pinned():
         ours = store.snapshot(writer.head.snapshot)
-        base, owed = workspace.agreement(ours.origin, repo._locate(writer.name).applied)
+        base, owed = workspace.agreement(ours.origin, core.locate(writer.name).applied)
         origin, unread = workspace.scan()
         theirs = Snapshot(workspace.giving_back(owed, origin.tree))
         target, refused, notices = _combine(
-            repo, writer.name, "the workspace", Snapshot(base), ours, theirs
+            core, writer.name, "the workspace", Snapshot(base), ours, theirs
         )
         origin = _without(store, origin, refused, base)
         if same(store.trees, base, origin.tree) and not owed:
@@ -70,8 +63,8 @@ def sync(repo: "Repo", writer: Writer) -> Report:
             summary = f"Nothing to sync: {writer.name} has {rest} of the workspace."
             return Report(summary, (), mended + unread + notices)
         outcome = Synced(notices=(*mended, *unread, *notices))
-        target = _with_origin(repo, target, origin, ours)
-        paths, notices = _commit(repo, writer, f"sync {writer.name}", outcome, target)
+        target = _with_origin(core, target, origin, ours)
+        paths, notices = _commit(core, writer, f"sync {writer.name}", outcome, target)
     summary = f"Synced {writer.name} with the workspace: {count(len(paths), 'file')} changed."
     return Report(summary, paths, notices)
 
@@ -85,10 +78,10 @@ def _up_to_date(writer: Writer) -> Iterator[None]:
 
 
 def _combine(
-    repo: "Repo", name: str, label: str, base: Snapshot, ours: Snapshot, theirs: Snapshot
+    core: Core, name: str, label: str, base: Snapshot, ours: Snapshot, theirs: Snapshot
 ) -> tuple[Snapshot, list[bytes], tuple[str, ...]]:
     """Our snapshot with their changes, the workspace's paths where ours won, and notices."""
-    store, ignores = repo._store, repo._workspace.ignores()
+    store, ignores = core.store, core.workspace.ignores()
 
     def can_conflict(path: bytes) -> bool:
         holders = (s.workspace for s in (ours, theirs) if store.trees.find(s.workspace, path))
@@ -128,12 +121,12 @@ def _without(store: Store, origin: Origin, refused: list[bytes], earlier: Entry)
         return replace(origin, tree=editor.edit_paths(origin.tree, held)) if held else origin
 
 
-def _with_origin(repo: "Repo", target: Snapshot, origin: Origin, behind: Snapshot) -> Snapshot:
+def _with_origin(core: Core, target: Snapshot, origin: Origin, behind: Snapshot) -> Snapshot:
     """Give the target a later origin, and the files that `behind` removed while they were ignored.
 
     Only those that are no longer ignored come back: the next apply would delete the user's copies.
     """
-    workspace, files, earlier = repo._workspace, target.workspace, behind.origin.tree
+    workspace, files, earlier = core.workspace, target.workspace, behind.origin.tree
     if origin.tree != earlier:
         guarded = workspace.select(origin.tree, behind.workspace, earlier=earlier)
         if guarded.ignored:
@@ -151,7 +144,7 @@ def _refuse_replaced(directories: list[bytes], returning: set[bytes]) -> None:
 
 
 def _commit(
-    repo: "Repo",
+    core: Core,
     writer: Writer,
     title: str | None,
     outcome: Outcome,
@@ -159,17 +152,15 @@ def _commit(
     *merged: str,
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Put the sandbox in the target state and commit it. Gives the changed paths, and notices."""
-    store, before = repo._store, writer.head
+    store, before = core.store, writer.head
     target_id = store.put_snapshot(replace(target, parent=before.snapshot))
     old = store.snapshot(before.snapshot).workspace
-    paths = decoded(repo._workspace.edits(old, target.workspace))
+    paths = decoded(core.workspace.edits(old, target.workspace))
     sandbox = writer.sandbox
     try:
         captured = sandbox.update(before.snapshot, target_id) if sandbox else Captured(target_id)
-        with store.database.transaction():
+        with core.transaction(title, writer):
             after = writer.commit_capture(outcome, captured, *merged)
-            if title:
-                repo._operations.record(Operation(title, writer.name, Tip(before.id), after.id))
     except BaseException:
         if sandbox:
             sandbox.drop()  # Half of a merge must not pass for the next step's work.

@@ -1,135 +1,131 @@
 """The operations that only make, move or remove a name: fork, revert, restrict and discard."""
 
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
 from forkback import settings
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo import confine
+from forkback.repo.core import Core, Revision
 from forkback.repo.effects import take_back
+from forkback.repo.enforcement import check_enforced
 from forkback.repo.processes import check_restorable, wake, wake_moved
 from forkback.repo.report import Report, count
 from forkback.trace.commit import Commit
 from forkback.trace.events import Event, Merged, Outcome
 from forkback.trace.history import Tip
-from forkback.trace.operations import Operation
 from forkback.trace.permissions import Permissions
-
-if TYPE_CHECKING:
-    from forkback.repo.branch import Branch
-    from forkback.repo.repo import Revision
 
 
 def fork(
-    revision: "Revision",
-    branch: "Branch",
+    core: Core,
+    revision: Revision,
+    name: str,
     wanted: Permissions | None,
     *,
     strict: bool,
     logged: bool,
-) -> None:
-    repo, name = branch.repo, branch.name
-    source = repo._locate(revision)
+) -> tuple[str, ...]:
+    """Make the branch, and give notices of how its processes came back."""
+    source = core.locate(revision)
     head = source.commit
-    if wanted:
-        narrowed = confine.narrowed(repo, head, wanted)
-    _check_free(branch)  # Before the lock too, which would only say that the name has a writer.
-    with branch._locked():
-        _check_free(branch)
+    narrowed = confine.narrowed(core, head, wanted) if wanted else None
+    title = f"fork {source.label} as {name}" if logged else None
+    _check_free(core, name)  # Before the lock too, which would only say that the name has a writer.
+    with core.locked(name) as lock:
+        _check_free(core, name)
         try:
-            branch.notices = () if wanted else wake(repo, name, head, strict=strict)
-            with repo._store.pinned(), repo._store.database.transaction():
-                repo._history.require(head.id)  # `gc` may have run meanwhile.
-                repo._history.move(name, Tip(head.id, source.applied))
-                if wanted:
-                    head = confine.confined(repo, name, head, narrowed)
-                if logged:
-                    title = f"fork {source.label} as {name}"
-                    repo._operations.record(Operation(title, name, None, head.id))
-            if wanted:
-                branch.notices = confine.check_enforced(repo._driver, narrowed)
-                branch.notices += wake_moved(repo, name, head)
+            # Processes must not wake with wider permissions, so a narrowed fork wakes them last.
+            notices = () if narrowed else wake(core, name, head, strict=strict)
+            with core.transaction(title, lock) as tx:
+                tx.place(Tip(head.id, source.applied))
+                if narrowed:
+                    head = confine.confined(core, tx, head, narrowed)
+            if narrowed:
+                notices = check_enforced(core.driver, narrowed) + wake_moved(core, name, head)
         except ForkbackError:
-            if repo._driver:
-                repo._driver.sandbox(name).drop()
+            if core.driver:
+                core.driver.sandbox(name).drop()
             raise
+    return notices
 
 
-def revert(branch: "Branch", target: Commit, *, strict: bool, logged: bool) -> Report:
-    repo, name = branch.repo, branch.name
-    with branch._writer() as writer:
-        repo._history.require(target.id)  # Refuse a commit of another store before anything ends.
+def branch_off(
+    core: Core, name: str, head: Commit, first: Event, wanted: Permissions | None
+) -> None:
+    """Make a branch that goes on from a commit with the event `first`. It wakes no processes."""
+    with core.transaction(None, name) as tx:
+        if wanted:
+            head = confine.confined(core, tx, head, confine.narrowed(core, head, wanted))
+        tx.append(first, (head.id,), head.snapshot)
+
+
+def revert(core: Core, name: str, target: Commit, *, strict: bool, logged: bool) -> Report:
+    with core.writer(name) as writer:
+        core.history.require(target.id)  # Refuse a commit of another store before anything ends.
         if strict or settings.STRICT.read():
-            check_restorable(repo, target)
+            check_restorable(core, target)
         notices = writer.save_background()
         before = writer.head.id
         if before == target.id:
             return Report(f"{name} is already at {target.short_id}.", (), notices)
         if writer.sandbox:
             writer.sandbox.drop()
-        abandoned = list(repo._history.abandoned(before, target.id))
-        # Before the name moves, so that a revert which is killed can be run again to finish.
-        compensated, left = take_back(repo, name, abandoned)
-        title = f"revert {name} to {target.short_id}"
-        with repo._store.pinned(), repo._store.database.transaction():
-            repo._history.require(target.id)  # `gc` may have run meanwhile.
-            head = confine.move_within(branch, target)
-            repo._history.note_revert(head, before)
-            if logged:
-                operation = Operation(title, name, Tip(before), head.id, compensated=compensated)
-                repo._operations.record(operation)
-        notices += wake_moved(repo, name, head)
+        abandoned = list(core.history.abandoned(before, target.id))
+        # Undo functions run before the name moves, so a revert that is killed can be run again.
+        compensated, left = take_back(core, name, abandoned)
+        title = f"revert {name} to {target.short_id}" if logged else None
+        with core.transaction(title, writer) as tx:
+            head = confine.move_within(core, tx, target)
+            core.history.note_revert(head, before)
+            tx.compensated = compensated
+        notices += wake_moved(core, name, head)
     steps = count(sum(commit.event.is_step for commit in abandoned), "step")
     return Report(
         f"Reverted {name} to {target.short_id}, leaving {steps} behind.", (), notices + left
     )
 
 
-def pick(branch: "Branch", commit: Commit, event: Event) -> Commit:
-    repo, name = branch.repo, branch.name
+def pick(core: Core, name: str, commit: Commit, event: Event) -> Commit:
     if isinstance(event, Outcome):  # Its intent and its undo function stay with the original.
         effect = "irreversible" if event.undo else event.effect
         event = replace(event, intent=None, undo=None, effect=effect)
-    with branch._writer() as writer:
-        permissions = confine.permissions_at(repo, commit).within(branch.permissions)
+    with core.writer(name) as writer:
+        held = core.snapshot(writer.head).permissions
+        permissions = core.snapshot(commit).permissions.within(held)
         writer.vacate()
-        with repo._store.pinned(), repo._store.database.transaction():
-            repo._history.require(commit.id)  # `gc` may have run meanwhile.
+        with core.transaction(None, writer) as tx:
+            core.history.require(commit.id)  # `gc` may have run meanwhile.
             merged = (commit.id,) if isinstance(event, Merged) else ()
-            picked = repo._history.append(name, event, (writer.head.id, *merged), commit.snapshot)
-            confine.confined(repo, name, picked, permissions)
+            picked = tx.append(event, (writer.head.id, *merged), commit.snapshot)
+            confine.confined(core, tx, picked, permissions)
     return picked
 
 
-def restrict(branch: "Branch", wanted: Permissions) -> Report:
-    repo, name = branch.repo, branch.name
-    with branch._writer() as writer:
-        permissions = confine.narrowed(repo, writer.head, wanted)
-        notices = confine.check_enforced(repo._driver, permissions)
-        if permissions != branch.permissions:
+def restrict(core: Core, name: str, wanted: Permissions) -> Report:
+    with core.writer(name) as writer:
+        permissions = confine.narrowed(core, writer.head, wanted)
+        notices = check_enforced(core.driver, permissions)
+        if permissions != core.snapshot(writer.head).permissions:
             notices += writer.vacate()
-            with repo._store.pinned():
-                head = confine.confined(repo, name, writer.head, permissions)
-            notices += wake_moved(repo, name, head)
+            with core.transaction(None, writer) as tx:
+                head = confine.confined(core, tx, writer.head, permissions)
+            notices += wake_moved(core, name, head)
     return Report(f"The permissions of {name} are: {permissions.describe()}.", (), notices)
 
 
-def discard(branch: "Branch", *, logged: bool) -> Report:
-    repo, name = branch.repo, branch.name
-    with branch._writer() as writer:
+def discard(core: Core, name: str, *, logged: bool) -> Report:
+    inbox = core.inbox(name)
+    with core.locked(name) as lock, core.writer(lock) as writer:
         notices = writer.vacate()
-        with repo._store.pinned(), repo._store.database.transaction():
-            if logged:
-                repo._operations.record(Operation(f"discard {name}", name, repo._history.tip(name)))
-            repo._history.move(name, None)
-            unread = branch._inbox.waiting()
-            branch._inbox.remove(unread)  # Or the next branch of this name would get them.
+        with core.transaction(f"discard {name}" if logged else None, writer) as tx:
+            tx.remove()
+            unread = inbox.waiting()
+            inbox.remove(unread)  # Or the next branch of this name would get them.
         notices += tuple(f"Never read, from {each.by}: {each.text}" for each in unread.values())
-        branch._remove_lock()
+        lock.remove()
     return Report(f"Discarded {name}, which was at {writer.head.short_id}.", (), notices)
 
 
-def _check_free(branch: "Branch") -> None:
-    if branch.repo._history.tip(branch.name):
-        raise UsageError(f"Branch {branch.name!r} already exists. Choose another name.")
+def _check_free(core: Core, name: str) -> None:
+    if core.exists(name):
+        raise UsageError(f"Branch {name!r} already exists. Choose another name.")

@@ -3,18 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 from forkback.errors import BusyError, ForkbackError, UsageError
+from forkback.repo.core import Core
 from forkback.repo.report import Report
 from forkback.sandbox.protocol import Driver, Sandbox
 from forkback.trace.commit import Commit
-
-if TYPE_CHECKING:
-    from forkback.repo.branch import Branch
-    from forkback.repo.repo import Repo
 
 
 class BranchProcess(Struct, frozen=True):
@@ -28,22 +25,22 @@ class BranchProcess(Struct, frozen=True):
     """Why it was started anew in this branch, instead of restored with its memory."""
 
 
-def wake(repo: "Repo", name: str, head: Commit, *, strict: bool = False) -> tuple[str, ...]:
+def wake(core: Core, name: str, head: Commit, *, strict: bool = False) -> tuple[str, ...]:
     """Bring back a commit's processes in a branch's sandbox, and say how that went."""
-    return repo._driver.sandbox(name).wake(head.snapshot, strict=strict) if repo._driver else ()
+    return core.driver.sandbox(name).wake(head.snapshot, strict=strict) if core.driver else ()
 
 
-def wake_moved(repo: "Repo", name: str, head: Commit) -> tuple[str, ...]:
+def wake_moved(core: Core, name: str, head: Commit) -> tuple[str, ...]:
     """As `wake`, for a branch that has moved already, so that a failure is only a notice."""
     try:
-        return wake(repo, name, head)
+        return wake(core, name, head)
     except ForkbackError as error:
         return (f"The background processes are not back yet. {error}",)
 
 
-def check_restorable(repo: "Repo", commit: Commit) -> None:
-    if repo._driver:
-        with scratch_sandbox(repo._driver) as sandbox:
+def check_restorable(core: Core, commit: Commit) -> None:
+    if core.driver:
+        with scratch_sandbox(core.driver) as sandbox:
             sandbox.wake(commit.snapshot, strict=True)
 
 
@@ -56,35 +53,35 @@ def scratch_sandbox(driver: Driver) -> Iterator[Sandbox]:
         sandbox.drop()
 
 
-def ps(repo: "Repo") -> list[BranchProcess]:
-    if (driver := repo._driver) is None:
+def ps(core: Core) -> list[BranchProcess]:
+    if (driver := core.driver) is None:
         return []
     live = driver.running()
     return [
         BranchProcess(
             name, each.pid, "running" if name in live else "parked", each.command, each.restarted
         )
-        for name, head in repo._history.heads().items()
+        for name, head in core.history.heads().items()
         for each in live.get(name) or driver.sandbox(name).parked(head.snapshot)
     ]
 
 
-def stop(branch: "Branch") -> Report:
-    with branch._writer() as writer:
+def stop(core: Core, name: str) -> Report:
+    with core.writer(name) as writer:
         notices = writer.park()
-    return Report(f"Stopped {branch.name}.", (), notices)
+    return Report(f"Stopped {name}.", (), notices)
 
 
-def stop_all(repo: "Repo") -> Report:
+def stop_all(core: Core) -> Report:
     notices: list[str] = []
     busy = []
-    for branch in repo.branches():
+    for name in core.history.tips():
         try:
-            notices += (f"{branch.name}: {notice}" for notice in stop(branch).notices)
+            notices += (f"{name}: {notice}" for notice in stop(core, name).notices)
         except BusyError:
-            busy.append(branch.name)
+            busy.append(name)
         except UsageError:
-            if repo._history.tip(branch.name):  # Or else it has just been discarded.
+            if core.exists(name):  # Or else it has just been discarded.
                 raise
     if busy:
         problem = (
@@ -92,6 +89,6 @@ def stop_all(repo: "Repo") -> Report:
             "Interrupt it or let it finish, and stop again."
         )
         raise BusyError("\n".join([*notices, problem]))
-    if repo._driver:
-        repo._driver.shut_down()
+    if core.driver:
+        core.driver.shut_down()
     return Report("Nothing runs in any branch now.", (), tuple(notices))

@@ -1,20 +1,17 @@
 """Showing a run again from its trace, and checking that its commands still do the same."""
 
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from forkback.repo.core import Core
 from forkback.repo.processes import scratch_sandbox
 from forkback.repo.report import listed
 from forkback.repo.writer import run_and_digest
 from forkback.sandbox.protocol import INTERRUPTED_STATUS, Job, Sandbox
 from forkback.trace.commit import Commit
 from forkback.trace.events import Action, ExecOutcome, Outcome
-
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
 
 _PATIENCE = 60.0
 """Seconds beyond ten times the recorded duration, for a command that had no timeout."""
@@ -29,13 +26,13 @@ class Replay(Struct, frozen=True):
     notices: tuple[str, ...] = ()
 
 
-def replay(repo: "Repo", head: Commit, *, verify: bool) -> Replay:
-    commits = list(repo._history.ancestry(head))[::-1]
+def replay(core: Core, head: Commit, *, verify: bool) -> Replay:
+    commits = list(core.history.ancestry(head))[::-1]
     steps = tuple(commit for commit in commits if commit.event.is_step)
-    if not verify or repo._driver is None:
+    if not verify or core.driver is None:
         return Replay(steps)
-    with scratch_sandbox(repo._driver) as sandbox:
-        scratch = _Scratch(repo, sandbox, commits[0].snapshot)
+    with scratch_sandbox(core.driver) as sandbox:
+        scratch = _Scratch(core, sandbox, commits[0].snapshot)
         for previous, commit in pairwise(commits):
             if difference := scratch.repeat(previous, commit):
                 return Replay(steps, commit, difference, tuple(scratch.notices))
@@ -45,9 +42,9 @@ def replay(repo: "Repo", head: Commit, *, verify: bool) -> Replay:
 class _Scratch:
     """A fork with no name and no commits."""
 
-    def __init__(self, repo: "Repo", sandbox: Sandbox, at: bytes) -> None:
-        self._repo = repo
-        self._store = repo._store
+    def __init__(self, core: Core, sandbox: Sandbox, at: bytes) -> None:
+        self._core = core
+        self._store = core.store
         self._sandbox = sandbox
         self._at = at
         self.notices: list[str] = []
@@ -66,7 +63,7 @@ class _Scratch:
         if unfinished or not outcome.actions:
             self._take_files(previous, commit)
             return ""
-        began = self._repo._history.commit(outcome.intent) if outcome.intent else previous
+        began = self._core.history.commit(outcome.intent) if outcome.intent else previous
         patience = _PATIENCE + 10 * max(commit.time - began.time, 0)
         differences = (self._run(action, patience) for action in outcome.actions)
         difference = next(filter(None, differences), "") or self._compare_files(commit)
@@ -97,7 +94,7 @@ class _Scratch:
         with self._store.pinned():
             self._at = self._sandbox.capture(self._at).snapshot
             trees = (self._store.snapshot(each).workspace for each in (commit.snapshot, self._at))
-            paths = self._repo._workspace.edits(*trees)
+            paths = self._core.workspace.edits(*trees)
         return f"These files differ: {listed(paths)}." if paths else ""
 
     def _take_files(self, previous: Commit, commit: Commit) -> None:

@@ -1,61 +1,197 @@
-"""A workspace with its store: the branches, and the operations between them."""
+"""`Repo` and `Branch`, which users hold. Each method hands its work to an operation on the core.
+
+The two share a module because each gives out the other.
+"""
 
 import os
-from contextlib import ExitStack
-from typing import NamedTuple, Self
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
-from forkback.errors import ForkbackError, UsageError
+import msgspec
+
+from forkback.errors import UsageError
+from forkback.notices import as_text
 from forkback.repo import apply, diff, fsck, gc, merge, moves, processes, replay, undo
-from forkback.repo.branch import Branch
+from forkback.repo.core import Core
 from forkback.repo.diff import Diff
+from forkback.repo.execute import ExecResult, execute
+from forkback.repo.forward import OnError, forward
 from forkback.repo.fsck import Checkup
 from forkback.repo.processes import BranchProcess
 from forkback.repo.replay import Replay
 from forkback.repo.report import Report, explained
 from forkback.repo.start import start
-from forkback.repo.workspace import Workspace
-from forkback.sandbox.choice import choose_driver, explain_choice
-from forkback.sandbox.protocol import Check, Driver
+from forkback.repo.writer import Writer
+from forkback.sandbox.choice import explain_choice
+from forkback.sandbox.protocol import Check, Job, OnOutput
 from forkback.snapshot.scan import Progress
-from forkback.snapshot.store import Store, store_path
 from forkback.trace.commit import Commit
-from forkback.trace.history import History, check_branch_name
-from forkback.trace.operations import Operations
+from forkback.trace.events import Event, Noted
+from forkback.trace.history import check_branch_name
+from forkback.trace.inbox import Inbox
 from forkback.trace.permissions import Permissions
+
+
+class Branch:
+    """Get one from `Repo.branch` or `Repo.fork`."""
+
+    def __init__(self, repo: "Repo", name: str) -> None:
+        check_branch_name(name)
+        self.repo = repo
+        self.name = name
+        self.notices: tuple[str, ...] = ()
+        """From the call that made it: files left out, or how its processes came back."""
+        self._core = core_of(repo)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Branch) and (other.repo, other.name) == (self.repo, self.name)
+
+    def __hash__(self) -> int:
+        return hash((self.repo, self.name))
+
+    def __repr__(self) -> str:
+        return f"<Branch {self.name}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """End its sandbox, with all that it holds in the last step. The branch stays."""
+        if self._core.exists(self.name):
+            self.repo.stop(self)
+
+    @property
+    def head(self) -> Commit:
+        return self._core.head(self.name)
+
+    @property
+    def permissions(self) -> Permissions:
+        return self._core.snapshot(self.head).permissions
+
+    @explained()
+    def restrict(self, permissions: Permissions) -> Report:
+        """Narrow the permissions, which no revert widens again. Processes are restarted."""
+        return moves.restrict(self._core, self.name, permissions)
+
+    @explained()
+    def note(self, text: str, *, by: str = "user", data: Mapping[str, Any] | None = None) -> Commit:
+        """Record a remark as a step. `data` is JSON-like. No model sees either."""
+        try:
+            plain = msgspec.json.decode(msgspec.json.encode(dict(data or {}), enc_hook=as_text))
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"A note takes text, and data that JSON can hold: {error}.") from None
+        with self._core.writer(self.name, wait=True) as writer:
+            return writer.append(Noted(by=by, text=text, data=plain))
+
+    def post(self, text: str, *, by: str = "user") -> None:
+        """Send its agent a message, to be read before the next model turn. This never waits."""
+        _ = self.head  # A discarded branch has nobody to read it.
+        self._core.inbox(self.name).post(text, by)
+
+    def inbox(self) -> list[str]:
+        """What was posted and is not yet read, oldest first."""
+        return [each.text for each in self._core.inbox(self.name).waiting().values()]
+
+    def exec(
+        self,
+        command: str,
+        *,
+        timeout: float | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        on_output: OnOutput | None = None,
+    ) -> ExecResult:
+        """Run a shell line as one step. Calls from several threads take turns.
+
+        Ctrl-C, or an error from `on_output`, ends the command and is raised once the step is safe.
+        """
+        directory = None if cwd is None else os.path.join(self.repo.workspace, cwd)
+        job = Job(command, directory, dict(env or {}), timeout=timeout)
+        with explained(), self._core.writer(self.name, wait=True) as writer:
+            result, cut_short = execute(writer, job, on_output)
+        if cut_short:
+            raise cut_short
+        return result
+
+    @explained()
+    def interrupt(self) -> None:
+        """End the command that another thread is running here, if there is one."""
+        if self._core.driver:
+            self._core.driver.sandbox(self.name).interrupt()
+
+    @explained()
+    def pick(self, revision: "Revision", event: Event | None = None) -> Commit:
+        """Record a copy of a commit here, with its files and processes, and run nothing.
+
+        `event` takes the place of the commit's own. With `Merged`, later merges start from there.
+        """
+        commit = self.repo.resolve(revision)
+        return moves.pick(self._core, self.name, commit, event or commit.event)
+
+    @explained()
+    def revert(self, revision: "Revision", *, strict: bool = False, logged: bool = True) -> Report:
+        """Move to another commit, with its conversation, files and processes.
+
+        With `strict`, processes that would be restarted instead of restored are an error.
+        """
+        return moves.revert(
+            self._core, self.name, self.repo.resolve(revision), strict=strict, logged=logged
+        )
+
+    @explained()
+    def sync(self) -> Report:
+        """Bring in what was edited in the workspace since the two last agreed."""
+        with self._core.writer(self.name) as writer:
+            return merge.sync(self._core, writer)
+
+    def unsynced(self) -> tuple[str, ...]:
+        """The paths that `sync` would bring in, apart from `.git` and what Git ignores."""
+        return diff.unsynced(self._core, [self])[0]
+
+    def forward(
+        self, port: int, host_port: int = 0, *, on_error: OnError | None = None
+    ) -> AbstractContextManager[int]:
+        """While in use, a port on the host's loopback leads to one of this branch's.
+
+        It gives the host port. `on_error` learns why a connection could not be passed on.
+        """
+        return forward(self._core, self.name, port, host_port, on_error)
+
+    def log(self) -> list[Commit]:
+        """Its steps, newest first."""
+        return self.repo.log(self)
+
+    def _writer(self) -> AbstractContextManager[Writer]:
+        return self._core.writer(self.name)
+
+    def _locked(self) -> AbstractContextManager[Any]:
+        return self._core.locked(self.name)
+
+    @property
+    def _turn(self) -> AbstractContextManager[object]:
+        return self._core._locks.turn(self.name)
+
+    @property
+    def _inbox(self) -> Inbox:
+        return self._core.inbox(self.name)
+
 
 Revision = Commit | Branch | str
 """A string is a branch or a prefix of a commit id, either with `~N` for N steps back."""
 
 
-class _Located(NamedTuple):
-    commit: Commit
-    label: str
-    branch: str
-    """The branch that the revision names, or else the one that wrote the commit."""
-    applied: bytes | None
-
-
 class Repo:
     """Get one from `Repo.open`. It blocks, and threads and processes may share a workspace."""
 
-    def __init__(
-        self,
-        workspace: str,
-        store: Store,
-        driver: Driver | None,
-        on_progress: Progress | None = None,
-    ) -> None:
-        self.workspace = workspace
-        self.notices: tuple[str, ...] = ()
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self.workspace = core.workspace.path
+        self.notices: tuple[str, ...] = core.workspace.recover()
         """What opening it mended after a crash."""
-        self._store = store
-        self._driver = driver
-        self._history = History(store.database)
-        self._operations = Operations(store.database)
-        self._workspace = Workspace(store, workspace, on_progress)
-        self._branches: dict[str, Branch] = {}
-        self._closing = ExitStack()
-        """What must stop using the store before it closes."""
+        self._store, self._driver, self._history = core.store, core.driver, core.history
+        self._operations, self._workspace = core.operations, core.workspace
+        self._closing, self._locate = core.closing, core.locate
 
     @classmethod
     def open(
@@ -69,23 +205,11 @@ class Repo:
 
         With no `driver`, it is the one in FORKBACK_DRIVER, or else the best that works here.
         """
-        with explained():
-            if not os.path.isdir(path or "."):
-                shown = os.path.abspath(path)
-                raise UsageError(f"{shown} is not a directory. Name your project's directory.")
-            workspace = os.path.realpath(os.fsdecode(path))
-            store = Store(store_path(workspace))
-            try:
-                repo = cls(workspace, store, choose_driver(store, workspace, driver), on_progress)
-            except BaseException:
-                store.close()
-                raise
-        repo._mend()
-        return repo
+        return cls(Core.open(path, driver, on_progress))
 
     @classmethod
     def _in_memory(cls) -> Self:
-        return cls("", Store(), None)
+        return cls(Core.in_memory())
 
     def __enter__(self) -> Self:
         return self
@@ -95,10 +219,7 @@ class Repo:
 
     def close(self) -> None:
         """Let go of the store. Background processes carry on; `stop` ends them."""
-        self._closing.close()
-        if self._driver:
-            self._driver.close()
-        self._store.close()
+        self._core.close()
 
     @explained()
     def branch(self, name: str = "main", *, permissions: Permissions | None = None) -> Branch:
@@ -106,32 +227,27 @@ class Repo:
 
         A new branch may have any permissions. Those of an existing one can only be narrowed.
         """
-        branch = self._handle(name)
-        is_new = self._history.tip(name) is None and start(branch, permissions)
-        if permissions and not is_new:
-            branch.notices = branch.restrict(permissions).notices
+        branch = Branch(self, name)
+        notices = None if self._core.exists(name) else start(self._core, name, permissions)
+        if permissions and notices is None:
+            notices = branch.restrict(permissions).notices
+        branch.notices = notices or ()
         return branch
 
     def branches(self) -> list[Branch]:
-        return [self._handle(name) for name in self._history.tips()]
+        return [Branch(self, name) for name in self._core.history.tips()]
 
     def resolve(self, revision: Revision) -> Commit:
-        if isinstance(revision, str):
-            return self._history.resolve(revision)
-        if isinstance(revision, Commit):
-            return revision
-        if isinstance(revision, Branch):
-            return revision.head
-        raise UsageError(f"A revision is a Commit, a Branch or a string, not {revision!r:.80}.")
+        return self._core.resolve(revision)
 
     def log(self, revision: Revision = "main") -> list[Commit]:
         """The steps that lead to a revision along first parents, newest first."""
-        return list(self._history.steps(self.resolve(revision)))
+        return list(self._core.history.steps(self.resolve(revision)))
 
     @explained()
     def diff(self, revision: Revision, other: Revision | None = None, *, all: bool = False) -> Diff:
         """What `apply` would change; or with two revisions, what leads from one to the other."""
-        return diff.diff(self, revision, other, ignored=all)
+        return diff.diff(self._core, revision, other, ignored=all)
 
     @explained()
     def fork(
@@ -149,21 +265,23 @@ class Repo:
         restarted instead of restored are an error. With `logged=False`, as for a throwaway fork,
         it is no operation, so `undo` passes over it. `discard` and `revert` take that too.
         """
-        branch = self._handle(name)
-        moves.fork(revision, branch, permissions, strict=strict, logged=logged)
+        branch = Branch(self, name)
+        branch.notices = moves.fork(
+            self._core, revision, name, permissions, strict=strict, logged=logged
+        )
         return branch
 
     @explained()
     def merge(self, revision: Revision, into: Branch | str, *, logged: bool = True) -> Report:
         """Bring a revision's changes to files into a branch, or raise `ConflictError`."""
-        source = self._locate(revision)
-        with self._existing(into)._writer() as writer:
-            return merge.merge(self, writer, source.commit, source.label, logged=logged)
+        source = self._core.locate(revision)
+        with self._core.writer(existing(self, into).name) as writer:
+            return merge.merge(self._core, writer, source.commit, source.label, logged=logged)
 
     @explained()
     def discard(self, branch: Branch | str, *, logged: bool = True) -> Report:
         """End a branch's processes and remove its name."""
-        return moves.discard(self._existing(branch), logged=logged)
+        return moves.discard(self._core, existing(self, branch).name, logged=logged)
 
     @explained()
     def apply(self, revision: Revision, *, all: bool = False) -> Report:
@@ -171,21 +289,21 @@ class Repo:
 
         With `all`, that includes the files that Git ignores.
         """
-        return apply.apply(self, revision, ignored=all)
+        return apply.apply(self._core, revision, ignored=all)
 
     @explained()
     def undo(self) -> Report:
         """Take back the latest fork, revert, merge, discard, sync, apply or pull that stands."""
-        return undo.turn(self, back=True)
+        return undo.turn(self._core, back=True)
 
     @explained()
     def redo(self) -> Report:
-        return undo.turn(self, back=False)
+        return undo.turn(self._core, back=False)
 
     @explained()
     def replay(self, revision: Revision, *, verify: bool = False) -> Replay:
         """The recorded steps. With `verify`, their commands run again in a scratch fork."""
-        return replay.replay(self, self.resolve(revision), verify=verify)
+        return replay.replay(self._core, self.resolve(revision), verify=verify)
 
     @explained()
     def push(
@@ -197,7 +315,8 @@ class Repo:
         """
         from forkback.repo.transfer.push import push  # Here, as `exec` has no need of it.
 
-        return push(self, url, branch, yes=yes)
+        name = None if branch is None else existing(self, branch).name
+        return push(self._core, url, name, yes=yes)
 
     @explained()
     def pull(
@@ -213,66 +332,54 @@ class Repo:
         """
         from forkback.repo.transfer.pull import pull
 
-        return pull(self, url, branch, trust=trust)
+        name = branch.name if isinstance(branch, Branch) else branch
+        return pull(self._core, url, name, trust=trust)
 
     @explained()
     def ps(self) -> list[BranchProcess]:
-        return processes.ps(self)
+        return processes.ps(self._core)
 
     @explained()
     def stop(self, branch: Branch | str | None = None) -> Report:
         """Park the processes of one branch, or of all, until its next command."""
-        return (
-            processes.stop_all(self) if branch is None else processes.stop(self._existing(branch))
-        )
+        if branch is None:
+            return processes.stop_all(self._core)
+        return processes.stop(self._core, existing(self, branch).name)
 
     @explained()
     def gc(self, *, keep_days: float = gc.KEEP_DAYS) -> Report:
         """Free what neither a branch nor an operation of the last `keep_days` can reach."""
-        return gc.gc(self, keep_days)
+        return gc.gc(self._core, keep_days)
 
     @explained()
     def fsck(self) -> Checkup:
         """Check every commit and object against its hash."""
-        return fsck.fsck(self)
+        return fsck.fsck(self._core)
 
     @explained()
     def doctor(self) -> list[Check]:
         """Try out what the sandbox needs from this machine."""
-        if self._driver is None:
+        if (driver := self._core.driver) is None:
             return []
-        return [explain_choice(self._store, self._driver.name), *self._driver.diagnose()]
+        return [explain_choice(self._core.store, driver.name), *driver.diagnose()]
 
     def _handle(self, name: str) -> Branch:
-        check_branch_name(name)
-        return self._branches.setdefault(name, Branch(self, name))
+        return Branch(self, name)
 
     def _existing(self, branch: Branch | str) -> Branch:
-        if isinstance(branch, Branch):
-            if branch.repo is not self and not (self.workspace == branch.repo.workspace != ""):
-                raise UsageError(f"{branch!r} is of another workspace. Use its own `.repo`.")
-            branch = branch.name
-        handle = self._handle(branch)
-        if self._history.tip(branch) is None:
-            raise UsageError(f"There is no branch {branch!r}. `forkback branches` lists them.")
-        return handle
+        return existing(self, branch)
 
-    def _locate(self, revision: Revision) -> _Located:
-        commit = self.resolve(revision)
-        writer = self._history.written_on(commit)
-        if isinstance(revision, Commit):
-            label, name = commit.short_id, writer
-        else:
-            label = revision if isinstance(revision, str) else revision.name
-            name = label.partition("~")[0]
-        tip = self._history.tip(name) or self._history.tip(name := writer)
-        return _Located(commit, label, name, tip.applied if tip else None)
 
-    def _mend(self) -> None:
-        """A workspace that cannot be mended yet must not keep its owner from reading the store."""
-        if self._workspace.unfinished():
-            try:
-                with explained(), self._workspace.locked() as notices:
-                    self.notices = notices
-            except ForkbackError as error:
-                self.notices = (f"An interrupted apply could not be rolled back yet. {error}",)
+def core_of(holder: Repo | Branch) -> Core:
+    """The way in for Forkback's other packages. It is a function, so users are not promised it."""
+    return holder._core  # noqa: SLF001 (this is the one door to the core)
+
+
+def existing(repo: Repo, branch: Branch | str) -> Branch:
+    """The branch of that name. Unlike `Repo.branch`, this refuses to make one."""
+    if isinstance(branch, Branch):
+        if branch.repo is not repo and not (repo.workspace == branch.repo.workspace != ""):
+            raise UsageError(f"{branch!r} is of another workspace. Use its own `.repo`.")
+        branch = branch.name
+    core_of(repo).require(branch)
+    return Branch(repo, branch)

@@ -1,9 +1,10 @@
 """The first commit of a branch: a frozen copy of the workspace."""
 
 import os
-from typing import TYPE_CHECKING
 
 from forkback.repo import confine
+from forkback.repo.core import Core
+from forkback.repo.enforcement import check_enforced
 from forkback.repo.report import readable
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import store_path
@@ -11,22 +12,19 @@ from forkback.trace.database import Notes
 from forkback.trace.events import Started
 from forkback.trace.permissions import Permissions
 
-if TYPE_CHECKING:
-    from forkback.repo.branch import Branch
-
 _LATEST = b"snapshot"
 
 
-def start(branch: "Branch", given: Permissions | None) -> bool:
-    """Gives False if another caller was first."""
-    repo, store = branch.repo, branch.repo._store
-    permissions = confine.resolve(repo, given or Permissions())
-    unenforced = confine.check_enforced(repo._driver, permissions)
-    with branch._turn, branch._locked(), repo._workspace.locked() as mended, store.pinned():
-        if repo._history.tip(branch.name):
-            return False
+def start(core: Core, name: str, given: Permissions | None) -> tuple[str, ...] | None:
+    """Make a branch and give its notices, or give None if another caller made it first."""
+    store, workspace = core.store, core.workspace
+    permissions = confine.resolve(core, given or Permissions())
+    unenforced = check_enforced(core.driver, permissions)
+    with core.locked(name, wait=True) as lock, workspace.locked() as mended, store.pinned():
+        if core.exists(name):
+            return None
         store.check_quota()
-        origin, unread = repo._workspace.scan()
+        origin, unread = workspace.scan()
         starts = Notes(store.database, "start")
         first = store.put_snapshot(
             Snapshot(
@@ -34,18 +32,17 @@ def start(branch: "Branch", given: Permissions | None) -> bool:
             )
         )
         if store.path:
-            with open(_marker(repo.workspace), "wb") as marker:
-                marker.write(os.fsencode(repo.workspace))
+            with open(_marker(workspace.path), "wb") as marker:
+                marker.write(os.fsencode(workspace.path))
         started = Started(
-            workspace=readable(repo.workspace),
+            workspace=readable(workspace.path),
             permissions=given and permissions,
             notices=mended + unread + unenforced,
         )
-        with store.database.transaction():
+        with core.transaction(None, lock) as tx:
             starts.update({_LATEST: first})
-            repo._history.append(branch.name, started, (), first)
-        branch.notices = started.notices
-    return True
+            tx.append(started, (), first)
+    return started.notices
 
 
 def has_started(workspace: str) -> bool:

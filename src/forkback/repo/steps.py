@@ -1,32 +1,28 @@
 """What the log and the viewer tell about a step, beyond its event's own words."""
 
-from typing import TYPE_CHECKING
-
+from forkback.repo.core import Core
 from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.objects import DamagedError
 from forkback.trace.commit import Commit
 from forkback.trace.events import Outcome
 
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
 
-
-def step_at(repo: "Repo", commit_id: str) -> str:
+def step_at(core: Core, commit_id: str) -> str:
     """The id of the commit if it is a step, or else of the last step before it."""
-    return next(repo._history.steps(repo._history.commit(commit_id))).id
+    return next(core.history.steps(core.history.commit(commit_id))).id
 
 
-def parent_steps(repo: "Repo", commit: Commit) -> list[str]:
-    return [step_at(repo, parent) for parent in commit.parents]
+def parent_steps(core: Core, commit: Commit) -> list[str]:
+    return [step_at(core, parent) for parent in commit.parents]
 
 
-def processes_at(repo: "Repo", commit: Commit) -> list[dict[str, str]]:
+def processes_at(core: Core, commit: Commit) -> list[dict[str, str]]:
     try:
-        snapshot = repo._store.snapshot(commit.snapshot)
+        snapshot = core.snapshot(commit)
     except DamagedError:
         return []  # The log must still lead to a sound step.
     lost = (
-        Checkpoints(repo._store).why_lost(snapshot.checkpoint) if snapshot.checkpoint else None
+        Checkpoints(core.store).why_lost(snapshot.checkpoint) if snapshot.checkpoint else None
     ) or ""
     return [
         {"command": each.command, "restarted": each.restarted, "memory_lost": lost}

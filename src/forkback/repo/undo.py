@@ -1,26 +1,23 @@
 """Walking back and forward through the log of operations."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
 from forkback.repo import apply, confine
+from forkback.repo.core import Core
 from forkback.repo.effects import reaches_outside
 from forkback.repo.processes import wake_moved
 from forkback.repo.report import Report, count
 from forkback.trace.operations import Operation, State
 
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
 
-
-def turn(repo: "Repo", *, back: bool) -> Report:
+def turn(core: Core, *, back: bool) -> Report:
     """Undo the latest operation that stands, or redo the one that was undone last."""
     state: State = "undone" if back else "done"
-    with repo._workspace.locked() as notices:
-        found = repo._operations.next("done" if back else "undone")
+    with core.workspace.locked() as notices:
+        found = core.operations.next("done" if back else "undone")
         if found is None:
             raise ForkbackError(
                 "There is no operation to undo. To take back a step, use `forkback revert`."
@@ -30,39 +27,45 @@ def turn(repo: "Repo", *, back: bool) -> Report:
         number, operation = found
         paths: tuple[str, ...] = ()
         if operation.written:
-            with repo._store.pinned(), apply.turning(repo, operation, back=back) as paths:
-                repo._operations.update(number, state, operation)
+            with core.store.pinned(), apply.turning(core, operation, back=back) as paths:
+                core.operations.update(number, state, operation)
         else:
-            notices += tuple(dict.fromkeys(_swap(repo, number, operation, state)))
+            notices += tuple(dict.fromkeys(_swap(core, number, operation, state)))
     if operation.compensated and back:
         notices += ("What the revert's undo functions took back is not done again.",)
     return Report(f"{'Undid' if back else 'Redid'} {operation.title}.", paths, notices)
 
 
-def _swap(repo: "Repo", number: int, operation: Operation, state: State) -> tuple[str, ...]:
-    history, name, other = repo._history, operation.branch, operation.other
-    branch = repo._handle(name)
-    with branch._locked():
-        notices = branch._new_writer().vacate() if history.tip(name) else ()
-        with repo._store.pinned(), repo._store.database.transaction():
-            present = history.tip(name)
-            if present and other and operation.left_at:
-                confine.move_within(branch, history.commit(other.head))
+def _swap(core: Core, number: int, operation: Operation, state: State) -> tuple[str, ...]:
+    name, other = operation.branch, operation.other
+    notices: tuple[str, ...] = ()
+    with core.locked(name) as lock:
+        if core.exists(name):
+            with core.writer(lock) as writer:
+                notices += writer.vacate()
+        with core.transaction(None, lock) as tx:
+            present = tx.before
+            if other is None:
+                tx.remove()
+            elif present and operation.left_at:
+                confine.move_within(core, tx, core.history.commit(other.head))
             else:
-                history.move(name, other)
-            swapped = replace(operation, other=present, left_at=branch.head.id if other else None)
-            repo._operations.update(number, state, swapped)
+                tx.place(other)
+            left_at = core.head(name).id if other else None
+            core.operations.update(
+                number, state, replace(operation, other=present, left_at=left_at)
+            )
         if other:
-            notices += wake_moved(repo, name, branch.head)
+            notices += wake_moved(core, name, core.head(name))
         else:
-            branch._remove_lock()
+            lock.remove()
     if present and present.head != operation.left_at:
-        notices += tuple(_set_aside(repo, operation, present.head, state))
+        notices += tuple(_set_aside(core, operation, present.head, state))
     return notices
 
 
-def _set_aside(repo: "Repo", operation: Operation, head: str, state: State) -> Iterator[str]:
-    history, left_at = repo._history, operation.left_at
+def _set_aside(core: Core, operation: Operation, head: str, state: State) -> Iterator[str]:
+    history, left_at = core.history, operation.left_at
     later = list(history.abandoned(head, left_at) if left_at else history.reachable([head]))
     steps = count(sum(commit.event.is_step for commit in later), "later step")
     yield (

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
-from forkback.errors import UsageError
-from forkback.repo.report import count
+from forkback.errors import ForkbackError, UsageError
+from forkback.repo.report import count, explained
 from forkback.snapshot.directory import Directory
 from forkback.snapshot.ignore import Ignores, Selection
 from forkback.snapshot.merge import Merge, real_changes, same
@@ -62,22 +62,22 @@ class Workspace:
 
     def __init__(self, store: Store, path: str, on_progress: Progress | None = None) -> None:
         self._store = store
-        self._path = path
+        self.path = path
         self._on_progress = on_progress
         self._directory = Directory(store, path)
         self._journal = Notes(store.database, "journal")
 
     def scan(self) -> tuple[Origin, tuple[str, ...]]:
         """All of it as it is now, with notices of what could not be read."""
-        if not self._path:
+        if not self.path:
             return Origin(), ()
         started = time.time()
-        tree, notices = scan_workspace(self._store, self._path, self._on_progress)
+        tree, notices = scan_workspace(self._store, self.path, self._on_progress)
         return self.origin(tree, started), tuple(notices)
 
     def origin(self, tree: Entry, read_at: float) -> Origin:
         home = os.path.realpath(os.path.expanduser(b"~"))
-        return Origin(tree, read_at, os.fsencode(self._path), home)
+        return Origin(tree, read_at, os.fsencode(self.path), home)
 
     def scan_if_small(self) -> Entry | None:
         """Its tree, unless reading that would hold up a command noticeably."""
@@ -88,7 +88,7 @@ class Workspace:
 
         with suppress(_NotSmallError):
             give_up_if_large(scanned_size(self._store), 0)
-            return scan_workspace(self._store, self._path, give_up_if_large)[0]
+            return scan_workspace(self._store, self.path, give_up_if_large)[0]
         return None
 
     def select(
@@ -97,7 +97,7 @@ class Workspace:
         return Selection(self._store, None if ignored else self.ignores(), old, new, earlier)
 
     def ignores(self) -> Ignores:
-        return Ignores(self._store, self._path)
+        return Ignores(self._store, self.path)
 
     def base(self, origin: Origin, applied: bytes | None) -> Entry:
         """What a branch last read of the workspace, with what it has applied since."""
@@ -179,7 +179,7 @@ class Workspace:
     def locked(self) -> Iterator[tuple[str, ...]]:
         """Be the only one to write, after mending what a crash left. Take it before the pin."""
         with ExitStack() as stack:
-            if self._path:
+            if self.path:
                 stack.enter_context(self._store.holding("workspace", fcntl.LOCK_EX))
             notices: tuple[str, ...] = ()
             if self.unfinished():
@@ -188,12 +188,25 @@ class Workspace:
                 notices = (f"An interrupted write to the workspace was rolled back ({restored}).",)
             yield notices
 
+    def recover(self) -> tuple[str, ...]:
+        """Roll back a write that a crash interrupted, if there is one. It takes its own locks.
+
+        A failure is only a notice, as it must not keep the user from reading the store.
+        """
+        if not self.unfinished():
+            return ()
+        try:
+            with explained(), self.locked() as notices:
+                return notices
+        except ForkbackError as error:
+            return (f"An interrupted apply could not be rolled back yet. {error}",)
+
     def unfinished(self) -> Rewrite | None:
         entry = self._journal.get(_JOURNAL)
         return msgspec.msgpack.decode(entry, type=Rewrite) if entry else None
 
     def require(self) -> None:
-        if not self._path:
+        if not self.path:
             raise UsageError("A branch in memory has no workspace. Use one of Repo.open(path).")
 
     def _roll_back(self) -> int:

@@ -10,7 +10,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
-from forkback.repo.confine import check_enforced
+from forkback.repo.enforcement import check_enforced
+from forkback.repo.locks import BranchLock
 from forkback.sandbox.output import Output
 from forkback.sandbox.protocol import Captured, Completed, Driver, Job, OnOutput, Sandbox, Stream
 from forkback.snapshot.store import Store
@@ -43,10 +44,10 @@ def run_and_digest(
 
 
 class Writer:
-    """Made by `Branch._writer()`, which holds the branch's lock while this is in use."""
+    """Made by `Core.writer`, which holds the branch's lock while this is in use."""
 
     def __init__(
-        self, store: Store, history: History, name: str, head: Commit, driver: Driver | None
+        self, store: Store, history: History, lock: BranchLock, head: Commit, driver: Driver | None
     ) -> None:
         self._store = store
         self._history = history
@@ -55,9 +56,9 @@ class Writer:
         self._closed = False
         self._ran: list[tuple[Action, bytes | None]] = []
         self._notices: list[str] = []
-        self.name = name
+        self.name = lock.name
         self.head = head
-        self.sandbox = driver.sandbox(name) if driver else None
+        self.sandbox = driver.sandbox(lock.name) if driver else None
         self._unchecked = driver
         """Until the first job. The branch may have been given its permissions under another."""
 

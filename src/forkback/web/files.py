@@ -6,7 +6,7 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from forkback.errors import UsageError
 from forkback.repo.diff import compared
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, core_of
 from forkback.repo.report import count, listed, readable
 from forkback.repo.workspace import changed_paths
 from forkback.snapshot.patch import patch as git_patch
@@ -24,7 +24,7 @@ _SEE_ALL = "`forkback diff` prints everything."
 def changes(repo: Repo, old: str, new: str) -> dict[str, object]:
     trees = repo._store.trees
     with repo._store.pinned():
-        before, chosen = compared(repo, old, new)
+        before, chosen = compared(core_of(repo), old, new)
         paths = changed_paths(trees, before, chosen.tree)
         files = [_file(_change(repo, before, chosen.tree, path)) for path in paths[:_FILES]]
     notes = [f"Also changed, and ignored by Git: {listed(chosen.ignored)}."] * bool(chosen.ignored)

@@ -4,7 +4,7 @@ import os
 from hashlib import sha256
 from itertools import islice
 
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, core_of
 from forkback.repo.steps import parent_steps, processes_at, remarks, step_at, warning
 from forkback.trace.commit import Commit, decode
 from forkback.trace.messages import Image, Usage
@@ -46,7 +46,7 @@ def graph(repo: Repo, after: str, version: str) -> dict[str, object] | None:
     return page | {
         "version": present,
         "workspace": os.path.basename(repo.workspace),
-        "branches": [(name, step_at(repo, tip.head)) for name, tip in tips.items()],
+        "branches": [(name, step_at(core_of(repo), tip.head)) for name, tip in tips.items()],
         "undo": undo,
         "redo": redo,
     }
@@ -62,7 +62,7 @@ def step(repo: Repo, step: str) -> dict[str, object]:
             for part in getattr(message, "parts", ())
             if isinstance(part, Image) and part.media_type in _IMAGE_TYPES
         ],
-        "processes": processes_at(repo, commit),
+        "processes": processes_at(core_of(repo), commit),
         "remarks": remarks(commit),
     }
 
@@ -81,10 +81,10 @@ def _row(repo: Repo, commit: Commit, branch: str) -> dict[str, object]:
         "type": commit.type,
         "summary": _cut(commit.event.summary(), _ROW_LENGTH),
         "time": commit.time,
-        "parents": parent_steps(repo, commit),
+        "parents": parent_steps(core_of(repo), commit),
         "branch": branch,
         "usage": usage if isinstance(usage, Usage) else {},
-        "running": len(processes_at(repo, commit)),
+        "running": len(processes_at(core_of(repo), commit)),
         "warning": warning(commit),
     }
 

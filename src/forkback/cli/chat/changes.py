@@ -5,7 +5,7 @@ from rich.console import RenderableType
 from forkback.cli.chat.drawing import patch_lines, styled
 from forkback.repo.branch import Branch
 from forkback.repo.diff import compared
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, core_of
 from forkback.repo.report import count, decoded, listed
 from forkback.repo.workspace import changed_paths
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
@@ -20,7 +20,7 @@ def unapplied(branch: Branch) -> list[bytes]:
     """The paths that `diff` would show, without the cost of a patch."""
     repo = branch.repo
     with repo._store.pinned():
-        base, chosen = compared(repo, branch, None)
+        base, chosen = compared(core_of(repo), branch, None)
         return changed_paths(repo._store.trees, base, chosen.tree)
 
 

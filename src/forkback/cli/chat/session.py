@@ -36,6 +36,7 @@ from forkback.cli.terminal import notify, one_line
 from forkback.errors import ConflictError, ForkbackError
 from forkback.models.protocol import ModelError
 from forkback.repo.branch import Branch
+from forkback.repo.repo import core_of
 from forkback.repo.report import Report, count, explained, listed
 from forkback.repo.steps import processes_at
 from forkback.trace.commit import Commit
@@ -250,7 +251,7 @@ class Chat:
 
     def _update_changes(self) -> None:
         self.status.unapplied = len(unapplied(self.branch))
-        self.status.processes = len(processes_at(self.repo, self.branch.head))
+        self.status.processes = len(processes_at(core_of(self.repo), self.branch.head))
 
     def _warn_once(self, message: Warning | str, *_: object, **__: object) -> None:
         """Memory and skills are read at every turn."""

@@ -12,6 +12,7 @@ from forkback.cli.terminal import PATCH_COLOURS, notify, one_line, print_json, p
 from forkback.cli.views.steps import Steps
 from forkback.errors import ForkbackError
 from forkback.repo.diff import changed_by, unsynced
+from forkback.repo.repo import core_of
 from forkback.repo.report import count, readable
 
 _SHOWN_PATHS = 40
@@ -55,7 +56,7 @@ def branches(as_json: bool) -> None:
     repo = open_repo()
     heads = repo._history.heads()
     try:
-        lacking = unsynced(repo, list(map(repo._handle, heads))) if heads else []
+        lacking = unsynced(core_of(repo), list(map(repo._handle, heads))) if heads else []
     except ForkbackError as error:
         notify([f"Could not compare with the workspace. {error}"])
         lacking = [()] * len(heads)
@@ -86,7 +87,7 @@ def show(rev: str, as_json: bool) -> None:
     """Show one step: its output, its remarks and the files it changed."""
     repo = open_repo()
     commit, view = repo.resolve(rev), Steps(repo)
-    changes = changed_by(repo, commit)
+    changes = changed_by(core_of(repo), commit)
     if as_json:
         print_json(view.as_json(commit) | {"changes": changes})
         return

@@ -10,7 +10,7 @@ import click
 
 from forkback.cli.terminal import one_line, safe
 from forkback.cli.views.graph import draw
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, core_of
 from forkback.repo.steps import parent_steps, processes_at, remarks, step_at, warning
 from forkback.trace.commit import Commit
 
@@ -23,7 +23,7 @@ class Steps:
         self._repo = repo
         self._names: dict[str, list[str]] = {}
         for name, tip in repo._history.tips().items():
-            self._names.setdefault(step_at(repo, tip.head), []).append(name)
+            self._names.setdefault(step_at(core_of(repo), tip.head), []).append(name)
 
     def as_json(self, commit: Commit) -> dict[str, object]:
         return {
@@ -31,9 +31,9 @@ class Steps:
             "type": commit.type,
             "summary": commit.event.summary(),
             "time": commit.time,
-            "parents": parent_steps(self._repo, commit),
+            "parents": parent_steps(core_of(self._repo), commit),
             "branches": self._names.get(commit.id, []),
-            "processes": processes_at(self._repo, commit),
+            "processes": processes_at(core_of(self._repo), commit),
             "event": commit.event,
         }
 
@@ -42,7 +42,9 @@ class Steps:
             click.echo(self._line(step, 0))
 
     def print_graph(self, steps: Iterable[Commit]) -> None:
-        for lanes, step in draw((step.id, parent_steps(self._repo, step), step) for step in steps):
+        for lanes, step in draw(
+            (step.id, parent_steps(core_of(self._repo), step), step) for step in steps
+        ):
             click.echo(f"{lanes} {self._line(step, len(lanes) + 1)}" if step else lanes)
 
     def print_in_full(self, commit: Commit) -> None:
@@ -52,7 +54,7 @@ class Steps:
         click.echo(safe(event.summary()))
         if details := event.details():
             click.echo(indent(safe(details).removesuffix("\n"), "    "))
-        for process in processes_at(self._repo, commit):
+        for process in processes_at(core_of(self._repo), commit):
             click.echo(f"  running  {one_line(process['command'], _PIPED_WIDTH)}")
             if process["restarted"]:
                 click.echo(f"           restarted, as {safe(process['restarted'])}")
@@ -68,7 +70,7 @@ class Steps:
         return f"{heading} {one_line(step.event.summary(), room)}"
 
     def _process_mark(self, step: Commit) -> str:
-        if not (processes := processes_at(self._repo, step)):
+        if not (processes := processes_at(core_of(self._repo), step)):
             return ""
         mark = f"{len(processes)} running"
         if any(each["restarted"] for each in processes):

@@ -21,6 +21,7 @@ from forkback.integrations.temporal.workflow import QUEUE, AttemptWorkflow, conn
 from forkback.meta.attempts import Assignment, Attempt
 from forkback.meta.budget import Budget
 from forkback.meta.recording import commits, final_state
+from forkback.repo.repo import core_of
 from forkback.repo.report import explained
 from forkback.repo.transfer.consent import require_consent
 from forkback.repo.transfer.incoming import Incoming
@@ -121,10 +122,10 @@ class TemporalExecutor:
             if not self._has_surveyed:
                 remote.packs.survey(Notes(repo._store.database, INDEX_TOPIC))
                 self._has_surveyed = True
-            outgoing = Outgoing(repo, remote)
+            outgoing = Outgoing(core_of(repo), remote)
             ref = outgoing.add(name, assignment.start, memory=self._trust)
             if not self._yes:
-                require_consent(repo, outgoing, remote.url)
+                require_consent(core_of(repo), outgoing, remote.url)
             outgoing.send()
         return outgoing.complete(ref)
 
@@ -179,10 +180,10 @@ class TemporalExecutor:
         ref, progress = (pushed, progress_of(job, pushed)) if pushed else (job.start, None)
         self._remote.packs.follow(ref.packs)
         with repo._store.pinned():
-            Incoming(repo, self._remote, trust=self._trust).fetch(ref)
+            Incoming(core_of(repo), self._remote, trust=self._trust).fetch(ref)
             if repo._history.tip(name) is None:
                 repo._history.move(name, Tip(ref.head, repo._locate(assignment.start).applied))
-        if advance(repo, ref, logged=False) is None:
+        if advance(core_of(repo), ref, logged=False) is None:
             raise ForkbackError(f"{name} was changed here meanwhile. The job's is {ref.head[:10]}.")
         repo._handle(name)._inbox.remove(progress.read if progress else ())
         if not (attempt := progress and progress.attempt):

@@ -22,7 +22,7 @@ from forkback.meta.checks import Check
 from forkback.meta.recording import Spent, commits, final_state
 from forkback.notices import as_text
 from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, core_of
 from forkback.repo.transfer.incoming import Incoming
 from forkback.repo.transfer.moving import exceeds_defaults
 from forkback.repo.transfer.outgoing import Outgoing, subagents_of
@@ -140,7 +140,7 @@ class Shift(Middleware):
     def _fetch(self, trust: bool) -> Commit:
         repo, job, ref = self._repo, self._job, self._ref
         self._remote.packs.follow(job.start.packs + ref.packs)
-        incoming = Incoming(repo, self._remote, trust=trust)
+        incoming = Incoming(core_of(repo), self._remote, trust=trust)
         with repo._store.pinned():
             for each in (job.start, ref):
                 incoming.fetch(each)
@@ -177,7 +177,7 @@ class Shift(Middleware):
     def _send(self, attempt: Attempt | None, memory: bool) -> bool:
         read = self._progress.read if self._branch.inbox() else self._delivered
         with self._repo._store.pinned():
-            outgoing = Outgoing(self._repo, self._remote)
+            outgoing = Outgoing(core_of(self._repo), self._remote)
             ref = outgoing.add(self._job.name, self._branch.head, memory=memory)
             outgoing.send()
         spent = self._spent + Spent(seconds=time.monotonic() - self._began)

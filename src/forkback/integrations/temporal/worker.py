@@ -23,6 +23,7 @@ from forkback.integrations.temporal.jobs import Job, load
 from forkback.integrations.temporal.ledger import Ledger, SharedBudget
 from forkback.integrations.temporal.shift import FencedError, Shift
 from forkback.integrations.temporal.workflow import ACTIVITY, AttemptWorkflow, connect
+from forkback.repo.core import Core
 from forkback.repo.repo import Repo
 from forkback.repo.report import explained
 from forkback.repo.transfer.remote import Remote
@@ -80,7 +81,7 @@ def _private_repo(workspace: str) -> Iterator[Repo]:
             claim.enter_context(store.holding("worker", fcntl.LOCK_EX | fcntl.LOCK_NB))
             break
         store.close()
-    with claim, Repo(workspace, store, choose_driver(store, workspace, None)) as repo:
+    with claim, Repo(Core(workspace, store, choose_driver(store, workspace, None))) as repo:
         for branch in repo.branches():
             repo.discard(branch, logged=False)
         repo.gc(keep_days=0)

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from forkback.errors import ConsentError
+from forkback.repo.core import Core
 from forkback.repo.report import readable
 from forkback.repo.transfer.outgoing import Outgoing
 from forkback.snapshot.ignore import Ignores, Selection
@@ -12,15 +12,12 @@ from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
 
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
-
 _LISTED = 40
 _LOGIN = re.compile(rb"https?://[^/\s]*@|extraheader", re.IGNORECASE)
 
 
-def require_consent(repo: "Repo", outgoing: Outgoing, url: str) -> None:
-    if not (items := sorted(set(_sensitive(repo, outgoing)))):
+def require_consent(core: Core, outgoing: Outgoing, url: str) -> None:
+    if not (items := sorted(set(_sensitive(core, outgoing)))):
         return
     rows = "".join(f"\n  {item}" for item in items[:_LISTED])
     if len(items) > _LISTED:
@@ -32,8 +29,8 @@ def require_consent(repo: "Repo", outgoing: Outgoing, url: str) -> None:
     )
 
 
-def _sensitive(repo: "Repo", outgoing: Outgoing) -> Iterator[str]:
-    store, ignores = repo._store, repo._workspace.ignores()
+def _sensitive(core: Core, outgoing: Outgoing) -> Iterator[str]:
+    store, ignores = core.store, core.workspace.ignores()
     parents = {parent for commit in outgoing.commits for parent in commit.parents}
     sent: dict[str, Snapshot] = {}
     """For each new commit, the snapshot of its nearest ancestor that the remote has."""
@@ -41,7 +38,7 @@ def _sensitive(repo: "Repo", outgoing: Outgoing) -> Iterator[str]:
         old, new = Snapshot(), store.as_recorded(commit.snapshot)
         sent[commit.id] = old
         for parent in commit.parents[:1]:
-            old = store.as_recorded(repo._history.commit(parent).snapshot)
+            old = store.as_recorded(core.history.commit(parent).snapshot)
             sent[commit.id] = sent.get(parent, old)
         if new != old:
             yield from _in_step(store, ignores, old, new)

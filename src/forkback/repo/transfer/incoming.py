@@ -1,12 +1,13 @@
 """Fetching what a ref names into the store. It moves no branch and runs nothing."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from forkback import settings
 from forkback.errors import ForkbackError
+from forkback.repo.core import Core
 from forkback.repo.transfer.inspection import Inspection, RefusedError
 from forkback.repo.transfer.moving import Mover
 from forkback.repo.transfer.packs import Item, Key, Kind
@@ -18,9 +19,6 @@ from forkback.snapshot.snapshot import Snapshot
 from forkback.trace.commit import Commit, decode
 from forkback.trace.history import check_branch_name, subagent_prefix
 
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
-
 _STRUCTURE_KEPT = 128 << 20
 _FLUSH_SIZE = 32 << 20
 
@@ -31,10 +29,10 @@ class _Arrival(NamedTuple):
 
 
 class Incoming:
-    def __init__(self, repo: "Repo", remote: Remote, *, trust: bool) -> None:
-        self._repo = repo
-        self._store = repo._store
-        self._history = repo._history
+    def __init__(self, core: Core, remote: Remote, *, trust: bool) -> None:
+        self._core = core
+        self._store = core.store
+        self._history = core.history
         self._remote = remote
         self._trust = trust
         self._near: dict[Key, bytes] = {}
@@ -133,7 +131,7 @@ class Incoming:
                 unflushed = 0
 
     def _admit(self, arrivals: list[_Arrival], snapshots: dict[bytes, bytes]) -> None:
-        mover = Mover(self._repo, trust=self._trust)
+        mover = Mover(self._core, trust=self._trust)
         known = {*snapshots, *(commit.snapshot for commit, _ in arrivals)}
         known |= {
             self._history.commit(parent).snapshot

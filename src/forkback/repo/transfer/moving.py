@@ -5,19 +5,16 @@ import re
 import stat
 import time
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from forkback.errors import UsageError
+from forkback.repo.core import Core
 from forkback.snapshot import files
 from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import Process, Snapshot
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
 from forkback.trace.permissions import Access, Permissions
-
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
 
 WITHHELD = b"untrusted"
 """The key of a checkpoint that is never there."""
@@ -35,9 +32,9 @@ def exceeds_defaults(permissions: Permissions) -> bool:
 class Mover:
     """Its user holds a pin."""
 
-    def __init__(self, repo: "Repo", *, trust: bool) -> None:
-        self._store = repo._store
-        self._here = repo._workspace.origin(EMPTY_DIRECTORY, time.time())
+    def __init__(self, core: Core, *, trust: bool) -> None:
+        self._store = core.store
+        self._here = core.workspace.origin(EMPTY_DIRECTORY, time.time())
         self._trust = trust
 
     def view(self, recorded: Snapshot, known: Collection[bytes]) -> Snapshot:

@@ -3,10 +3,10 @@
 import time
 from hashlib import sha256
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from forkback.repo.core import Core
 from forkback.repo.transfer.packs import Item, Key, Kind
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.snapshot.checkpoints import Checkpoints, Manifest, chunks_in
@@ -15,9 +15,6 @@ from forkback.snapshot.tree import EMPTY
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.conversation import ModelSaid, SubagentStarted, paused_subagents
 from forkback.trace.history import History, subagent_prefix
-
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
 
 _CHECKPOINT_PATIENCE = 30.0
 
@@ -53,10 +50,10 @@ def _waiting_elsewhere(history: History, head: Commit, carried: dict[str, str]) 
 class Outgoing:
     """Its user holds a pin from the first `add` until `send` has ended."""
 
-    def __init__(self, repo: "Repo", remote: Remote) -> None:
-        self._store = repo._store
-        self._history = repo._history
-        self._checkpoints = Checkpoints(repo._store)
+    def __init__(self, core: Core, remote: Remote) -> None:
+        self._store = core.store
+        self._history = core.history
+        self._checkpoints = Checkpoints(core.store)
         self._remote = remote
         self._missing: dict[Key, None] = {}
         """Each after all that it names."""

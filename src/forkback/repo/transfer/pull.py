@@ -3,11 +3,10 @@
 import os
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo import confine
-from forkback.repo.branch import Branch
+from forkback.repo.core import Core
 from forkback.repo.report import Report, count, listed, readable
 from forkback.repo.transfer.incoming import Incoming
 from forkback.repo.transfer.moving import Mover, exceeds_defaults
@@ -19,77 +18,71 @@ from forkback.snapshot.tree import EMPTY_DIRECTORY
 from forkback.trace.commit import Commit
 from forkback.trace.database import Notes
 from forkback.trace.history import Tip, check_branch_name
-from forkback.trace.operations import Operation
-
-if TYPE_CHECKING:
-    from forkback.repo.repo import Repo
 
 
-def pull(repo: "Repo", url: Url, branch: Branch | str | None, *, trust: bool) -> Report:
-    repo._workspace.require()
-    repo._store.check_quota()
+def pull(core: Core, url: Url, name: str | None, *, trust: bool) -> Report:
+    core.workspace.require()
+    core.store.check_quota()
     remote = Remote(url, create=False)
-    refs = _chosen(remote, branch.name if isinstance(branch, Branch) else branch)
-    remote.packs.survey(Notes(repo._store.database, INDEX_TOPIC))
-    incoming = Incoming(repo, remote, trust=trust)
-    with repo._store.pinned():
+    refs = _chosen(remote, name)
+    remote.packs.survey(Notes(core.store.database, INDEX_TOPIC))
+    incoming = Incoming(core, remote, trust=trust)
+    with core.store.pinned():
         if trust:
-            _trust_earlier(repo, refs)
+            _trust_earlier(core, refs)
         fetched = sum(map(incoming.fetch, refs))
     moved, apart = [], []
     notices: list[str] = []
     for ref in refs:
-        before = repo._history.tip(ref.name)
-        if (outcome := advance(repo, ref, logged=True)) is None:
+        before = core.history.tip(ref.name)
+        if (outcome := advance(core, ref, logged=True)) is None:
             apart.append(ref)
         elif outcome:
             moved.append(ref.name)
-            notices += _notices(repo, ref, trust)
-            notices += _synced_elsewhere(repo, ref, before.head) if before else ()
+            notices += _notices(core, ref, trust)
+            notices += _synced_elsewhere(core, ref, before.head) if before else ()
     done = f"Pulled {listed(moved)} from {remote.url}: {count(fetched, 'new commit')}."
     if apart:
         raise ForkbackError("\n".join([*([done] if moved else []), *notices, *map(_help, apart)]))
     return Report(done if moved else f"Nothing is new at {remote.url}.", (), tuple(notices))
 
 
-def advance(repo: "Repo", ref: Ref, *, logged: bool) -> bool | None:
+def advance(core: Core, ref: Ref, *, logged: bool) -> bool | None:
     """Bring a branch up to a fetched ref. Gives whether it moved, or None if they have diverged."""
-    moved = _advance(repo, ref.name, ref.head, logged)
+    moved = _advance(core, ref.name, ref.head, logged)
     for name, head in ref.subagents.items() if moved is not None else ():
-        _advance(repo, name, head, logged=False)
+        _advance(core, name, head, logged=False)
     return moved
 
 
-def _advance(repo: "Repo", name: str, head: str, logged: bool) -> bool | None:
-    history, branch = repo._history, repo._handle(name)
+def _advance(core: Core, name: str, head: str, logged: bool) -> bool | None:
+    history = core.history
     if tip := history.tip(name):
         if history.descends(tip.head, head):
             return False
         if not history.descends(head, tip.head):
             return None
-    with branch._locked():
-        if history.tip(name):
-            branch._new_writer().vacate()  # What its processes wrote since is work too.
-        with repo._store.pinned(), repo._store.database.transaction():
-            history.require(head)  # `gc` may have run meanwhile.
-            target, before = history.commit(head), history.tip(name)
-            if before is None:
-                history.move(name, Tip(head, _nothing_applied(repo, target)))
-            elif history.descends(head, before.head):
-                target = confine.move_within(branch, target)
-            else:
+    with core.locked(name) as lock:
+        if core.exists(name):
+            with core.writer(lock) as writer:
+                writer.vacate()  # What its processes wrote since is work too.
+            if not history.descends(head, writer.head.id):
                 return None
-            if logged:
-                repo._operations.record(Operation(f"pull {name}", name, before, target.id))
+        with core.transaction(f"pull {name}" if logged else None, lock) as tx:
+            target = history.commit(head)
+            if tx.before:
+                confine.move_within(core, tx, target)
+            else:
+                tx.place(Tip(head, _nothing_applied(core, target)))
     return True
 
 
-def _nothing_applied(repo: "Repo", head: Commit) -> bytes | None:
+def _nothing_applied(core: Core, head: Commit) -> bytes | None:
     """An empty directory has none of the project yet, so `apply` is to write all of it."""
-    if os.listdir(repo.workspace):
+    if os.listdir(core.workspace.path):
         return None
-    origin = repo._store.snapshot(head.snapshot).origin
-    return repo._store.put_record(Applied(origin.tree, EMPTY_DIRECTORY, time.time()))
+    origin = core.snapshot(head).origin
+    return core.store.put_record(Applied(origin.tree, EMPTY_DIRECTORY, time.time()))
 
 
 def _chosen(remote: Remote, name: str | None) -> list[Ref]:
@@ -104,20 +97,21 @@ def _chosen(remote: Remote, name: str | None) -> list[Ref]:
     return [ref]
 
 
-def _trust_earlier(repo: "Repo", refs: list[Ref]) -> None:
+def _trust_earlier(core: Core, refs: list[Ref]) -> None:
     """Give back what earlier pulls of these branches withheld."""
-    store, history, mover = repo._store, repo._history, Mover(repo, trust=True)
+    store, history, mover = core.store, core.history, Mover(core, trust=True)
     heads = [ref.head for ref in refs if ref.head in history]
     known = {commit.snapshot for commit in history.reachable(heads)}
     pulled = known & store.views.all().keys()
     store.set_views({each: mover.view(store.as_recorded(each), known) for each in pulled})
 
 
-def _notices(repo: "Repo", ref: Ref, trust: bool) -> Iterator[str]:
-    name, snapshot_id = ref.name, repo._history.commit(ref.head).snapshot
-    recorded, view = repo._store.as_recorded(snapshot_id), repo._store.snapshot(snapshot_id)
+def _notices(core: Core, ref: Ref, trust: bool) -> Iterator[str]:
+    name, snapshot_id = ref.name, core.history.commit(ref.head).snapshot
+    recorded, view = core.store.as_recorded(snapshot_id), core.store.snapshot(snapshot_id)
     if recorded.origin.path != view.origin.path:
-        yield f"{name} was at {readable(recorded.origin.path)}, and is now at {repo.workspace}."
+        there, here = readable(recorded.origin.path), core.workspace.path
+        yield f"{name} was at {there}, and is now at {here}."
     if not trust and exceeds_defaults(recorded.permissions):
         yield (
             f"The permissions of {name} were narrowed to the defaults. --trust would keep them: "
@@ -133,10 +127,10 @@ def _notices(repo: "Repo", ref: Ref, trust: bool) -> Iterator[str]:
         yield f"On first use of {name}, these processes will be {how}: {commands}.{hint}"
 
 
-def _synced_elsewhere(repo: "Repo", ref: Ref, before: str) -> Iterator[str]:
+def _synced_elsewhere(core: Core, ref: Ref, before: str) -> Iterator[str]:
     """Its new base is kept: against the old one, `apply` would remove what that copy lacks."""
-    heads = map(repo._history.commit, (before, ref.head))
-    old, new = (repo._store.snapshot(head.snapshot).origin for head in heads)
+    heads = map(core.history.commit, (before, ref.head))
+    old, new = (core.snapshot(head).origin for head in heads)
     if old.tree != new.tree:
         yield (
             f"{ref.name} was synced with another copy of the workspace, so `apply` leaves out what "

@@ -1,8 +1,7 @@
 """Sending branches to a remote."""
 
-from typing import TYPE_CHECKING
-
 from forkback.errors import ForkbackError, UsageError
+from forkback.repo.core import Core
 from forkback.repo.report import Report, count, listed
 from forkback.repo.transfer.consent import require_consent
 from forkback.repo.transfer.outgoing import Outgoing, subagents_of
@@ -12,25 +11,21 @@ from forkback.repo.transfer.remote import Ref, Remote
 from forkback.trace.commit import Commit
 from forkback.trace.database import Notes
 
-if TYPE_CHECKING:
-    from forkback.repo.branch import Branch
-    from forkback.repo.repo import Repo
 
-
-def push(repo: "Repo", url: Url, branch: "Branch | str | None", *, yes: bool) -> Report:
-    repo._workspace.require()
+def push(core: Core, url: Url, branch: str | None, *, yes: bool) -> Report:
+    core.workspace.require()
     remote = Remote(url, create=True)
-    with repo._store.pinned():
-        heads = _chosen(repo, branch)
+    with core.store.pinned():
+        heads = _chosen(core, branch)
         registers = {name: remote.branch(name) for name in heads}
         theirs = {name: ref for name, each in registers.items() if (ref := each.read())}
-        if apart := [name for name, ref in theirs.items() if not _holds(repo, heads[name], ref)]:
+        if apart := [name for name, ref in theirs.items() if not _holds(core, heads[name], ref)]:
             raise _diverged(remote, apart)
-        remote.packs.survey(Notes(repo._store.database, INDEX_TOPIC))
-        outgoing = Outgoing(repo, remote)
+        remote.packs.survey(Notes(core.store.database, INDEX_TOPIC))
+        outgoing = Outgoing(core, remote)
         refs = [outgoing.add(name, head, memory=True) for name, head in heads.items()]
         if not yes:
-            require_consent(repo, outgoing, remote.url)
+            require_consent(core, outgoing, remote.url)
         size = outgoing.send()
     moved = []
     for ref in map(outgoing.complete, refs):
@@ -44,19 +39,18 @@ def push(repo: "Repo", url: Url, branch: "Branch | str | None", *, yes: bool) ->
     return Report(f"Pushed {listed(moved)} to {remote.url}: {sent}.", (), tuple(outgoing.notices))
 
 
-def _chosen(repo: "Repo", branch: "Branch | str | None") -> dict[str, Commit]:
+def _chosen(core: Core, branch: str | None) -> dict[str, Commit]:
     if branch is not None:
-        named = repo._existing(branch)
-        return {named.name: named.head}
-    heads = repo._history.heads()
+        return {branch: core.head(branch)}
+    heads = core.history.heads()
     if not heads:
         raise UsageError("There are no branches yet: `forkback exec` or `forkback run` starts one.")
-    carried = {each for name in heads for each in subagents_of(repo._history, name)}
+    carried = {each for name in heads for each in subagents_of(core.history, name)}
     return {name: head for name, head in heads.items() if name not in carried}
 
 
-def _holds(repo: "Repo", head: Commit, theirs: Ref) -> bool:
-    return theirs.head in repo._history and repo._history.descends(head.id, theirs.head)
+def _holds(core: Core, head: Commit, theirs: Ref) -> bool:
+    return theirs.head in core.history and core.history.descends(head.id, theirs.head)
 
 
 def _is_news(remote: Remote, ours: Ref, theirs: Ref | None) -> bool:
