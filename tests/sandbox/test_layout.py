@@ -1,5 +1,6 @@
 from forkback.sandbox.linux.mounts import layout
 from forkback.sandbox.linux.mounts.layout import Layout
+from forkback.sandbox.linux.mounts.table import MountTable
 
 
 def test_without_root_a_home_in_a_crowded_folder_is_still_captured(tmp_path, monkeypatch):
@@ -9,7 +10,8 @@ def test_without_root_a_home_in_a_crowded_folder_is_still_captured(tmp_path, mon
         folder.mkdir(parents=True)
     mounts = f"1 0 8:1 / / rw - ext4 disk rw\n2 1 0:9 / {home}/mounted rw - tmpfs none rw"
 
-    mount_points = Layout(mounts, "/workspace", "/stores", [str(home), str(tmp_path)]).mount_points
+    personal = [str(home), str(tmp_path)]
+    mount_points = Layout(MountTable(mounts), "/workspace", "/stores", personal, {}).mount_points
 
     assert {f"{home}", f"{home}/mounted", f"{home}/own"} <= {
         mount_point.path for mount_point in mount_points

@@ -9,6 +9,7 @@ _ALLOWED = re.compile(
     r"""
     PATH | HOME | USER | LOGNAME | SHELL | TERM | COLORTERM | NO_COLOR | CI | TZ | LANG | LANGUAGE
     | TMPDIR | EDITOR | VISUAL | MANPATH | CC | CXX | CPATH | VIRTUAL_ENV | DEBIAN_FRONTEND
+    | SDKROOT | DEVELOPER_DIR | TOOLCHAINS | MACOSX_DEPLOYMENT_TARGET | ARCHFLAGS
     | (C|CXX|CPP|LD|MAKE|RUST)FLAGS | (LD_)?LIBRARY_PATH | CLASSPATH
     | GO(PATH|ROOT|BIN|FLAGS|PROXY|CACHE|MODCACHE|TOOLCHAIN) | PYTHON[A-Z]+
     | GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL) | XDG_(DATA|CONFIG|CACHE|STATE)_(HOME|DIRS)
@@ -30,10 +31,17 @@ def _is_allowed(name: str) -> bool:
 
 
 def harmless_variables(named: Iterable[str] = ()) -> dict[str, str]:
-    """And those that the user has named, whatever they hold."""
+    """The variables that cannot be secrets, and the `named` ones, whatever those hold."""
     allowed = ((name, os.environ.get(name, "")) for name in os.environ if _is_allowed(name))
     harmless = {name: value for name, value in allowed if not _URL_WITH_LOGIN.search(value)}
+    if "/run/" in harmless.get("PATH", ""):
+        harmless["PATH"] = ":".join(map(_out_of_run, harmless["PATH"].split(":")))
     return harmless | {name: os.environ[name] for name in named if name in os.environ}
+
+
+def _out_of_run(folder: str) -> str:
+    """Follow the links that fnm makes under /run for each shell, as no sandbox shows them."""
+    return os.path.realpath(folder) if folder.startswith(("/run/", "/var/run/")) else folder
 
 
 def host_proxies() -> dict[str, str]:

@@ -22,8 +22,10 @@ def explain_kernel_error(error: OSError) -> ForkbackError:
             f"The store's disk is full ({cause}). Earlier steps are safe. Free some space, or run "
             "`forkback gc`, and try again."
         )
-    if "overlay" in cause and error.errno not in (errno.EPERM, errno.EACCES, errno.ENODEV):
+    action = cause.partition(":")[0]  # The rest may hold a path, with any words in it.
+    is_forbidden = error.errno in (errno.EPERM, errno.EACCES, errno.ENODEV, errno.ENOSYS)
+    if action == "mounting overlay" and error.errno == errno.EINVAL:
         return ForkbackError(f"Cannot start a sandbox ({cause}). {_NO_OVERLAY}")
-    if "namespaces" in cause or "mount" in cause:
+    if "namespaces" in action or ("mount" in action and is_forbidden):
         return ForkbackError(f"Cannot start a sandbox ({cause}). {_NO_NAMESPACES}")
     return ForkbackError(f"The sandbox failed: {cause}. `forkback doctor` checks this machine.")

@@ -13,11 +13,13 @@ from io import FileIO
 from typing import Any, NamedTuple
 
 from forkback.errors import ForkbackError
+from forkback.notices import Notice
 from forkback.sandbox.daemon.trouble import explain_kernel_error
 from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.files.layers import WORKSPACE
 from forkback.sandbox.linux.files.overlays import Overlays
 from forkback.sandbox.linux.mounts import rename
+from forkback.sandbox.linux.mounts.host import OverlayRefusedError, not_yet_told
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.processes.pipes import Pipes
 from forkback.sandbox.linux.processes.shell import PARENT, Shell
@@ -70,7 +72,12 @@ class Container:
             mount_point: (each.layer_paths, each.upper.path)
             for mount_point, each in overlays.by_mount_point.items()
         }
-        *self._descriptors, listener = self.ask("build", layout.plan(mounts, masks), PARENT)[1]
+        (refused, left_out), descriptors = self.ask("build", layout.plan(mounts, masks), PARENT)
+        if refused:
+            raise OverlayRefusedError(refused)
+        self.mount_notices = layout.notices(left_out)
+        """Which of the host's mounts it does not show as usual, and why."""
+        *self._descriptors, listener = descriptors
         self._init, self.root, proc, self.control = self._descriptors
         overlays.root = f"/proc/self/fd/{self.root}"
         self.proxy = Proxy()
@@ -109,12 +116,16 @@ class Container:
         permissions = snapshot.permissions
         self.covers = self._layout.confinement(permissions).covers
         self._is_altered = bool(self.covers or permissions.processes)
+        self.notices = not_yet_told(self.mount_notices)
         if self.covers:
             missing = self.ask("apply_rules", self.covers, path)[0]
-            self.notices = tuple(
-                f"{each} is missing or a symlink here, so its permission does not hold."
-                for each in missing
-                if each in permissions.paths
+            self.notices += tuple(
+                Notice(
+                    "permission-unenforced",
+                    f"{path} is missing or a symlink here, so its permission does not hold.",
+                )
+                for path in missing
+                if path in permissions.paths
             )
 
     def lead_to_host(self, host: str, port: int) -> None:

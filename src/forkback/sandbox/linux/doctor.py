@@ -38,6 +38,7 @@ def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list
                     ", ".join(z or "the workspace" for z in container.overlays.by_mount_point),
                 ),
                 Check("enforced", "ok", "paths, network, variables, memory, processes and disk"),
+                *(Check("mounts", "warning", notice) for notice in container.mount_notices),
                 _renames(container.has_preload),
                 _processes(fork, original.capture(empty).snapshot, context),
             ]

@@ -72,9 +72,8 @@ class Init:
                     link.send(self._daemon, (0, value), descriptors)
                 except OSError as error:
                     descriptors = []
-                    link.send(
-                        self._daemon, (error.errno, f"{error.strerror} {error.filename or ''}")
-                    )
+                    where = f", at {error.filename!r}" if error.filename else ""
+                    link.send(self._daemon, (error.errno, f"{error.strerror}{where}"))
                 for descriptor in (*received, *descriptors):
                     os.close(descriptor)
         finally:
@@ -83,9 +82,9 @@ class Init:
     def build(self, plan: list[tuple[Any, ...]], shell: Program) -> Reply:
         self._shell = shell
         builder = RootBuilder()
-        for step, *arguments in plan:
-            getattr(builder, step)(*arguments)
-        builder.finish()
+        builder.carry_out(plan)
+        if builder.refused:
+            return (builder.refused, {}), []
         self._held, self._over_host = builder.descriptors, builder.over_host
         proxy = socket.socket()
         fcntl.ioctl(proxy, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
@@ -93,7 +92,7 @@ class Init:
         proxy.listen(256)
         proc, control = self._held.pop("proc"), self._held.pop("control")
         root = os.open("/", os.O_PATH)
-        return None, [kernel.open_process(1), root, proc, control, proxy.detach()]
+        return ({}, builder.left_out), [kernel.open_process(1), root, proc, control, proxy.detach()]
 
     def mount_workspace(self, path: str, layers: list[str], upper: str) -> Reply:
         with mount_point("/", path) as target:

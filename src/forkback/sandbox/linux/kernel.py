@@ -17,8 +17,8 @@ _PIDFD_SEND_SIGNAL, _OPEN_TREE, _MOVE_MOUNT, _PIDFD_OPEN = 424, 428, 429, 434
 _FSCONFIG, _FSPICK, _CLONE3, _MOUNT_SETATTR = 431, 433, 435, 442
 _PICK_DESCRIPTOR, _SET_FLAG, _RECONFIGURE = 9, 0, 7
 _SIGCHLD, _SYS_ADMIN = 17, 21
-_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
-_CLONE_TREE, _MOVE_DESCRIPTOR = 1, 4
+_AT_FDCWD, _AT_NO_AUTOMOUNT, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x800, 0x1000, 0x8000
+_CLONE_TREE, _MOVE_DESCRIPTOR, _FOLLOW_TARGET = 1, 4, 0x10
 _DETACH = 2
 _DROP_BOUND, _SET_SUBREAPER, _NO_NEW_PRIVILEGES, _AMBIENT, _AMBIENT_RAISE = 24, 36, 38, 47, 2
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
@@ -67,17 +67,17 @@ def send_signal(process: int, number: int) -> None:
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     paths = os.fsencode(source), os.fsencode(target)
     result = libc.mount(*paths, kind.encode(), ctypes.c_ulong(flags), os.fsencode(options) or None)
-    checked(result, f"mounting {kind or source}")
+    checked(result, f"mounting {kind or 'a path'}")
 
 
-def make_read_only(path: str, *, recursive: bool = False) -> None:
-    _add_mount_flags(_AT_FDCWD, path, _AT_RECURSIVE if recursive else 0, READ_ONLY)
+def make_read_only(path: str) -> None:
+    _add_mount_flags(_AT_FDCWD, path, 0, READ_ONLY)
 
 
 @contextmanager
 def detached_copy(path: str, flags: int) -> Iterator[int]:
     """A copy of all that is mounted at a path and below, as it is now, for `attach`."""
-    how = _CLONE_TREE | _AT_RECURSIVE | os.O_CLOEXEC
+    how = _CLONE_TREE | _AT_RECURSIVE | _AT_NO_AUTOMOUNT | os.O_CLOEXEC
     tree = checked(libc.syscall(_OPEN_TREE, _AT_FDCWD, os.fsencode(path), how), "copying a mount")
     try:
         _add_mount_flags(tree, "", _AT_EMPTY_PATH | _AT_RECURSIVE, flags)
@@ -87,8 +87,9 @@ def detached_copy(path: str, flags: int) -> Iterator[int]:
 
 
 def attach(tree: int, path: str) -> None:
-    result = libc.syscall(_MOVE_MOUNT, tree, b"", _AT_FDCWD, os.fsencode(path), _MOVE_DESCRIPTOR)
-    checked(result, f"mounting over {path}")
+    how = _MOVE_DESCRIPTOR | _FOLLOW_TARGET
+    result = libc.syscall(_MOVE_MOUNT, tree, b"", _AT_FDCWD, os.fsencode(path), how)
+    checked(result, "attaching a mount")
 
 
 def _add_mount_flags(directory: int, path: str, how: int, flags: int) -> None:

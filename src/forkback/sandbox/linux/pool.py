@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import select
 import socket
 import threading
 import time
@@ -19,6 +18,7 @@ from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layers
 from forkback.sandbox.linux.files.overlays import Overlay, Overlays
 from forkback.sandbox.linux.mounts import rename
+from forkback.sandbox.linux.mounts.host import Host, OverlayRefusedError
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.rootfs import tidy_work_directory
 from forkback.sandbox.linux.reactor import Reactor
@@ -32,7 +32,6 @@ _FEWEST, _MOST = 2, 64
 """How many containers are built ahead, and how many are kept from a burst of forks for the next."""
 _SURPLUS_SECONDS = 10.0
 _Arguments = ParamSpec("_Arguments")
-_MOUNTS = "/proc/self/mountinfo"
 
 
 class Pool:
@@ -56,9 +55,7 @@ class Pool:
         self._wanted: Snapshot | None = None
         self._builder = ThreadPoolExecutor(1)
         self._janitor = ThreadPoolExecutor(1)
-        self._mount_changes = select.poll()
-        self._mount_changes.register(os.open(_MOUNTS, os.O_RDONLY), select.POLLPRI)
-        self._last_layout: Layout | None = None
+        self.host = Host(workspace, store.stores)
         self.criu: Criu | None = None
         """The one that last served."""
         files.remove("containers")
@@ -69,7 +66,7 @@ class Pool:
 
     def take(self, snapshot: Snapshot) -> Container:
         """A container that shows a snapshot's files."""
-        layout = self._layout()
+        layout = self.host.layout()
         self._wanted = snapshot
         with self.store.pinned(queue=False):
             container = self._take_ready(layout, snapshot) or self._build(layout, snapshot)
@@ -118,7 +115,7 @@ class Pool:
         ]
 
     def trim(self, keep: Iterable[Snapshot]) -> None:
-        finder = Overlays(self.store, self._layers, self._layout(), "")
+        finder = Overlays(self.store, self._layers, self.host.layout(), "")
         tops = [layer for snapshot in keep for layer in finder.cached_layers(snapshot)]
         tops += (
             each.lower
@@ -159,7 +156,7 @@ class Pool:
     def _refill(self) -> None:
         while (wanted := self._wanted) and len(self._ready) < _FEWEST:
             with self.store.pinned(queue=False):
-                container = self._build(self._layout(), wanted)
+                container = self._build(self.host.layout(), wanted)
             with suppress(NoCheckpointError, OSError):
                 if wanted.checkpoint and self.criu:
                     self.criu.stand_by(container, CHECKPOINTS)
@@ -178,9 +175,12 @@ class Pool:
             overlays.prepare_system(snapshot)
             masks = layout.confinement(snapshot.permissions).masks
             container = Container(init, layout, overlays, self._reactor, self._preload, masks)
-        except BaseException:
+        except BaseException as error:
             init.close()
             files.remove(directory)
+            if isinstance(error, OverlayRefusedError):
+                self.host.do_without_overlays(error)
+                return self._build(self.host.layout(), snapshot)
             raise
         self._containers.add(container)
         return container
@@ -191,7 +191,7 @@ class Pool:
 
     def _reuse(self, container: Container) -> None:
         with suppress(ForkbackError, OSError):
-            is_wanted = self._wanted and container.fits(self._layout(), self._wanted)
+            is_wanted = self._wanted and container.fits(self.host.layout(), self._wanted)
             if is_wanted and len(self._ready) < _MOST and container.vacate():
                 self._add_ready(container)
                 return
@@ -202,15 +202,3 @@ class Pool:
             container.dispose()
         finally:
             self._containers.discard(container)
-
-    def _layout(self) -> Layout:
-        with self._lock:
-            last = self._last_layout
-            if self._mount_changes.poll(0) or not (last and last.is_current):
-                personal = (os.path.expanduser("~"), os.environ.get("TMPDIR", "/tmp"))
-                with open(_MOUNTS, "rb") as mounts:
-                    table = os.fsdecode(mounts.read())
-                last = self._last_layout = Layout(
-                    table, self._workspace, self.store.stores, personal
-                )
-            return last

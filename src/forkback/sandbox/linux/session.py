@@ -107,6 +107,7 @@ class Session(BaseSession[Running]):
         return running
 
     def _mount(self, at: bytes, context: Context) -> Running:
+        self._pool.host.show_programs(context.variables.get("PATH", ""))
         container = self._pool.take(self._store.snapshot(at))
         return Running(container, self._store, self._checkpoints, at, context)
 

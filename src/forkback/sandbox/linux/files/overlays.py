@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from forkback.errors import ForkbackError
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers, stack_of
 from forkback.sandbox.linux.files.upper import Upper
-from forkback.sandbox.linux.mounts.layout import Layout, within
+from forkback.sandbox.linux.mounts.layout import Layout
+from forkback.sandbox.linux.mounts.table import within
 from forkback.snapshot import files
 from forkback.snapshot.scan import describe_skipped
 from forkback.snapshot.snapshot import Snapshot

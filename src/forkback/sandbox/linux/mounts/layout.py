@@ -2,21 +2,23 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+import stat
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from forkback.notices import Notice
 from forkback.sandbox.linux.kernel import IS_ROOT
+from forkback.sandbox.linux.mounts.table import MountTable, ancestors, within
 from forkback.trace.permissions import Access, Permissions
 
 _TEMPORARY = ("/tmp", "/var/tmp")
 _SYSTEM = ("/bin", "/etc", "/home", "/lib", "/nix", "/opt", "/root", "/srv", "/usr", "/var")
 _REPLACED = ("/proc", "/dev", "/run")
-_NOT_LAYERS = ("autofs", "fuse", "nsfs", "overlay", "rpc_pipefs", "squashfs", "vfat")
 _MAX_MOUNT_POINTS = 200
 _SOCKET_PATH = re.compile(rb"\d (/(?!proc/).*)")
 """A path through /proc would lead here to whatever the daemon's other threads have open."""
-_ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
 class MountPoint(NamedTuple):
@@ -35,27 +37,39 @@ class Confinement(NamedTuple):
     """Mounted over, each with the name of its access."""
 
 
-class _Mount(NamedTuple):
-    device: str
-    root: str
-    is_capturable: bool
-
-
 class Layout:
     def __init__(
-        self, mountinfo: str, workspace: str, stores: str, personal: Collection[str]
+        self,
+        mounts: MountTable,
+        workspace: str,
+        stores: str,
+        personal: Collection[str],
+        refused: Mapping[str, str],
     ) -> None:
-        """`personal` holds the user's home and temporary directory."""
+        """`personal` holds the user's home, temporary directory and the like.
+
+        `refused` gives the kernel's reason for each directory that cannot have an overlay.
+        """
         self._workspace = workspace
         self._stores = stores
-        self._mounts = dict(_parse(mountinfo))
+        self._mounts = mounts
+        self._refused = refused
         self._read_only: set[str] = set()
-        self._outlined: dict[str, int] = {}
+        self._outlined: dict[str, int | None] = {}
         wanted = {os.path.realpath(path) for path in (*_TEMPORARY, *personal)}
         wanted = {path for path in wanted if os.path.isdir(path) and not self._is_covered(path)}
-        mount_points = (
-            self._mount_points_for_root(wanted) if IS_ROOT else self._mount_points_for_user(wanted)
-        )
+        self._wanted_mounts = {mounts.holder(path) for path in wanted}
+        self._host_procs = [
+            mount.path
+            for mount in mounts.values()
+            if (mount.filesystem, mount.root) == ("proc", "/")
+            and not any(within(mount.path, path) for path in (*_REPLACED, workspace))
+        ]
+        """As in a chroot. They are left out, as they lead to the host's processes."""
+        if IS_ROOT and "/" not in refused:
+            mount_points = self._mount_points_for_root(wanted)
+        else:
+            mount_points = self._mount_points_for_user(wanted)
         self.mount_points = sorted([*mount_points, MountPoint("/dev/shm", "nothing")])
         self._places = {
             *self._read_only,
@@ -64,13 +78,33 @@ class Layout:
         }
         self._missing: set[str] = set()
         self._usual = self._confine(Permissions())
+        self._mounted_sockets = {
+            path
+            for path, mount in mounts.items()
+            if mount.root != "/" and mount.is_ordinary and _is_socket(path)
+        }
 
     @property
     def is_current(self) -> bool:
         """Given the same mounts. An outlined directory needs an overlay for each new folder."""
         if any(os.access(path, os.F_OK) for path in tuple(self._missing)):
             return False
-        return all(os.stat(path).st_mtime_ns == was for path, was in self._outlined.items())
+        return all(_modified(path) == was for path, was in self._outlined.items())
+
+    def notices(self, left_out: Mapping[str, str]) -> tuple[Notice, ...]:
+        """What is not shown as usual. `left_out` has the reason for each mount that failed."""
+        reasons = dict.fromkeys(self._host_procs, "it would show the host's processes")
+        notices = [
+            Notice("mount-left-out", f"The host's {path!r} is left out ({reason}).")
+            for path, reason in {**reasons, **left_out}.items()
+        ]
+        for path, reason in self._refused.items():
+            text = (
+                f"{path!r} shows the host's files read-only, without any writes of the branch, as "
+                f"an overlay cannot lie on its {self._mounts.holder(path).filesystem} ({reason})."
+            )
+            notices.append(Notice("mount-read-only", text))
+        return tuple(notices)
 
     def confinement(self, permissions: Permissions) -> Confinement:
         return self._confine(permissions) if permissions.paths else self._usual
@@ -79,6 +113,7 @@ class Layout:
         """The host's Unix sockets that a read-only mount leads to. An overlay leads to none."""
         with open("/proc/net/unix", "rb") as table:
             paths = set(map(os.fsdecode, _SOCKET_PATH.findall(table.read())))
+        paths |= self._mounted_sockets
         return {real for path in paths if self._shows(real := _real_path(path))}
 
     def plan(
@@ -86,15 +121,17 @@ class Layout:
     ) -> list[tuple[Any, ...]]:
         """The steps for `RootBuilder`, given each mount point's layers and upper directory."""
         steps: list[tuple[str, tuple[Any, ...]]] = [
-            ("/proc", ("proc",)),
-            ("/dev", ("devices", ["/dev/shm", *self._mount_points_in("/dev")])),
+            ("/proc", ("proc", "/proc")),
+            ("/dev", ("devices", "/dev", ["/dev/shm", *self._mount_points_in("/dev")])),
             *((path, ("read_only", path)) for path in self._read_only),
+            *((path, ("leave_out", path)) for path in self._host_procs if self._shows(path)),
         ]
-        if not IS_ROOT and os.path.isdir("/run"):
+        if "/" in self._read_only and os.path.isdir("/run"):
             # The host's service sockets are here, and a read-only mount would not close them.
             steps.append(("/run", ("empty", "/run", self._mount_points_in("/run"), True)))
         for mount_point in self.mount_points:
-            stores = self._stores_beneath(mount_point.path) if mount_point.beneath == "host" else ""
+            is_on_host = mount_point.beneath == "host"
+            stores = self._mounts.way_down(mount_point.path, self._stores) if is_on_host else ""
             own = [path for path in masks if self._place_of(path) == mount_point.path]
             own = [path.removeprefix(mount_point.path).lstrip("/") for path in own]
             steps.append(
@@ -133,24 +170,21 @@ class Layout:
 
     def _mount_points_for_root(self, wanted: set[str]) -> list[MountPoint]:
         """An overlay stops at a mount point, so each system mount needs one of its own."""
-        paths = {"/"}
-        for path, mount in sorted(self._mounts.items()):
+        plain = {path for path in wanted if within(path, "/run")}
+        for path in self._mounts.keys() - {"/", *self._host_procs}:
             if self._is_covered(path) or any(within(path, each) for each in _REPLACED):
                 continue
-            is_system = any(within(path, each) for each in _SYSTEM)
-            if (
-                mount.is_capturable
-                and os.path.isdir(path)
-                and (is_system or _holds_any(path, wanted))
-            ):
-                paths.add(path)
-            elif path != "/":
+            is_useful = any(within(path, each) for each in _SYSTEM) or _holds_any(path, wanted)
+            if is_useful and self._can_have_overlay(path) and os.path.isdir(path):
+                plain.add(path)
+            else:
                 self._read_only.add(path)
-        paths |= {path for path in wanted if within(path, "/run")}
-        self._read_only -= {
-            path for path in self._read_only if _nearest(path, paths | self._read_only) not in paths
-        }
-        return list(map(MountPoint, paths))
+        mount_points = [MountPoint("/"), *self._as_many_as_fit(plain, wanted)]
+        # A read-only mount brings along those below it.
+        paths = {mount_point.path for mount_point in mount_points}
+        both = paths | self._read_only
+        self._read_only = {path for path in self._read_only if _nearest(path, both) in paths}
+        return mount_points
 
     def _mount_points_for_user(self, wanted: set[str]) -> list[MountPoint]:
         """Without root, the kernel refuses an overlay of a directory with mounts below it."""
@@ -159,35 +193,45 @@ class Layout:
         pending = [path for path in wanted if not self._is_reached_through(path, wanted)]
         mount_points: list[MountPoint] = []
         plain: set[str] = set()
+        above_mounts = {above for path in self._mounts for above in ancestors(path)}
         while pending:
             path = pending.pop()
-            if not any(within(mount, path) and mount != path for mount in self._mounts):
+            if path not in above_mounts:
                 plain.add(path)
                 continue
+            try:
+                modified, entries = _modified(path), list(os.scandir(path))
+            except OSError:
+                self._read_only.add(path)
+                continue
             mount_points.append(MountPoint(path, "outline"))
-            self._outlined[path] = os.stat(path).st_mtime_ns
-            for entry in os.scandir(path):
+            self._outlined[path] = modified
+            for entry in entries:
                 if not entry.is_dir(follow_symlinks=False) or self._is_covered(entry.path):
                     continue
-                mount = self._mounts.get(entry.path)
-                if os.access(entry.path, os.W_OK) and (not mount or mount.is_capturable):
+                if self._can_have_overlay(entry.path) and os.access(entry.path, os.W_OK):
                     pending.append(entry.path)
-                else:
+                elif entry.path not in self._host_procs:
                     self._read_only.add(entry.path)
-        # Where not all fit, a home that lies in a crowded /tmp must not be what is left out.
-        ranked = sorted(
-            plain,
-            key=lambda path: (
-                not _holds_any(path, wanted),
-                -len(_nearest(path, wanted) or ""),
-                path,
-            ),
-        )
-        self._read_only.update(ranked[_MAX_MOUNT_POINTS:])
-        mount_points += map(MountPoint, ranked[:_MAX_MOUNT_POINTS])
+        mount_points += self._as_many_as_fit(plain, wanted)
         return [
             mount_point for mount_point in set(mount_points) if mount_point.path != self._stores
         ]
+
+    def _can_have_overlay(self, path: str) -> bool:
+        """Other mounts than ordinary ones are tried only if they hold home or the like."""
+        mount = self._mounts.get(path)
+        return not mount or mount.is_ordinary or mount in self._wanted_mounts
+
+    def _as_many_as_fit(self, paths: set[str], wanted: set[str]) -> list[MountPoint]:
+        """The others become read-only. A home that lies in a crowded /tmp is never among them."""
+
+        def rank(path: str) -> tuple[bool, int, str]:
+            return not _holds_any(path, wanted), -len(_nearest(path, wanted) or ""), path
+
+        chosen = sorted(paths - self._refused.keys(), key=rank)[:_MAX_MOUNT_POINTS]
+        self._read_only |= paths - set(chosen)
+        return [MountPoint(path) for path in chosen]
 
     def _is_reached_through(self, path: str, wanted: set[str]) -> bool:
         """Whether an overlay further up can copy this directory up, which takes owning the way."""
@@ -201,20 +245,6 @@ class Layout:
 
     def _is_covered(self, path: str) -> bool:
         return within(path, self._workspace)
-
-    def _stores_beneath(self, directory: str) -> str:
-        """The way from a directory to the stores within one filesystem, if there is one."""
-        (device, outer), (stores_device, inner) = map(self._on_disk, (directory, self._stores))
-        is_beneath = device == stores_device and within(inner, outer)
-        return os.path.relpath(inner, outer) if is_beneath else ""
-
-    def _on_disk(self, path: str) -> tuple[str, str]:
-        """A path's filesystem, and its place there, whatever bind mounts lead to it."""
-        point = path if path in self._mounts else _nearest(path, self._mounts) or "/"
-        mount = self._mounts[point]
-        return mount.device, os.path.normpath(
-            os.path.join(mount.root, os.path.relpath(path, point))
-        )
 
     def _shows(self, path: str) -> bool:
         return self._place_of(path) in self._read_only
@@ -230,8 +260,16 @@ class Layout:
         return [path for path in paths if within(path, directory)]
 
 
-def within(path: str, directory: str) -> bool:
-    return path == directory or path.startswith(directory.rstrip("/") + "/")
+def _is_socket(path: str) -> bool:
+    with suppress(OSError):
+        return stat.S_ISSOCK(os.lstat(path).st_mode)
+    return False
+
+
+def _modified(path: str) -> int | None:
+    with suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return None
 
 
 @lru_cache(maxsize=1024)
@@ -248,16 +286,4 @@ def _holds_any(directory: str, paths: Collection[str]) -> bool:
 
 def _nearest(path: str, directories: Collection[str]) -> str | None:
     """The closest of the directories that lies above a path."""
-    above = (each for each in directories if each != path and within(path, each))
-    return max(above, key=len, default=None)
-
-
-def _parse(mountinfo: str) -> Iterator[tuple[str, _Mount]]:
-    for line in mountinfo.splitlines():
-        fields = line.split(" ")
-        root, point = (
-            _ESCAPE.sub(lambda octal: chr(int(octal[1], 8)), each) for each in fields[3:5]
-        )
-        kind = fields[fields.index("-") + 1]
-        is_capturable = fields[5].startswith("rw") and not kind.startswith(_NOT_LAYERS)
-        yield point, _Mount(fields[2], root, is_capturable)
+    return next((above for above in ancestors(path) if above in directories), None)

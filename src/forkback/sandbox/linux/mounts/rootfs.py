@@ -7,9 +7,18 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from forkback.sandbox.linux import kernel
-from forkback.sandbox.linux.kernel import BIND, IS_ROOT, NO_DEVICES, NO_EXEC, NO_SETUID, RECURSIVE
+from forkback.sandbox.linux.kernel import (
+    BIND,
+    IS_ROOT,
+    NO_DEVICES,
+    NO_EXEC,
+    NO_SETUID,
+    READ_ONLY,
+    RECURSIVE,
+)
 
 CONTROL = "/dev/.forkback"
 """Where the daemon's jobs and pipes appear, read-only."""
@@ -30,6 +39,15 @@ _HAS_OWN_PID_MAX = [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [6
 _SMALL_FILE = 1 << 20
 _PATH_ONLY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _FEATURES = "index=off,metacopy=off," + ("redirect_dir=on" if IS_ROOT else "userxattr")
+_NOT_THE_HOSTS_FAULT = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.ENOMEM,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOENT,
+    errno.ENOTDIR,
+)
 
 
 class RootBuilder:
@@ -43,6 +61,23 @@ class RootBuilder:
         self.descriptors: dict[str, int] = {}
         self.over_host: list[tuple[int, bool]] = []
         """Each overlay of the host's files, lower ones first, and whether it is read-only."""
+        self.refused: dict[str, str] = {}
+        """The reason for each host directory that could not have an overlay."""
+        self.left_out: dict[str, str] = {}
+        """The reason for each of the host's mounts that could not even be shown read-only."""
+
+    def carry_out(self, plan: list[tuple[Any, ...]]) -> None:
+        """If any overlay is refused, the result is of no use, and the daemon plans anew."""
+        for step, path, *arguments in plan:
+            try:
+                getattr(self, step)(path, *arguments)
+            except OSError as error:
+                is_on_host = step == "overlay" and arguments[0] == "host"
+                if not is_on_host or error.errno in _NOT_THE_HOSTS_FAULT:
+                    raise OSError(error.errno, error.strerror, path) from None
+                self.refused[path] = os.strerror(error.errno or 0)
+        if not self.refused:
+            self._finish()
 
     def overlay(
         self, path: str, beneath: str, stores: str, masks: list[str], layers: list[str], upper: str
@@ -66,11 +101,24 @@ class RootBuilder:
     def read_only(self, path: str) -> None:
         """Show the host's own directory or file, and all that is mounted below it."""
         try:
-            with mount_point(_ROOT, path, directory=os.path.isdir(path)) as target:
-                kernel.mount(path, target, flags=BIND | RECURSIVE)
-        except (PermissionError, FileNotFoundError):
-            return  # The user cannot reach it on the host either.
-        kernel.make_read_only(_ROOT + path, recursive=True)
+            with (
+                kernel.detached_copy(path, READ_ONLY | NO_DEVICES) as tree,
+                mount_point(_ROOT, path, create=False) as target,
+            ):
+                kernel.attach(tree, target)
+        except OSError as error:
+            if path == "/":
+                raise
+            if error.errno != errno.EACCES:  # Or the user cannot reach it on the host either.
+                self.left_out[path] = os.strerror(error.errno or 0)
+
+    def leave_out(self, path: str) -> None:
+        """Hide a mount that a read-only one has brought along, if the user can reach it."""
+        with (
+            suppress(PermissionError, FileNotFoundError),
+            mount_point(_ROOT, path, create=False) as target,
+        ):
+            kernel.mount("hidden", target, "tmpfs", READ_ONLY, "mode=755")
 
     def empty(self, path: str, directories: list[str], keep_links: bool) -> None:
         """Cover a host directory with one that holds only the mount points named."""
@@ -83,8 +131,8 @@ class RootBuilder:
             os.makedirs(_ROOT + directory, exist_ok=True)
         kernel.make_read_only(_ROOT + path)
 
-    def proc(self) -> None:
-        with mount_point(_ROOT, "/proc") as target:
+    def proc(self, path: str) -> None:
+        with mount_point(_ROOT, path) as target:
             kernel.mount("proc", target, "proc", NO_SETUID | NO_DEVICES | NO_EXEC)
         proc = f"{_ROOT}/proc"
         self.descriptors["proc"] = os.open(proc, os.O_RDONLY)
@@ -97,8 +145,8 @@ class RootBuilder:
             with suppress(FileNotFoundError):
                 _bind_read_only(f"{proc}/{name}", f"{proc}/{name}")
 
-    def devices(self, directories: list[str]) -> None:
-        with mount_point(_ROOT, "/dev") as target:
+    def devices(self, path: str, directories: list[str]) -> None:
+        with mount_point(_ROOT, path) as target:
             kernel.mount("dev", target, "tmpfs", NO_SETUID, "mode=755")
         for name in _DEVICES:
             os.mknod(f"{_ROOT}/dev/{name}")
@@ -111,7 +159,7 @@ class RootBuilder:
         kernel.mount("devpts", f"{_ROOT}/dev/pts", "devpts", NO_SETUID | NO_EXEC, options)
         kernel.make_read_only(f"{_ROOT}/dev")
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """Enter the new root, keeping the cache as a working directory that no path leads to."""
         with suppress(OSError):
             kernel.mount("mqueue", queues := self._scratch(), "mqueue")
@@ -172,23 +220,26 @@ def tidy_work_directory(upper: str) -> None:
 
 
 @contextmanager
-def mount_point(root: str, path: str, *, directory: bool = True) -> Iterator[str]:
-    """A name for `path` below `root`, made if need be, that no planted symlink can redirect."""
+def mount_point(root: str, path: str, *, create: bool = True) -> Iterator[str]:
+    """A name for `path` below `root`, that no planted symlink can redirect.
+
+    With `create` it is a directory, made if need be. Without, it is whatever is there.
+    """
     names = [name for name in path.split("/") if name]
     descriptor = os.open(root, _PATH_ONLY)
     try:
         for depth, name in enumerate(names, 1):
-            flags = _PATH_ONLY if directory or depth < len(names) else os.O_PATH | os.O_NOFOLLOW
+            flags = _PATH_ONLY if create or depth < len(names) else os.O_PATH | os.O_NOFOLLOW
             try:
                 below = os.open(name, flags, dir_fd=descriptor)
             except FileNotFoundError:
-                if not directory:
+                if not create:
                     raise
                 os.mkdir(name, 0o755, dir_fd=descriptor)
                 below = os.open(name, flags, dir_fd=descriptor)
             except NotADirectoryError:
-                message = f"a step replaced a directory on the way to {path}; revert that step"
-                raise OSError(errno.ENOTDIR, message) from None
+                message = "a step replaced a directory on the way; revert that step"
+                raise OSError(errno.ENOTDIR, message, path) from None
             os.close(descriptor)
             descriptor = below
         yield f"/proc/self/fd/{descriptor}"
