@@ -33,6 +33,8 @@ MODULES = (
 INTERNAL = {
     "Permissions": ("access", "hosts", "limit", "narrowed", "paths", "resolved", "rules", "within"),
     "AsyncSubAgent": ("__getitem__",),
+    "Files": ("run_shell",),
+    "Scope": ("cancelled", "changes", "files", "workspace", "writer"),
     "Tool": (
         *("function", "needs", "order", "parse", "runtime_parameter", "schema"),
         *("undo", "undo_record"),

@@ -35,7 +35,7 @@ def files(root, scope):
 def test_the_longest_prefix_takes_each_path(files, root, scope):
     assert (root / "a.md").read_text() == "note in /memories/team/x/a.md"
     assert StoreBackend().bind(Scope()).walk("/") == ["/a.md"]
-    assert list(scope._changes) == ["/a.md", "/memories-old/a.md", "/scratch/a.md"]
+    assert list(scope.changes) == ["/a.md", "/memories-old/a.md", "/scratch/a.md"]
     assert scope.effect == "compensable"
 
 
@@ -60,7 +60,7 @@ def test_a_route_is_a_directory_even_while_empty():
 def test_the_shell_and_relative_paths_are_the_defaults(root):
     files = CompositeBackend(LocalShellBackend(root), {"/memories/": StoreBackend()}).bind(Scope())
     tools.write_file(files, "memories/a", "on disk")
-    assert files._shell("cat memories/a", 30).text == "on disk"
+    assert files.run_shell("cat memories/a", 30).text == "on disk"
 
 
 @pytest.mark.parametrize(

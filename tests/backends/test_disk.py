@@ -20,7 +20,7 @@ def files(request, bound) -> Files:
 
 def test_the_tools_and_the_shell_see_the_same_files(files):
     def shell(line):
-        return files._shell(f"cd {files.cwd} && {line}", 30).text
+        return files.run_shell(f"cd {files.cwd} && {line}", 30).text
 
     shell("""
         echo needle > real; chmod 755 real; ln -s real link; ln real hard; ln -s nowhere dangling
@@ -40,7 +40,7 @@ def test_the_tools_and_the_shell_see_the_same_files(files):
 
 
 def test_grep_goes_through_many_files(files):
-    files._shell(f"cd {files.cwd}; for n in $(seq 600); do echo x > $n; done", 30)
+    files.run_shell(f"cd {files.cwd}; for n in $(seq 600); do echo x > $n; done", 30)
     assert tools.grep(files, "x", glob="*0").count("\n") == 59
     assert len(list(files.scan(files.cwd, lambda path: True, [b"x"]))) == 600
 
@@ -103,7 +103,7 @@ def test_a_write_that_fails_midway_leaves_the_old_file(root):
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may write any file")
 def test_a_read_only_file_is_not_replaced(files):
-    files._shell(f"cd {files.cwd}; echo kept > a; chmod 444 a", 30)
+    files.run_shell(f"cd {files.cwd}; echo kept > a; chmod 444 a", 30)
     with pytest.raises(FileError, match="Permission denied"):
         tools.write_file(files, "a", "x")
     assert tools.read_text(files, "a") == "kept\n"
@@ -117,22 +117,22 @@ def test_a_missing_root_is_refused(tmp_path):
 def test_the_host_shell_is_irreversible_and_gets_no_keys(root, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     scope = Scope()
-    shell = LocalShellBackend(root, env={"MINE": "given"}).bind(scope)._shell
+    shell = LocalShellBackend(root, env={"MINE": "given"}).bind(scope).run_shell
     done = shell(r"cat; pwd; printf '%s\377' $MINE$OPENAI_API_KEY >&2; exit 3", 30)
     assert (done.exit_code, done.text) == (3, f"{root}\ngiven\ufffd")
     assert scope.effect == "irreversible"
-    assert FilesystemBackend(root).bind(scope)._shell is None
+    assert FilesystemBackend(root).bind(scope).run_shell is None
 
 
 def test_the_host_shell_bounds_its_output(root):
-    done = LocalShellBackend(root).bind(Scope())._shell("yes | head -c 5000000; echo end", 30)
+    done = LocalShellBackend(root).bind(Scope()).run_shell("yes | head -c 5000000; echo end", 30)
     assert done.cut + 2**20 == 5_000_004
     assert "were cut" in done.text
     assert done.text.endswith("end\n")
 
 
 def test_a_timeout_ends_the_command_but_earlier_background_work_lives_on(root):
-    shell = LocalShellBackend(root).bind(Scope())._shell
+    shell = LocalShellBackend(root).bind(Scope()).run_shell
     wait = "until [ -e go ]; do sleep 0.02; done"
     assert shell(f"({wait}; sleep 0.2; echo noise; touch alive) & echo hi", 30).text == "hi\n"
     done = shell(f"echo part; ({wait}; touch late); true", 0.5)
@@ -145,6 +145,6 @@ def test_a_timeout_ends_the_command_but_earlier_background_work_lives_on(root):
 
 def test_a_cancelled_call_ends_its_command(root):
     scope = Scope()
-    threading.Timer(0.1, scope._cancelled.set).start()
-    done = LocalShellBackend(root).bind(scope)._shell("sleep 100", None)
+    threading.Timer(0.1, scope.cancelled.set).start()
+    done = LocalShellBackend(root).bind(scope).run_shell("sleep 100", None)
     assert (done.exit_code, done.timed_out) == (137, False)

@@ -120,6 +120,6 @@ def test_state_reports_its_changes_and_leaves_the_old_files_alone():
     files = StateBackend().bind(scope)
     tools.edit_file(files, "a", "1", "one")
     tools.delete(files, "b")
-    assert scope._changes == {"/a": b"one", "/b": None}
-    assert scope._files == {"/a": b"1", "/b": b"2"}
+    assert scope.changes == {"/a": b"one", "/b": None}
+    assert scope.files == {"/a": b"1", "/b": b"2"}
     assert (scope.effect, scope.undo) == ("reversible", None)

@@ -91,7 +91,7 @@ class Definition:
 
     def tools_for(self, runtime: Runtime[Any]) -> dict[str, Tool]:
         """The tools that can work on this branch."""
-        has = {"nothing": True, "shell": runtime._files._shell, "sandbox": runtime._sandbox}
+        has = {"nothing": True, "shell": runtime._files.run_shell, "sandbox": runtime._sandbox}
         return {name: tool for name, tool in self.tools.items() if has[tool.needs]}
 
 

@@ -133,7 +133,7 @@ class Runtime(Generic[Context]):
             change = replace(change, updates=updates, notes=notes, answer=self._answer)
         if self._bound:
             scope = self._bound[0]
-            change = replace(change, files=scope._changes)
+            change = replace(change, files=scope.changes)
             if change.effect == "reversible" and scope.effect != "reversible":
                 change = replace(change, effect=scope.effect, undo=scope.undo)
             elif scope.undo:  # An outcome has room for one effect, so this gets another.
@@ -154,7 +154,7 @@ class Runtime(Generic[Context]):
     async def _save(self, *, has_lock: bool = False) -> None:
         """Commit what was done through this runtime so far, if anything."""
         scope = self._bound and self._bound[0]
-        wrote = scope and (scope._changes or scope.undo or self._run.journal.unsettled)
+        wrote = scope and (scope.changes or scope.undo or self._run.journal.unsettled)
         said = self._updates or self._notes or self._answer is not None
         if wrote or said or self._touched_sandbox:
             self._run.announce("middleware", await self._commit(Updated(), has_lock=has_lock))

@@ -36,16 +36,16 @@ class BranchBackend:
     """The default: the branch's sandbox, or files in the trace for a branch that is in memory."""
 
     def bind(self, scope: Scope) -> Files:
-        if scope._writer is None or scope._writer.sandbox is None:
+        if scope.writer is None or scope.writer.sandbox is None:
             return StateBackend().bind(scope)
-        return _SandboxFiles(scope._writer, scope._workspace)
+        return _SandboxFiles(scope.writer, scope.workspace)
 
 
 class _SandboxFiles(Files):
     def __init__(self, writer: Writer, workspace: str) -> None:
         self._writer = writer
         self.cwd = workspace
-        self._shell = lambda command, timeout: writer.run(Job(command, timeout=timeout))
+        self.run_shell = lambda command, timeout: writer.run(Job(command, timeout=timeout))
 
     def read(self, path: str) -> bytes:
         data = self._run(path, _EXISTS, _NOT_DIR, _REGULAR, f'head -c {MAX_FILE_BYTES + 1} "$p"')

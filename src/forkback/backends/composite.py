@@ -84,7 +84,7 @@ class _CompositeFiles(Files):
     def __init__(self, mounts: list[_Mount]) -> None:
         self._mounts = sorted(mounts, key=lambda mount: -len(mount.prefix))
         self.cwd = mounts[0].files.cwd
-        self._shell = mounts[0].files._shell
+        self.run_shell = mounts[0].files.run_shell
 
     def read(self, path: str) -> bytes:
         mount = self._owner_of_file(path)

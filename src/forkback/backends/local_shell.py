@@ -39,7 +39,7 @@ class LocalShellBackend(FilesystemBackend):
 
     def bind(self, scope: Scope) -> Files:
         files = super().bind(scope)
-        files._shell = partial(self._execute, scope)
+        files.run_shell = partial(self._execute, scope)
         return files
 
     def _execute(self, scope: Scope, command: str, timeout: float | None) -> Completed:
@@ -59,7 +59,7 @@ class LocalShellBackend(FilesystemBackend):
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         try:
             while shell.poll() is None and time.monotonic() < deadline:
-                if scope._cancelled.is_set():
+                if scope.cancelled.is_set():
                     break
                 pipe.read(wait=0.01)
         finally:
@@ -68,7 +68,7 @@ class LocalShellBackend(FilesystemBackend):
                     os.killpg(shell.pid, signal.SIGKILL)
             status = shell.wait()
             pipe.let_go()
-        timed_out = stopped and not scope._cancelled.is_set()
+        timed_out = stopped and not scope.cancelled.is_set()
         exit_code = TIMEOUT_STATUS if timed_out else status if status >= 0 else 128 - status
         return Completed(exit_code, bytes(pipe.output), timed_out, pipe.output.cut)
 

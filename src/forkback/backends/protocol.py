@@ -62,13 +62,13 @@ class Scope:
         self.context: Any = context
         self.effect: Effect = "reversible"
         self.undo: Undo | None = None
-        self._writer = writer
-        self._workspace = workspace
-        self._files = files or {}
+        self.writer = writer
+        self.workspace = workspace
+        self.files = files or {}
         """The files that are kept in the trace, as they were before the call."""
-        self._changes: dict[str, bytes | None] = {}
+        self.changes: dict[str, bytes | None] = {}
         """What the call did to those. None is a deletion."""
-        self._cancelled = threading.Event()
+        self.cancelled = threading.Event()
         """Set it to end a command that runs on the host."""
 
 
@@ -77,7 +77,7 @@ class Files(Protocol):
 
     cwd: str = "/"
     """Where relative paths start."""
-    _shell: Shell | None = None
+    run_shell: Shell | None = None
 
     def read(self, path: str) -> bytes:
         """The content of a file of up to MAX_FILE_BYTES."""

@@ -30,10 +30,8 @@ class SharedBackend:
 
     def bind(self, scope: Scope) -> Files:
         branch = self._branch
-        is_here = (
-            scope._writer and scope._writer.sandbox and scope._workspace == branch.repo.workspace
-        )
-        if is_here and scope._writer and scope._writer.name == branch.name:
+        is_here = scope.writer and scope.writer.sandbox and scope.workspace == branch.repo.workspace
+        if is_here and scope.writer and scope.writer.name == branch.name:
             raise UsageError(
                 f"{branch.name!r} is the shared branch. Give each conversation another, or none."
             )
@@ -51,7 +49,7 @@ class _SharedFiles(Files):
         self._branch = branch
         self._scope = scope
         self.cwd = branch.repo.workspace
-        self._shell = self._execute
+        self.run_shell = self._execute
 
     def read(self, path: str) -> bytes:
         with self._turn() as (_, files):
@@ -98,7 +96,7 @@ class _SharedFiles(Files):
 
         def pass_on_cancel() -> None:
             while not finished.wait(_POLL):
-                if self._scope._cancelled.is_set():
+                if self._scope.cancelled.is_set():
                     self._branch.interrupt()
 
         with self._turn() as (writer, _):

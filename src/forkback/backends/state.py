@@ -13,8 +13,8 @@ class StateBackend:
 
 class _StateFiles(FlatFiles):
     def __init__(self, scope: Scope) -> None:
-        self._before = scope._files
-        self._changes = scope._changes
+        self._before = scope.files
+        self._changes = scope.changes
 
     def get(self, path: str) -> bytes | None:
         return self._changes.get(path, self._before.get(path))

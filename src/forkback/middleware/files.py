@@ -84,7 +84,7 @@ class FileTools(Middleware):
     async def prompt(self, runtime: Runtime[Any]) -> str:
         text = f"Relative paths start at {runtime._files.cwd}. Read a file before you edit it."
         routes = routes_of(runtime._run.agent.backend)
-        if routes and runtime._files._shell:
+        if routes and runtime._files.run_shell:
             text += f" Only the file tools reach {', '.join(routes)}; commands cannot."
         if (permissions := runtime.branch.permissions) != Permissions():
             text += f" Your permissions: {permissions.describe()}."

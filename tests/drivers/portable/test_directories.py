@@ -54,7 +54,7 @@ def test_a_discarded_branch_hands_its_directory_on_and_nothing_else(repo, main):
 def test_what_was_never_captured_does_not_survive_a_revert(repo, main):
     sh(main, "true")
     with main._writer() as writer:
-        BranchBackend().bind(Scope(writer, repo.workspace))._shell("touch stray", 30)
+        BranchBackend().bind(Scope(writer, repo.workspace)).run_shell("touch stray", 30)
         writer.sandbox.drop()
     assert sh(main, "ls") == "README.md\nsrc\n"
 
