@@ -11,6 +11,7 @@ from forkback import AsyncSubAgent, ForkbackError, Permissions, create_deep_agen
 from forkback.errors import ConsentError, UsageError
 from forkback.integrations.temporal import TemporalExecutor
 from forkback.meta import Assignment, Budget, best_of, rollouts
+from forkback.repo.repo import core_of
 from forkback.repo.transfer.remote import Remote
 from forkback.testing import ScriptedModel
 from tests.support import hosted
@@ -141,7 +142,7 @@ async def test_a_job_is_steered_cancelled_and_trusted(
     (tmp_path / "gate.closed").touch()
     running = asyncio.create_task(executor.run(assign("visit gate")))
     await visitor(tmp_path / "gate", machines)
-    repo._handle("job")._inbox.post("steer", "user")
+    core_of(repo).inbox("job").post("steer", "user")
     await until(lambda: list(folder.glob("inboxes/*/0*")))
     (tmp_path / "gate.closed").unlink()
     assert (await running).output == "done+steer" and repo.branch("job").inbox() == []

@@ -19,6 +19,7 @@ from forkback.repo.transfer.remote import Ref, Remote
 from forkback.sandbox.daemon.client import shut_down
 from forkback.testing import ScriptedModel
 from forkback.trace.conversation import Configured, Recipe
+from forkback.trace.history import Tip
 from tests.support.agents import DONE, results, steps, use
 from tests.support.files import commit_all, sh, state, write
 from tests.support.programs import needs
@@ -263,7 +264,7 @@ def test_an_approval_in_a_pulled_trace_does_not_count(repo, main, other, folder)
     assert here.exec("ls ran").exit_code == 0
 
     agent.run(Command(resume={"type": "approve"}), branch=main)
-    repo._history.set_head("main", steps(main, "decision")[0].id)  # As a crash would leave it.
+    repo._history.move("main", Tip(steps(main, "decision")[0].id))  # As a crash would leave it.
     repo.push(folder)
     other.pull(folder)
     assert "does not count" in results(agent.run(branch=other.branch("main")))[0]

@@ -14,6 +14,7 @@ from forkback import (
 )
 from forkback.errors import UsageError
 from forkback.meta import LocalExecutor
+from forkback.repo.repo import existing
 from forkback.runs.record import status_of
 from forkback.testing import ScriptedModel
 from tests.support.agents import call, die, killed, results, steps
@@ -65,7 +66,7 @@ class Talk:
 
     @property
     def task(self):
-        return self.branch.repo._existing(self.result.state["async_tasks"][TASK]["branch"])
+        return existing(self.branch.repo, self.result.state["async_tasks"][TASK]["branch"])
 
 
 @pytest.fixture(params=["here", "executor", "server"])

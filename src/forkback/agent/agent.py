@@ -18,8 +18,8 @@ from forkback.agent.transcript import storable
 from forkback.backends.protocol import Backend
 from forkback.errors import UsageError
 from forkback.models.protocol import Model
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.core import Core
+from forkback.repo.repo import Branch, Repo, writer_of
 from forkback.trace.conversation import Decided, Interrupt, Recipe, UserSaid
 from forkback.trace.messages import Message, Text, Usage, UserMessage
 
@@ -216,10 +216,10 @@ class Agent(Generic[Output]):
             raise UsageError(f"max_steps must be a whole number from 1, not {max_steps!r}.")
         if not isinstance(branch, Branch | None):
             raise UsageError(f"branch= takes a Branch, such as repo.branch(), not {branch!r:.80}.")
-        branch = branch or Repo._in_memory().branch()
+        branch = branch or Repo(Core.in_memory()).branch()
         usage = Usage()
         while True:
-            with branch._writer() as writer:
+            with writer_of(branch) as writer:
                 journal = Journal(branch, writer, self._definition.reducers)
                 last_turn = journal.state.turn + max_steps
                 run = Run(self._definition, journal, context, max_steps, stream)

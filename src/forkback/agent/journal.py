@@ -9,14 +9,12 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from forkback.agent.state import Reducers, State, fold, merge_values, origin
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Branch, Repo, core_of
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Captured
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import StateChange, SubagentActed, UserSaid
 from forkback.trace.events import Event
-from forkback.trace.inbox import Inbox
 from forkback.trace.messages import Text, UserMessage
 
 _Change = TypeVar("_Change", bound=StateChange)
@@ -30,7 +28,7 @@ class Folder:
 
     def __init__(self, repo: Repo, reducers: Reducers) -> None:
         self.reducers = reducers
-        self._history = repo._history
+        self._history = core_of(repo).history
         self._kind = frozenset(reducers.items())
         with _folds_lock:
             self._known = _folds.setdefault(repo, OrderedDict())
@@ -79,7 +77,7 @@ class Journal:
         """The journal of the branch that holds the files."""
         self.changing = asyncio.Lock()
         """Held from the start of a change to this branch's files until its commit."""
-        self.inbox = Inbox(branch.repo._store.database, branch.name)
+        self.inbox = core_of(branch).inbox(branch.name)
         self._lock = threading.RLock()
         self._folder = Folder(branch.repo, reducers)
         self._folded = writer.head
@@ -99,7 +97,7 @@ class Journal:
         commits = []
         for key, posted in self.inbox.waiting().items():
             said = UserSaid(message=UserMessage((Text(posted.text),)), by=posted.by)
-            with self._lock, self.branch.repo._store.database.transaction():
+            with self._lock, core_of(self.branch).atomic():
                 self.inbox.remove([key])
                 commits.append(self.append(said))
         return commits

@@ -6,6 +6,7 @@ from forkback.agent.calls import as_result
 from forkback.agent.journal import Journal
 from forkback.agent.state import OpenCall
 from forkback.agent.tools import ToolError
+from forkback.repo.repo import core_of
 from forkback.trace.conversation import (
     SUBAGENTS,
     Decided,
@@ -62,7 +63,7 @@ def _close(journal: Journal, each: OpenCall, text: str, *, unknown: bool = False
 
 
 def _was_decided_elsewhere(journal: Journal) -> bool:
-    history = journal.branch.repo._history
+    history = core_of(journal.branch).history
     line = history.ancestry(journal.writer.head)
     this_turn = takewhile(lambda commit: not isinstance(commit.event, ModelSaid), line)
     return any(isinstance(each.event, Decided) and history.is_pulled(each) for each in this_turn)
@@ -72,18 +73,19 @@ def _was_moved(journal: Journal) -> bool:
     """Whether the open calls came here by a fork or a revert, and not by a run that stopped."""
     repo, name = journal.branch.repo, journal.branch.name
     since = 0
-    for latest in repo._history.ancestry(journal.writer.head):
-        if repo._history.had_sequel(latest):
+    core = core_of(repo)
+    for latest in core.history.ancestry(journal.writer.head):
+        if core.history.had_sequel(latest):
             return True
         if isinstance(latest.event, _PROGRESS):
             break
         since += 1
     # A revert leaves commits behind that were written here later, and are no longer in the line.
-    left_behind = repo._store.database.value(
+    left_behind = core.store.database.value(
         "SELECT 1 FROM commits WHERE branch = ? AND rowid > "
         "(SELECT rowid FROM commits WHERE id = ?) LIMIT 1 OFFSET ?",
         name,
         bytes.fromhex(latest.id),
         since,
     )
-    return bool(left_behind) or repo._history.written_on(latest) != name
+    return bool(left_behind) or core.history.written_on(latest) != name

@@ -19,7 +19,7 @@ from forkback.backends.composite import unrouted
 from forkback.backends.protocol import Files, Scope
 from forkback.errors import UsageError
 from forkback.notices import as_text
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch
 from forkback.sandbox.protocol import Sandbox
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Decision, Interrupt, StateChange, Updated, Verdict

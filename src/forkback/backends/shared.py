@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from forkback.backends.branch import BranchBackend
 from forkback.backends.protocol import Entry, Files, Scope
 from forkback.errors import UsageError
-from forkback.repo.branch import Branch
 from forkback.repo.execute import execute
+from forkback.repo.repo import Branch, core_of, writer_of
 from forkback.repo.report import readable
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Completed, Job
@@ -22,7 +22,7 @@ class SharedBackend:
     """Calls take turns, and each change is a step on that branch, not on the conversation's."""
 
     def __init__(self, branch: Branch) -> None:
-        if not isinstance(branch, Branch) or branch.repo._driver is None:
+        if not isinstance(branch, Branch) or core_of(branch).driver is None:
             raise UsageError(
                 f"SharedBackend takes a branch of Repo.open(path), not {branch!r:.80}."
             )
@@ -77,7 +77,7 @@ class _SharedFiles(Files):
 
     @contextmanager
     def _turn(self) -> Iterator[tuple[Writer, Files]]:
-        with self._branch._turn, self._branch._writer() as writer:
+        with writer_of(self._branch, wait=True) as writer:
             yield writer, BranchBackend().bind(Scope(writer, self.cwd))
 
     def _change(self, tool: str, path: str, make: Callable[[Files], None]) -> None:

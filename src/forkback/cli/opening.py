@@ -6,9 +6,8 @@ from contextlib import suppress
 
 from forkback.cli.terminal import notify
 from forkback.errors import ForkbackError
-from forkback.repo.branch import Branch
 from forkback.repo.diff import unsynced
-from forkback.repo.repo import Repo, core_of
+from forkback.repo.repo import Branch, Repo, core_of
 from forkback.repo.report import count, listed
 from forkback.repo.start import has_started
 from forkback.trace.permissions import Permissions
@@ -26,7 +25,7 @@ def open_branch(
     repo: Repo, name: str, permissions: Permissions | None = None, *, if_cheap: bool = False
 ) -> Branch:
     """The branch to work on. Says what a new one left out, or what an old one lacks."""
-    is_new = repo._history.tip(name) is None
+    is_new = not core_of(repo).exists(name)
     branch = repo.branch(name, permissions=permissions)
     notify(branch.notices + (() if is_new else behind(repo, name, if_cheap=if_cheap)))
     return branch
@@ -34,9 +33,10 @@ def open_branch(
 
 def behind(repo: Repo, revision: str, *, if_cheap: bool = False) -> tuple[str, ...]:
     """A notice if the workspace has edits that a revision lacks. It never fails a command."""
+    core = core_of(repo)
     with suppress(ForkbackError):
-        if paths := unsynced(core_of(repo), [revision], if_cheap=if_cheap)[0]:
-            name = repo._locate(revision).branch
+        if paths := unsynced(core, [revision], if_cheap=if_cheap)[0]:
+            name = core.locate(revision).branch
             return (
                 f"The workspace has edits that {revision} lacks: {listed(paths)}. "
                 f"`forkback sync {name}` brings them in.",

@@ -18,7 +18,9 @@ class Changes(NamedTuple):
 
 def changes(repo: Repo, first: Revision, second: Revision | None = None) -> Changes:
     """What `Repo.diff` would show. The caller holds a pin for as long as it reads their content."""
-    store, (old, chosen) = repo._store, compared(core_of(repo), first, second)
+    core = core_of(repo)
+    store = core.store
+    old, chosen = compared(core, first, second)
     find = store.trees.find
     files = {
         os.fsdecode(path): Change(path, find(old, path), find(chosen.tree, path))

@@ -11,7 +11,7 @@ from forkback.backends.branch import BranchBackend
 from forkback.backends.protocol import Files, Scope
 from forkback.backends.shared import record_change
 from forkback.errors import UsageError
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch, core_of, writer_of
 from forkback.repo.report import explained, listed
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import OUTPUT_LIMIT, Job
@@ -38,7 +38,7 @@ class ForkbackSandbox(BaseSandbox):
     """Each command and each change to a file is one step on the branch. Reading is none."""
 
     def __init__(self, branch: Branch) -> None:
-        if not isinstance(branch, Branch) or branch.repo._driver is None:
+        if not isinstance(branch, Branch) or core_of(branch).driver is None:
             raise UsageError(
                 f"ForkbackSandbox takes a branch of Repo.open(path), not {branch!r:.80}."
             )
@@ -47,7 +47,7 @@ class ForkbackSandbox(BaseSandbox):
 
     @property
     def id(self) -> str:
-        return f"{os.path.basename(self.branch.repo._store.path)}:{self.branch.name}"
+        return f"{os.path.basename(core_of(self.branch).store.path)}:{self.branch.name}"
 
     def execute(self, command: str, *, timeout: int | None = None) -> their.ExecuteResponse:
         """A command is ended after `timeout` seconds, or 120. With 0 it never is."""
@@ -130,7 +130,7 @@ class ForkbackSandbox(BaseSandbox):
         if writer := self._open_writer():
             yield writer
             return
-        with explained(), self.branch._turn, self.branch._writer() as writer:
+        with explained(), writer_of(self.branch, wait=True) as writer:
             self._thread.writer = writer
             try:
                 yield writer

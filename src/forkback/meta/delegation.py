@@ -13,6 +13,8 @@ from forkback.agent.threads import cancel, to_the_end
 from forkback.errors import ForkbackError
 from forkback.meta.attempts import Assignment, Executor, validate_executor
 from forkback.middleware.background.spec import AsyncSpec
+from forkback.repo import moves
+from forkback.repo.repo import core_of, writer_of
 from forkback.runs.record import remaining
 from forkback.runs.shapes import Status
 
@@ -49,7 +51,7 @@ async def _assign(
 ) -> Status:
     """An executor works on a fork, which the task's own branch then catches up with."""
     await to_the_end(_catch_up, branch, _fork_of(branch))  # After a crash.
-    with branch._writer() as writer:
+    with writer_of(branch) as writer:
         journal = Journal(branch, writer, agent._definition.reducers)
         if journal.state.answer is not None:  # A worker would be done before it read these.
             journal.receive()
@@ -78,28 +80,17 @@ async def _assign(
 
 def _fork_of(branch: Branch) -> Branch:
     """Its name is the same after a restart, so that an executor knows the assignment again."""
-    return branch.repo._handle(f"{branch.name}@{branch.head.short_id}")
+    return Branch(branch.repo, f"{branch.name}@{branch.head.short_id}")
 
 
 def _catch_up(branch: Branch, fork: Branch) -> None:
-    repo = branch.repo
-    if repo._history.tip(fork.name):
-        repo.stop(fork)
-        with branch._locked(), repo._store.database.transaction():
-            repo._history.set_head(branch.name, fork.head.id)
-            repo._history.move(fork.name, None)
-            _move_messages(fork, branch)
+    if core_of(fork).exists(fork.name):
+        fork.repo.stop(fork)
+        moves.take_over(core_of(branch), branch.name, fork.name)
 
 
 async def _forward(branch: Branch, fork: Branch) -> None:
     while True:
         if branch.inbox():
-            _move_messages(branch, fork)
+            core_of(branch).pass_on_mail(branch.name, fork.name)
         await asyncio.sleep(_INBOX_POLL)
-
-
-def _move_messages(source: Branch, target: Branch) -> None:
-    with source.repo._store.database.transaction():
-        waiting = source._inbox.waiting()
-        target._inbox.add(waiting)
-        source._inbox.remove(waiting)

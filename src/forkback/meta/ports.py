@@ -3,6 +3,7 @@
 from forkback import Branch, Commit, Repo
 from forkback.agent.threads import to_the_end
 from forkback.errors import BusyError
+from forkback.repo.repo import core_of
 
 _CAUSE = "Under the portable driver, branches share the host's ports."
 CROWDED = (
@@ -14,7 +15,7 @@ CROWDED = (
 
 def must_take_turns(repo: Repo, start: Commit) -> bool:
     """Whether forks of a commit would compete for the ports of its processes."""
-    return _shares_ports(repo) and bool(repo._store.snapshot(start.snapshot).processes)
+    return _shares_ports(repo) and bool(core_of(repo).snapshot(start).processes)
 
 
 def make_way(branch: Branch) -> tuple[str, ...]:
@@ -31,13 +32,15 @@ def make_way(branch: Branch) -> tuple[str, ...]:
 async def crowding(fork: Branch) -> tuple[str, ...]:
     """A warning, if another branch may hold a port that this one needs."""
     repo = fork.repo
-    if not (repo._driver and _shares_ports(repo)):
+    core = core_of(repo)
+    if not ((driver := core.driver) and _shares_ports(repo)):
         return ()
-    live = await to_the_end(repo._driver.running)
+    live = await to_the_end(driver.running)
     # A command that is merely under way is live too, but is in no step.
-    tips = filter(None, map(repo._history.tip, live.keys() - {fork.name}))
-    return (CROWDED,) * any(must_take_turns(repo, repo._history.commit(tip.head)) for tip in tips)
+    tips = filter(None, map(core.history.tip, live.keys() - {fork.name}))
+    return (CROWDED,) * any(must_take_turns(repo, core.history.commit(tip.head)) for tip in tips)
 
 
 def _shares_ports(repo: Repo) -> bool:
-    return repo._driver is not None and repo._driver.name == "portable"
+    driver = core_of(repo).driver
+    return driver is not None and driver.name == "portable"

@@ -23,7 +23,7 @@ from forkback.meta.calling import MAX_ATTEMPTS, blocking, together, validate_cou
 from forkback.meta.checks import TIMEOUT, Check
 from forkback.meta.forks import parked_fork, starting_point
 from forkback.meta.training import BY_ROLLOUTS
-from forkback.repo.repo import Revision
+from forkback.repo.repo import Revision, core_of
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def _flattened(nodes: list[Node]) -> list[Node]:
 
 def _record(root: Assignment, nodes: list[Node]) -> Branch:
     repo = root.repo
-    heads = repo._history.heads(root.name)
+    heads = core_of(repo).history.heads(root.name)
     records = [
         {
             "branch": node.attempt.branch,

@@ -6,22 +6,13 @@ from functools import partial
 from forkback.agent.journal import Journal
 from forkback.agent.threads import in_thread, let_finish
 from forkback.errors import ConflictError
-from forkback.repo import moves
 from forkback.repo.merge import merge
-from forkback.repo.repo import Repo, core_of
+from forkback.repo.repo import core_of
 from forkback.snapshot import lines
 from forkback.trace.commit import Commit
-from forkback.trace.conversation import SubagentStarted, Updated
-from forkback.trace.permissions import Permissions
+from forkback.trace.conversation import Updated
 
 Files = Mapping[str, bytes]
-
-
-def branch_off(
-    repo: Repo, head: Commit, started: SubagentStarted, wanted: Permissions | None, name: str
-) -> None:
-    """Make a branch with the files of a commit, and a conversation of its own."""
-    moves.branch_off(core_of(repo), name, head, started, wanted)
 
 
 async def merge_back(home: Journal, head: Commit, label: str, base: Files, theirs: Files) -> None:

@@ -9,6 +9,7 @@ from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime, ToolRuntime
 from forkback.agent.threads import in_thread, let_finish
 from forkback.agent.tools import ToolError, built_in
+from forkback.repo.repo import core_of
 from forkback.sandbox.protocol import Job, Sandbox
 
 
@@ -79,6 +80,6 @@ class Processes(Middleware):
     async def before_agent(self, runtime: Runtime[Any]) -> None:
         """Bring the processes back now, so that the model hears of a restart before it acts."""
         journal = runtime._run.journal
-        has_any = journal.branch.repo._store.snapshot(journal.writer.head.snapshot).processes
+        has_any = core_of(journal.branch).snapshot(journal.writer.head).processes
         if has_any and runtime._sandbox and journal.owner is journal:
             await in_thread(partial(_wake, runtime), let_finish)

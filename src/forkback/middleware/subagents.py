@@ -15,8 +15,9 @@ from forkback.agent.runtime import Pause, Runtime, ToolRuntime
 from forkback.agent.threads import in_thread, let_finish
 from forkback.agent.tools import ToolError, built_in
 from forkback.errors import ConflictError
-from forkback.middleware.forks import branch_off, merge_back
-from forkback.repo.branch import Branch
+from forkback.middleware.forks import merge_back
+from forkback.repo import moves
+from forkback.repo.repo import Branch, core_of, writer_of
 from forkback.trace.conversation import SUBAGENTS, Decided, SubagentStarted, UserSaid
 from forkback.trace.history import Tip, subagent_prefix
 from forkback.trace.messages import Text, UserMessage
@@ -80,7 +81,7 @@ class _Task:
         self._remember({"branch": branch.name})
         await self.runtime._save()
         namespace = (*parent.namespace, f"tools:{self.runtime.tool_call_id}")
-        with branch._writer() as writer:
+        with writer_of(branch) as writer:
             journal = Journal(branch, writer, definition.reducers, parent.journal, isolated)
             child = Run(
                 definition, journal, parent.context, parent.max_steps, parent.stream, namespace
@@ -108,12 +109,13 @@ class _Task:
         home = self.parent.journal
         repo, prefix = home.branch.repo, f"{subagent_prefix(home.branch.name)}{self.name}-"
         record = self.runtime.state.get(SUBAGENTS, {}).get(self.key) or {}
-        tip = repo._history.tip(record.get("branch", ""))
+        core = core_of(repo)
+        tip = core.history.tip(record.get("branch", ""))
         paused_at = record.get("paused_at")
         is_own = record.get("branch", "").startswith(prefix)
         if tip and is_own and paused_at in (None, tip.head):
-            return repo._handle(record["branch"])
-        is_gone = (paused_at not in repo._history) if paused_at else is_own
+            return Branch(repo, record["branch"])
+        is_gone = (paused_at not in core.history) if paused_at else is_own
         if is_gone:
             self._remember(None)
             raise ToolError(
@@ -122,12 +124,12 @@ class _Task:
             )
         name = prefix + secrets.token_hex(4)
         if paused_at:  # The parent was forked or reverted while paused, so the subagent forks too.
-            repo._history.move(name, Tip(paused_at))
+            moves.create(core, name, Tip(paused_at))
         else:
             files = dict(home.state.files) if self.subagent.isolated else {}
             started = SubagentStarted(name=self.name, files=files)
-            branch_off(repo, home.writer.head, started, self.subagent.permissions, name)
-        return repo._handle(name)
+            moves.branch_off(core, home.writer.head, started, self.subagent.permissions, name)
+        return Branch(repo, name)
 
     def _opening(self, child: Run, description: str) -> UserSaid | Decided | None:
         if not child.state.messages:
@@ -140,7 +142,7 @@ class _Task:
 
     async def _merge(self, child: Run) -> None:
         branch, state = child.journal.branch, child.state
-        started = branch.repo._history.commit(state.root).event
+        started = core_of(branch).history.commit(state.root).event
         assert isinstance(started, SubagentStarted)
         try:
             await merge_back(

@@ -62,7 +62,7 @@ class Core:
         self.workspace = Workspace(store, path, on_progress)
         self.closing = ExitStack()
         """What must stop using the store before it closes."""
-        self._locks = BranchLocks(store)
+        self._locks = BranchLocks(store, self.exists)
 
     @classmethod
     @explained()
@@ -113,6 +113,13 @@ class Core:
 
     def inbox(self, branch: str) -> Inbox:
         return Inbox(self.store.database, branch)
+
+    def pass_on_mail(self, source: str, target: str) -> None:
+        """Move what is unread in one branch's inbox to another's."""
+        with self.atomic():
+            waiting = self.inbox(source).waiting()
+            self.inbox(target).add(waiting)
+            self.inbox(source).remove(waiting)
 
     def resolve(self, revision: Revision) -> Commit:
         if isinstance(revision, str):

@@ -2,34 +2,28 @@
 
 import fcntl
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from forkback.errors import BusyError
 from forkback.snapshot.store import Store
 
 
-class BranchLock:
+class BranchLock(NamedTuple):
     """Proof that its holder has locked the branch."""
 
-    def __init__(self, store: Store, name: str) -> None:
-        self._store = store
-        self.name = name
-        self.file = sha256(name.encode()).hexdigest()[:32]
-
-    def remove(self) -> None:
-        """Leave no lock file behind for a branch that is gone. Do nothing under the lock after."""
-        if self._store.path:
-            self._store.remove_lock(self.file)
+    name: str
 
 
 class BranchLocks:
-    """It keeps nothing for a branch that nobody holds or waits for."""
+    """It keeps nothing in memory for an idle branch, and no file for a branch that is gone."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, exists: Callable[[str], bool]) -> None:
         self._store = store
+        self._exists = exists
         self._guard = threading.Lock()
         self._held: set[str] = set()
         self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
@@ -41,7 +35,6 @@ class BranchLocks:
 
     @contextmanager
     def hold(self, name: str) -> Iterator[BranchLock]:
-        lock = BranchLock(self._store, name)
         with ExitStack() as stack:
             with self._guard:
                 if name in self._held:
@@ -49,13 +42,17 @@ class BranchLocks:
                 self._held.add(name)
             stack.callback(self._held.remove, name)
             if self._store.path:
+                file = sha256(name.encode()).hexdigest()[:32]
                 try:
-                    stack.enter_context(
-                        self._store.holding(lock.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    )
+                    stack.enter_context(self._store.holding(file, fcntl.LOCK_EX | fcntl.LOCK_NB))
                 except BlockingIOError:
                     raise _busy(name) from None
-            yield lock
+                stack.callback(self._remove_if_gone, name, file)
+            yield BranchLock(name)
+
+    def _remove_if_gone(self, name: str, file: str) -> None:
+        if not self._exists(name):
+            self._store.remove_lock(file)
 
 
 def _busy(name: str) -> BusyError:

@@ -50,13 +50,32 @@ def fork(
 
 
 def branch_off(
-    core: Core, name: str, head: Commit, first: Event, wanted: Permissions | None
+    core: Core, head: Commit, first: Event, wanted: Permissions | None, name: str
 ) -> None:
     """Make a branch that goes on from a commit with the event `first`. It wakes no processes."""
     with core.transaction(None, name) as tx:
         if wanted:
             head = confine.confined(core, tx, head, confine.narrowed(core, head, wanted))
         tx.append(first, (head.id,), head.snapshot)
+
+
+def create(core: Core, name: str, tip: Tip) -> None:
+    """Give a name to a commit. It wakes no processes, and it is not an operation for `undo`."""
+    with core.transaction(None, name) as tx:
+        tx.place(tip)
+
+
+def take_over(core: Core, name: str, fork: str) -> None:
+    """Move a branch to the head of a stopped fork, with its unread mail, and remove the fork."""
+    with (
+        core.locked(name) as lock,
+        core.locked(fork) as fork_lock,
+        core.transaction(None, lock) as tx,
+        core.transaction(None, fork_lock) as fork_tx,
+    ):
+        tx.move(core.head(fork).id)
+        fork_tx.remove()
+        core.pass_on_mail(fork, name)
 
 
 def revert(core: Core, name: str, target: Commit, *, strict: bool, logged: bool) -> Report:
@@ -115,14 +134,13 @@ def restrict(core: Core, name: str, wanted: Permissions) -> Report:
 
 def discard(core: Core, name: str, *, logged: bool) -> Report:
     inbox = core.inbox(name)
-    with core.locked(name) as lock, core.writer(lock) as writer:
+    with core.writer(name) as writer:
         notices = writer.vacate()
         with core.transaction(f"discard {name}" if logged else None, writer) as tx:
             tx.remove()
             unread = inbox.waiting()
             inbox.remove(unread)  # Or the next branch of this name would get them.
-        notices += tuple(f"Never read, from {each.by}: {each.text}" for each in unread.values())
-        lock.remove()
+    notices += tuple(f"Never read, from {each.by}: {each.text}" for each in unread.values())
     return Report(f"Discarded {name}, which was at {writer.head.short_id}.", (), notices)
 
 

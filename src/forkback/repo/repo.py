@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -29,7 +30,6 @@ from forkback.snapshot.scan import Progress
 from forkback.trace.commit import Commit
 from forkback.trace.events import Event, Noted
 from forkback.trace.history import check_branch_name
-from forkback.trace.inbox import Inbox
 from forkback.trace.permissions import Permissions
 
 
@@ -165,17 +165,6 @@ class Branch:
     def _writer(self) -> AbstractContextManager[Writer]:
         return self._core.writer(self.name)
 
-    def _locked(self) -> AbstractContextManager[Any]:
-        return self._core.locked(self.name)
-
-    @property
-    def _turn(self) -> AbstractContextManager[object]:
-        return self._core._locks.turn(self.name)
-
-    @property
-    def _inbox(self) -> Inbox:
-        return self._core.inbox(self.name)
-
 
 Revision = Commit | Branch | str
 """A string is a branch or a prefix of a commit id, either with `~N` for N steps back."""
@@ -190,8 +179,8 @@ class Repo:
         self.notices: tuple[str, ...] = core.workspace.recover()
         """What opening it mended after a crash."""
         self._store, self._driver, self._history = core.store, core.driver, core.history
-        self._operations, self._workspace = core.operations, core.workspace
-        self._closing, self._locate = core.closing, core.locate
+        self._workspace = core.workspace
+        self._handles: WeakValueDictionary[str, Branch] = WeakValueDictionary()
 
     @classmethod
     def open(
@@ -227,7 +216,7 @@ class Repo:
 
         A new branch may have any permissions. Those of an existing one can only be narrowed.
         """
-        branch = Branch(self, name)
+        branch = self._handle(name)
         notices = None if self._core.exists(name) else start(self._core, name, permissions)
         if permissions and notices is None:
             notices = branch.restrict(permissions).notices
@@ -235,7 +224,7 @@ class Repo:
         return branch
 
     def branches(self) -> list[Branch]:
-        return [Branch(self, name) for name in self._core.history.tips()]
+        return [self._handle(name) for name in self._core.history.tips()]
 
     def resolve(self, revision: Revision) -> Commit:
         return self._core.resolve(revision)
@@ -265,7 +254,7 @@ class Repo:
         restarted instead of restored are an error. With `logged=False`, as for a throwaway fork,
         it is no operation, so `undo` passes over it. `discard` and `revert` take that too.
         """
-        branch = Branch(self, name)
+        branch = self._handle(name)
         branch.notices = moves.fork(
             self._core, revision, name, permissions, strict=strict, logged=logged
         )
@@ -364,15 +353,17 @@ class Repo:
         return [explain_choice(self._core.store, driver.name), *driver.diagnose()]
 
     def _handle(self, name: str) -> Branch:
-        return Branch(self, name)
-
-    def _existing(self, branch: Branch | str) -> Branch:
-        return existing(self, branch)
+        """The same object for as long as somebody holds it, and nothing is kept after that."""
+        return self._handles.setdefault(name, Branch(self, name))
 
 
 def core_of(holder: Repo | Branch) -> Core:
     """The way in for Forkback's other packages. It is a function, so users are not promised it."""
     return holder._core  # noqa: SLF001 (this is the one door to the core)
+
+
+def writer_of(branch: Branch, *, wait: bool = False) -> AbstractContextManager[Writer]:
+    return core_of(branch).writer(branch.name, wait=wait)
 
 
 def existing(repo: Repo, branch: Branch | str) -> Branch:

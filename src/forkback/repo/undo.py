@@ -57,8 +57,6 @@ def _swap(core: Core, number: int, operation: Operation, state: State) -> tuple[
             )
         if other:
             notices += wake_moved(core, name, core.head(name))
-        else:
-            lock.remove()
     if present and present.head != operation.left_at:
         notices += tuple(_set_aside(core, operation, present.head, state))
     return notices

@@ -17,7 +17,7 @@ from forkback.agent.journal import Folder
 from forkback.agent.state import State
 from forkback.agent.threads import in_thread, to_the_end
 from forkback.errors import BusyError, UsageError
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch, core_of
 from forkback.runs import record, shapes
 from forkback.runs.record import Mark
 from forkback.runs.runner import Runner
@@ -99,7 +99,7 @@ class Desk:
     async def steer(self, run: RunId, body: shapes.Steer) -> Run:
         """Send a message, which is read before the next model turn. A stopped run goes on."""
         branch = await self._find(run)
-        with self._repo._store.database.transaction():  # Or the run might end in between.
+        with core_of(self._repo).atomic():  # Or the run might end in between.
             if is_heard := record.status_of(branch) in shapes.UNFINISHED:
                 if len(branch.inbox()) >= MAX_UNREAD:
                     raise RefusedError(429, f"{MAX_UNREAD} messages are unread. Let it catch up.")
@@ -157,7 +157,7 @@ class Desk:
             with self._runner.admit(branch) as place:
                 if record.status_of(branch):
                     raise BusyError("Another server has just made this run.")
-                if self._repo._history.tip(branch.name):  # A crash came before its first mark.
+                if core_of(self._repo).exists(branch.name):  # A crash came before its first mark.
                     await to_the_end(self._repo.discard, branch, logged=False)
                 await to_the_end(make, branch.name)
                 if prompt is None and self._state(branch.head).interrupts:
@@ -175,14 +175,17 @@ class Desk:
         self._runner.launch(branch, self._context, place)
 
     def _ids(self) -> list[str]:
-        names = (name.removeprefix(self._prefix) for name in self._repo._history.tips(self._prefix))
+        names = (
+            name.removeprefix(self._prefix)
+            for name in core_of(self._repo).history.tips(self._prefix)
+        )
         return [name for name in names if shapes.is_run_id(name)]
 
     def _branch(self, run: str) -> Branch:
-        return self._repo._handle(self._prefix + run)
+        return Branch(self._repo, self._prefix + run)
 
     async def _find(self, run: str) -> Branch:
-        exists = shapes.is_run_id(run) and self._repo._history.tip(self._prefix + run)
+        exists = shapes.is_run_id(run) and core_of(self._repo).exists(self._prefix + run)
         if not (exists and record.status_of(branch := self._branch(run))):
             raise RefusedError(404, "You have no such run. GET /runs lists yours.")
         await self._runner.revive(branch, self._context)

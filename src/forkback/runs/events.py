@@ -11,7 +11,7 @@ import msgspec
 
 from forkback.agent.stream import Chunk
 from forkback.notices import as_text
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch, core_of
 from forkback.repo.steps import remarks
 from forkback.runs.record import line_of, mark_in, status_of
 from forkback.trace.commit import Commit
@@ -53,7 +53,7 @@ class Followers:
 
     async def follow(self, branch: Branch, after: Commit | None) -> AsyncIterator[bytes]:
         """All that follows a commit, until the run is no longer running."""
-        history = branch.repo._history
+        history = core_of(branch).history
         sent = history.position(after.id) if after else 0
 
         def up_to(head: Commit) -> list[Commit]:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import httpx2
 from starlette.types import Message, Receive, Scope, Send
 
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Branch, Repo, core_of
 from forkback.repo.report import count
 from forkback.runs import api, record
 from forkback.runs.desk import Desk
@@ -54,11 +54,11 @@ def cancel(workspace: str, name: str) -> None:
     with _lock:
         known = [repo for repo in _runners if repo.workspace == workspace]
     for repo in known:
-        if repo._history.tip(name):
-            return record.cancel(repo._handle(name))
+        if core_of(repo).exists(name):
+            return record.cancel(Branch(repo, name))
     if workspace:
         with Repo.open(workspace) as repo:
-            record.cancel(repo._handle(name))
+            record.cancel(Branch(repo, name))
     return None
 
 
@@ -67,7 +67,7 @@ def _submit(work: Coroutine[Any, Any, None], runner: Runner) -> Future[None]:
     with _lock:
         if repo not in _runners:
             _runners[repo] = WeakSet()
-            repo._closing.callback(_set_aside, repo)
+            core_of(repo).closing.callback(_set_aside, repo)
         _runners[repo].add(runner)
         return asyncio.run_coroutine_threadsafe(work, _loop())
 

@@ -16,8 +16,7 @@ from forkback.agent.recovery import close_open_calls
 from forkback.agent.state import Reducers
 from forkback.agent.transcript import storable
 from forkback.errors import BusyError
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Branch, Repo, core_of, writer_of
 from forkback.runs.shapes import UNFINISHED, Status
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Decided, ModelSaid, SubagentStarted, UserSaid
@@ -53,7 +52,7 @@ def mark_in(commit: Commit) -> Mark | None:
 
 def line_of(branch: Branch, head: Commit | None = None) -> Iterator[Commit]:
     """The commits of its conversation, newest first. A subagent's leaves out its parent's."""
-    for commit in branch.repo._history.ancestry(head or branch.head):
+    for commit in core_of(branch).history.ancestry(head or branch.head):
         yield commit
         if isinstance(commit.event, SubagentStarted):
             return
@@ -64,9 +63,10 @@ def marks(branch: Branch) -> Iterator[Mark]:
 
     What a pulled one asks for is never carried out, as anyone may have written it.
     """
-    for commit in line_of(branch) if branch.repo._history.tip(branch.name) else ():
+    core = core_of(branch)
+    for commit in line_of(branch) if core.exists(branch.name) else ():
         if (mark := mark_in(commit)) and mark.branch == branch.name:
-            is_elsewhere = mark.status == "running" and branch.repo._history.is_pulled(commit)
+            is_elsewhere = mark.status == "running" and core.history.is_pulled(commit)
             yield replace(mark, status="cancelled") if is_elsewhere else mark
 
 
@@ -86,20 +86,23 @@ def remaining(branch: Branch) -> tuple[Command | None, int]:
 
 def write(branch: Branch, mark: Mark, reducers: Reducers, prompt: str | None = None) -> None:
     """A prompt is written with its mark, so that no later message can overtake it."""
-    with branch._writer() as writer, closing(Journal(branch, writer, reducers)) as journal:
+    with (
+        writer_of(branch) as writer,
+        closing(Journal(branch, writer, reducers)) as journal,
+    ):
         if prompt:
             close_open_calls(journal, new_prompt=True)
             journal.receive()
-        with branch.repo._store.database.transaction():
+        with core_of(branch).atomic():
             cancellations(branch.repo).remove([branch.name.encode()])
             journal.append(mark.as_note())
             if prompt:
                 journal.append(UserSaid(message=UserMessage((Text(storable(prompt)),))))
 
 
-def claim(branch: Branch) -> AbstractContextManager[None]:
+def claim(branch: Branch) -> AbstractContextManager[object]:
     """Be the one in charge of a run, also between its writers. A process that dies lets go."""
-    return branch.repo._handle(f"{branch.name}@claim")._locked()
+    return core_of(branch).locked(f"{branch.name}@claim")
 
 
 def is_claimed(branch: Branch) -> bool:
@@ -110,7 +113,7 @@ def is_claimed(branch: Branch) -> bool:
 
 def cancellations(repo: Repo) -> Notes:
     """The names of the runs that are asked to stop. Like an inbox, any process can add to it."""
-    return Notes(repo._store.database, "cancel")
+    return Notes(core_of(repo).store.database, "cancel")
 
 
 def cancel(branch: Branch) -> None:
@@ -121,9 +124,9 @@ def cancel(branch: Branch) -> None:
     asked.update({key: b""})
     deadline = time.monotonic() + _CANCEL_PATIENCE
     while time.monotonic() < deadline:
-        with suppress(BusyError), claim(branch), branch._writer() as writer:
+        with suppress(BusyError), claim(branch), writer_of(branch) as writer:
             writer.park()
-            with branch.repo._store.database.transaction():
+            with core_of(branch).atomic():
                 if status_of(branch) in UNFINISHED:
                     writer.append(Mark(branch=branch.name, status="cancelled").as_note())
                 asked.remove([key])

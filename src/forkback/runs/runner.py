@@ -12,8 +12,7 @@ from forkback.agent.stream import Chunk
 from forkback.agent.threads import cancel, in_thread, to_the_end
 from forkback.agent.transcript import storable
 from forkback.errors import BusyError, ForkbackError
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Branch, Repo, core_of, writer_of
 from forkback.runs import record
 from forkback.runs.events import Followers
 from forkback.runs.record import Mark
@@ -155,7 +154,7 @@ class Runner:
 
     def _conclude(self, branch: Branch, mark: Mark) -> bool:
         """Gives False if a message came just as the run ended, so that it has to go on."""
-        with branch._writer() as writer, self.repo._store.database.transaction():
+        with writer_of(branch) as writer, core_of(self.repo).atomic():
             if mark.status == "done" and branch.inbox():
                 return False
             writer.append(mark.as_note())

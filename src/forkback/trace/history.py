@@ -150,10 +150,6 @@ class History:
             row = (branch, bytes.fromhex(tip.head), tip.applied)
             self._database.write("INSERT OR REPLACE INTO branches VALUES (?, ?, ?)", *row)
 
-    def set_head(self, branch: str, head: str) -> None:
-        key = bytes.fromhex(head)
-        self._database.write("UPDATE branches SET head = ? WHERE name = ?", key, branch)
-
     def set_applied(self, branch: str, applied: bytes | None) -> None:
         self._database.write("UPDATE branches SET applied = ? WHERE name = ?", applied, branch)
 

@@ -1,7 +1,7 @@
 """What the page's buttons do."""
 
 from forkback.errors import ForkbackError
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, core_of, existing
 from forkback.repo.report import Report
 from forkback.trace.operations import State
 
@@ -12,7 +12,7 @@ def fork(repo: Repo, step: str, name: str) -> Report:
 
 
 def revert(repo: Repo, step: str, branch: str) -> Report:
-    return repo._existing(branch).revert(step)
+    return existing(repo, branch).revert(step)
 
 
 def undo(repo: Repo, title: str) -> Report:
@@ -27,7 +27,7 @@ def redo(repo: Repo, title: str) -> Report:
 
 def next_title(repo: Repo, state: State) -> str | None:
     """What `undo` would take next of the operations done, or `redo` of those undone."""
-    found = repo._operations.next(state)
+    found = core_of(repo).operations.next(state)
     return found[1].title if found else None
 
 

@@ -22,9 +22,10 @@ _SEE_ALL = "`forkback diff` prints everything."
 
 
 def changes(repo: Repo, old: str, new: str) -> dict[str, object]:
-    trees = repo._store.trees
-    with repo._store.pinned():
-        before, chosen = compared(core_of(repo), old, new)
+    core = core_of(repo)
+    trees = core.store.trees
+    with core.store.pinned():
+        before, chosen = compared(core, old, new)
         paths = changed_paths(trees, before, chosen.tree)
         files = [_file(_change(repo, before, chosen.tree, path)) for path in paths[:_FILES]]
     notes = [f"Also changed, and ignored by Git: {listed(chosen.ignored)}."] * bool(chosen.ignored)
@@ -35,13 +36,14 @@ def changes(repo: Repo, old: str, new: str) -> dict[str, object]:
 
 def patch(repo: Repo, old: str, new: str, key: str) -> dict[str, object]:
     """The hunks of one file, with a note on whatever they do not show."""
-    with repo._store.pinned():
+    core = core_of(repo)
+    with core.store.pinned():
         change = _change(repo, _workspace(repo, old), _workspace(repo, new), unquote_to_bytes(key))
         if change.old == change.new:
             raise UsageError("There is no such change between these steps. Reload the page.")
         if any(entry and entry.size > _FILE_SIZE for entry in (change.old, change.new)):
             return {"lines": [], "note": f"This file is too large to show. {_SEE_ALL}"}
-        text = readable(git_patch(repo._store.objects, change))
+        text = readable(git_patch(core.store.objects, change))
     lines = _HEADER.sub("", text).split("\n")[:-1]
     note = ""
     if len(lines) > _LINES or any(len(line) > _LINE_LENGTH for line in lines):
@@ -56,11 +58,12 @@ def patch(repo: Repo, old: str, new: str, key: str) -> dict[str, object]:
 
 
 def _workspace(repo: Repo, revision: str) -> Entry:
-    return repo._store.snapshot(repo.resolve(revision).snapshot).workspace
+    return core_of(repo).snapshot(repo.resolve(revision)).workspace
 
 
 def _change(repo: Repo, old: Entry, new: Entry, path: bytes) -> Change:
-    return Change(path, repo._store.trees.find(old, path), repo._store.trees.find(new, path))
+    find = core_of(repo).store.trees.find
+    return Change(path, find(old, path), find(new, path))
 
 
 def _file(change: Change) -> dict[str, str]:

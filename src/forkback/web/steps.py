@@ -20,9 +20,10 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 def graph(repo: Repo, after: str, version: str) -> dict[str, object] | None:
     """The steps stored since the commit `after`, oldest first. None if nothing has changed."""
-    database = repo._store.database
+    core = core_of(repo)
+    database = core.store.database
     # Names are read before commits, so that the page never has a name without its step.
-    tips = repo._history.tips()
+    tips = core.history.tips()
     undo, redo = next_title(repo, "done"), next_title(repo, "undone")
     stored = database.value("SELECT count(*) FROM commits")
     present = sha256(repr((tips, undo, redo, stored)).encode()).hexdigest()[:16]
@@ -46,7 +47,7 @@ def graph(repo: Repo, after: str, version: str) -> dict[str, object] | None:
     return page | {
         "version": present,
         "workspace": os.path.basename(repo.workspace),
-        "branches": [(name, step_at(core_of(repo), tip.head)) for name, tip in tips.items()],
+        "branches": [(name, step_at(core, tip.head)) for name, tip in tips.items()],
         "undo": undo,
         "redo": redo,
     }
@@ -69,22 +70,23 @@ def step(repo: Repo, step: str) -> dict[str, object]:
 
 def messages(repo: Repo, step: str) -> list[dict[str, object]]:
     """A step and those just before it, newest first."""
-    steps = islice(repo._history.steps(repo.resolve(step)), _MESSAGES_AT_ONCE)
+    steps = islice(core_of(repo).history.steps(repo.resolve(step)), _MESSAGES_AT_ONCE)
     return [_told(commit, _MESSAGE_LENGTH) for commit in steps]
 
 
 def _row(repo: Repo, commit: Commit, branch: str) -> dict[str, object]:
     # Whichever event pays for a model call keeps its usage in one of these two places.
     usage = getattr(getattr(commit.event, "message", commit.event), "usage", None)
+    core = core_of(repo)
     return {
         "id": commit.id,
         "type": commit.type,
         "summary": _cut(commit.event.summary(), _ROW_LENGTH),
         "time": commit.time,
-        "parents": parent_steps(core_of(repo), commit),
+        "parents": parent_steps(core, commit),
         "branch": branch,
         "usage": usage if isinstance(usage, Usage) else {},
-        "running": len(processes_at(core_of(repo), commit)),
+        "running": len(processes_at(core, commit)),
         "warning": warning(commit),
     }
 

@@ -14,7 +14,7 @@ from forkback.cli.terminal import notify
 from forkback.coding import coding_agent
 from forkback.defaults import Defaults
 from forkback.errors import UsageError
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, core_of
 from forkback.trace.conversation import Compacted, Configured, Recipe, SubagentStarted
 
 _DEFAULT = Recipe(complete=True)
@@ -57,7 +57,7 @@ def choose_agent(
 
 
 def _last_agent(repo: Repo, name: str) -> Configured | None:
-    history = repo._history
+    history = core_of(repo).history
     tip = history.tip(name)
     for commit in history.ancestry(history.commit(tip.head)) if tip else ():
         match commit.event:

@@ -10,7 +10,7 @@ from forkback.cli.opening import open_branch
 from forkback.cli.options import named_permissions, open_repo
 from forkback.cli.terminal import notify
 from forkback.defaults import load_defaults
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch, core_of
 
 
 class Setup:
@@ -46,7 +46,7 @@ class Setup:
     def branch(self, name: str, *, syncing: bool = False) -> Branch:
         """The defaults' permissions are for a new branch, as narrowing one is for good."""
         repo, usual = self.repo, self.defaults.permissions
-        is_new = repo._history.tip(name) is None
+        is_new = not core_of(repo).exists(name)
         wanted = self._permissions
         if is_new:
             wanted = self.defaults.permissions_with(wanted, repo.workspace)

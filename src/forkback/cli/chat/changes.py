@@ -3,9 +3,8 @@
 from rich.console import RenderableType
 
 from forkback.cli.chat.drawing import patch_lines, styled
-from forkback.repo.branch import Branch
 from forkback.repo.diff import compared
-from forkback.repo.repo import Repo, core_of
+from forkback.repo.repo import Branch, Repo, core_of
 from forkback.repo.report import count, decoded, listed
 from forkback.repo.workspace import changed_paths
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
@@ -18,21 +17,22 @@ _MOST_LINES = 40
 
 def unapplied(branch: Branch) -> list[bytes]:
     """The paths that `diff` would show, without the cost of a patch."""
-    repo = branch.repo
-    with repo._store.pinned():
-        base, chosen = compared(core_of(repo), branch, None)
-        return changed_paths(repo._store.trees, base, chosen.tree)
+    core = core_of(branch)
+    with core.store.pinned():
+        base, chosen = compared(core, branch, None)
+        return changed_paths(core.store.trees, base, chosen.tree)
 
 
 def files_in(repo: Repo, tree: Entry) -> tuple[str, ...]:
     """Those outside `.git` that Git does not ignore."""
-    with repo._store.pinned():
+    with core_of(repo).store.pinned():
         return decoded(_paths(repo, EMPTY_DIRECTORY, tree))
 
 
 def changes_of(repo: Repo, commit: Commit) -> list[RenderableType]:
     """A step's patch, or only the paths if it is a large one."""
-    store, parent = repo._store, repo._history.commit(commit.parents[0])
+    core = core_of(repo)
+    store, parent = core.store, core.history.commit(commit.parents[0])
     if parent.snapshot == commit.snapshot:
         return []
     with store.pinned():
@@ -47,4 +47,5 @@ def changes_of(repo: Repo, commit: Commit) -> list[RenderableType]:
 
 
 def _paths(repo: Repo, old: Entry, new: Entry) -> list[bytes]:
-    return changed_paths(repo._store.trees, old, repo._workspace.select(old, new).tree)
+    core = core_of(repo)
+    return changed_paths(core.store.trees, old, core.workspace.select(old, new).tree)

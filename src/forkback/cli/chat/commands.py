@@ -22,8 +22,7 @@ from forkback.coding import usual_models
 from forkback.errors import UsageError
 from forkback.middleware.context import compact_now
 from forkback.middleware.skills import Skills
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Branch, Repo, core_of, existing, writer_of
 from forkback.trace.conversation import UserSaid
 
 if TYPE_CHECKING:
@@ -54,8 +53,9 @@ async def run_command(chat: "Chat", line: str) -> bool:
 
 def conversations(repo: Repo) -> list[str]:
     """The branches that are not a subagent's, the latest first."""
-    tips = {name: tip for name, tip in repo._history.tips().items() if not _SUBAGENT.search(name)}
-    return sorted(tips, key=lambda name: -repo._history.commit(tips[name].head).time)
+    core = core_of(repo)
+    tips = {name: tip for name, tip in core.history.tips().items() if not _SUBAGENT.search(name)}
+    return sorted(tips, key=lambda name: -core.history.commit(tips[name].head).time)
 
 
 async def _model(chat: "Chat", name: str | None) -> None:
@@ -83,7 +83,7 @@ async def _fork(chat: "Chat", name: str | None) -> None:
 
 async def _new(chat: "Chat", name: str | None) -> None:
     name = name or _free_name(chat.repo, "chat")
-    if chat.repo._history.tip(name):
+    if core_of(chat.repo).exists(name):
         raise UsageError(f"Branch {name!r} already exists. /branches {name} goes there.")
     branch = await chat.wait_for(
         "Reading the workspace", partial(chat.setup.branch, name, syncing=True)
@@ -105,7 +105,7 @@ async def _branches(chat: "Chat", name: str | None) -> None:
         if (index := await chat.screen.choose("Go to which branch?", labels)) is None:
             return
         name = names[index]
-    chat.repo._existing(name)
+    existing(chat.repo, name)
     branch = await chat.wait_for("Opening", partial(chat.setup.branch, name, syncing=True))
     chat.screen.say(f"Now on {name}.")
     try:
@@ -168,7 +168,7 @@ def _idle_run(agent: Agent[Any], branch: Branch) -> Iterator[Run]:
     """What middleware needs in order to work on a branch, with no loop going."""
     definition = agent._definition
     with (
-        branch._writer() as writer,
+        writer_of(branch) as writer,
         closing(Journal(branch, writer, definition.reducers)) as journal,
     ):
         yield Run(definition, journal, None, 1)
@@ -176,11 +176,11 @@ def _idle_run(agent: Agent[Any], branch: Branch) -> Iterator[Run]:
 
 def _free_name(repo: Repo, stem: str) -> str:
     stem = re.sub(r"-\d+$", "", stem)
-    return next(name for n in numbers(2) if not repo._history.tip(name := f"{stem}-{n}"))
+    return next(name for n in numbers(2) if not core_of(repo).exists(name := f"{stem}-{n}"))
 
 
 def _topic(repo: Repo, name: str) -> str:
-    events = (each.event for each in repo._history.steps(repo.resolve(name)))
+    events = (each.event for each in core_of(repo).history.steps(repo.resolve(name)))
     return one_line(next((e.message.text for e in events if isinstance(e, UserSaid)), ""), 200)
 
 

@@ -15,6 +15,7 @@ from forkback.cli.chat.changes import files_in
 from forkback.cli.chat.commands import COMMANDS, conversations
 from forkback.coding import usual_models
 from forkback.errors import ForkbackError
+from forkback.repo.repo import core_of
 
 if TYPE_CHECKING:
     from forkback.cli.chat.session import Chat
@@ -51,7 +52,7 @@ class ChatCompleter(Completer):
         """The branch's files, and those just made in the folder that is being typed."""
         repo, wanted, folder = self._chat.repo, typed.lower(), os.path.dirname(typed)
         try:
-            tree = repo._store.snapshot(self._chat.branch.head.snapshot).workspace
+            tree = core_of(repo).snapshot(self._chat.branch.head).workspace
             paths = set(self._files_in(tree))
         except ForkbackError:
             return []

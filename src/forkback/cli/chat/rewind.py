@@ -7,6 +7,7 @@ from forkback.agent.threads import in_thread
 from forkback.cli.chat.steps import typed_by_user
 from forkback.cli.terminal import one_line
 from forkback.errors import UsageError
+from forkback.repo.repo import core_of
 from forkback.repo.report import count
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid, UserSaid
@@ -39,7 +40,8 @@ async def rewind(chat: "Chat", revision: str | None) -> None:
 
 async def turn_operation(chat: "Chat", *, back: bool) -> None:
     repo, verb = chat.repo, "undo" if back else "redo"
-    if not (found := repo._operations.next("done" if back else "undone")):
+    core = core_of(repo)
+    if not (found := core.operations.next("done" if back else "undone")):
         raise UsageError(f"There is nothing to {verb}. /rewind goes back to an earlier step.")
     number, operation = found
     if surprise := _surprise(chat, operation):
@@ -48,25 +50,26 @@ async def turn_operation(chat: "Chat", *, back: bool) -> None:
             return
     for _ in range(1 + (back and number == chat.applied_with_rewind)):
         chat.report(await chat.wait_for("Working", repo.undo if back else repo.redo))
-    following = repo._operations.next("undone")
+    following = core.operations.next("undone")
     if not back and following and following[0] == chat.applied_with_rewind:
         chat.report(await chat.wait_for("Applying", repo.redo))
-    if not repo._history.tip(chat.branch.name):  # It was the fork that made this branch.
-        name = next(filter(repo._history.tip, chat.came_from[::-1]), "main")
+    if not core.exists(chat.branch.name):  # It was the fork that made this branch.
+        name = next(filter(core.exists, chat.came_from[::-1]), "main")
         chat.screen.say(f"Now on {name}.")
         await chat.switch(await in_thread(partial(chat.setup.branch, name, syncing=True)))
 
 
 async def _apply_too(chat: "Chat") -> None:
-    before = chat.repo._operations.next("done")
+    core = core_of(chat.repo)
+    before = core.operations.next("done")
     if await chat.apply_if_asked() and before and before[1].left_at == chat.branch.head.id:
-        after = chat.repo._operations.next("done")
+        after = core.operations.next("done")
         chat.applied_with_rewind = after[0] if after else None
 
 
 def _surprise(chat: "Chat", operation: Operation) -> str:
     """Operations are the whole workspace's, and the latest may be from long ago."""
-    history = chat.repo._history
+    history = core_of(chat.repo).history
     tip = history.tip(operation.branch)
     if tip and operation.left_at and tip.head != operation.left_at:
         later = history.abandoned(tip.head, operation.left_at)

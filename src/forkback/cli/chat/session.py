@@ -35,8 +35,7 @@ from forkback.cli.chat.turn import TurnView
 from forkback.cli.terminal import notify, one_line
 from forkback.errors import ConflictError, ForkbackError
 from forkback.models.protocol import ModelError
-from forkback.repo.branch import Branch
-from forkback.repo.repo import core_of
+from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import Report, count, explained, listed
 from forkback.repo.steps import processes_at
 from forkback.trace.commit import Commit
@@ -53,7 +52,7 @@ class Chat:
         self.repo = setup.repo
         self.branch = branch
         self.status = Status(branch.name, applies=setup.applies)
-        history = FileHistory(f"{self.repo._store.path}/chat-history")
+        history = FileHistory(f"{core_of(self.repo).store.path}/chat-history")
         completer = ThreadedCompleter(ChatCompleter(self))
         self.screen = Screen(history, completer, self.status.picture, self._take)
         self.came_from: list[str] = []
@@ -116,7 +115,7 @@ class Chat:
     async def recall(self) -> None:
         """Show how the conversation ends, and what it waits for."""
         repo, state = self.repo, await in_thread(lambda: self.state)
-        steps = [*islice(repo._history.steps(self.branch.head), _RECALLED_STEPS)][::-1]
+        steps = [*islice(core_of(repo).history.steps(self.branch.head), _RECALLED_STEPS)][::-1]
         if state.messages:
             self.screen.say(f"The last steps of {self.branch.name}:", "dim")
             self.screen.show(*await in_thread(lambda: [picture_of(repo, c) for c in steps]))
@@ -241,7 +240,7 @@ class Chat:
         self.status.spend(commit)
         if is_own and isinstance(commit.event, ModelSaid):
             self.status.tokens = commit.event.message.usage.input_tokens or self.status.tokens
-        elif commit.snapshot != self.repo._history.commit(commit.parents[0]).snapshot:
+        elif commit.snapshot != core_of(self.repo).history.commit(commit.parents[0]).snapshot:
             self._update_changes()
 
     def _update_status(self) -> None:

@@ -12,7 +12,7 @@ from forkback.cli.chat.drawing import excerpt
 from forkback.cli.chat.screen import Screen
 from forkback.cli.chat.steps import picture_of
 from forkback.errors import UsageError
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch, core_of
 from forkback.trace.events import ExecOutcome
 from forkback.trace.messages import Text
 
@@ -47,7 +47,7 @@ async def run_shell(screen: Screen, branch: Branch, line: str) -> bool:
 
 def latest_commands(branch: Branch) -> list[Text]:
     """For a first message, as an agent hears of commands only once it has a conversation."""
-    events = (each.event for each in branch.repo._history.steps(branch.head))
+    events = (each.event for each in core_of(branch).history.steps(branch.head))
     latest = takewhile(lambda event: event.type in ("exec", "sync", "background"), events)
     ran = [*islice((each for each in latest if isinstance(each, ExecOutcome)), _COMMANDS_TOLD)]
     return [Text(note(_news(each)[0]).text) for each in reversed(ran)]

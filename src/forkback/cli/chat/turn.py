@@ -15,7 +15,7 @@ from forkback.cli.chat.drawing import excerpt, indented, markdown, split_finishe
 from forkback.cli.chat.screen import Screen
 from forkback.cli.chat.steps import Todos, picture_of, todo_list
 from forkback.cli.terminal import one_line
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import count
 from forkback.repo.steps import remarks
 from forkback.trace.commit import Commit
@@ -140,7 +140,7 @@ class TurnView:
         if call_id not in self._subagents:
             self._started += 1
             colour = _COLOURS[self._started % len(_COLOURS)]
-            branch = self._branch.repo._history.written_on(commit)
+            branch = core_of(self._branch).history.written_on(commit)
             self._subagents[call_id] = _Subagent(f"{name} {self._started}", colour, branch)
             self._calls.setdefault(call_id, "task")
         subagent = self._subagents[call_id]
@@ -152,7 +152,9 @@ class TurnView:
     def _report(self, subagent: _Subagent) -> RenderableType:
         """Its changes are read from this branch, as its own also holds those of the others."""
         repo = self._branch.repo
-        since = takewhile(lambda c: c.id != self._start, repo._history.ancestry(self._branch.head))
+        since = takewhile(
+            lambda c: c.id != self._start, core_of(repo).history.ancestry(self._branch.head)
+        )
         own = [commit for commit in since if _made_by(commit) == subagent.branch]
         lines = [_labelled(subagent, step) for step in subagent.steps[-_STEPS_LISTED:]]
         if (earlier := len(subagent.steps) - _STEPS_LISTED) > 0:

@@ -12,7 +12,7 @@ from forkback.cli.terminal import PATCH_COLOURS, notify, one_line, print_json, p
 from forkback.cli.views.steps import Steps
 from forkback.errors import ForkbackError
 from forkback.repo.diff import changed_by, unsynced
-from forkback.repo.repo import core_of
+from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import count, readable
 
 _SHOWN_PATHS = 40
@@ -33,7 +33,7 @@ def log(rev: str | None, graph: bool, limit: int | None, as_json: bool) -> None:
     REV is main by default. `show` explains what stands in brackets.
     """
     repo = open_repo()
-    history, view = repo._history, Steps(repo)
+    history, view = core_of(repo).history, Steps(repo)
     if rev is None and (graph or history.tip("main") is None):
         commits = history.reachable(tip.head for tip in history.tips().values())
     else:
@@ -54,15 +54,16 @@ def log(rev: str | None, graph: bool, limit: int | None, as_json: bool) -> None:
 def branches(as_json: bool) -> None:
     """List the branches, each with its latest step."""
     repo = open_repo()
-    heads = repo._history.heads()
+    core = core_of(repo)
+    heads = core.history.heads()
     try:
-        lacking = unsynced(core_of(repo), list(map(repo._handle, heads))) if heads else []
+        lacking = unsynced(core, [Branch(repo, name) for name in heads]) if heads else []
     except ForkbackError as error:
         notify([f"Could not compare with the workspace. {error}"])
         lacking = [()] * len(heads)
     if not heads:
         notify([_NOTHING_YET])
-    steps = [next(repo._history.steps(head)) for head in heads.values()]
+    steps = [next(core.history.steps(head)) for head in heads.values()]
     rows = list(zip(heads, steps, lacking, strict=True))
     if as_json:
         print_json(

@@ -14,8 +14,7 @@ from forkback.cli.options import (
     workspace_options,
 )
 from forkback.cli.terminal import notify, safe
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Branch, Repo, core_of
 from forkback.trace.history import check_branch_name
 from forkback.trace.permissions import Permissions
 
@@ -46,7 +45,7 @@ def open_served(repo: Repo, name: str, named: Permissions | None) -> Branch:
     """As for the chat, the permissions in the TOML files are those of a new branch."""
     from forkback.defaults import load_defaults
 
-    if repo._history.tip(name) is None:
+    if not core_of(repo).exists(name):
         named = load_defaults(repo.workspace).permissions_with(named, repo.workspace)
     return repo.branch(name, permissions=named)
 

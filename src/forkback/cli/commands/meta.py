@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from forkback.cli.options import directory_option, json_option, open_repo, workspace_options
 from forkback.cli.terminal import STOPPED, fail, notify, one_line, print_json, safe
 from forkback.cli.views.steps import Steps
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch, existing
 from forkback.repo.report import count
 from forkback.trace.commit import Commit
 
@@ -54,7 +54,7 @@ def bisect(
     if here.startswith(os.path.join(repo.workspace, "")):
         line = f"cd {shlex.quote(here)} && {line}"
     _clean_up_on_sigterm()
-    branch = repo._existing(name)
+    branch = existing(repo, name)
     found = meta.bisect(branch, line, good=good, check_timeout=check_timeout, on_probe=show)
     notify(found.notices)
     if as_json:

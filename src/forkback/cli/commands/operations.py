@@ -17,6 +17,7 @@ from forkback.cli.options import (
 )
 from forkback.cli.terminal import notify, print_json, safe
 from forkback.errors import ConflictError
+from forkback.repo.repo import existing
 from forkback.repo.report import Report, readable
 
 _SHOWN_PATHS = 20
@@ -68,7 +69,7 @@ def fork(rev: str, name: str, strict: bool) -> Report:
 @_strict_option
 def revert(branch: str, rev: str, strict: bool) -> Report:
     """Move BRANCH to REV, and list what cannot be taken back."""
-    return open_repo()._existing(branch).revert(rev, strict=strict)
+    return existing(open_repo(), branch).revert(rev, strict=strict)
 
 
 @reporting
@@ -118,4 +119,4 @@ def apply(rev: str, ignored: bool) -> Report:
 @click.argument("branch", default="main")
 def sync(branch: str) -> Report:
     """Bring your own edits into BRANCH, by default main."""
-    return open_repo()._existing(branch).sync()
+    return existing(open_repo(), branch).sync()

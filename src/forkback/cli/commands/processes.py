@@ -20,6 +20,7 @@ from forkback.cli.options import (
 )
 from forkback.cli.terminal import notify, one_line, print_json, print_table
 from forkback.errors import BusyError, ForkbackError, UsageError
+from forkback.repo.repo import existing
 from forkback.repo.report import Report
 
 
@@ -83,7 +84,7 @@ def forward(branch: str, ports: str) -> None:
     """
     if not (match := re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,5})", ports)):
         raise UsageError(f"{ports[:40]!r} is not a port. Use a form such as 8000 or 8080:8000.")
-    source, port = open_repo()._existing(branch), int(match[2])
+    source, port = existing(open_repo(), branch), int(match[2])
 
     def complain(error: ForkbackError) -> None:
         notify([str(error)])

@@ -11,6 +11,7 @@ from forkback.cli.commands.meta import check_timeout_option, show_best_of
 from forkback.cli.options import branch_option, json_option, permission_options, workspace_options
 from forkback.cli.terminal import notify
 from forkback.errors import UsageError
+from forkback.repo.repo import existing
 
 _INPUT_WAIT = 3
 _MAX_INPUT_BYTES = 4 << 20
@@ -85,7 +86,7 @@ def resume(
         raise UsageError("Give only one of --approve, --reject and --decide.")
     decision = "approve" if approve else "reject" if reject else _parsed(decide)
     setup = Setup(**options)
-    setup.repo._existing(name)
+    existing(setup.repo, name)
     agent = setup.agent(name, resuming=True, deciding=decision is not None)
     show_run(agent, Command(decision), setup.branch(name), setup, as_json)
 

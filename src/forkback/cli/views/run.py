@@ -24,7 +24,7 @@ from forkback.cli.terminal import (
     safe,
 )
 from forkback.models.protocol import ModelError
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import (
     Compacted,

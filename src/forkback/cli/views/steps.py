@@ -22,8 +22,9 @@ class Steps:
     def __init__(self, repo: Repo) -> None:
         self._repo = repo
         self._names: dict[str, list[str]] = {}
-        for name, tip in repo._history.tips().items():
-            self._names.setdefault(step_at(core_of(repo), tip.head), []).append(name)
+        core = core_of(repo)
+        for name, tip in core.history.tips().items():
+            self._names.setdefault(step_at(core, tip.head), []).append(name)
 
     def as_json(self, commit: Commit) -> dict[str, object]:
         return {

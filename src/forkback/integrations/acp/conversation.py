@@ -9,8 +9,7 @@ from forkback.agent.journal import Folder
 from forkback.errors import UsageError
 from forkback.integrations.acp.setup import Setup
 from forkback.integrations.acp.view import View
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Branch, Repo, core_of
 
 MODEL = "model"
 
@@ -41,7 +40,7 @@ class Conversation:
 
     @property
     def exists(self) -> bool:
-        return self.repo._history.tip(self.name) is not None
+        return core_of(self.repo).exists(self.name)
 
     @property
     def model(self) -> str:

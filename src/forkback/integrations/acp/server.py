@@ -20,7 +20,7 @@ from forkback.integrations.acp.conversation import MODEL, Conversation
 from forkback.integrations.acp.setup import Setup
 from forkback.integrations.acp.turn import Turn
 from forkback.models import Model
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Repo, existing
 from forkback.repo.report import explained
 from forkback.trace.conversation import UserSaid
 
@@ -80,7 +80,7 @@ class Server:
         self, cwd: str, session_id: str, mcp_servers: _Servers = None, **_: Any
     ) -> schema.LoadSessionResponse:
         with _told():
-            branch = (await to_the_end(self._repo, cwd))._existing(session_id)
+            branch = existing(await to_the_end(self._repo, cwd), session_id)
             await self.close_session(session_id)
             opened = await to_the_end(self._open, cwd, session_id, mcp_servers)
             turn = Turn(self._editor, opened)
@@ -96,7 +96,7 @@ class Server:
             repo, origin = await to_the_end(self._repo, cwd), self._conversations.get(session_id)
             if origin:
                 await to_the_end(origin.branch)
-            branch = await to_the_end(repo.fork, repo._existing(session_id), _new_name())
+            branch = await to_the_end(repo.fork, existing(repo, session_id), _new_name())
             opened = await to_the_end(self._open, cwd, branch.name, mcp_servers)
             if origin:
                 await to_the_end(opened.choose, origin.model)

@@ -16,8 +16,7 @@ from forkback.integrations.mcp.config import Definition, Server, find_servers
 from forkback.middleware.approval import Approval
 from forkback.models import Model
 from forkback.models.resolve import resolve_model
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Branch, Repo
 
 Chooser = Callable[[Repo, str, str | None, Defaults, Sequence[Tool]], Agent[Any]]
 """Makes the coding agent for a branch, from a model's name and the MCP tools."""

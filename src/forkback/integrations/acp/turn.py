@@ -14,7 +14,7 @@ from forkback.agent.threads import to_the_end
 from forkback.errors import ConflictError, ForkbackError
 from forkback.integrations.acp.conversation import Conversation
 from forkback.integrations.acp.view import notice, words
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch
 from forkback.repo.report import count
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Interrupt

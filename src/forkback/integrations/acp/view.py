@@ -11,7 +11,7 @@ from forkback.agent.transcript import storable
 from forkback.backends.text import decode
 from forkback.integrations.acp.content import to_block
 from forkback.integrations.changes import changes
-from forkback.repo.repo import Repo, Revision
+from forkback.repo.repo import Repo, Revision, core_of
 from forkback.repo.report import listed, readable
 from forkback.repo.steps import remarks
 from forkback.snapshot.tree import Entry
@@ -100,7 +100,7 @@ class View:
         """How many files `Repo.diff` would show, and the content that shows them."""
         content: list[Any] = []
         left_out, room = [], _DIFF_BYTES
-        with self._repo._store.pinned():
+        with core_of(self._repo).store.pinned():
             files = changes(self._repo, first, second).files
             for path, change in files.items():
                 size = sum(entry.size for entry in (change.old, change.new) if entry)
@@ -146,7 +146,7 @@ class View:
         """None for anything but a text file, or the lack of one."""
         if not (entry and entry.is_file):
             return None if entry else ""
-        document = decode(self._repo._store.objects.content(entry.content, entry.size))
+        document = decode(core_of(self._repo).store.objects.content(entry.content, entry.size))
         return document.plain if document else None
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from forkback.agent.tools import ToolError
 from forkback.integrations.changes import changes
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import listed, readable
 from forkback.repo.steps import warning
 from forkback.snapshot.patch import patch
@@ -29,8 +29,8 @@ class Family:
         served = self.served
         if not name or name == served.name:
             return served
-        branch = served.repo._handle(self._below(name))
-        if served.repo._history.tip(branch.name) is None:
+        branch = Branch(served.repo, self._below(name))
+        if not core_of(served.repo).exists(branch.name):
             raise ToolError(f"You have no branch {name!r}. Make it with fork, or omit `branch`.")
         if narrower := self._narrower(branch.permissions):
             branch.restrict(narrower)
@@ -39,7 +39,7 @@ class Family:
     def log(self, branch: Branch, limit: Annotated[int, Field(ge=1, le=1000)] = 20) -> str:
         """List the latest steps with their ids, newest first."""
         lines = []
-        for step in islice(branch.repo._history.steps(branch.head), limit):
+        for step in islice(core_of(branch).history.steps(branch.head), limit):
             mark = f" [{word}]" if (word := warning(step)) else ""
             summary = " ".join(step.event.summary().split())
             lines.append(f"{step.short_id}{mark} {summary[:_LINE_CHARS]}")
@@ -53,7 +53,8 @@ class Family:
         repo, permissions = branch.repo, branch.permissions
         top = os.path.normpath(os.path.join(repo.workspace, path))
         sections, left_out, room = [], [], _PATCH_BYTES
-        with repo._store.pinned():
+        core = core_of(repo)
+        with core.store.pinned():
             files, notices = changes(repo, since, branch) if since else changes(repo, branch)
             for name, change in files.items():
                 whole = os.path.join(repo.workspace, name)
@@ -61,7 +62,7 @@ class Family:
                 if hidden or os.path.commonpath([top, whole]) != top:
                     continue
                 huge = any(each and each.size > _FILE_BYTES for each in (change.old, change.new))
-                if huge or len(section := patch(repo._store.objects, change)) > room:
+                if huge or len(section := patch(core.store.objects, change)) > room:
                     left_out.append(name)
                 else:
                     sections.append(section)
@@ -74,7 +75,7 @@ class Family:
     def fork(self, branch: Branch, name: str, at: str | None = None) -> str:
         """Make a branch with the files and running processes of this one, or of the step `at`."""
         repo, start = branch.repo, at or branch
-        held = repo._store.snapshot(repo.resolve(start).snapshot).permissions
+        held = core_of(repo).snapshot(repo.resolve(start)).permissions
         made = repo.fork(start, self._below(name), permissions=self._narrower(held))
         return "\n".join([f'Made the fork. Pass branch="{made.name}" to use it.', *made.notices])
 

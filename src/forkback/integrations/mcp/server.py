@@ -28,7 +28,7 @@ from forkback.middleware.offload import Offload
 from forkback.middleware.processes import Processes
 from forkback.middleware.shell import Shell
 from forkback.models.scripted import ScriptedModel
-from forkback.repo.branch import Branch
+from forkback.repo.repo import Branch, writer_of
 from forkback.repo.report import explained, listed
 from forkback.repo.steps import remarks
 from forkback.trace.conversation import ToolOutcome
@@ -123,7 +123,7 @@ class _BranchTools:
 
     async def _step(self, branch: Branch, call: ToolCall) -> ToolMessage:
         """The branch has a writer only meanwhile, so the user can work on it between calls."""
-        with branch._writer() as writer:
+        with writer_of(branch) as writer:
             journal = Journal(branch, writer, self._agent.reducers)
             await run_outside_call(Run(self._agent, journal, None, 1), call)
             journal.close()

@@ -21,6 +21,7 @@ from forkback.integrations.temporal.workflow import QUEUE, AttemptWorkflow, conn
 from forkback.meta.attempts import Assignment, Attempt
 from forkback.meta.budget import Budget
 from forkback.meta.recording import commits, final_state
+from forkback.repo import moves
 from forkback.repo.repo import core_of
 from forkback.repo.report import explained
 from forkback.repo.transfer.consent import require_consent
@@ -32,7 +33,7 @@ from forkback.repo.transfer.places import Url
 from forkback.repo.transfer.pull import advance
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.trace.database import Notes
-from forkback.trace.history import Tip
+from forkback.trace.history import Tip, check_branch_name
 
 _MAX_JOB = 1 << 20
 _INBOX_POLL = 0.25
@@ -112,20 +113,22 @@ class TemporalExecutor:
 
     def _push_start(self, assignment: Assignment) -> Ref:
         repo, name, remote = assignment.repo, assignment.name, self._remote
-        repo._workspace.require()
-        if repo._history.tip(repo._handle(name).name) and not remote.branch(name).read():
+        core = core_of(repo)
+        core.workspace.require()
+        check_branch_name(name)
+        if core.exists(name) and not remote.branch(name).read():
             raise UsageError(f"Branch {name!r} already exists. Choose another name.")
-        permissions = repo._store.as_recorded(assignment.start.snapshot).permissions
+        permissions = core.store.as_recorded(assignment.start.snapshot).permissions
         if exceeds_defaults(permissions) and not self._trust:
             raise UsageError("Permissions beyond the defaults need an executor with trust=True.")
-        with self._sending, repo._store.pinned():
+        with self._sending, core.store.pinned():
             if not self._has_surveyed:
-                remote.packs.survey(Notes(repo._store.database, INDEX_TOPIC))
+                remote.packs.survey(Notes(core.store.database, INDEX_TOPIC))
                 self._has_surveyed = True
-            outgoing = Outgoing(core_of(repo), remote)
+            outgoing = Outgoing(core, remote)
             ref = outgoing.add(name, assignment.start, memory=self._trust)
             if not self._yes:
-                require_consent(core_of(repo), outgoing, remote.url)
+                require_consent(core, outgoing, remote.url)
             outgoing.send()
         return outgoing.complete(ref)
 
@@ -160,7 +163,7 @@ class TemporalExecutor:
             await cancel([forwarding])
 
     async def _forward_inbox(self, assignment: Assignment, job: Job) -> None:
-        inbox, copy = assignment.repo._handle(job.name)._inbox, mailbox(self._remote, job)
+        inbox, copy = core_of(assignment.repo).inbox(job.name), mailbox(self._remote, job)
 
         def forward() -> None:
             with suppress(ForkbackError, OSError):  # They stay in the inbox for the next round.
@@ -179,18 +182,19 @@ class TemporalExecutor:
         pushed = self._remote.branch(name).read()
         ref, progress = (pushed, progress_of(job, pushed)) if pushed else (job.start, None)
         self._remote.packs.follow(ref.packs)
-        with repo._store.pinned():
-            Incoming(core_of(repo), self._remote, trust=self._trust).fetch(ref)
-            if repo._history.tip(name) is None:
-                repo._history.move(name, Tip(ref.head, repo._locate(assignment.start).applied))
-        if advance(core_of(repo), ref, logged=False) is None:
+        core = core_of(repo)
+        with core.store.pinned():
+            Incoming(core, self._remote, trust=self._trust).fetch(ref)
+            if not core.exists(name):
+                moves.create(core, name, Tip(ref.head, core.locate(assignment.start).applied))
+        if advance(core, ref, logged=False) is None:
             raise ForkbackError(f"{name} was changed here meanwhile. The job's is {ref.head[:10]}.")
-        repo._handle(name)._inbox.remove(progress.read if progress else ())
+        core.inbox(name).remove(progress.read if progress else ())
         if not (attempt := progress and progress.attempt):
             return None
         output: Any = None
         if attempt.status == "done":
-            answer = final_state(commits(repo, repo._history.commit(ref.head))).answer
+            answer = final_state(commits(repo, core.history.commit(ref.head))).answer
             output = assignment.agent._read_output(answer or "")
         return replace(attempt, branch=name, output=output)
 

@@ -21,8 +21,8 @@ from forkback.meta.budget import Budget
 from forkback.meta.checks import Check
 from forkback.meta.recording import Spent, commits, final_state
 from forkback.notices import as_text
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo, core_of
+from forkback.repo import moves
+from forkback.repo.repo import Branch, Repo, core_of
 from forkback.repo.transfer.incoming import Incoming
 from forkback.repo.transfer.moving import exceeds_defaults
 from forkback.repo.transfer.outgoing import Outgoing, subagents_of
@@ -50,7 +50,7 @@ class Shift(Middleware):
 
     def __init__(self, repo: Repo, remote: Remote, job: Job, fence: tuple[float, int]) -> None:
         self._repo, self._remote, self._job, self._fence = repo, remote, job, fence
-        self._branch = repo._handle(job.name)
+        self._branch = Branch(repo, job.name)
         self._register = remote.branch(job.name)
         self._mailbox = mailbox(remote, job)
         self._pushing = threading.Lock()
@@ -106,7 +106,7 @@ class Shift(Middleware):
 
     def clear(self) -> None:
         """The remote has whatever counts."""
-        for name in (*subagents_of(self._repo._history, self._job.name), self._job.name):
+        for name in (*subagents_of(core_of(self._repo).history, self._job.name), self._job.name):
             with suppress(UsageError):
                 self._repo.discard(name, logged=False)
 
@@ -114,7 +114,7 @@ class Shift(Middleware):
         self._prompted = True
 
     async def before_model(self, runtime: Runtime[Any]) -> None:
-        if runtime.branch is not self._branch:
+        if runtime.branch != self._branch:
             return
         if self._last_turn is not None and runtime.turn >= self._last_turn:
             raise _OutOfStepsError
@@ -140,18 +140,19 @@ class Shift(Middleware):
     def _fetch(self, trust: bool) -> Commit:
         repo, job, ref = self._repo, self._job, self._ref
         self._remote.packs.follow(job.start.packs + ref.packs)
-        incoming = Incoming(core_of(repo), self._remote, trust=trust)
-        with repo._store.pinned():
+        core = core_of(repo)
+        incoming = Incoming(core, self._remote, trust=trust)
+        with core.store.pinned():
             for each in (job.start, ref):
                 incoming.fetch(each)
             for name, head in ref.subagents.items():
-                repo._history.move(name, Tip(head))
-        start = repo._history.commit(job.start.head)
-        if not trust and exceeds_defaults(repo._store.as_recorded(start.snapshot).permissions):
+                moves.create(core, name, Tip(head))
+        start = core.history.commit(job.start.head)
+        if not trust and exceeds_defaults(core.store.as_recorded(start.snapshot).permissions):
             raise UsageError("Permissions beyond the defaults need `forkback worker --trust`.")
         if self._prompted:  # The steps of earlier shifts count too.
             self._last_turn = final_state(commits(repo, start)).turn + job.max_steps
-        return repo._history.commit(ref.head)
+        return core.history.commit(ref.head)
 
     def _deliver(self) -> None:
         try:
@@ -176,7 +177,7 @@ class Shift(Middleware):
 
     def _send(self, attempt: Attempt | None, memory: bool) -> bool:
         read = self._progress.read if self._branch.inbox() else self._delivered
-        with self._repo._store.pinned():
+        with core_of(self._repo).store.pinned():
             outgoing = Outgoing(core_of(self._repo), self._remote)
             ref = outgoing.add(self._job.name, self._branch.head, memory=memory)
             outgoing.send()

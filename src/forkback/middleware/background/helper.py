@@ -15,8 +15,9 @@ from forkback.agent.tools import ToolError
 from forkback.backends import undo
 from forkback.errors import ConflictError
 from forkback.middleware.background.spec import AsyncSpec
-from forkback.middleware.forks import branch_off, merge_back
-from forkback.repo.branch import Branch
+from forkback.middleware.forks import merge_back
+from forkback.repo.moves import branch_off
+from forkback.repo.repo import Branch, core_of
 from forkback.runs import local
 from forkback.runs.client import Client, Remote
 from forkback.runs.desk import Desk
@@ -57,7 +58,7 @@ class Helper:
             return Client(Remote(spec.url or "", spec.token_variable))
         agent = self.agent.with_middleware(*added) if added else self.agent
         started = SubagentStarted(name=spec.name, files=dict(parent.state.files))
-        make = partial(branch_off, repo, parent.branch.head, started, spec.permissions)
+        make = partial(branch_off, core_of(repo), parent.branch.head, started, spec.permissions)
         runner = Runner(repo, agent, work=spec._work() or work_here)
         prefix = f"{home[:80]}/{spec.name}/"
         return Client(local.Local(Desk(runner, prefix, make, parent.context, parent.max_steps)))

@@ -14,6 +14,7 @@ from forkback.agent.runtime import Pause, Runtime, ToolRuntime
 from forkback.agent.tools import ToolError, built_in, from_function
 from forkback.errors import ForkbackError
 from forkback.middleware.background.helper import Helper, Parent
+from forkback.repo.repo import core_of
 from forkback.runs.client import Client
 from forkback.runs.shapes import UNFINISHED, Answer, RefusedError, Run, is_run_id
 from forkback.trace.conversation import ModelSaid
@@ -251,6 +252,6 @@ def _owned(runtime: Runtime[Any], run: Run) -> dict[str, str]:
 
 def _key(runtime: ToolRuntime[Any]) -> str:
     """The same when this call runs again after a crash, and for no other call."""
-    line = runtime.branch.repo._history.ancestry(runtime._run.journal.writer.head)
+    line = core_of(runtime.branch).history.ancestry(runtime._run.journal.writer.head)
     turn = next(commit for commit in line if isinstance(commit.event, ModelSaid))
     return sha256(f"{runtime.branch.name} {turn.id} {runtime.tool_call_id}".encode()).hexdigest()

@@ -16,8 +16,7 @@ from forkback.cli.commands.demo import project
 from forkback.cli.terminal import notify, print_table, safe
 from forkback.cli.views.steps import Steps
 from forkback.errors import ForkbackError
-from forkback.repo.branch import Branch
-from forkback.repo.repo import Repo
+from forkback.repo.repo import Branch, Repo, core_of
 from forkback.snapshot import files
 
 _MAX_STEPS = 30
@@ -55,7 +54,7 @@ def _throwaway_repo() -> Iterator[Repo]:
                 finally:
                     repo.stop()
         finally:
-            files.remove(repo._store.path)
+            files.remove(core_of(repo).store.path)
 
 
 class _Demo:
@@ -106,8 +105,9 @@ class _Demo:
         click.echo(report.summary)
 
         _say("The trace, with the steps that the revert left behind:")
-        heads = [each.other.head for each in repo._operations.all().values() if each.other]
-        commits = repo._history.reachable([*heads, main.head.id, retry.head.id])
+        core = core_of(repo)
+        heads = [each.other.head for each in core.operations.all().values() if each.other]
+        commits = core.history.reachable([*heads, main.head.id, retry.head.id])
         Steps(repo).print_graph(commit for commit in commits if commit.event.is_step)
         _say("Measured just now:")
         print_table(self._times)

@@ -1,3 +1,0 @@
-"""`Branch` lives beside `Repo`."""
-
-from forkback.repo.repo import Branch as Branch
