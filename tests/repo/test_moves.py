@@ -100,19 +100,19 @@ def test_a_branch_that_is_gone_leaves_no_lock_file(repo, main):
 
 
 def test_a_lock_that_is_removed_as_it_is_taken_still_has_one_holder(repo, monkeypatch):
-    store, flock, mode = repo._store, fcntl.flock, fcntl.LOCK_EX | fcntl.LOCK_NB
-    first = store.lock("contested", mode)
+    locks, flock = repo._store.locks, fcntl.flock
+    first = locks.take("contested", wait=False)
 
     def after_the_first_has_left(descriptor, mode):
         monkeypatch.setattr(fcntl, "flock", flock)
-        store.remove_lock("contested")
+        locks.remove("contested")
         os.close(first)
         flock(descriptor, mode)
 
     monkeypatch.setattr(fcntl, "flock", after_the_first_has_left)
-    second = store.lock("contested", mode)
+    second = locks.take("contested", wait=False)
     with pytest.raises(BlockingIOError):
-        store.lock("contested", mode)
+        locks.take("contested", wait=False)
     os.close(second)
 
 

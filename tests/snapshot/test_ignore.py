@@ -8,7 +8,8 @@ import pytest
 from forkback.snapshot import patterns
 from forkback.snapshot.ignore import Ignores, is_git
 from forkback.snapshot.scan import scan_workspace
-from forkback.snapshot.store import Store, store_path
+from forkback.snapshot.store import Store
+from forkback.store.location import store_path
 from tests.support.files import commit_all, git, write
 
 NAMES = ["a", "ab", "b.log", "A1", "#c", "!d", "e ", "[f]", "g-", "é", "*"]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from forkback.errors import UsageError
-from forkback.trace.database import MEMORY, Database
+from forkback.store.database import MEMORY, Database
 from forkback.trace.events import ExecIntent, ExecOutcome, Started
 from forkback.trace.history import History, check_branch_name
 

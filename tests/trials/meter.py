@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from forkback import Repo
 from forkback.sandbox.daemon.client import shut_down
-from forkback.snapshot.store import store_path
+from forkback.store.location import store_path
 from tests.support.files import sh
 from tests.trials.family import adopting_orphans
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from forkback import ForkbackError, Repo
 from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
-from forkback.trace.database import FORMAT
+from forkback.store.database import FORMAT
 from tests.support.files import state
 from tests.trials.form import SEED, sized
 from tests.trials.world import check_step, make_project, on_host, promised, step

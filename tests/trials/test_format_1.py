@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from forkback import Repo, create_deep_agent
-from forkback.snapshot.store import store_path
+from forkback.store.location import store_path
 from forkback.testing import ScriptedModel
 from tests.support.agents import DONE, results
 from tests.support.files import sh

@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 
 from forkback import Repo
-from forkback.snapshot.store import store_path
+from forkback.store.location import store_path
 from tests.support.waiting import wait_until
 from tests.trials.disks import Disk, needs_a_disk, with_private_mounts
 from tests.trials.family import kill

@@ -12,7 +12,7 @@ from forkback.backends.database import Database
 from forkback.backends.flat import FlatFiles
 from forkback.backends.protocol import Files, Scope, User
 from forkback.errors import UsageError
-from forkback.snapshot.store import forkback_home
+from forkback.store.location import forkback_home
 
 Namespace = str | Sequence[str | int]
 _ONE_FILE = "namespace = ? AND path = ?"

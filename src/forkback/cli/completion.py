@@ -18,7 +18,8 @@ from forkback.cli.opening import find_workspace
 from forkback.cli.options import named_directory
 from forkback.errors import ForkbackError
 from forkback.repo.start import has_started
-from forkback.snapshot.store import Store, store_path
+from forkback.snapshot.store import Store
+from forkback.store.location import store_path
 from forkback.trace.history import History
 
 _TAKE_A_BRANCH = ("BRANCH", "REV", "INTO")

@@ -10,7 +10,7 @@ from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime
 from forkback.backends.filesystem import FilesystemBackend
 from forkback.backends.protocol import FileError, Files, MissingFileError, Scope, User
-from forkback.snapshot.store import forkback_home
+from forkback.store.location import forkback_home
 
 GLOBAL = "/global/"
 """The route to the folder on the host that all of a user's projects share."""

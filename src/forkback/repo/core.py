@@ -20,7 +20,8 @@ from forkback.sandbox.choice import choose_driver
 from forkback.sandbox.protocol import Driver
 from forkback.snapshot.scan import Progress
 from forkback.snapshot.snapshot import Snapshot
-from forkback.snapshot.store import Store, store_path
+from forkback.snapshot.store import Store
+from forkback.store.location import store_path
 from forkback.trace.commit import Commit
 from forkback.trace.history import History, check_branch_name
 from forkback.trace.inbox import Inbox

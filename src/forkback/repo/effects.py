@@ -5,8 +5,8 @@ from functools import reduce
 from importlib import import_module
 
 from forkback.repo.core import Core
+from forkback.store.database import Notes
 from forkback.trace.commit import Commit
-from forkback.trace.database import Notes
 from forkback.trace.events import Intent, Outcome, Undo
 
 TOPIC = "undone"

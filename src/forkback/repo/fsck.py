@@ -9,10 +9,10 @@ from forkback.errors import ForkbackError
 from forkback.repo.apply import load_rewrite
 from forkback.repo.core import Core
 from forkback.repo.report import count, listed
-from forkback.snapshot.objects import CHUNK_SIZE, DamagedError
 from forkback.snapshot.scan import cached_roots
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, Trees
+from forkback.store.objects import BLOCK_SIZE, DamagedError
 from forkback.trace.commit import Commit, decode, inputs_of
 from forkback.trace.history import check_branch_name
 
@@ -126,11 +126,11 @@ class _Audit:
         )
 
     def _whole(self, content_id: bytes, size: int) -> bool:
-        is_one_piece = size <= CHUNK_SIZE
+        is_one_piece = size <= BLOCK_SIZE
         return self.readable(content_id) and (is_one_piece or self._has_chunks(content_id, size))
 
     def _chunks_readable(self, content_id: bytes, size: int) -> bool:
-        return all(map(self.readable, self._store.objects.chunk_ids(content_id, size)))
+        return all(map(self.readable, self._store.objects.block_ids(content_id, size)))
 
     def _readable(self, object_id: bytes) -> bool:
         try:

@@ -12,13 +12,13 @@ from forkback.repo import effects
 from forkback.repo.apply import load_rewrite
 from forkback.repo.core import Core
 from forkback.repo.report import Report, count
-from forkback.snapshot.objects import CHUNK_SIZE, Pack
 from forkback.snapshot.scan import cached_roots
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry
+from forkback.store.database import Notes
+from forkback.store.objects import BLOCK_SIZE, Pack
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.conversation import paused_subagents
-from forkback.trace.database import Notes
 from forkback.trace.history import Tip
 from forkback.trace.operations import Operation
 
@@ -38,7 +38,7 @@ def gc(core: Core, keep_days: float) -> Report:
         raise UsageError(f"The days to keep must be zero or more, not {keep_days}.")
     store, database = core.store, core.store.database
     horizon = time.time() - keep_days * 86400
-    with store.exclusive():
+    with store.locks.exclusive():
         size = _disk_use(store)
         if store.reserve.is_needed():  # Even deleting rows takes room, in the database's log.
             store.reserve.release()
@@ -119,9 +119,9 @@ class _Marks:
 
     def _content(self, content_id: bytes, size: int) -> None:
         self.objects.add(content_id)
-        if size > CHUNK_SIZE and content_id not in self._listings:
+        if size > BLOCK_SIZE and content_id not in self._listings:
             self._listings.add(content_id)
-            self.objects.update(self._store.objects.chunk_ids(content_id, size))
+            self.objects.update(self._store.objects.block_ids(content_id, size))
 
 
 def _mark(core: Core, operations: Iterable[Operation]) -> _Marks:

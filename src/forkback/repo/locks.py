@@ -1,15 +1,14 @@
 """The lock that gives a branch one writer at a time, among threads and processes alike."""
 
-import fcntl
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from hashlib import sha256
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from forkback.errors import BusyError
 from forkback.snapshot.store import Store
+from forkback.store.locks import branch_lock
 
 
 class BranchLock(NamedTuple):
@@ -41,18 +40,16 @@ class BranchLocks:
                     raise _busy(name)
                 self._held.add(name)
             stack.callback(self._held.remove, name)
-            if self._store.path:
-                file = sha256(name.encode()).hexdigest()[:32]
-                try:
-                    stack.enter_context(self._store.holding(file, fcntl.LOCK_EX | fcntl.LOCK_NB))
-                except BlockingIOError:
-                    raise _busy(name) from None
-                stack.callback(self._remove_if_gone, name, file)
+            try:
+                stack.enter_context(self._store.locks.hold(branch_lock(name), wait=False))
+            except BlockingIOError:
+                raise _busy(name) from None
+            stack.callback(self._remove_if_gone, name)
             yield BranchLock(name)
 
-    def _remove_if_gone(self, name: str, file: str) -> None:
+    def _remove_if_gone(self, name: str) -> None:
         if not self._exists(name):
-            self._store.remove_lock(file)
+            self._store.locks.remove(branch_lock(name))
 
 
 def _busy(name: str) -> BusyError:

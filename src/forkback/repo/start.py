@@ -7,8 +7,8 @@ from forkback.repo.core import Core
 from forkback.repo.enforcement import check_enforced
 from forkback.repo.report import readable
 from forkback.snapshot.snapshot import Snapshot
-from forkback.snapshot.store import store_path
-from forkback.trace.database import Notes
+from forkback.store.database import Notes
+from forkback.store.location import store_path
 from forkback.trace.events import Started
 from forkback.trace.permissions import Permissions
 

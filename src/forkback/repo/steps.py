@@ -2,7 +2,7 @@
 
 from forkback.repo.core import Core
 from forkback.snapshot.checkpoints import Checkpoints
-from forkback.snapshot.objects import DamagedError
+from forkback.store.objects import DamagedError
 from forkback.trace.commit import Commit
 from forkback.trace.events import Outcome
 

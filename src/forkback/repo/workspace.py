@@ -1,10 +1,9 @@
 """The user's directory, and the state at which a branch last agreed with it."""
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import msgspec
 
@@ -17,7 +16,7 @@ from forkback.snapshot.scan import SMALL_WORKSPACE, Progress, scan_workspace, sc
 from forkback.snapshot.snapshot import Origin
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry, Trees
-from forkback.trace.database import Notes
+from forkback.store.database import Notes
 from forkback.trace.events import Record
 
 _JOURNAL = b"rewrite"
@@ -178,9 +177,7 @@ class Workspace:
     @contextmanager
     def locked(self) -> Iterator[tuple[str, ...]]:
         """Be the only one to write, after mending what a crash left. Take it before the pin."""
-        with ExitStack() as stack:
-            if self.path:
-                stack.enter_context(self._store.holding("workspace", fcntl.LOCK_EX))
+        with self._store.locks.hold("workspace"):
             notices: tuple[str, ...] = ()
             if self.unfinished():
                 with self._store.pinned():

@@ -18,9 +18,9 @@ from forkback.agent.transcript import storable
 from forkback.errors import BusyError
 from forkback.repo.repo import Branch, Repo, core_of, writer_of
 from forkback.runs.shapes import UNFINISHED, Status
+from forkback.store.database import Notes
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Decided, ModelSaid, SubagentStarted, UserSaid
-from forkback.trace.database import Notes
 from forkback.trace.events import Noted, Record
 from forkback.trace.messages import Text, UserMessage
 

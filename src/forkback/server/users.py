@@ -15,7 +15,7 @@ from forkback.backends.store import StoreBackend
 from forkback.backends.text import decode
 from forkback.errors import UsageError
 from forkback.middleware.background.tasks import AsyncSubagents
-from forkback.snapshot.store import forkback_home
+from forkback.store.location import forkback_home
 
 _USER = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,63}")
 _TOKEN = re.compile(r"[!-~]{16,512}")

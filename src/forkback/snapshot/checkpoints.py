@@ -15,9 +15,9 @@ import msgspec
 
 from forkback.errors import ForkbackError
 from forkback.snapshot import files
-from forkback.snapshot.compression import compress, expand
 from forkback.snapshot.store import Store
-from forkback.trace.database import Notes
+from forkback.store.compression import compress, expand
+from forkback.store.database import Notes
 
 KEY_SIZE = 16
 """A shorter key stands for memory that was never kept, and `why_lost` gives the reason."""

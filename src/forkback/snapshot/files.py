@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
 
 from forkback.snapshot import xattrs
-from forkback.snapshot.objects import CHUNK_SIZE, Batch, Objects
 from forkback.snapshot.tree import Entry
+from forkback.store.objects import BLOCK_SIZE, Batch, Objects
 
 MAX_DEPTH = 200
 """Directories nested deeper than this are left out, with a notice."""
@@ -20,7 +20,7 @@ Fingerprint = tuple[int, int, int, int]
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_HOLE = sha256(bytes(CHUNK_SIZE)).digest()
+_HOLE = sha256(bytes(BLOCK_SIZE)).digest()
 _CAN_CHOWN = os.geteuid() == 0
 _OWNER = (os.geteuid(), os.getegid())
 
@@ -93,7 +93,7 @@ def read_entry(batch: Batch, parent: int, name: bytes, status: os.stat_result) -
         return entry_from(status)
     descriptor = os.open(name, _READ, dir_fd=parent)
     try:
-        if status.st_size < CHUNK_SIZE:
+        if status.st_size < BLOCK_SIZE:
             data = os.read(descriptor, status.st_size + 1)
             if len(data) == status.st_size:
                 return entry_from(status, batch.put(data), len(data), descriptor=descriptor)
@@ -126,9 +126,9 @@ def write_entry(objects: Objects, parent: int, name: bytes, entry: Entry) -> Non
 
 
 def write_content(objects: Objects, descriptor: int, content_id: bytes, size: int) -> None:
-    for chunk_id in objects.chunk_ids(content_id, size):
+    for chunk_id in objects.block_ids(content_id, size):
         if chunk_id == _HOLE:
-            os.ftruncate(descriptor, os.lseek(descriptor, CHUNK_SIZE, os.SEEK_CUR))
+            os.ftruncate(descriptor, os.lseek(descriptor, BLOCK_SIZE, os.SEEK_CUR))
         else:
             write_all(descriptor, objects.get(chunk_id))
 

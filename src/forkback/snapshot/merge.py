@@ -6,8 +6,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from forkback.snapshot import lines
-from forkback.snapshot.objects import Objects
 from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, Trees, join, node_of
+from forkback.store.objects import Objects
 
 _LINE_MERGE_LIMIT = 64 << 20
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from forkback.snapshot import lines
 from forkback.snapshot.lines import Edit, Lines
-from forkback.snapshot.objects import Objects
 from forkback.snapshot.tree import Change, Entry
+from forkback.store.objects import Objects
 
 _CONTEXT = 3
 _BINARY_ROW = 52

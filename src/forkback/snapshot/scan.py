@@ -11,7 +11,7 @@ from forkback.settings import MAX_BYTES, MAX_FILES
 from forkback.snapshot import files
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor, join
-from forkback.trace.database import Notes
+from forkback.store.database import Notes
 
 Progress = Callable[[int, int], None]
 """Takes the number of files and of bytes read so far."""

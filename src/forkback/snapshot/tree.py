@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from forkback.snapshot.objects import Batch, Objects
+from forkback.store.objects import Batch, Objects
 
 _LEAF_SIZE = 64
 BUCKETS = 16

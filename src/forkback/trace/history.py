@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.store.database import Database, Notes
 from forkback.trace.commit import Commit, decode, encode
-from forkback.trace.database import Database, Notes
 from forkback.trace.events import Event
 
 BRANCH_NAME = re.compile(r"\w[\w./+@-]{0,199}")

@@ -6,7 +6,7 @@ import time
 import msgspec
 
 from forkback.errors import UsageError
-from forkback.trace.database import Database, Notes
+from forkback.store.database import Database, Notes
 from forkback.trace.events import Record
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from forkback.trace.database import Database
+from forkback.store.database import Database
 from forkback.trace.events import Record
 from forkback.trace.history import Tip
 

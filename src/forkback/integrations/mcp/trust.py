@@ -5,7 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from forkback.integrations.mcp.config import Server
-from forkback.snapshot.store import forkback_home
+from forkback.store.location import forkback_home
 
 
 def is_trusted(workspace: str, server: Server) -> bool:

@@ -32,7 +32,7 @@ from forkback.repo.transfer.packs import INDEX_TOPIC
 from forkback.repo.transfer.places import Url
 from forkback.repo.transfer.pull import advance
 from forkback.repo.transfer.remote import Ref, Remote
-from forkback.trace.database import Notes
+from forkback.store.database import Notes
 from forkback.trace.history import Tip, check_branch_name
 
 _MAX_JOB = 1 << 20

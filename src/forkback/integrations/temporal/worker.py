@@ -1,7 +1,6 @@
 """`forkback worker`: it runs the jobs of one queue, with the agents that it was started with."""
 
 import asyncio
-import fcntl
 import itertools
 import signal
 import time
@@ -28,7 +27,8 @@ from forkback.repo.repo import Repo
 from forkback.repo.report import explained
 from forkback.repo.transfer.remote import Remote
 from forkback.sandbox.choice import choose_driver
-from forkback.snapshot.store import Store, store_path
+from forkback.snapshot.store import Store
+from forkback.store.location import store_path
 
 _HEARTBEAT = timedelta(seconds=0.5)
 _TIDY_EVERY = 3600.0
@@ -78,7 +78,7 @@ def _private_repo(workspace: str) -> Iterator[Repo]:
     for number in itertools.count(1):
         store = Store(f"{store_path(workspace)}-worker{number}")
         with suppress(BlockingIOError):
-            claim.enter_context(store.holding("worker", fcntl.LOCK_EX | fcntl.LOCK_NB))
+            claim.enter_context(store.locks.hold("worker", wait=False))
             break
         store.close()
     with claim, Repo(Core(workspace, store, choose_driver(store, workspace, None))) as repo:

@@ -14,8 +14,8 @@ from forkback.repo.transfer.packs import Item, Key, Kind
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.snapshot import snapshot
 from forkback.snapshot.checkpoints import KEY_SIZE, Checkpoints, Manifest
-from forkback.snapshot.objects import Batch
 from forkback.snapshot.snapshot import Snapshot
+from forkback.store.objects import Batch
 from forkback.trace.commit import Commit, decode
 from forkback.trace.history import check_branch_name, subagent_prefix
 

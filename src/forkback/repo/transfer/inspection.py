@@ -10,9 +10,9 @@ from forkback.repo.transfer.packs import Key, Kind
 from forkback.snapshot import xattrs
 from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.files import MAX_DEPTH
-from forkback.snapshot.objects import CHUNK_SIZE, ID_SIZE
 from forkback.snapshot.snapshot import Process, Snapshot
 from forkback.snapshot.tree import BUCKETS, EMPTY, WHITEOUT, Entry, Node, bucket_of, decode, node_of
+from forkback.store.objects import BLOCK_SIZE, ID_SIZE
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.events import Started
 
@@ -170,12 +170,12 @@ class Inspection:
     def _content(self, path: bytes, content_id: bytes, size: int) -> None:
         _require(size >= 0, "has an impossible size", path)
         self._count(0, size)
-        listing = content_id if size <= CHUNK_SIZE else self._load((Kind.listing, content_id))
-        starts = range(0, size or 1, CHUNK_SIZE)
+        listing = content_id if size <= BLOCK_SIZE else self._load((Kind.listing, content_id))
+        starts = range(0, size or 1, BLOCK_SIZE)
         _require(len(listing) == ID_SIZE * len(starts), "has a wrong size", path)
         for number, start in enumerate(starts):
             chunk_id = listing[number * ID_SIZE : (number + 1) * ID_SIZE]
-            length = min(size - start, CHUNK_SIZE)
+            length = min(size - start, BLOCK_SIZE)
             _require(self.data.get(chunk_id) in (None, length), "has a wrong size", path)
             self.data[chunk_id] = length
 

@@ -10,8 +10,8 @@ from forkback.repo.core import Core
 from forkback.repo.transfer.packs import Item, Key, Kind
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.snapshot.checkpoints import Checkpoints, Manifest, chunks_in
-from forkback.snapshot.objects import CHUNK_SIZE
 from forkback.snapshot.tree import EMPTY
+from forkback.store.objects import BLOCK_SIZE
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.conversation import ModelSaid, SubagentStarted, paused_subagents
 from forkback.trace.history import History, subagent_prefix
@@ -133,10 +133,10 @@ class Outgoing:
         self._missing[key] = None
 
     def _add_content(self, content_id: bytes, size: int) -> None:
-        if size <= CHUNK_SIZE:
+        if size <= BLOCK_SIZE:
             self._want((Kind.data, content_id))
         elif self._lacks(key := (Kind.listing, content_id)):
-            for chunk_id in self._store.objects.chunk_ids(content_id, size):
+            for chunk_id in self._store.objects.block_ids(content_id, size):
                 self._want((Kind.data, chunk_id))
             self._missing[key] = None
 

@@ -18,8 +18,8 @@ from msgspec import Meta, Struct
 
 from forkback.errors import ForkbackError
 from forkback.repo.transfer.places import Place
-from forkback.snapshot.compression import compress, expand
-from forkback.trace.database import Notes
+from forkback.store.compression import compress, expand
+from forkback.store.database import Notes
 
 INDEX_TOPIC = "remote indexes"
 PARALLEL = 8

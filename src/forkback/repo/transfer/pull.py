@@ -15,8 +15,8 @@ from forkback.repo.transfer.places import Url
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.repo.workspace import Applied
 from forkback.snapshot.tree import EMPTY_DIRECTORY
+from forkback.store.database import Notes
 from forkback.trace.commit import Commit
-from forkback.trace.database import Notes
 from forkback.trace.history import Tip, check_branch_name
 
 

@@ -8,8 +8,8 @@ from forkback.repo.transfer.outgoing import Outgoing, subagents_of
 from forkback.repo.transfer.packs import INDEX_TOPIC
 from forkback.repo.transfer.places import Url
 from forkback.repo.transfer.remote import Ref, Remote
+from forkback.store.database import Notes
 from forkback.trace.commit import Commit
-from forkback.trace.database import Notes
 
 
 def push(core: Core, url: Url, branch: str | None, *, yes: bool) -> Report:

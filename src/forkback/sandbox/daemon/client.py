@@ -20,6 +20,7 @@ from forkback.sandbox.environment import harmless_variables, host_proxies
 from forkback.sandbox.protocol import Captured, Check, Completed, Job, OnOutput
 from forkback.snapshot.snapshot import Process
 from forkback.snapshot.store import Store
+from forkback.store.locks import DAEMON
 
 _LAUNCH = (
     "import sys; sys.path += sys.argv[1:-2]; from forkback.sandbox.{}.launch import main; main()"
@@ -121,10 +122,10 @@ class DaemonDriver:
 
     def _start(self) -> Wire:
         path = self.store.path
-        with self.store.holding("keeper-start", fcntl.LOCK_EX):
+        with self.store.locks.hold("keeper-start"):
             if wire := _connect(path):
                 return wire
-            lock = self.store.lock("keeper", fcntl.LOCK_EX)  # Waits for one that is leaving.
+            lock = self.store.locks.take(DAEMON)  # Waits for one that is leaving.
             try:
                 with open(f"{path}/{KEY}", "wb") as key:
                     key.write(os.urandom(KEY_SIZE))

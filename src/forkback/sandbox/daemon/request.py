@@ -8,7 +8,7 @@ from msgspec import Struct
 from forkback.notices import as_text
 from forkback.sandbox.protocol import Captured, OnOutput
 from forkback.snapshot.store import Store
-from forkback.trace.database import Notes
+from forkback.store.database import Notes
 
 _decode = msgspec.msgpack.Decoder(tuple[bytes, Captured]).decode
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from forkback.sandbox.daemon.tasks import Task
-from forkback.snapshot.objects import Batch, Objects
 from forkback.snapshot.snapshot import Process
+from forkback.store.objects import Batch, Objects
 
 _ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON_A_TERMINAL)))

@@ -7,7 +7,7 @@ from forkback.errors import ForkbackError
 from forkback.sandbox.remote.fleet import Fleet
 from forkback.sandbox.remote.vendor import Machine
 from forkback.snapshot.store import Store
-from forkback.trace.database import Notes
+from forkback.store.database import Notes
 
 
 class Disks:

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from forkback.sandbox.remote.guest.wire import as_bytes, as_text
 from forkback.sandbox.remote.link import Link
 from forkback.snapshot.files import MAX_DEPTH
-from forkback.snapshot.objects import CHUNK_SIZE, Batch
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, node_of
+from forkback.store.objects import BLOCK_SIZE, Batch
 from forkback.trace.permissions import Access, Permissions
 
 _BATCH_SIZE = 16 << 20
@@ -147,14 +147,14 @@ class Mirror:
     def _fetch(self, batch: Batch, rows: list[Row]) -> None:
         missing = {}
         for row in rows:
-            starts = range(0, row.size, CHUNK_SIZE)
+            starts = range(0, row.size, BLOCK_SIZE)
             if len(starts) != len(row.chunks):
                 raise self._link.garbled("a file's size does not fit its content")
             if len(row.chunks) != 1:
                 batch.put(bytes.fromhex("".join(row.chunks)))
             for start, digest in zip(starts, map(bytes.fromhex, row.chunks), strict=True):
                 if digest not in self._store.objects:
-                    missing[digest] = (row.start + start, min(CHUNK_SIZE, row.size - start))
+                    missing[digest] = (row.start + start, min(BLOCK_SIZE, row.size - start))
         for group in _batches((digest, size) for digest, (_, size) in missing.items()):
             data = self._link.tell("files.fetch", ranges=[missing[digest] for digest in group])
             position = 0
@@ -178,7 +178,7 @@ class Mirror:
             if new is None:
                 continue
             if new.is_file:
-                for chunk in self._store.objects.chunks(new.content, new.size):
+                for chunk in self._store.objects.blocks(new.content, new.size):
                     yield ["append", name, len(chunk)], chunk
             elif new.is_link:
                 yield ["link", name, as_text(new.content)], b""

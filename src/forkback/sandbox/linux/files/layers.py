@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.snapshot import files
-from forkback.snapshot.objects import DamagedError
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, join, node_of
+from forkback.store.objects import DamagedError
 
 XATTR_PREFIX = "trusted.overlay." if IS_ROOT else "user.overlay."
 WORKSPACE = ""

@@ -5,8 +5,8 @@ from forkback.sandbox.daemon.restart import command_for
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.processes.shell import quote
 from forkback.sandbox.protocol import Job
-from forkback.snapshot.objects import Objects
 from forkback.snapshot.snapshot import Process
+from forkback.store.objects import Objects
 
 
 def start_again(container: Container, objects: Objects, process: Process) -> int | None:

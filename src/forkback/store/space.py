@@ -7,7 +7,7 @@ import msgspec
 
 from forkback.errors import ForkbackError
 from forkback.settings import STORE_QUOTA
-from forkback.trace.database import Database, Notes
+from forkback.store.database import Database, Notes
 
 _LEAST_RESERVE, _RESERVE = 1 << 20, 8 << 20
 _BLOCK = 64 << 10

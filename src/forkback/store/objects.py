@@ -8,10 +8,10 @@ from hashlib import sha256
 from typing import BinaryIO
 
 from forkback.errors import ForkbackError
-from forkback.trace.database import Database
+from forkback.store.database import Database
 
 ID_SIZE = 32
-CHUNK_SIZE = 256 * 1024
+BLOCK_SIZE = 256 * 1024
 """Longer content is stored in pieces, so that versions of a large file share what is equal."""
 
 _INLINE_BUDGET = 1 << 20
@@ -75,18 +75,18 @@ class Objects:
                     found[object_id] = data
         return found
 
-    def chunk_ids(self, content_id: bytes, size: int) -> list[bytes]:
+    def block_ids(self, content_id: bytes, size: int) -> list[bytes]:
         """The objects that make up some content, in order."""
-        if size <= CHUNK_SIZE:
+        if size <= BLOCK_SIZE:
             return [content_id]
         listing = self.get(content_id)
         return [listing[start : start + ID_SIZE] for start in range(0, len(listing), ID_SIZE)]
 
-    def chunks(self, content_id: bytes, size: int) -> Iterator[bytes]:
-        return map(self.get, self.chunk_ids(content_id, size))
+    def blocks(self, content_id: bytes, size: int) -> Iterator[bytes]:
+        return map(self.get, self.block_ids(content_id, size))
 
     def content(self, content_id: bytes, size: int) -> bytes:
-        return b"".join(self.chunks(content_id, size))
+        return b"".join(self.blocks(content_id, size))
 
     @contextmanager
     def batch(self) -> Iterator["Batch"]:
@@ -145,23 +145,23 @@ class Batch:
 
     def put_content(self, data: bytes) -> bytes:
         """Add content of any size, and give its content id."""
-        starts = range(0, len(data) or 1, CHUNK_SIZE)
-        return self._join([self.put(data[start : start + CHUNK_SIZE]) for start in starts])
+        starts = range(0, len(data) or 1, BLOCK_SIZE)
+        return self._join([self.put(data[start : start + BLOCK_SIZE]) for start in starts])
 
     def put_file(self, descriptor: int) -> tuple[bytes, int]:
         """Add what is left to read from a file, and give its content id and size."""
         chunk_ids: list[bytes] = []
         size = 0
         while True:
-            chunk = os.read(descriptor, CHUNK_SIZE)
-            while 0 < len(chunk) < CHUNK_SIZE and (
-                more := os.read(descriptor, CHUNK_SIZE - len(chunk))
+            chunk = os.read(descriptor, BLOCK_SIZE)
+            while 0 < len(chunk) < BLOCK_SIZE and (
+                more := os.read(descriptor, BLOCK_SIZE - len(chunk))
             ):
                 chunk += more
             if chunk or not chunk_ids:
                 chunk_ids.append(self.put(chunk))
             size += len(chunk)
-            if len(chunk) < CHUNK_SIZE:
+            if len(chunk) < BLOCK_SIZE:
                 return self._join(chunk_ids), size
 
     def flush(self) -> None:
@@ -192,7 +192,7 @@ class Pack:
         self._objects = objects
         self._name = os.urandom(12).hex()
         self._path = f"{objects.pack_directory}/{self._name}"
-        self._file: BinaryIO = open(self._path, "xb", buffering=CHUNK_SIZE)  # noqa: SIM115
+        self._file: BinaryIO = open(self._path, "xb", buffering=BLOCK_SIZE)  # noqa: SIM115
         self._places: dict[bytes, tuple[int, int]] = {}
         self._written_back = 0
         self.size = 0
