@@ -153,7 +153,7 @@ class Running:
     def _record(self, template: Snapshot, tasks: dict[int, Task], checkpoint: bytes | None) -> None:
         overlays = self.container.overlays
         with overlays.editing() as editor:
-            workspace, system = overlays.read(editor, self.background.silent_writes(tasks))
+            workspace, system = overlays.read(editor, self.container.table.writers(tasks))
             processes = self.background.registry.take(self.container.table, tasks, editor.batch)
             old, new_id = self.snapshot, self.snapshot_id
             state = {"workspace": workspace, "system": system, "processes": processes}
@@ -168,8 +168,7 @@ class Running:
             overlays.catch_up(_CATCH_UP_WEIGHT)
 
     def _files_differ(self) -> bool:
-        with self._store.pinned(queue=False), self.container.overlays.editing() as editor:
-            now = self.container.overlays.read(
-                editor, self.background.silent_writes(self.container.table.tasks())
-            )
+        table, overlays = self.container.table, self.container.overlays
+        with self._store.pinned(queue=False), overlays.editing() as editor:
+            now = overlays.read(editor, table.writers(table.tasks()))
         return now != (self.snapshot.workspace, self.snapshot.system)

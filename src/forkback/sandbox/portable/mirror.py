@@ -9,6 +9,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.portable.clone import Donor
 from forkback.sandbox.portable.paths import LARGEST_TEXT, Paths, is_text, ties_to_its_place
 from forkback.snapshot import files
@@ -49,18 +50,18 @@ class Mirror:
             files.set_attributes(root, tree)
         self.known.shown = tree
         if old.content == EMPTY:
-            self.read(just_written=tree)
+            self.read(Writers(), just_written=tree)
 
-    def read(self, *, just_written: Entry | None = None) -> Entry:
+    def read(self, writers: Writers, *, just_written: Entry | None = None) -> Entry:
         """Store what it holds now. Each file costs a `stat`, and only changed ones are read."""
         for _ in range(_ATTEMPTS - 1):
             try:
-                return self._read(just_written)
+                return self._read(writers, just_written)
             except OSError:  # A running process may have put one kind of file in another's place.
                 continue
-        return self._read(just_written)
+        return self._read(writers, just_written)
 
-    def _read(self, just_written: Entry | None) -> Entry:
+    def _read(self, writers: Writers, just_written: Entry | None) -> Entry:
         unvisited = dict(self.known.records)
         status = os.lstat(self.path)
         with (
@@ -68,7 +69,7 @@ class Mirror:
             _readable(None, os.fsencode(self.path), status),
             files.directory(self.path) as root,
         ):
-            scan = _Scan(editor, unvisited, self._paths, just_written)
+            scan = _Scan(editor, unvisited, self._paths, writers, just_written)
             tree = files.entry_from(status, scan.directory(root))
         kept = {path: each for path, each in self.known.records.items() if path not in unvisited}
         self.known, self.skipped = Knowledge(tree, tree, kept | scan.learned), scan.skipped
@@ -95,16 +96,22 @@ class _Scan(Scan):
     """It stores text and links with the paths that the branch is told of, not the real ones."""
 
     def __init__(
-        self, editor: TreeEditor, known: dict[bytes, bytes], paths: Paths, written: Entry | None
+        self,
+        editor: TreeEditor,
+        known: dict[bytes, bytes],
+        paths: Paths,
+        writers: Writers,
+        written: Entry | None,
     ) -> None:
         super().__init__(editor, known)
         self._outward = paths.outward
+        self._writers = writers
         self._written = written
 
     def _file(
         self, parent: int, name: bytes, path: bytes, status: os.stat_result
     ) -> tuple[Entry, bool]:
-        settled = files.is_settled(status)
+        settled = files.is_settled(status) and not self._writers.may_change_unseen(status)
         if not ties_to_its_place(path) and (entry := self._editor.find(self._written, path)):
             return entry, settled
         with _readable(parent, name, status):

@@ -19,6 +19,7 @@ from forkback.sandbox.daemon.restart import (
     restart_notice,
 )
 from forkback.sandbox.daemon.tasks import wait_until
+from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.gate import Gate
 from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.portable import policy, seatbelt
@@ -104,7 +105,7 @@ class Running:
             checkpoint = _LOST_CHECKPOINT if processes else None
             if checkpoint and not (checkpoints := Checkpoints(self._store)).why_lost(checkpoint):
                 checkpoints.mark_lost(checkpoint, NO_MEMORY)
-            new = self.work_dir.read(template or old)
+            new = self.work_dir.read(template or old, Writers(tasks))
             new = replace(new, processes=processes, checkpoint=checkpoint, parent=old.parent)
             if new != old:
                 self.snapshot = replace(new, parent=self.snapshot_id)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.portable.clone import Donor
 from forkback.sandbox.portable.mirror import Knowledge, Mirror
 from forkback.sandbox.portable.paths import Paths
@@ -60,7 +61,7 @@ class WorkDir:
         self.owner = owner
         self.keep_shortcut()
         if self.is_touched:
-            self.read(Snapshot())
+            self.read(Snapshot(), Writers())
         if self._files.skipped or self._temporary.skipped:  # No tree says what is there.
             for mirror in (self._files, self._temporary):
                 files.remove(mirror.path)
@@ -83,9 +84,10 @@ class WorkDir:
         temporary = self._store.trees.find(snapshot.system, _TEMPORARY)
         self._temporary.show(replace(EMPTY_DIRECTORY, content=node_of(temporary)))
 
-    def read(self, old: Snapshot) -> Snapshot:
+    def read(self, old: Snapshot, writers: Writers) -> Snapshot:
         """A snapshot with the files that are here now."""
-        workspace, temporary, system = self._files.read(), self._temporary.read(), old.system
+        workspace, temporary = self._files.read(writers), self._temporary.read(writers)
+        system = old.system
         if temporary.content != node_of(self._store.trees.find(system, _TEMPORARY)):
             with self._store.edit() as editor:
                 parent = os.path.dirname(_TEMPORARY)

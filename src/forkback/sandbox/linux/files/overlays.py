@@ -1,13 +1,14 @@
 """The overlays of one sandbox: from a snapshot's trees to mounts, and back."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers, stack_of
 from forkback.sandbox.linux.files.upper import Upper
 from forkback.sandbox.linux.mounts.layout import Layout
@@ -92,13 +93,11 @@ class Overlays:
         # A copy, as the daemon may ask while another thread takes the workspace away.
         return sum(overlay.upper.weight for overlay in list(self.by_mount_point.values()))
 
-    def read(self, editor: TreeEditor, suspects: Collection[bytes]) -> tuple[Entry, Entry | None]:
+    def read(self, editor: TreeEditor, writers: Writers) -> tuple[Entry, Entry | None]:
         """The workspace's tree and the system's, as they are now."""
         for overlay in self.by_mount_point.values():
-            prefix = os.fsencode(overlay.path.rstrip("/") + "/")
             before = overlay.upper.tree
-            inside = [path.removeprefix(prefix) for path in suspects if path.startswith(prefix)]
-            after = overlay.upper.read(editor, self.root + overlay.path, inside)
+            after = overlay.upper.read(editor, self.root, overlay.path, writers)
             if after != before and overlay.mount_point != WORKSPACE:
                 self.system = self._graft(editor, overlay.mount_point, after)
         return self.by_mount_point[WORKSPACE].upper.tree, self.system

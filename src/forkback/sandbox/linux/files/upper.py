@@ -3,11 +3,12 @@
 import errno
 import os
 import stat
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from forkback.sandbox.daemon.writers import Writers
+from forkback.sandbox.linux.files import probes
 from forkback.sandbox.linux.files.layers import XATTR_PREFIX, weigh
 from forkback.sandbox.linux.files.watch import Dirty, Watcher
 from forkback.snapshot import files
@@ -27,32 +28,30 @@ class _Seen:
 
 
 class Upper:
+    """A file is read again unless its fingerprint shows that nothing can have written to it."""
+
     def __init__(self, path: str, host: bytes | None, tree: Entry) -> None:
         """`host` is the host's directory that lies beneath the overlay, if one does."""
         self.path = path
         self.tree = tree
         self.weight = 0
-        """What it cost to read, in all, the changes so far."""
+        """The total cost of reading the changes so far, in the units of `weigh`."""
         self.skipped: dict[bytes, str] = {}
-        self._merged = b""
+        self._mounted_at = self._merged = b""
+        self._writers = Writers()
         self._host = host
         self._lowest = tree
         self._seen = _Seen()
         self._watcher: Watcher | None = None
-        self._met_hard_link = False
 
-    def read(self, editor: TreeEditor, merged: str, suspects: Collection[bytes]) -> Entry:
-        """The tree as it is now.
-
-        `merged` leads to the mounted overlay. `suspects` are files that can change with no sign.
-        """
-        self._merged = os.fsencode(merged)
+    def read(self, editor: TreeEditor, root: str, mounted_at: str, writers: Writers) -> Entry:
+        """The tree as it is now. `root` leads to the root directory of the overlay's sandbox."""
+        self._mounted_at = os.fsencode(mounted_at.rstrip("/"))
+        self._merged, self._writers = os.fsencode(root + mounted_at), writers
         dirty = self._watcher.changes() if self._watcher else None
-        for path in suspects:
-            self._suspect(path, dirty)
-        self._read(editor, dirty)
-        if dirty is not None and self._met_hard_link:
-            self._read(editor, None)  # The kernel reports only the name that was written through.
+        with files.directory(self.path) as top:
+            node = self._directory(editor, top, b"", self.tree, self._seen, self._host, dirty)
+            self.tree = replace(files.entry_from(os.stat(top), node), opaque=self.tree.opaque)
         return self.tree
 
     def forget(self) -> None:
@@ -61,19 +60,13 @@ class Upper:
         self.tree, self._seen, self.weight = self._lowest, _Seen(), 0
 
     def watch(self) -> None:
-        """From the next read on, look only where the kernel has reported a change."""
-        self._watcher = self._watcher or Watcher()
+        """From the next read on, look only at the paths that may have changed."""
+        self._watcher = self._watcher or Watcher(os.fsencode(self.path), self._merged)
 
     def close(self) -> None:
         if self._watcher:
             self._watcher.close()
             self._watcher = None
-
-    def _read(self, editor: TreeEditor, dirty: Dirty | None) -> None:
-        self._met_hard_link = False
-        with files.directory(self.path) as root:
-            node = self._directory(editor, root, b"", self.tree, self._seen, self._host, dirty)
-            self.tree = replace(files.entry_from(os.stat(root), node), opaque=self.tree.opaque)
 
     def _directory(
         self,
@@ -87,14 +80,14 @@ class Upper:
     ) -> bytes:
         if dirty is None:
             if self._watcher:
-                self._watcher.add(self._merged + b"/" + path, path)
+                self._watcher.watch_directory(path)
             dirty = dict.fromkeys([*files.names_in(descriptor), *seen.children])
         changes: dict[bytes, Entry | None] = {}
         for name, below in dirty.items():
             try:
                 status = os.lstat(name, dir_fd=descriptor)
             except FileNotFoundError:
-                # Only what no lower layer holds can go without leaving a whiteout.
+                # It left no whiteout, so no lower layer holds this name.
                 if seen.children.pop(name, False) is not False:
                     changes[name] = None
                 continue
@@ -106,16 +99,33 @@ class Upper:
                 )
                 if new != old:
                     changes[name] = new
-            elif (mark := files.fingerprint(status)) != seen.children.get(name):
+                continue
+            mark = files.fingerprint(status)
+            is_reliable = self._follow(descriptor, name, join(path, name), status)
+            if mark != seen.children.get(name):
                 self.weight += weigh(status.st_size) - (name in seen.children)
-                self._met_hard_link |= status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
-                seen.children[name] = mark if files.is_settled(status) else None
+                seen.children[name] = mark if is_reliable else None
                 if stat.S_ISCHR(status.st_mode):
                     hides = host and os.path.lexists(join(host, name))
                     changes[name] = WHITEOUT if hides else None
                 else:
                     changes[name] = files.read_entry(editor.batch, descriptor, name, status)
         return editor.edit(before.content, changes)
+
+    def _follow(self, parent: int, name: bytes, path: bytes, status: os.stat_result) -> bool:
+        """See that the next read notices a change to a file. Say if its fingerprint would."""
+        is_reliable = files.is_settled(status)
+        if self._watcher and not stat.S_ISCHR(status.st_mode):  # All whiteouts share one inode.
+            self._watcher.watch_file(path, status)
+        if not stat.S_ISREG(status.st_mode):
+            return is_reliable
+        writers = self._writers
+        if writers.pids and probes.is_open_for_writing(parent, name):
+            if self._watcher:
+                self._watcher.revisit(path)
+            is_mapped = writers.may_map(self._mounted_at + b"/" + path, status)
+            is_reliable &= not (is_mapped or writers.may_be_writing(status))
+        return is_reliable and probes.stamps_mapped_writes()
 
     def _subdirectory(
         self,
@@ -160,16 +170,6 @@ class Upper:
         self.skipped |= scan.skipped
         self.weight += sum(map(len, scan.learned.values())) // 40
         return node
-
-    def _suspect(self, path: bytes, dirty: Dirty | None) -> None:
-        *directories, name = path.split(b"/")
-        seen: object = self._seen
-        for directory in directories:
-            seen = seen.children.get(directory) if isinstance(seen, _Seen) else None
-        if isinstance(seen, _Seen) and isinstance(seen.children.get(name), tuple):
-            seen.children[name] = None
-        if dirty is not None:
-            Watcher.mark(dirty, path)
 
 
 def _attribute(descriptor: int, name: str) -> bytes | None:

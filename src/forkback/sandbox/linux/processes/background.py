@@ -37,7 +37,6 @@ class BackgroundProcesses:
         self._dumping: threading.Thread | None = None
         self._at_rest: tuple[object, object] | None = None
         """Their activity and holdings, for as long as the last checkpoint is still true of them."""
-        self._mapped: set[bytes] = set()
         self._frozen: list[int] = []
         self._told = ""
         self.registry = ProcessRegistry(known)
@@ -70,12 +69,6 @@ class BackgroundProcesses:
     def thaw(self) -> None:
         frozen, self._frozen = self._frozen, []
         self._table.thaw(frozen)
-
-    def silent_writes(self, tasks: dict[int, Task]) -> set[bytes]:
-        """The files that are mapped for writing, or were last time. Such writes leave no mtime."""
-        mappings = (mapping for pid in tasks for mapping in self._table.mappings(pid))
-        before, self._mapped = self._mapped, {path for how, path in mappings if how[1::2] == b"ws"}
-        return before | self._mapped
 
     def capture(
         self, snapshot: Snapshot, context: Context, files_differ: Callable[[], bool] | None
@@ -119,7 +112,6 @@ class BackgroundProcesses:
         with self._checkpoints.unpacked(snapshot.checkpoint) as directory:
             criu = dumping.choose_criu(context, self._store.trees, snapshot)
             dumping.restore(criu, self._container, directory)
-        self.silent_writes(self._table.tasks())
         return criu
 
     def restart(self, processes: tuple[Process, ...], reason: str) -> str:

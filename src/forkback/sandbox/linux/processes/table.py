@@ -4,11 +4,12 @@ import os
 import re
 import signal
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 
 from forkback.sandbox.daemon.restart import Sighting
 from forkback.sandbox.daemon.tasks import BaseTable, Task, descendants, wait_until
+from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.linux import kernel
 from forkback.sandbox.linux.checkpoints.relock import Lock
 
@@ -79,11 +80,8 @@ class ProcessTable(BaseTable):
     def open_files(self, pid: int) -> set[bytes]:
         return {self.link(pid, f"fd/{name}") for name in self.names(pid, "fd")}
 
-    def mappings(self, pid: int) -> Iterator[tuple[bytes, bytes]]:
-        """The permissions and the path of each mapped file."""
-        for line in self.read(pid, "maps").splitlines():
-            if (start := line.find(b"/")) > 0:
-                yield line.split(b" ", 2)[1], line[start:]
+    def writers(self, pids: Iterable[int]) -> Writers:
+        return Writers(pids, f"/proc/self/fd/{self._proc}")
 
     def activity(self, pids: Iterable[int]) -> list[bytes] | None:
         """A value that differs once any of them has run, or None if one is running now."""
