@@ -193,12 +193,12 @@ class Init:
             return pkeys.assign(pid, ranges), []
 
     def expect_ipc_namespace(self) -> Reply:
-        ipc.open_settings()
+        ipc.cover_limits()
         return None, []
 
     def join_ipc_namespace(self, pid: int) -> Reply:
         """Make the IPC namespace that CRIU restored a process in the sandbox's own."""
-        ipc.close_settings()
+        ipc.uncover_limits()
         ipc.join_namespace_of(pid)
         return None, []
 

@@ -6,19 +6,14 @@ other than its own, and restores them in a new namespace, which the sandbox then
 
 import os
 from contextlib import suppress
+from glob import glob
 
 from forkback.sandbox.linux import kernel
 from forkback.sandbox.linux.kernel import checked, libc
 
-_SETTINGS = "/proc/sys"
-_LIMITS = (
-    *("kernel/sem", "kernel/msgmax", "kernel/msgmnb", "kernel/auto_msgmni", "kernel/msgmni"),
-    *("kernel/shmmax", "kernel/shmall", "kernel/shmmni", "kernel/shm_rmid_forced"),
-    *("fs/mqueue/queues_max", "fs/mqueue/msg_max", "fs/mqueue/msgsize_max"),
-    *("fs/mqueue/msg_default", "fs/mqueue/msgsize_default"),
-)
-_NEXT_IDS = ("kernel/msg_next_id", "kernel/sem_next_id", "kernel/shm_next_id")
-_REMOUNT = 0x20
+_SETTINGS = () if kernel.IS_ROOT else ("/proc/sys/kernel", "/proc/sys/fs")
+_LIMITS = ("sem", "msg", "shm", "auto_msgmni", "mqueue/")
+"""How the paths of an IPC namespace's limits begin, within those directories."""
 
 
 def has_objects() -> bool:
@@ -33,25 +28,28 @@ def is_in_checkpoint(directory: str) -> bool:
     return any(name.startswith("ipcns-") for name in os.listdir(directory))
 
 
-def open_settings() -> None:
-    """Let CRIU write the settings of its new namespace, until `close_settings`.
+def cover_limits() -> None:
+    """Discard what CRIU writes to the limits of its new namespace, until `uncover_limits`.
 
-    It insists on writing the limits, which a plain user may not do. No command can have changed
-    them from the defaults, so those writes are discarded. It also chooses the id of each object,
-    through files that are read-only in a sandbox of root's.
+    It insists on writing them, which a plain user may not do. No command can have changed them
+    from the defaults. Each namespace has its own files, so their whole directory is covered.
     """
-    kernel.mount(_SETTINGS, _SETTINGS, flags=kernel.BIND)
-    for name in _LIMITS:
-        with suppress(FileNotFoundError):
-            kernel.mount("/dev/null", f"{_SETTINGS}/{name}", flags=kernel.BIND)
-    for name in _NEXT_IDS:
-        path = f"{_SETTINGS}/{name}"
-        kernel.mount(path, path, flags=kernel.BIND)
-        kernel.mount(path, path, flags=kernel.BIND | _REMOUNT)
+    for directory in _SETTINGS:
+        names = [name for name in os.listdir(directory) if name != "mqueue"]
+        names += glob("mqueue/*", root_dir=directory)
+        with kernel.detached_copy(directory, 0) as real:
+            kernel.mount("limits", directory, "tmpfs")
+            os.mkdir(f"{directory}/.real")
+            kernel.attach(real, f"{directory}/.real")
+        for name in names:
+            link = f"{directory}/{name}"
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            os.symlink(os.devnull if name.startswith(_LIMITS) else f".real/{name}", link)
 
 
-def close_settings() -> None:
-    kernel.unmount(_SETTINGS)
+def uncover_limits() -> None:
+    for directory in _SETTINGS:
+        kernel.unmount(directory)
 
 
 def join_namespace_of(pid: int) -> None:
