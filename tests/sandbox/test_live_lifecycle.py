@@ -170,6 +170,34 @@ def test_a_process_that_cannot_be_dumped_is_unharmed(criu, repo, main, setup, ca
     assert sh(fork, "cat file") == "kept\n"
 
 
+@pytest.mark.parametrize(
+    "culprit",
+    [
+        f"""python3 -c '{IO_URING}; open("up", "a").write("x"); time.sleep(600)'""",
+        f"""python3 -c '{NOT_DUMPABLE}; open("up", "a").write("x"); time.sleep(600)'""",
+        "strace -f -o /dev/null sh -c 'printf x >> up; sleep 600; :'",
+    ],
+    ids=["io_uring", "pidfd", "strace"],
+)
+def test_one_process_that_cannot_be_dumped_costs_the_others_nothing(criu, repo, main, culprit):
+    if culprit.startswith("strace"):
+        needs("strace")
+    start_counter(main)
+    sh(main, f"{culprit} & until [ -s up ]; do sleep 0.01; done")
+    assert count(main, "add") == 1
+    fork = repo.fork(main, "fork")
+    [notice] = fork.notices
+    assert f"restarted, not restored: `{culprit.split()[0]}" in notice
+    assert "counter.py" not in notice
+    sh(fork, "until [ $(cat up) = xx ]; do sleep 0.01; done")
+    assert [count(fork, "add"), count(fork, "add"), count(main, "add")] == [2, 3, 2]
+    assert count(repo.fork(fork, "grandchild")) == 3
+    with pytest.raises(ForkbackError, match=r"cannot be restored: `(python3|sh) -c .*CRIU"):
+        repo.fork(main, "exact", strict=True)
+    assert "could not be kept: `" in repo.stop(main).notices[-1]
+    assert count(main, "add") == 3
+
+
 def test_a_checkpoint_from_another_kernel_is_not_used(criu, repo, main):
     sh(main, f"{unique_sleep()} &")
     repo.stop(main)

@@ -31,13 +31,16 @@ def _kernel_can_checkpoint() -> bool:
 
 
 _FINDERS: dict[str, Callable[[], str | None]] = {
+    "bwrap": lambda: shutil.which("bwrap"),
     "chromium": lambda: shutil.which("chromium-headless-shell"),
     "criu": lambda: shutil.which(os.environ.get("FORKBACK_CRIU") or "criu"),
     "harbor": _harbor,
+    "nginx": lambda: shutil.which("nginx"),
     "node": lambda: shutil.which("node"),
     "postgres": _postgres,
     "protocols": lambda: _node_modules("FORKBACK_TEST_PROTOCOLS", "@agentclientprotocol"),
     "redis": lambda: shutil.which("redis-server"),
+    "strace": lambda: shutil.which("strace"),
     "temporal": lambda: shutil.which("temporal"),
     "tmux": lambda: shutil.which("tmux"),
     "vite": lambda: _node_modules("FORKBACK_TEST_VITE", "vite"),

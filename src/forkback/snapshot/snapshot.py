@@ -9,6 +9,12 @@ from forkback.trace.events import Record
 from forkback.trace.permissions import Permissions
 
 
+class User(Record, frozen=True):
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+
+
 class Process(Record, frozen=True):
     """A live process, with what it takes to start it again."""
 
@@ -28,6 +34,13 @@ class Process(Record, frozen=True):
     """It only gives a terminal to its child, whose shell line is its last argument."""
     restarted: str = ""
     """Why it was started anew in this branch, instead of restored with its memory."""
+    user: User | None = None
+    """Who it runs as, if that is not the sandbox's own user."""
+    umask: int | None = None
+    root: bytes = b""
+    """The directory that `chroot` confines it to, if any."""
+    forked_from: int = 0
+    """The id under which its program was started, if it is a fork of that process."""
 
     @property
     def command(self) -> str:

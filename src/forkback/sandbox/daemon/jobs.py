@@ -2,11 +2,11 @@
 
 import os
 import select
+import sys
 import time
 from collections.abc import Callable, Iterable
 
 from forkback.sandbox.daemon.request import Caller
-from forkback.sandbox.daemon.restart import TERMINAL
 from forkback.sandbox.output import Output
 from forkback.sandbox.protocol import INTERRUPTED_STATUS, TIMEOUT_STATUS, Completed, Job
 
@@ -15,6 +15,10 @@ INTERRUPTED, KILLED = INTERRUPTED_STATUS, 137
 READ_SIZE = 1 << 16
 KEPT_OUTPUT = 1 << 15
 """How much of a background process's latest output can be read."""
+
+_ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
+TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON_A_TERMINAL)))
+"""The start of the arguments of a process that holds a terminal for its child."""
 
 _READS_TO_EMPTY = 17
 """A pipe can be made to hold 1 MB. One more read learns whether it still has a writer."""

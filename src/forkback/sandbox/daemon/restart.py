@@ -1,153 +1,155 @@
-"""Describes live processes well enough to start them again."""
+"""Starts processes again when their memory is lost, and tells of any that do not stay up."""
 
 import os
-import shlex
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from forkback.sandbox.daemon.tasks import Task
+from forkback.notices import Notice
+from forkback.sandbox.daemon.registry import ProcessRegistry
+from forkback.sandbox.output import Output
+from forkback.sandbox.preload import with_libraries
 from forkback.snapshot.snapshot import Process
-from forkback.store.objects import Batch, Objects
+from forkback.store.objects import Objects
 
-_ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
-TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON_A_TERMINAL)))
-"""The start of the arguments of a process that holds a terminal for its child."""
-
-_SHELLS = (b"sh", b"bash", b"dash", b"zsh")
-_WRAPPERS = ("nohup", "setsid", "exec", "env")
-
-
-class Sighting(NamedTuple):
-    """What the system says of a process now."""
-
-    executable: bytes
-    argv: tuple[bytes, ...]
-    environment: bytes
-    cwd: bytes
-    log: bytes
+_QUIET_SECONDS, _PATIENCE_SECONDS = 0.05, 3.0
+_WATCHED_SECONDS = 10.0
+"""Some servers retry for a while before they give up, as nginx does when its port is taken."""
+_OUTPUT_TOLD = 400
+_BY_NAME_OR_EXECUTABLE = b'command -v -- "$1" >/dev/null || { shift; set -- "$0" "$@"; }; exec "$@"'
 
 
-class Table(Protocol):
-    def sight(self, pid: int) -> Sighting: ...
+class Launcher(Protocol):
+    """The part of a restart that differs between drivers."""
+
+    def launch(self, process: Process) -> tuple[int, Output]:
+        """Start a process in the background. Give its new id, or 0, and its output."""
+
+    def live_processes(self) -> tuple[Process, ...]: ...
+
+    def wait_for_quiet(self, span: float, patience: float) -> object: ...
 
 
-class ProcessRegistry:
-    """Remembers what a process was started with, which some programs later overwrite."""
+class _Restart(NamedTuple):
+    process: Process
+    pids: set[int]
+    """The process that was started, and any that it left in its place as it became a daemon."""
+    output: Output
+    watched_until: float
 
-    def __init__(self, known: tuple[Process, ...] = ()) -> None:
-        self._known = {process.pid: process for process in known}
-        self._line = ""
-        self._variables: dict[str, str] = {}
 
-    def note_job(self, line: str, variables: dict[str, str]) -> None:
-        self._line, self._variables = line, variables
+class Restarts:
+    def __init__(self, launcher: Launcher, registry: ProcessRegistry) -> None:
+        self._launcher = launcher
+        self._registry = registry
+        self._watched: list[_Restart] = []
 
-    def note_restart(self, process: Process) -> None:
-        self._known[process.pid] = process
+    def start(self, processes: Sequence[Process], reason: str, *, of_many: bool = False) -> Notice:
+        """Start the processes anew, and give the notice that says how that went.
 
-    def take(self, table: Table, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
-        processes = self.peek(table, tasks, batch)
-        self._known = {process.pid: process for process in processes}
-        return processes
-
-    def peek(self, table: Table, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
-        found: dict[int, Process] = {}
-        for pid, task in tasks.items():
-            relative = self._known.get(pid) or found.get(task.parent)
-            relative = relative or self._known.get(task.session)
-            process = self._describe(table, task, batch)
-            parent = task.parent if task.parent in tasks else 0
-            found[pid] = replace(
-                process, parent=parent, restarted=relative.restarted if relative else ""
-            )
-        return tuple(found.values())
-
-    def _describe(self, table: Table, task: Task, batch: Batch) -> Process:
-        pid = task.pid
-        executable, argv, environment, cwd, log = table.sight(pid)
-        if (
-            b" " in argv[0]
-            and not any(argv[1:])
-            and not argv[0].endswith(os.path.basename(executable))
-        ):
-            known = self._known.get(pid)
-            if known and not known.is_subshell and known.executable == executable:
-                return known
-            argv = self._before_its_title(argv[0])
-            if b"PATH=" not in environment:
-                environment = os.fsencode("".join(f"{k}={v}\0" for k, v in self._variables.items()))
-        if cwd == b"/":  # A daemon goes there, but its arguments are relative to where it began.
-            cwd = next((each[4:] for each in environment.split(b"\0") if each[:4] == b"PWD="), cwd)
-        return Process(
-            pid=pid,
-            parent=0,
-            argv=argv,
-            cwd=cwd,
-            executable=executable,
-            environment=batch.put(environment),
-            log=log,
-            holds_terminal=argv[1 : len(TERMINAL)] == TERMINAL[1:],
-            is_subshell=task.is_copy and os.path.basename(executable) in _SHELLS,
+        `of_many` means that the sandbox's other processes were restored.
+        """
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for process in leaders(processes):
+            before = {live.pid for live in self._launcher.live_processes()}
+            pid, output = self._launcher.launch(process)
+            # The next one may need this one to be listening already.
+            patience = max(deadline - time.monotonic(), 2 * _QUIET_SECONDS)
+            self._launcher.wait_for_quiet(_QUIET_SECONDS, patience)
+            tops = {live.pid for live in self._launcher.live_processes() if not live.parent}
+            pids = ({pid} | tops - before) - {0}
+            for new_pid in pids:
+                self._registry.note_restart(replace(process, pid=new_pid, restarted=reason))
+            until = time.monotonic() + _WATCHED_SECONDS
+            self._watched.append(_Restart(process, pids, output, until))
+        notice = (
+            f"Background processes were restarted, not restored: {names_of(leaders(processes))}. "
+            f"Their memory is lost because {reason}."
         )
+        if any(process.is_subshell and not process.parent for process in processes):
+            notice += " A background part of a shell line, such as a loop, is not run again."
+        if of_many:
+            notice += " The others were restored with their memory."
+        return Notice("processes-restarted", " ".join((notice, *self.take_failures())))
 
-    def _before_its_title(self, title: bytes) -> tuple[bytes, ...]:
-        """Programs such as Redis and npm put a title where their arguments were."""
-        program = os.path.basename(os.fsdecode(title).split()[0].rstrip(":"))
-        for words in _simple_commands(self._line):
-            if os.path.basename(words[0]) == program and not any(set(w) & set("$`") for w in words):
-                return tuple(map(os.fsencode, words))
-        return tuple(title.split())
-
-
-def _simple_commands(line: str) -> Iterator[list[str]]:
-    lexer = shlex.shlex(line.replace(" 2>", " >"), posix=True, punctuation_chars="();<>|&\n")
-    lexer.whitespace, lexer.whitespace_split = " \t\r", True
-    words: list[str] = []
-    with suppress(ValueError):
-        for word in (*lexer, ";"):
-            if word and word[0] in lexer.punctuation_chars:
-                if words[1:2] in (["-c"], ["-lc"]) and os.fsencode(words[0]).endswith(_SHELLS):
-                    yield from _simple_commands(" ".join(words[2:3]))
-                elif words:
-                    yield words
-                words = []
-            elif words or not (word in _WRAPPERS or "=" in word):
-                words.append(word)
+    def take_failures(self) -> tuple[str, ...]:
+        """A notice for each process that has ended soon after its restart."""
+        if not self._watched:
+            return ()
+        live = self._launcher.live_processes()
+        alive = {process.pid for process in live} | {process.forked_from for process in live}
+        ended = [restart for restart in self._watched if not restart.pids & alive]
+        self._watched = [
+            restart
+            for restart in self._watched
+            if restart.pids & alive and restart.watched_until > time.monotonic()
+        ]
+        return tuple(map(_failure, ended))
 
 
-def leaders(processes: tuple[Process, ...]) -> list[Process]:
-    """Those that start the others. A subshell is passed over: its arguments are a whole line."""
+def _failure(restart: _Restart) -> Notice:
+    notice = f"{names_of([restart.process])} has ended since its restart."
+    if printed := restart.output.since(0).strip()[-_OUTPUT_TOLD:]:
+        notice += f" It printed: {printed.decode(errors='replace')}"
+    elif restart.process.log:
+        notice += f" Its output is in {restart.process.log.decode(errors='replace')}."
+    return Notice("restart-failed", notice)
+
+
+def names_of(processes: Iterable[Process]) -> str:
+    return ", ".join(f"`{process.command[:80]}`" for process in processes) or "none"
+
+
+def leaders(processes: Sequence[Process]) -> list[Process]:
+    """The processes that start all the others.
+
+    A subshell is passed over, because its arguments are a whole shell line. Of the forks of one
+    program, only one is taken, because it will fork the rest again.
+    """
     subshells = {process.pid: process.parent for process in processes if process.is_subshell}
-
-    def leads(process: Process) -> bool:
+    by_start: dict[object, Process] = {}
+    for process in processes:
         parent = process.parent
         while parent in subshells:
             parent = subshells[parent]
-        return parent == 0 and not process.is_subshell
-
-    return list(filter(leads, processes))
-
-
-def command_for(objects: Objects, process: Process) -> list[bytes]:
-    """The arguments that start a process again, with its environment and its log."""
-    variables = [each for each in objects.get(process.environment).split(b"\0") if b"=" in each[1:]]
-    choose = 'command -v -- "$1" >/dev/null || { shift; set -- "$0" "$@"; }; exec "$@"'
-    argv = [b"/bin/sh", b"-c", choose.encode(), process.executable, *process.argv]
-    if process.log:
-        argv = [b"/bin/sh", b"-c", b'exec "$@" >>"$0" 2>&1', process.log, *argv]
-    return [b"/usr/bin/env", b"-i", b"--", *variables, *argv]
+        if parent == 0 and not process.is_subshell:
+            by_start.setdefault((process.forked_from or process.pid, process.argv), process)
+    return list(by_start.values())
 
 
-def restart_notice(processes: tuple[Process, ...], reason: str, *, any_left: bool) -> str:
-    names = ", ".join(f"`{process.command[:80]}`" for process in leaders(processes))
-    notice = f"Background processes were restarted, not restored: {names or 'none'}."
-    notice += f" Their memory is lost because {reason}."
-    if any(process.is_subshell and not process.parent for process in processes):
-        notice += " A background part of a shell line, such as a loop, is not run again."
-    if names and not any_left:
-        notice += " They have already ended."
-    return notice
+def command_for(
+    objects: Objects,
+    process: Process,
+    libraries: Sequence[str],
+    own_variables: Mapping[str, str] = {},
+    translate: Callable[[bytes], bytes] = bytes,
+) -> list[bytes]:
+    """The arguments that start a process again, with its variables, user, umask and log.
+
+    The sandbox's `own_variables` replace recorded ones, and `translate` maps recorded paths.
+    """
+    recorded = os.fsdecode(translate(objects.get(process.environment))).split("\0")
+    variables = dict(pair.split("=", 1) for pair in recorded if pair.find("=") > 0)
+    variables = with_libraries({**variables, **own_variables}, libraries)
+    argv = list(map(translate, process.argv))
+    user = process.user if os.geteuid() == 0 else None
+    groups = b",".join(b"%d" % group for group in user.groups) if user else b""
+    if process.root:
+        as_user = (
+            [b"--userspec=%d:%d" % (user.uid, user.gid), b"--groups=" + groups] if user else []
+        )
+        argv = [b"/usr/sbin/chroot", *as_user, translate(process.root), *argv]
+    else:
+        argv = [b"/bin/sh", b"-c", _BY_NAME_OR_EXECUTABLE, translate(process.executable), *argv]
+    pairs = (os.fsencode(f"{name}={value}") for name, value in variables.items())
+    argv = [b"/usr/bin/env", b"-i", b"--", *pairs, *argv]
+    if user and not process.root:  # Before its variables apply, as they can make code run.
+        with_groups = b"--groups=" + groups if groups else b"--clear-groups"
+        ids = (b"--reuid=%d" % user.uid, b"--regid=%d" % user.gid)
+        argv = [b"setpriv", *ids, with_groups, *argv]
+    script = b'exec "$@" >>"$0" 2>&1' if process.log else b'exec "$@"'
+    if process.umask is not None:
+        script = b"umask %o; %s" % (process.umask, script)
+    return [b"/bin/sh", b"-c", script, translate(process.log) or b"sh", *argv]

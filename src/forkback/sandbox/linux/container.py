@@ -6,8 +6,8 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from io import FileIO
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from forkback.sandbox.linux.files.overlays import Overlays
 from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.mounts.host import OverlayRefusedError, not_yet_told
 from forkback.sandbox.linux.mounts.layout import Layout
+from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.processes.pipes import Pipes
 from forkback.sandbox.linux.processes.shell import PARENT, Shell
 from forkback.sandbox.linux.processes.table import ProcessTable
@@ -51,7 +52,7 @@ class Container:
         layout: Layout,
         overlays: Overlays,
         reactor: Reactor,
-        preload: bytes | None,
+        preload: Mapping[str, bytes | None],
         masks: tuple[str, ...],
     ) -> None:
         self._link, self._link_lock = init, threading.Lock()
@@ -61,6 +62,8 @@ class Container:
         self._is_altered = False
         """It has mounts, ports, limits or clocks that are its branch's own."""
         self.standby: Standby | None = None
+        self.first_pid = 0
+        """The lowest id that a new parent shell gives to a command."""
         self.covers: dict[str, str] = {}
         self.notices: tuple[str, ...] = ()
         self._clocks_ahead = (0, 0)
@@ -87,9 +90,13 @@ class Container:
         self.table = ProcessTable(proc)
         self.pipes = Pipes(self.control, reactor)
         self.shell = Shell(self.pipes, self.table, self._start_shell)
-        self.has_preload = preload is not None
-        if preload:
-            self.pipes.put_file(rename.NAME, preload)
+        self.has_preload = preload[rename.NAME] is not None
+        self.libraries: list[str] = []
+        """The paths of the libraries that commands preload."""
+        for name, library in preload.items():
+            if library:
+                self.pipes.put_file(name, library)
+                self.libraries.append(f"{CONTROL}/{name}")
 
     def ask(self, *request: object, descriptors: Sequence[int] = ()) -> tuple[Any, list[int]]:
         """Have init do something."""
@@ -131,7 +138,7 @@ class Container:
     def lead_to_host(self, host: str, port: int) -> None:
         """Make a port of the sandbox's loopback stand for the same one on the host's."""
         self._is_altered = True
-        listener = socket.socket(fileno=self.ask("open_socket", int(socket.AF_INET))[1][0])
+        listener = self.open_socket(socket.AF_INET)
         try:
             listener.bind((_LOOPBACKS[socket.AF_INET], port))
             listener.listen(256)
@@ -157,7 +164,7 @@ class Container:
             return False
         if self.table.shell and self.table.heritage(self.table.shell) != self._heritage:
             return False
-        self.ask("unmount_workspace", self.overlays.by_mount_point[WORKSPACE].path)
+        self.ask("unmount", self.overlays.by_mount_point[WORKSPACE].path)
         self.overlays.remove_workspace()
         self.shell.stand_by()
         self.proxy = Proxy()
@@ -165,14 +172,37 @@ class Container:
 
     def connect(self, port: int) -> socket.socket:
         for family, address in _LOOPBACKS.items():
-            with suppress(OSError, ForkbackError):
-                _, (descriptor,) = self.ask("open_socket", int(family))
-                with socket.socket(fileno=descriptor) as connection:
-                    connection.connect((address, port))
-                    return connection.dup()
+            with suppress(OSError, ForkbackError), self.open_socket(family) as connection:
+                connection.connect((address, port))
+                return connection.dup()
         raise ForkbackError(
             f"Nothing listens on port {port} in that branch. Start its server first."
         )
+
+    def open_socket(
+        self, family: int, kind: int = socket.SOCK_STREAM, protocol: int = 0
+    ) -> socket.socket:
+        """A socket in the container's own network."""
+        _, (descriptor,) = self.ask("open_socket", int(family), int(kind), protocol)
+        return socket.socket(fileno=descriptor)
+
+    @contextmanager
+    def hiding(self, pids: Collection[int]) -> Iterator[None]:
+        """Keep some of the parent shell's children, and all below them, out of a dump.
+
+        CRIU has no option for this. It finds children in /proc, so it is shown a shorter list.
+        """
+        if not pids:
+            yield
+            return
+        shell, listing = self.table.shell, f"task/{self.table.shell}/children"
+        kept = (pid for pid in self.table.read(shell, listing).split() if int(pid) not in pids)
+        with self.pipes.file("children", b"".join(pid + b" " for pid in kept)):
+            self.ask("bind", f"{CONTROL}/children", f"/proc/{shell}/{listing}")
+            try:
+                yield
+            finally:
+                self.ask("unmount", f"/proc/{shell}/{listing}")
 
     def clocks(self) -> tuple[float, float]:
         """The monotonic and boot clocks, as its processes read them."""
@@ -227,7 +257,7 @@ class Container:
     def _start_shell(self) -> int:
         if self.standby:  # It has capabilities, so no command may meet it.
             self.end_all()
-        return int(self.ask("start_shell")[0])
+        return int(self.ask("start_shell", self.first_pid)[0])
 
     def _forget_standby(self) -> None:
         if self.standby:

@@ -1,9 +1,12 @@
 """Finds out what works on this machine, by trying it."""
 
 import os
+import shlex
+import sys
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.daemon.start import check_restarts
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.checkpoints.criu import HOW_TO_GET
 from forkback.sandbox.linux.kernel import IS_ROOT
@@ -11,6 +14,33 @@ from forkback.sandbox.linux.pool import Pool
 from forkback.sandbox.linux.session import Session
 from forkback.sandbox.protocol import Check, Job
 from forkback.snapshot.snapshot import Snapshot
+
+_PYTHON = f"{shlex.quote(os.path.realpath(sys.executable))} -ISc"
+# It goes on in the background as a copy of `cat` under home, and keeps a Unix socket listening.
+_START_TRIAL = f"""
+home=$(mktemp -d ~/.forkback-doctor-XXXXXX || mktemp -d) && cp /bin/cat "$home" || exit
+mkfifo input && {_PYTHON} '
+import os, socket, sys
+listener = socket.socket(socket.AF_UNIX)
+listener.bind("socket")
+listener.listen()
+listener.set_inheritable(True)
+os.dup2(os.open("input", os.O_RDWR), 0)
+os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT), 1)
+started, starting = os.pipe()
+if os.fork() == 0:
+    os.execv(sys.argv[1], ["cat"])
+os.close(starting)
+os.read(started, 1)' "$home/cat"
+"""
+_NEW_WORK = {
+    "a restored program under home does not answer": (
+        "echo new > input; until [ -s output ]; do sleep 0.01; done"
+    ),
+    "a restored server's Unix socket cannot be reached": (
+        f"{_PYTHON} 'import socket; socket.socket(socket.AF_UNIX).connect(\"socket\")'"
+    ),
+}
 
 
 def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list[Check]:
@@ -21,9 +51,7 @@ def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list
     try:
         with pool.store.pinned(queue=False):
             empty = pool.store.put_snapshot(Snapshot())
-            started = original.run(
-                empty, context, Job("sleep 600 & echo $! >pid", timeout=30), Caller()
-            )
+            started = original.run(empty, context, Job(_START_TRIAL, timeout=30), Caller())
             if started.exit_code or not original.running:
                 detail = f"a trial command ended with status {started.exit_code}: {started.text}"
                 return [Check("sandbox", "failed", f"{detail}. It needs /bin/sh and setsid.")]
@@ -40,6 +68,7 @@ def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list
                 Check("enforced", "ok", "paths, network, variables, memory, processes and disk"),
                 *(Check("mounts", "warning", notice) for notice in container.mount_notices),
                 _renames(container.has_preload),
+                check_restarts(pool.store),
                 _processes(fork, original.capture(empty).snapshot, context),
             ]
     finally:
@@ -59,10 +88,12 @@ def _renames(has_preload: bool) -> Check:
 def _processes(fork: Session, at: bytes, context: Context) -> Check:
     try:
         fork.wake(at, context, strict=True)
-        if fork.run(at, context, Job("kill -0 $(cat pid)", timeout=30), Caller()).exit_code == 0:
-            return Check("processes", "ok", "CRIU dumped a process and restored it in a fork")
-        reason = "the restored process ended"
+        for failure, line in _NEW_WORK.items():
+            if fork.run(at, context, Job(line, timeout=10), Caller()).exit_code:
+                return Check("processes", "warning", failure)
+        detail = "CRIU restored a program under home in a fork, with its Unix socket"
+        return Check("processes", "ok", detail)
     except ForkbackError as error:
         reason = str(error.__cause__ or error)
-    detail = f"forks will restart processes, not restore them: {reason}. {HOW_TO_GET}."
-    return Check("processes", "warning", detail)
+        detail = f"forks will restart processes, not restore them: {reason}. {HOW_TO_GET}."
+        return Check("processes", "warning", detail)

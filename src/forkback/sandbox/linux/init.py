@@ -116,7 +116,11 @@ class Init:
                 os.pwrite(self._held["pid_max"], b"%d" % (_NEVER_REUSED + 4 * limit), 0)
         return None, []
 
-    def unmount_workspace(self, path: str) -> Reply:
+    def bind(self, source: str, target: str) -> Reply:
+        kernel.mount(source, target, flags=kernel.BIND)
+        return None, []
+
+    def unmount(self, path: str) -> Reply:
         kernel.unmount(path)
         return None, []
 
@@ -132,13 +136,13 @@ class Init:
         is_closing = b" tw 0 " not in _read("/proc/net/sockstat")
         return ipc.has_objects() or bool(queues) or is_closing, []
 
-    def start_shell(self) -> Reply:
+    def start_shell(self, first_pid: int) -> Reply:
         """Start the parent of all commands, and give its id."""
         self._next_pid(SHELL_PIDS[0])
         if not (pid := os.fork()):
             with until_exec():
                 kernel.adopt_orphans()
-                self._next_pid(_FIRST_PID)
+                self._next_pid(max(first_pid, _FIRST_PID))
                 _become_shell(self._shell)
         return pid, []
 
@@ -211,9 +215,9 @@ class Init:
             offsets.write(f"1 {inherited[0] + monotonic} 0\n7 {inherited[1] + boot} 0\n")
         return None, []
 
-    def open_socket(self, family: int) -> Reply:
+    def open_socket(self, family: int, kind: int, protocol: int) -> Reply:
         """A socket on the sandbox's own loopback, for the daemon to connect."""
-        return None, [socket.socket(family).detach()]
+        return None, [socket.socket(family, kind, protocol).detach()]
 
     def _next_pid(self, pid: int) -> None:
         os.pwrite(self._held["last_pid"], b"%d" % (pid - 1), 0)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import ParamSpec
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.daemon import start
 from forkback.sandbox.linux import link
 from forkback.sandbox.linux.checkpoints.cache import CHECKPOINTS
 from forkback.sandbox.linux.checkpoints.criu import Criu
@@ -46,7 +47,7 @@ class Pool:
         self._init_parent = init_parent
         self._layers = Layers(store)
         self._reactor = Reactor()
-        self._preload = rename.library(store)
+        self._preload = {rename.NAME: rename.library(store), start.LIBRARY: start.library(store)}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._containers: set[Container] = set()

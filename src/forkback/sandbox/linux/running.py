@@ -17,6 +17,7 @@ from forkback.sandbox.linux.init import PROXY_PORT
 from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.processes.background import BackgroundProcesses
 from forkback.sandbox.linux.processes.limits import Watchdog, has_limits
+from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import Completed, Job
 from forkback.sandbox.proxy import proxy_variables
 from forkback.snapshot import files, snapshot
@@ -69,8 +70,7 @@ class Running:
     def run(self, job: Job, caller: Caller) -> Completed:
         container = self.container
         variables = {**self.context.variables, **_NETWORK, **job.env}
-        if container.has_preload:
-            variables["LD_PRELOAD"] = f"{rename.PATH} {variables.get('LD_PRELOAD', '')}".strip()
+        variables = with_libraries(variables, container.libraries)
         workspace = container.overlays.by_mount_point[WORKSPACE].path
         cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace
         container.proxy.is_open = job.network
@@ -96,10 +96,7 @@ class Running:
         return self.container.connect(port)
 
     def live_processes(self) -> tuple[Process, ...]:
-        with self._store.objects.batch() as batch:
-            return self.background.registry.peek(
-                self.container.table, self.container.table.tasks(), batch
-            )
+        return self.background.live_processes()
 
     def write(self, old: Snapshot, new: Snapshot) -> None:
         """Change the files under the running processes, as an editor would."""
@@ -140,7 +137,9 @@ class Running:
 
     def _refusals(self) -> tuple[str, ...]:
         limits = self._watchdog.take_notices() if self._watchdog else ()
-        return self.container.proxy.take_refusals() + limits
+        return (
+            self.container.proxy.take_refusals() + limits + self.background.restarts.take_failures()
+        )
 
     def _capture_files_alone(self, template: Snapshot, tasks: dict[int, Task]) -> bool:
         """If no process runs before or during it, the last checkpoint serves this snapshot too."""

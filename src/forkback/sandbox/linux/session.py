@@ -50,6 +50,8 @@ class Session(BaseSession[Running]):
         with self._using(None):
             checkpoint = self.running.snapshot.checkpoint if self.running else None
             reason = self._checkpoints.why_not_stored(checkpoint) if checkpoint else None
+            if self.running and not reason:
+                reason = self.running.background.left_out.reason
             self._drop()
         if not reason:
             return ()
@@ -94,7 +96,8 @@ class Session(BaseSession[Running]):
         self._notices += (*left_over.notices, *running.container.notices)
         if (snapshot := running.snapshot).processes:
             try:
-                self._pool.criu = running.background.restore(snapshot, context)
+                self._pool.criu = running.background.restore(snapshot, context, strict)
+                self._notices += running.background.restart_left_out(snapshot)
             except (NoCheckpointError, OSError) as error:
                 running.close()
                 self._pool.discard(running.container)
@@ -123,7 +126,7 @@ class Session(BaseSession[Running]):
                 running.background.wait()
                 self._notices += running.capture(stay_frozen=True)
                 running.background.wait()
-                if not (
+                if not running.background.left_out.pids and not (
                     (checkpoint := running.snapshot.checkpoint)
                     and self._checkpoints.why_not_stored(checkpoint)
                 ):

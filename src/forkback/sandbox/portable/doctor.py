@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 
 from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.daemon.start import check_restarts
 from forkback.sandbox.portable import landlock, policy
 from forkback.sandbox.portable.clone import clone
 from forkback.sandbox.portable.pool import WorkDirPool
@@ -37,6 +38,7 @@ def diagnose(pool: WorkDirPool, context: Context) -> list[Check]:
             Check("sandbox", "ok", f"each branch works in a directory of its own, made of {how}"),
             Check("captured", "ok", "the workspace and $TMPDIR"),
             *_confinement(policy.this_system(), was_refused=b"../trial" in done.output),
+            check_restarts(pool.store),
             Check("processes", "warning", f"forks restart them, as {NO_MEMORY}"),
         ]
     finally:

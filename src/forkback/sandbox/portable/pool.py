@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import psutil
 
+from forkback.sandbox.daemon import start
 from forkback.sandbox.portable.clone import Donor
 from forkback.sandbox.portable.work_dir import WorkDir
 from forkback.snapshot import files
@@ -26,6 +27,7 @@ class WorkDirPool:
     def __init__(self, store: Store, workspace: str) -> None:
         self.store = store
         self.workspace = workspace
+        self.start_library = start.library(store)
         self._history = History(store.database)
         self._top = f"{store.path}/cache/portable-{_boot()}"
         self._lock = threading.Lock()

@@ -8,14 +8,16 @@ from hashlib import sha256
 
 import psutil
 
-from forkback.sandbox.daemon.restart import Sighting
+from forkback.sandbox.daemon.sighting import Sighting, has_title, likely_directory, sight
 from forkback.sandbox.daemon.tasks import BaseTable, Task, descendants
+from forkback.snapshot.snapshot import User
 
 MARK = "FORKBACK_JOB"
 """A variable that names a process's sandbox and, after a dot, the job that it came from."""
 
 _FORKED_WITHOUT_EXEC = 0x40
-_GONE = (psutil.Error, OSError)
+_GONE = (psutil.Error, OSError, SystemError)
+"""On macOS, psutil can raise SystemError when it reads the variables of a process that ends."""
 
 
 class ProcessTable(BaseTable):
@@ -46,18 +48,7 @@ class ProcessTable(BaseTable):
         return {pid: found[pid] for pid in descendants(found, tops)}
 
     def sight(self, pid: int) -> Sighting:
-        facts = {}
-        with suppress(*_GONE):
-            facts = psutil.Process(pid).as_dict(["exe", "cmdline", "environ", "cwd", "open_files"])
-        variables = (f"{name}={value}\0" for name, value in (facts.get("environ") or {}).items())
-        logs = (each.path for each in facts.get("open_files") or () if each.fd == 1)
-        return Sighting(
-            executable=os.fsencode(facts.get("exe") or ""),
-            argv=_arguments(pid) or tuple(map(os.fsencode, facts.get("cmdline") or [""])),
-            environment=os.fsencode("".join(variables)),
-            cwd=os.fsencode(facts.get("cwd") or ""),
-            log=os.fsencode(next(logs, "")),
-        )
+        return sight(f"/proc/{pid}") if self._adopts else _sight_without_proc(pid)
 
     def mark_of(self, pid: int) -> str:
         with suppress(*_GONE):
@@ -145,8 +136,21 @@ def _children(pid: int) -> list[int]:
         return list(map(int, listing.read().split()))
 
 
-def _arguments(pid: int) -> tuple[bytes, ...]:
-    """As Linux has them. psutil splits a title at its spaces, and then it looks like arguments."""
-    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as arguments:
-        return tuple(arguments.read().removesuffix(b"\0").split(b"\0"))
-    return ()
+def _sight_without_proc(pid: int) -> Sighting:
+    facts, user = {}, None
+    with suppress(*_GONE):
+        process = psutil.Process(pid)
+        facts = process.as_dict(["exe", "cmdline", "environ", "cwd", "open_files"])
+        if (uid := process.uids().effective) != os.geteuid():
+            user = User(uid, process.gids().effective)
+    variables = (f"{name}={value}\0" for name, value in (facts.get("environ") or {}).items())
+    logs = (file.path for file in facts.get("open_files") or () if file.fd == 1)
+    seen = Sighting(
+        executable=os.fsencode(facts.get("exe") or ""),
+        argv=tuple(map(os.fsencode, facts.get("cmdline") or [""])),
+        environment=os.fsencode("".join(variables)) or None,  # macOS hides those of its programs.
+        cwd=os.fsencode(facts.get("cwd") or ""),
+        log=os.fsencode(next(logs, "")),
+        user=user,
+    )
+    return seen._replace(cwd=likely_directory(seen), is_titled=has_title(seen))

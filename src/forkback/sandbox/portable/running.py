@@ -6,32 +6,33 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.daemon import start
+from forkback.sandbox.daemon.registry import ProcessRegistry
 from forkback.sandbox.daemon.request import Caller, Context
-from forkback.sandbox.daemon.restart import (
-    ProcessRegistry,
-    Sighting,
-    command_for,
-    leaders,
-    restart_notice,
-)
+from forkback.sandbox.daemon.restart import Restarts, command_for
+from forkback.sandbox.daemon.sighting import Sighting
 from forkback.sandbox.daemon.tasks import wait_until
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.gate import Gate
 from forkback.sandbox.indexes import configured_indexes
+from forkback.sandbox.output import Output
 from forkback.sandbox.portable import policy, seatbelt
 from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.processes import MARK
 from forkback.sandbox.portable.shell import Shell
 from forkback.sandbox.portable.spawner import Spawner
 from forkback.sandbox.portable.work_dir import WorkDir
+from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import Completed, Job
 from forkback.sandbox.proxy import Proxy, proxy_variables
 from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import Process, Snapshot
+from forkback.trace.permissions import Access
 
 NO_MEMORY = "the portable driver does not capture memory"
 
@@ -52,7 +53,11 @@ class Running:
         self.snapshot_id, self.snapshot = at, self._store.snapshot(at)
         """What the directory held when it was last captured."""
         self._registry = ProcessRegistry()
-        self._job_variables: dict[str, str] = {}
+        self._restarts = Restarts(self, self._registry)
+        self._libraries: list[str] = []
+        if pool.start_library:
+            Path(work_dir.root, start.LIBRARY).write_bytes(pool.start_library)
+            self._libraries.append(f"{work_dir.paths.shortcut}/{start.LIBRARY}")
         self.proxy = Proxy()
         self.proxy.gate = Gate(
             self.snapshot.permissions.hosts, configured_indexes(context.variables)
@@ -84,12 +89,11 @@ class Running:
         given = {name: inward.text(value) for name, value in self.context.variables.items()}
         own = {name: inward.text(value) for name, value in job.env.items()}
         cwd = inward(os.fsencode(os.path.join(self._workspace, job.cwd or "")))
-        self._job_variables = self.context.variables | job.env
-        self._registry.note_job(job.line, self._job_variables)
+        self._registry.note_job(job.line, self.context.variables | job.env)
         self.proxy.is_open = job.network
         self.work_dir.keep_shortcut()
         self.work_dir.is_touched = True
-        variables = given | self._variables() | own
+        variables = with_libraries(given | self._variables() | own, self._libraries)
         done = self.shell.run(job, cwd, variables, caller._replace(umask=self.context.umask))
         hints = (_WHERE_TO_WRITE,) if done.exit_code and _REFUSED.search(done.output) else ()
         return replace(done, notices=done.notices + hints + self.proxy.take_refusals())
@@ -112,7 +116,7 @@ class Running:
                 self.snapshot_id = self._store.put_snapshot(self.snapshot)
         if not tasks:
             self.shell.forget_ended()
-        return self.work_dir.notices() + self.proxy.take_refusals()
+        return self.work_dir.notices() + self.proxy.take_refusals() + self._restarts.take_failures()
 
     def connect(self, port: int) -> socket.socket:
         for address in self.table.listeners(port):  # The port is the host's, so ask whose it is.
@@ -128,37 +132,27 @@ class Running:
 
     def sight(self, pid: int) -> Sighting:
         """With the paths that hold in every branch, and no variable of this sandbox's own."""
-        executable, argv, environment, cwd, log = self.table.sight(pid)
-        outward, own = self.work_dir.paths.outward, self._variables()
-        found = (os.fsdecode(each).partition("=") for each in environment.split(b"\0") if each)
-        # macOS keeps the variables of its own programs to itself.
-        variables = {name: value for name, _, value in found} or self._job_variables
-        pairs = (
-            f"{name}={value}\0"
-            for name, value in variables.items()
-            if name != MARK and own.get(name) != value
-        )
-        return Sighting(
-            outward(executable),
-            tuple(map(outward, argv)),
-            outward(os.fsencode("".join(pairs))),
-            outward(cwd),
-            outward(log),
+        seen, outward = self.table.sight(pid), self.work_dir.paths.outward
+        return seen._replace(
+            executable=outward(seen.executable),
+            argv=tuple(map(outward, seen.argv)),
+            environment=seen.environment and self._environment_outward(seen.environment),
+            cwd=outward(seen.cwd),
+            log=outward(seen.log),
+            root=outward(seen.root),
         )
 
     def restart(self) -> str:
         """Start the snapshot's processes anew, and give the notice that says so."""
-        inward = self.work_dir.paths.inward
-        for process in leaders(self.snapshot.processes):
-            own = self._variables()
-            argv = [inward(each) for each in command_for(self._store.objects, process)]
-            end = argv.index(b"/bin/sh")  # Of its variables, so ours replace the linux driver's.
-            argv[end:end] = (os.fsencode(f"{name}={value}") for name, value in own.items())
-            cwd, umask = inward(process.cwd), self.context.umask
-            if pid := self.shell.launch(argv, cwd, own, umask, terminal=process.holds_terminal):
-                self._registry.note_restart(replace(process, pid=pid, restarted=NO_MEMORY))
-        self.wait_for_quiet(0.05, 3.0)
-        return restart_notice(self.snapshot.processes, NO_MEMORY, any_left=bool(self.table.tasks()))
+        return self._restarts.start(self.snapshot.processes, NO_MEMORY)
+
+    def launch(self, process: Process) -> tuple[int, Output]:
+        inward, own = self.work_dir.paths.inward, self._variables()
+        libraries = () if process.user else self._libraries  # Another user cannot read them.
+        argv = command_for(self._store.objects, process, libraries, own, inward)
+        cwd, umask = inward(process.cwd), self.context.umask
+        pid = self.shell.launch(argv, cwd, own, umask, terminal=process.holds_terminal)
+        return pid, self.shell.background[-1].output
 
     def wait_for_quiet(self, span: float, patience: float) -> None:
         deadline, before = time.monotonic() + patience, None
@@ -167,6 +161,17 @@ class Running:
                 return
             before = now
             time.sleep(span)
+
+    def _environment_outward(self, environment: bytes) -> bytes:
+        own = self._variables()
+        found = (os.fsdecode(pair).partition("=") for pair in environment.split(b"\0") if pair)
+        variables = {name: value for name, _, value in found}
+        pairs = (
+            f"{name}={value}\0"
+            for name, value in with_libraries(variables, ()).items()
+            if name != MARK and own.get(name) != value
+        )
+        return self.work_dir.paths.outward(os.fsencode("".join(pairs)))
 
     def _unlaunched(self) -> list[int]:
         tasks = self.table.tasks().values()
@@ -180,6 +185,8 @@ class Running:
         found = policy.path_rules(
             system, permissions, self._workspace, self._store.stores, self.work_dir.paths
         )
+        if self._libraries:
+            found[f"{self.work_dir.root}/{start.LIBRARY}"] = Access.read_only
         rules = {path: int(access) for path, access in found.items()}
         ports = {self._port, *(port for _, port in self.proxy.gate.loopback_ports())}
         stated = None if permissions.network is None else ports

@@ -56,15 +56,18 @@ def check_dumpable(container: Container, tasks: dict[int, Task], budget: float) 
         raise NoCheckpointError("FORKBACK_IMAGE_BUDGET is 0")
     if any(task.parent == 1 for task in tasks.values()):
         raise NoCheckpointError("a command killed the shell that was their parent")
-    if any(b"anon_inode:[io_uring]" in table.open_files(pid) for pid in tasks):
-        raise NoCheckpointError("one of them uses io_uring, which CRIU cannot capture")
     sizes = (size for pid in tasks for size in _PRIVATE_MEMORY.findall(table.read(pid, "status")))
     if (memory := 1024 * sum(map(int, sizes))) > budget:
         raise NoCheckpointError(f"their {memory >> 20} MB of memory is over FORKBACK_IMAGE_BUDGET")
 
 
 def dump(
-    criu: Criu, container: Container, frozen: list[int], directory: str, places: Collection[str]
+    criu: Criu,
+    container: Container,
+    frozen: list[int],
+    directory: str,
+    places: Collection[str],
+    left_out: Collection[int],
 ) -> None:
     # CRIU would dump a dead orphan, and then wait for ever to restore it.
     if not wait_until(lambda: not container.table.shell_has_dead_children(), 1.0):
@@ -73,17 +76,20 @@ def dump(
     surroundings = _Surroundings(
         kernel=os.uname().release,
         shell=container.table.shell,
-        frozen=frozen,
+        frozen=[pid for pid in frozen if pid not in left_out],
         last_pid=container.table.last_pid(),
         pipes={name: output.get(name) for name in container.pipes.names() if "." in name},
         clocks=container.clocks(),
         locks={
-            pid: locks for pid in container.table.tasks() if (locks := container.table.locks(pid))
+            pid: locks
+            for pid in container.table.tasks()
+            if pid not in left_out and (locks := container.table.locks(pid))
         },
         keyed_memory=_keyed_memory(container),
     )
     Path(directory, _SURROUNDINGS).write_bytes(msgspec.msgpack.encode(surroundings))
-    criu.dump(container, directory, list(places))
+    with container.hiding(left_out):
+        criu.dump(container, directory, list(places))
 
 
 def restore(criu: Criu, container: Container, directory: str) -> None:

@@ -6,17 +6,20 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from forkback.errors import ForkbackError
-from forkback.sandbox.daemon.request import Context
-from forkback.sandbox.daemon.restart import ProcessRegistry, leaders, restart_notice
+from forkback.notices import Notice
+from forkback.sandbox.daemon.registry import ProcessRegistry
+from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.daemon.restart import Restarts, command_for
 from forkback.sandbox.daemon.tasks import Task, wait_until
 from forkback.sandbox.linux.checkpoints import dumping
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.checkpoints.criu import Criu
 from forkback.sandbox.linux.container import Container
-from forkback.sandbox.linux.processes import restart
+from forkback.sandbox.linux.processes.partial import LeftOut, blamed_by_criu, obstacle
+from forkback.sandbox.linux.processes.shell import quote
+from forkback.sandbox.output import Output
+from forkback.sandbox.protocol import Job
 from forkback.snapshot.checkpoints import Checkpoints, NoCheckpointError
 from forkback.snapshot.snapshot import Process, Snapshot
 from forkback.snapshot.store import Store
@@ -37,12 +40,20 @@ class BackgroundProcesses:
         self._dumping: threading.Thread | None = None
         self._at_rest: tuple[object, object] | None = None
         """Their activity and holdings, for as long as the last checkpoint is still true of them."""
-        self._frozen: list[int] = []
+        self._frozen: list[int] | None = None
         self._told = ""
         self.registry = ProcessRegistry(known)
-        self.problem = ""
+        self.restarts = Restarts(self, self.registry)
+        self.left_out = LeftOut()
+        """The processes that the last checkpoint lacks."""
+        self._failure = ""
         """Why the last capture has no checkpoint, if it has none."""
         self.hears_from_host = False
+
+    @property
+    def problem(self) -> str:
+        """Why a fork of the last capture would restart processes, if it would."""
+        return self._failure or self.left_out.reason
 
     def wait(self) -> None:
         """Until a dump that is under way has ended, and the processes run again."""
@@ -67,8 +78,9 @@ class BackgroundProcesses:
         self._frozen = self._table.freeze()
 
     def thaw(self) -> None:
-        frozen, self._frozen = self._frozen, []
-        self._table.thaw(frozen)
+        frozen, self._frozen = self._frozen, None
+        if frozen is not None:
+            self._table.thaw(frozen)
 
     def capture(
         self, snapshot: Snapshot, context: Context, files_differ: Callable[[], bool] | None
@@ -77,19 +89,22 @@ class BackgroundProcesses:
 
         It goes on in the background. Without `files_differ` they stay frozen, to be parked.
         """
-        self._at_rest, self.problem = None, ""
+        self._at_rest, self._failure, self.left_out = None, "", LeftOut()
         if not snapshot.checkpoint:
             return
         try:
             dumping.check_dumpable(self._container, self._table.tasks(), context.checkpoint_budget)
             criu = dumping.choose_criu(context, self._store.trees, snapshot)
+            for process in snapshot.processes:
+                if why := obstacle(self._table, process.pid):
+                    self.left_out.add(self._container, snapshot.processes, process, why)
         except NoCheckpointError as error:
-            self.problem = str(error)
+            self._failure = str(error)
             self.thaw()
-            Checkpoints(self._store).mark_lost(snapshot.checkpoint, self.problem)
+            Checkpoints(self._store).mark_lost(snapshot.checkpoint, self._failure)
             return
         self._checkpoints.expect(snapshot.checkpoint)
-        arguments = (criu, snapshot.checkpoint, context, files_differ)
+        arguments = (criu, snapshot.checkpoint, snapshot.processes, context, files_differ)
         self._dumping = threading.Thread(target=self._dump, args=arguments, daemon=True)
         self._dumping.start()
 
@@ -99,29 +114,53 @@ class BackgroundProcesses:
         told, self._told = self._told, problem
         if not problem or problem == told:
             return ()
-        return (
-            f"The memory of the background processes is not captured: {problem}. They keep "
-            "running, but a fork or revert will restart them.",
+        which = "the background processes" if self._failure else "some background processes"
+        notice = (
+            f"The memory of {which} is not captured: {problem}. They keep running, but a fork or "
+            "revert will restart them."
         )
+        return (Notice("memory-not-captured", notice),)
 
-    def restore(self, snapshot: Snapshot, context: Context) -> Criu:
+    def restore(self, snapshot: Snapshot, context: Context, strict: bool) -> Criu:
         if not snapshot.checkpoint:
             raise NoCheckpointError(
                 "the branch's permissions were narrowed, or another driver ran them"
             )
         with self._checkpoints.unpacked(snapshot.checkpoint) as directory:
+            self.left_out = LeftOut.load(directory)
+            if self.left_out.pids and (strict or context.strict):
+                raise NoCheckpointError(self.left_out.reason)
             criu = dumping.choose_criu(context, self._store.trees, snapshot)
             dumping.restore(criu, self._container, directory)
         return criu
 
+    def restart_left_out(self, snapshot: Snapshot) -> tuple[str, ...]:
+        """After `restore`, start the processes that the checkpoint lacked."""
+        missing = [process for process in snapshot.processes if process.pid in self.left_out.pids]
+        if not missing:
+            return ()
+        return (self.restarts.start(missing, self.left_out.reason, of_many=True),)
+
     def restart(self, processes: tuple[Process, ...], reason: str) -> str:
-        """Start processes anew, and give the notice that says so."""
-        self.registry = ProcessRegistry()
-        for process in leaders(processes):
-            if pid := restart.start_again(self._container, self._store.objects, process):
-                self.registry.note_restart(replace(process, pid=pid, restarted=reason))
-        self.wait_for_quiet(0.05, 3.0)
-        return restart_notice(processes, reason, any_left=bool(self._table.tasks()))
+        # A server takes its old pid file for a live one if any process now has that id.
+        self._container.first_pid = max(process.pid for process in processes) + 1
+        return self.restarts.start(processes, reason)
+
+    def launch(self, process: Process) -> tuple[int, Output]:
+        shell = self._container.shell
+        argv = command_for(self._store.objects, process, self._container.libraries)
+        line = shell.launcher(argv, terminal=process.holds_terminal)
+        *_, output = self._container.pipes.background.values()
+        setup = b"cd %s || exit" % quote(process.cwd)
+        printed = shell.run_line(setup, line, Job("", timeout=30), Caller()).output
+        if printed.strip().isdigit():
+            return int(printed), output
+        output.add(printed)
+        return 0, output
+
+    def live_processes(self) -> tuple[Process, ...]:
+        with self._store.objects.batch() as batch:
+            return self.registry.peek(self._table, self._table.tasks(), batch)
 
     def wait_for_quiet(self, span: float, patience: float) -> object:
         """Wait until none has run for a span of time, and give their activity if that happened."""
@@ -135,24 +174,49 @@ class BackgroundProcesses:
         return None
 
     def _dump(
-        self, criu: Criu, key: bytes, context: Context, files_differ: Callable[[], bool] | None
+        self,
+        criu: Criu,
+        key: bytes,
+        processes: tuple[Process, ...],
+        context: Context,
+        files_differ: Callable[[], bool] | None,
     ) -> None:
         try:
             with self._checkpoints.receiving(key, context.checkpoint_budget) as directory:
                 tasks = self._table.tasks()
                 holdings = self._table.holdings(tasks)
-                dumping.dump(criu, self._container, self._frozen, directory, self._watched(tasks))
+                self._dump_what_can_be(criu, processes, directory, self._watched(tasks))
         except (ForkbackError, OSError) as error:
-            self.problem = str(error)
+            self._failure = str(error)
         finally:
             if files_differ:
                 self.thaw()
-        if self.problem or not files_differ:
+        if self._failure or not files_differ:
             return
         # Thawing makes each run for a moment. If none wrote anything, the checkpoint still holds.
         with suppress(ForkbackError, OSError):
             if (activity := self.wait_for_quiet(0.001, 0.004)) and not files_differ():
                 self._at_rest = activity, holdings
+
+    def _dump_what_can_be(
+        self, criu: Criu, processes: tuple[Process, ...], directory: str, watched: list[str]
+    ) -> None:
+        """Dump again without each process that CRIU blames for a failure."""
+        container, left_out = self._container, self.left_out
+        while True:
+            try:
+                dumping.dump(criu, container, self._frozen or [], directory, watched, left_out.pids)
+            except NoCheckpointError as error:
+                culprit = blamed_by_criu(container, processes)
+                if not culprit or culprit.pid in left_out.pids:
+                    raise
+                why = str(error).replace("CRIU could not dump them", "could not be dumped by CRIU")
+                left_out.add(container, processes, culprit, why)
+                for name in os.listdir(directory):
+                    os.unlink(f"{directory}/{name}")
+            else:
+                left_out.save(directory)
+                return
 
     def _watched(self, tasks: dict[int, Task]) -> list[str]:
         if not any(b"anon_inode:inotify" in self._table.open_files(pid) for pid in tasks):

@@ -5,6 +5,7 @@ import time
 
 from forkback.sandbox.daemon.console import BaseConsole
 from forkback.sandbox.daemon.jobs import KEPT_OUTPUT
+from forkback.sandbox.daemon.sighting import log_of
 from forkback.sandbox.daemon.tasks import descendants
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
@@ -20,7 +21,7 @@ class Console(BaseConsole):
         self._container = container
 
     def read(self) -> bytes:
-        if self._table.writes_to_file(self._pid):
+        if log_of(self._table.path(self._pid, "")):
             with open(self._table.path(self._pid, "fd/1"), "rb") as log:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - KEPT_OUTPUT))
                 return log.read(KEPT_OUTPUT)

@@ -3,11 +3,10 @@
 import os
 import re
 import signal
-import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
-from forkback.sandbox.daemon.restart import Sighting
+from forkback.sandbox.daemon.sighting import Sighting, sight
 from forkback.sandbox.daemon.tasks import BaseTable, Task, descendants, wait_until
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.linux import kernel
@@ -15,6 +14,7 @@ from forkback.sandbox.linux.checkpoints.relock import Lock
 
 _LOCK = re.compile(rb"lock:.*POSIX +\w+ +(READ|WRITE) \S+ \S+ (\d+) (\w+)")
 _CPUS = re.compile(rb"Cpus_allowed:.*")
+_PENDING_SIGNALS = re.compile(rb"(?:Sig|Shd)Pnd:\s+(\w+)")
 _FORKED_WITHOUT_EXEC = 0x40
 _AT_REST = frozenset("TtZX")
 
@@ -67,15 +67,7 @@ class ProcessTable(BaseTable):
         return nice_and_policy, cpus, self.read(pid, "limits"), self.read(pid, "oom_score_adj")
 
     def sight(self, pid: int) -> Sighting:
-        executable, arguments = self.link(pid, "exe"), self.read(pid, "cmdline")
-        argv = tuple(arguments.removesuffix(b"\0").split(b"\0"))
-        log = self.link(pid, "fd/1") if self.writes_to_file(pid) else b""
-        return Sighting(executable, argv, self.read(pid, "environ"), self.link(pid, "cwd"), log)
-
-    def writes_to_file(self, pid: int) -> bool:
-        with suppress(OSError):
-            return stat.S_ISREG(os.stat(self.path(pid, "fd/1")).st_mode)
-        return False
+        return sight(self.path(pid, ""))
 
     def open_files(self, pid: int) -> set[bytes]:
         return {self.link(pid, f"fd/{name}") for name in self.names(pid, "fd")}
@@ -142,26 +134,43 @@ class ProcessTable(BaseTable):
         """
         stopped: dict[int, None] = {}
 
+        def stop(pids: Iterable[int]) -> None:
+            ours = [pid for pid in pids if pid in stopped or not self._was_told_to_stop(pid)]
+            self.send(ours, signal.SIGSTOP)
+            stopped.update(dict.fromkeys(ours))
+
         def all_at_rest() -> bool:
             tasks = self.tasks()
             moving = [pid for pid in tasks if not self.is_at_rest(pid)]
-            ready = [pid for pid in moving if tasks[pid].parent not in moving]
-            self.send(ready, signal.SIGSTOP)
-            stopped.update(dict.fromkeys(ready))
+            stop(pid for pid in moving if tasks[pid].parent not in moving)
             return not moving
 
         if not wait_until(all_at_rest, 1.0):  # One is stuck in the kernel: stop those below it.
-            rest = [pid for pid, task in self.tasks().items() if task.state not in _AT_REST]
-            self.send(rest, signal.SIGSTOP)
-            stopped.update(dict.fromkeys(rest))
+            stop(pid for pid, task in self.tasks().items() if task.state not in _AT_REST)
         return list(stopped)
 
     def thaw(self, frozen: list[int]) -> None:
+        # When CRIU lets go of a process that a command had stopped, it takes a moment to stop
+        # again. If the next freeze met it in that moment, the thaw after that would resume it.
+        others = self.tasks().keys() - set(frozen)
+        wait_until(lambda: all(map(self.is_at_rest, others)), 1.0)
         self.send(reversed(frozen), signal.SIGCONT)
 
     def is_at_rest(self, pid: int) -> bool:
+        return _AT_REST.issuperset(self._thread_states(pid))
+
+    def _was_told_to_stop(self, pid: int) -> bool:
+        """Whether a command has sent it SIGSTOP, which takes effect only when it next runs.
+
+        The signal leaves the pending set as the first thread stops, so they are read in that order.
+        """
+        pending = _PENDING_SIGNALS.findall(self.read(pid, "status"))
+        is_pending = any(int(mask, 16) >> signal.SIGSTOP - 1 & 1 for mask in pending)
+        return is_pending or "T" in self._thread_states(pid)
+
+    def _thread_states(self, pid: int) -> list[str]:
         stats = (self.read(pid, f"task/{thread}/stat") for thread in self.names(pid, "task"))
-        return all(chr(each[each.rfind(b")") + 2]) in _AT_REST for each in stats if each)
+        return [chr(stat[stat.rfind(b")") + 2]) for stat in stats if stat]
 
     def _ids(self) -> set[int]:
         # By path, as threads that list one descriptor would share its position.

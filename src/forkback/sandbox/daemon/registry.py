@@ -1,0 +1,108 @@
+"""Describes live processes well enough to start them again."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from forkback.sandbox.daemon.jobs import TERMINAL
+from forkback.sandbox.daemon.sighting import Sighting
+from forkback.sandbox.daemon.tasks import Task
+from forkback.snapshot.snapshot import Process
+from forkback.store.objects import Batch
+
+_SHELLS = (b"sh", b"bash", b"dash", b"zsh")
+_WRAPPERS = ("nohup", "setsid", "exec", "env")
+
+
+class Table(Protocol):
+    def sight(self, pid: int) -> Sighting: ...
+
+
+class ProcessRegistry:
+    """Remembers what a look at a process cannot tell, such as that it was restarted."""
+
+    def __init__(self, known: tuple[Process, ...] = ()) -> None:
+        self._known = {process.pid: process for process in known}
+        self._line = ""
+        self._variables: dict[str, str] = {}
+
+    def note_job(self, line: str, variables: dict[str, str]) -> None:
+        self._line, self._variables = line, variables
+
+    def note_restart(self, process: Process) -> None:
+        self._known[process.pid] = process
+
+    def take(self, table: Table, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
+        """Describe the processes, and forget those that have ended."""
+        processes = self.peek(table, tasks, batch)
+        self._known = {process.pid: process for process in processes}
+        return processes
+
+    def peek(self, table: Table, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
+        found: dict[int, Process] = {}
+        for pid, task in tasks.items():
+            relative = self._known.get(pid) or found.get(task.parent)
+            relative = relative or self._known.get(task.session)
+            process = self._describe(table.sight(pid), task, batch)
+            parent = task.parent if task.parent in tasks else 0
+            found[pid] = replace(
+                process, parent=parent, restarted=relative.restarted if relative else ""
+            )
+        return tuple(found.values())
+
+    def _describe(self, seen: Sighting, task: Task, batch: Batch) -> Process:
+        argv, environment = seen.argv, seen.environment
+        known = self._known.get(task.pid)
+        is_known = known and not known.is_subshell and known.executable == seen.executable
+        if known and is_known and (seen.is_titled or environment is None):
+            return replace(known, user=seen.user)
+        if seen.is_titled:
+            argv = self._guess_arguments(seen)
+        if environment is None:
+            environment = os.fsencode("".join(f"{k}={v}\0" for k, v in self._variables.items()))
+        return Process(
+            pid=task.pid,
+            parent=0,
+            argv=argv,
+            cwd=seen.cwd,
+            executable=seen.executable,
+            environment=batch.put(environment),
+            log=seen.log,
+            holds_terminal=argv[1 : len(TERMINAL)] == TERMINAL[1:],
+            is_subshell=task.is_copy and os.path.basename(seen.executable) in _SHELLS,
+            user=seen.user,
+            umask=seen.umask,
+            root=seen.root,
+            forked_from=0 if seen.started_pid == task.pid else seen.started_pid,
+        )
+
+    def _guess_arguments(self, seen: Sighting) -> tuple[bytes, ...]:
+        """Take them from the last shell line, or else from the title, as nginx and npm allow."""
+        title = seen.argv[0].split() or [seen.executable]
+        names = {os.path.basename(path) for path in (title[0].rstrip(b":"), seen.executable)}
+        for words in _simple_commands(self._line):
+            argv = tuple(map(os.fsencode, words))
+            if os.path.basename(argv[0]) in names and not any(set(w) & set("$`") for w in words):
+                return argv
+        start = next((n for n, word in enumerate(title) if os.path.basename(word) in names), 0)
+        return tuple(title[start:])
+
+
+def _simple_commands(line: str) -> Iterator[list[str]]:
+    lexer = shlex.shlex(line.replace(" 2>", " >"), posix=True, punctuation_chars="();<>|&\n")
+    lexer.whitespace, lexer.whitespace_split = " \t\r", True
+    words: list[str] = []
+    with suppress(ValueError):
+        for word in (*lexer, ";"):
+            if word and word[0] in lexer.punctuation_chars:
+                if words[1:2] in (["-c"], ["-lc"]) and os.fsencode(words[0]).endswith(_SHELLS):
+                    yield from _simple_commands(" ".join(words[2:3]))
+                elif words:
+                    yield words
+                words = []
+            elif words or not (word in _WRAPPERS or "=" in word):
+                words.append(word)

@@ -1,0 +1,65 @@
+"""Finds out what a process was started with, from the record that `start.c` left in its memory."""
+
+import os
+import struct
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from forkback.sandbox.preload import compile_library
+from forkback.sandbox.protocol import Check
+from forkback.snapshot.store import Store
+
+LIBRARY = "start.so"
+
+_MARKER = b"forkback start 1"
+_RECORD = struct.Struct("5L")
+_LONGEST_TEXT = 8 << 20
+
+
+class Start(NamedTuple):
+    cwd: bytes
+    argv: tuple[bytes, ...]
+    environment: bytes
+    umask: int
+    pid: int
+    """The process that was started. The one that holds the record may be a fork of it."""
+
+
+def library(store: Store) -> bytes | None:
+    if sys.platform != "linux":
+        return None
+    # One segment fewer to map makes it quicker to load.
+    options = ("-O", "-nostdlib", "-fno-stack-protector", "-Wl,-z,noseparate-code,-z,norelro")
+    return compile_library(store, Path(__file__).with_suffix(".c"), *options)
+
+
+def check_restarts(store: Store) -> Check:
+    if library(store):
+        return Check("restarts", "ok", "a restart uses what a process was started with")
+    detail = "a restart must guess how a program that changes its title or directory was started."
+    if sys.platform == "linux":
+        detail += " Install a C compiler (cc)."
+    return Check("restarts", "warning", detail)
+
+
+def read_start(proc: str) -> Start | None:
+    """`proc` is the process's directory in /proc. None if it did not load the library."""
+    with suppress(OSError, ValueError, OverflowError, KeyError, struct.error):
+        maps = Path(proc, "maps").read_bytes().splitlines()
+        [span] = (
+            line.split()[0]
+            for line in maps
+            if line.endswith(b"/" + LIBRARY.encode()) and b" rw-p " in line
+        )
+        first, end = (int(address, 16) for address in span.split(b"-"))
+        with open(f"{proc}/mem", "rb", 0) as memory:
+            data = os.pread(memory.fileno(), end - first, first)
+            fields = _RECORD.unpack_from(data, data.index(_MARKER) + len(_MARKER))
+            address, size, argument_count, pid, umask = fields
+            text = os.pread(memory.fileno(), min(size, _LONGEST_TEXT), address)
+        cwd, *argv, environment = text.split(b"\0", argument_count + 1)
+        if argv:
+            return Start(cwd, tuple(argv), environment, umask & 0o777, pid)
+    return None

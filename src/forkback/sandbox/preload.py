@@ -1,0 +1,37 @@
+"""Builds the small C libraries that are preloaded into commands, and names them in LD_PRELOAD."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+from forkback.snapshot.store import Store
+
+_OUR_NAMES = ("rename.so", "start.so")
+
+
+def compile_library(store: Store, source: Path, *options: str) -> bytes | None:
+    """The library, built once for all of a user's stores, or None if there is no C compiler."""
+    version = sha256(source.read_bytes()).hexdigest()[:16]
+    built = Path(store.stores).with_name(f"{source.stem}-{version}.so")
+    with suppress(OSError, subprocess.SubprocessError):
+        if not built.exists():
+            unfinished = Path(store.path, built.name)
+            command = ["cc", "-shared", "-fPIC", "-s", *options, "-o", str(unfinished), str(source)]
+            subprocess.run(command, check=True, capture_output=True, timeout=60)
+            with unfinished.open("rb") as file:
+                os.fsync(file.fileno())
+            unfinished.rename(built)
+        return built.read_bytes()
+    return None
+
+
+def with_libraries(variables: Mapping[str, str], paths: Sequence[str]) -> dict[str, str]:
+    """Put this sandbox's libraries first in LD_PRELOAD, in place of those of any other sandbox."""
+    result = dict(variables)
+    named = result.pop("LD_PRELOAD", "").replace(":", " ").split()
+    if wanted := [*paths, *(path for path in named if os.path.basename(path) not in _OUR_NAMES)]:
+        result["LD_PRELOAD"] = " ".join(wanted)
+    return result
