@@ -6,11 +6,11 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from io import FileIO
-from typing import Any, NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from forkback.errors import ForkbackError
 from forkback.notices import Notice
@@ -18,6 +18,7 @@ from forkback.sandbox.daemon.trouble import explain_kernel_error
 from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.files.layers import WORKSPACE
 from forkback.sandbox.linux.files.overlays import Overlays
+from forkback.sandbox.linux.init import REQUESTS, Init
 from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.mounts.host import OverlayRefusedError, not_yet_told
 from forkback.sandbox.linux.mounts.layout import Layout
@@ -32,6 +33,9 @@ from forkback.snapshot.snapshot import Snapshot
 
 _STALE_SECONDS = 1.0
 _LOOPBACKS = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Standby(NamedTuple):
@@ -75,12 +79,12 @@ class Container:
             mount_point: (each.layer_paths, each.upper.path)
             for mount_point, each in overlays.by_mount_point.items()
         }
-        (refused, left_out), descriptors = self.ask("build", layout.plan(mounts, masks), PARENT)
+        refused, left_out = self.ask(Init.build, layout.plan(mounts, masks), PARENT)
         if refused:
             raise OverlayRefusedError(refused)
         self.mount_notices = layout.notices(left_out)
         """Which of the host's mounts it does not show as usual, and why."""
-        *self._descriptors, listener = descriptors
+        *self._descriptors, listener = self.ask(Init.hand_over)
         self._init, self.root, proc, self.control = self._descriptors
         overlays.root = f"/proc/self/fd/{self.root}"
         self.proxy = Proxy()
@@ -98,17 +102,20 @@ class Container:
                 self.pipes.put_file(name, library)
                 self.libraries.append(f"{CONTROL}/{name}")
 
-    def ask(self, *request: object, descriptors: Sequence[int] = ()) -> tuple[Any, list[int]]:
-        """Have init do something."""
+    def ask(
+        self, request: Callable[Concatenate[Init, _P], _T], *arguments: _P.args, **named: _P.kwargs
+    ) -> _T:
+        """Have init run one of its methods."""
+        assert not named, "only positional arguments are sent"
         try:
             with self._link_lock:
-                link.send(self._link, request, descriptors)
-                (code, value), received = link.receive(self._link)
+                link.send(self._link, REQUESTS.index(request), *arguments)
+                code, result = link.receive(self._link)
         except (EOFError, OSError):
             raise ForkbackError("The sandbox was killed. Run the command again.") from None
         if code:
-            raise explain_kernel_error(OSError(code, value.strip()))
-        return value, received
+            raise explain_kernel_error(OSError(code, result.strip()))
+        return cast(_T, result)
 
     def fits(self, layout: Layout, snapshot: Snapshot) -> bool:
         is_alike = layout is self._layout and snapshot.system == self.overlays.system
@@ -118,14 +125,14 @@ class Container:
     def mount_workspace(self, path: str, snapshot: Snapshot) -> None:
         overlay = self.overlays.prepare_workspace(path, snapshot)
         self.ask(
-            "mount_workspace", path, overlay.layer_paths or ["layers/empty"], overlay.upper.path
+            Init.mount_workspace, path, overlay.layer_paths or ["layers/empty"], overlay.upper.path
         )
         permissions = snapshot.permissions
         self.covers = self._layout.confinement(permissions).covers
         self._is_altered = bool(self.covers or permissions.processes)
         self.notices = not_yet_told(self.mount_notices)
         if self.covers:
-            missing = self.ask("apply_rules", self.covers, path)[0]
+            missing = self.ask(Init.apply_rules, self.covers, path)
             self.notices += tuple(
                 Notice(
                     "permission-unenforced",
@@ -151,7 +158,7 @@ class Container:
         """Let a job see the host as it is, unless the same process has had a job only just now."""
         now = time.monotonic()
         if self._looked and (self._looked[0] != caller or now - self._looked[1] > _STALE_SECONDS):
-            self.ask("see_host_afresh")
+            self.ask(Init.see_host_afresh)
             self._looked = None
         self._looked = self._looked or (caller, now)
         if now - self._sockets_seen_at > _STALE_SECONDS:
@@ -160,11 +167,11 @@ class Container:
     def vacate(self) -> bool:
         """Make it as it was before `mount_workspace`, if its branch left no other trace in it."""
         is_bare = not self.table.tasks() and self.overlays.system_is_unchanged
-        if not is_bare or self._is_altered or self.ask("has_leftovers")[0]:
+        if not is_bare or self._is_altered or self.ask(Init.has_leftovers):
             return False
         if self.table.shell and self.table.heritage(self.table.shell) != self._heritage:
             return False
-        self.ask("unmount", self.overlays.by_mount_point[WORKSPACE].path)
+        self.ask(Init.unmount, self.overlays.by_mount_point[WORKSPACE].path)
         self.overlays.remove_workspace()
         self.shell.stand_by()
         self.proxy = Proxy()
@@ -183,7 +190,7 @@ class Container:
         self, family: int, kind: int = socket.SOCK_STREAM, protocol: int = 0
     ) -> socket.socket:
         """A socket in the container's own network."""
-        _, (descriptor,) = self.ask("open_socket", int(family), int(kind), protocol)
+        [descriptor] = self.ask(Init.open_socket, int(family), int(kind), protocol)
         return socket.socket(fileno=descriptor)
 
     @contextmanager
@@ -198,11 +205,11 @@ class Container:
         shell, listing = self.table.shell, f"task/{self.table.shell}/children"
         kept = (pid for pid in self.table.read(shell, listing).split() if int(pid) not in pids)
         with self.pipes.file("children", b"".join(pid + b" " for pid in kept)):
-            self.ask("bind", f"{CONTROL}/children", f"/proc/{shell}/{listing}")
+            self.ask(Init.bind, f"{CONTROL}/children", f"/proc/{shell}/{listing}")
             try:
                 yield
             finally:
-                self.ask("unmount", f"/proc/{shell}/{listing}")
+                self.ask(Init.unmount, f"/proc/{shell}/{listing}")
 
     def clocks(self) -> tuple[float, float]:
         """The monotonic and boot clocks, as its processes read them."""
@@ -211,17 +218,17 @@ class Container:
 
     def advance_clocks(self, monotonic: int, boot: int) -> None:
         self.end_all()
-        self.ask("advance_clocks", monotonic, boot)
+        self.ask(Init.advance_clocks, monotonic, boot)
         self._clocks_ahead, self._is_altered = (monotonic, boot), True
 
     def join_ipc_namespace(self) -> None:
         """Move init to the IPC namespace of the restored processes."""
-        self.ask("join_ipc_namespace", self.table.shell)
+        self.ask(Init.join_ipc_namespace, self.table.shell)
         self._is_altered = True
 
     def end_all(self) -> None:
         if self.table.shell or self.standby:
-            self.ask("end_all")
+            self.ask(Init.end_all)
             self.shell.forget_all()
             self._forget_standby()
 
@@ -257,7 +264,7 @@ class Container:
     def _start_shell(self) -> int:
         if self.standby:  # It has capabilities, so no command may meet it.
             self.end_all()
-        return int(self.ask("start_shell", self.first_pid)[0])
+        return self.ask(Init.start_shell, self.first_pid)
 
     def _forget_standby(self) -> None:
         if self.standby:
@@ -273,7 +280,7 @@ class Container:
     def _close_host_sockets(self) -> None:
         self._sockets_seen_at = time.monotonic()
         if exposed := self._layout.exposed_sockets():
-            self.ask("close_sockets", sorted(exposed))
+            self.ask(Init.close_sockets, sorted(exposed))
 
     def _listen(self, listener: socket.socket, target: tuple[str, int] | None) -> None:
         def accept() -> None:

@@ -4,6 +4,7 @@ Init keeps its capabilities, so it only mounts and starts programs, and only whe
 When its link to the daemon closes it exits, and the kernel ends everything in its namespaces.
 """
 
+import errno
 import fcntl
 import os
 import signal
@@ -17,6 +18,7 @@ from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner
 from forkback.sandbox.linux.children import Program, execute, until_exec, waiting_for_children
 from forkback.sandbox.linux.kernel import IS_ROOT
+from forkback.sandbox.linux.link import Descriptors
 from forkback.sandbox.linux.mounts import binds
 from forkback.sandbox.linux.mounts.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
 
@@ -32,8 +34,6 @@ _NAMESPACES = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NET | kernel.NEW_IP
 _ROOT_KEEPS = (0, 1, 3, 4, 5, 6, 7, 10, 18, 31)
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
-Reply = tuple[Any, list[int]]
-
 
 def fork_inits(requests: socket.socket) -> NoReturn:
     """Start an init for each link received. Forking this is far quicker than starting Python."""
@@ -42,101 +42,98 @@ def fork_inits(requests: socket.socket) -> NoReturn:
     os.umask(0o022)
     with suppress(EOFError, ConnectionError):
         while True:
-            _, (descriptor,) = link.receive(requests)
+            [[descriptor]] = link.receive(requests)
             with socket.socket(fileno=descriptor) as daemon:
                 try:
                     if kernel.fork_into(_NAMESPACES) == 0:
                         requests.close()
-                        Init(daemon).serve()
+                        _serve(daemon)
                 except OSError as error:
                     with suppress(OSError, EOFError):
                         link.receive(daemon)
-                        link.send(daemon, (error.errno, error.strerror))
+                        link.send(daemon, error.errno, error.strerror)
     os._exit(0)
 
 
-class Init:
-    """Each public method is a request. Its reply is a value and descriptors to hand over."""
-
-    def __init__(self, daemon: socket.socket) -> None:
-        self._daemon = daemon
-        self._held: dict[str, int] = {}
-        self._over_host: list[tuple[int, bool]] = []
-
-    def serve(self) -> NoReturn:
-        try:
-            while True:
-                (request, *arguments), received = link.receive(self._daemon)
-                try:
-                    value, descriptors = getattr(self, request)(*arguments, *received)
-                    link.send(self._daemon, (0, value), descriptors)
-                except OSError as error:
-                    descriptors = []
-                    where = f", at {error.filename!r}" if error.filename else ""
-                    link.send(self._daemon, (error.errno, f"{error.strerror}{where}"))
-                for descriptor in (*received, *descriptors):
+def _serve(daemon: socket.socket) -> NoReturn:
+    """Answer each request with 0 and its result, or with an error's number and text."""
+    init = Init()
+    try:
+        while True:
+            number, *arguments = link.receive(daemon)
+            try:
+                code, result = 0, REQUESTS[number](init, *arguments)
+            except OSError as error:
+                where = f", at {error.filename!r}" if error.filename else ""
+                code, result = error.errno or errno.EIO, f"{error.strerror}{where}"
+            link.send(daemon, code, result)
+            for field in (*arguments, result):
+                for descriptor in field if isinstance(field, Descriptors) else ():
                     os.close(descriptor)
-        finally:
-            os._exit(0)
+    finally:
+        os._exit(0)
 
-    def build(self, plan: list[tuple[Any, ...]], shell: Program) -> Reply:
+
+class Init:
+    """Each public method is a request, which `Container.ask` types by the method's signature."""
+
+    def build(
+        self, plan: list[tuple[Any, ...]], shell: Program
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        """Return the overlays that were refused and the mounts that were left out, with reasons."""
         self._shell = shell
         builder = RootBuilder()
         builder.carry_out(plan)
-        if builder.refused:
-            return (builder.refused, {}), []
         self._held, self._over_host = builder.descriptors, builder.over_host
+        return builder.refused, builder.left_out
+
+    def hand_over(self) -> Descriptors:
+        """Init's own process, its root, /proc, the control directory and the proxy's listener."""
         proxy = socket.socket()
         fcntl.ioctl(proxy, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         proxy.bind(("127.0.0.1", PROXY_PORT))
         proxy.listen(256)
         proc, control = self._held.pop("proc"), self._held.pop("control")
         root = os.open("/", os.O_PATH)
-        return ({}, builder.left_out), [kernel.open_process(1), root, proc, control, proxy.detach()]
+        return Descriptors([kernel.open_process(1), root, proc, control, proxy.detach()])
 
-    def mount_workspace(self, path: str, layers: list[str], upper: str) -> Reply:
+    def mount_workspace(self, path: str, layers: list[str], upper: str) -> None:
         with mount_point("/", path) as target:
             mount_overlay(target, layers, upper)
-        return None, []
 
-    def apply_rules(self, rules: dict[str, str], workspace: str) -> Reply:
-        return binds.apply_rules(rules, workspace), []
+    def apply_rules(self, rules: dict[str, str], workspace: str) -> list[str]:
+        return binds.apply_rules(rules, workspace)
 
-    def close_sockets(self, paths: list[str]) -> Reply:
+    def close_sockets(self, paths: list[str]) -> None:
         for path in paths:
             with suppress(OSError):
                 if stat.S_ISSOCK(os.lstat(path).st_mode):
                     binds.close_file(path)
-        return None, []
 
-    def bound_processes(self, limit: int) -> Reply:
+    def bound_processes(self, limit: int) -> None:
         """Have the kernel stop a fork bomb, a little above the limit that the daemon watches."""
         if "pid_max" in self._held and limit < _MOST_BOUNDED:
             with suppress(OSError):
                 os.pwrite(self._held["pid_max"], b"%d" % (_NEVER_REUSED + 4 * limit), 0)
-        return None, []
 
-    def bind(self, source: str, target: str) -> Reply:
+    def bind(self, source: str, target: str) -> None:
         kernel.mount(source, target, flags=kernel.BIND)
-        return None, []
 
-    def unmount(self, path: str) -> Reply:
+    def unmount(self, path: str) -> None:
         kernel.unmount(path)
-        return None, []
 
-    def see_host_afresh(self) -> Reply:
+    def see_host_afresh(self) -> None:
         """An overlay remembers what it has looked up, even that a name was missing."""
         for descriptor, read_only in reversed(self._over_host):
             kernel.forget_lookups(descriptor, read_only=read_only)
-        return None, []
 
-    def has_leftovers(self) -> Reply:
+    def has_leftovers(self) -> bool:
         """Whether ended processes left IPC objects, or connections that are still closing."""
         queues = "queues" in self._held and os.listdir(self._held["queues"])
         is_closing = b" tw 0 " not in _read("/proc/net/sockstat")
-        return ipc.has_objects() or bool(queues) or is_closing, []
+        return ipc.has_objects() or bool(queues) or is_closing
 
-    def start_shell(self, first_pid: int) -> Reply:
+    def start_shell(self, first_pid: int) -> int:
         """Start the parent of all commands, and give its id."""
         self._next_pid(SHELL_PIDS[0])
         if not (pid := os.fork()):
@@ -144,24 +141,21 @@ class Init:
                 kernel.adopt_orphans()
                 self._next_pid(max(first_pid, _FIRST_PID))
                 _become_shell(self._shell)
-        return pid, []
+        return pid
 
-    def end_all(self) -> Reply:
+    def end_all(self) -> None:
         """When this replies, every id but init's is free again."""
         assert os.getpid() == 1, "-1 must mean only the sandbox's own processes"
         with suppress(ProcessLookupError, ChildProcessError), waiting_for_children():
             os.kill(-1, signal.SIGKILL)
             while True:
                 os.wait()
-        return None, []
 
-    def dump(self, argv: list[str], env: dict[str, str], *descriptors: int) -> Reply:
+    def dump(self, criu: Program, descriptors: Descriptors) -> int:
         with waiting_for_children():
-            return runner.dump((argv, env), descriptors), []
+            return runner.dump(criu, descriptors)
 
-    def begin_restore(
-        self, shell: int, argv: list[str], env: dict[str, str], *descriptors: int
-    ) -> Reply:
+    def begin_restore(self, shell: int, criu: Program, descriptors: Descriptors) -> Descriptors:
         """Run CRIU from a process with the id `shell`, which then becomes the parent shell.
 
         It gives a link to that process, which takes the id of the checkpoint's shell and the next
@@ -175,9 +169,9 @@ class Init:
                 daemons.close()
                 kernel.adopt_orphans()
                 self._next_pid(2)
-                criu = runner.start_restore((argv, env), descriptors)
-                (old_shell, next_pid), _ = link.receive(its)
-                if (status := runner.wait(criu, {})) == 0:
+                pid = runner.start_restore(criu, descriptors)
+                old_shell, next_pid = link.receive(its)
+                if (status := runner.wait(pid, {})) == 0:
                     ipc.join_namespace_of(old_shell)
                     os.kill(old_shell, signal.SIGKILL)
                     os.waitpid(old_shell, 0)
@@ -185,42 +179,41 @@ class Init:
                 link.send(its, status)
                 _become_shell(self._shell)
         its.close()
-        return None, [daemons.detach()]
+        return Descriptors([daemons.detach()])
 
-    def take_locks(self, pid: int, locks: list[relock.Lock]) -> Reply:
+    def take_locks(self, pid: int, locks: list[relock.Lock]) -> None:
         with waiting_for_children():
             relock.take_locks(pid, locks)
-        return None, []
 
-    def assign_keys(self, pid: int, ranges: list[pkeys.KeyedRange]) -> Reply:
+    def assign_keys(self, pid: int, ranges: list[pkeys.KeyedRange]) -> bool:
         with waiting_for_children():
-            return pkeys.assign(pid, ranges), []
+            return pkeys.assign(pid, ranges)
 
-    def expect_ipc_namespace(self) -> Reply:
+    def expect_ipc_namespace(self) -> None:
         ipc.cover_limits()
-        return None, []
 
-    def join_ipc_namespace(self, pid: int) -> Reply:
+    def join_ipc_namespace(self, pid: int) -> None:
         """Make the IPC namespace that CRIU restored a process in the sandbox's own."""
         ipc.uncover_limits()
         ipc.join_namespace_of(pid)
-        return None, []
 
-    def advance_clocks(self, monotonic: int, boot: int) -> Reply:
+    def advance_clocks(self, monotonic: int, boot: int) -> None:
         """Put the clocks of all later processes ahead, by so many seconds."""
         kernel.unshare(kernel.NEW_TIME)
         with open("/proc/self/timens_offsets", "r+") as offsets:
             inherited = [int(line.split()[1]) for line in offsets]
             offsets.seek(0)
             offsets.write(f"1 {inherited[0] + monotonic} 0\n7 {inherited[1] + boot} 0\n")
-        return None, []
 
-    def open_socket(self, family: int, kind: int, protocol: int) -> Reply:
+    def open_socket(self, family: int, kind: int, protocol: int) -> Descriptors:
         """A socket on the sandbox's own loopback, for the daemon to connect."""
-        return None, [socket.socket(family, kind, protocol).detach()]
+        return Descriptors([socket.socket(family, kind, protocol).detach()])
 
     def _next_pid(self, pid: int) -> None:
         os.pwrite(self._held["last_pid"], b"%d" % (pid - 1), 0)
+
+
+REQUESTS = [method for name, method in vars(Init).items() if not name.startswith("_")]
 
 
 def _read(path: str) -> bytes:

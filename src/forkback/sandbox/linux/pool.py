@@ -170,7 +170,7 @@ class Pool:
         init, theirs = link.pair()
         try:
             with theirs:
-                link.send(self._init_parent, None, [theirs.fileno()])
+                link.send(self._init_parent, link.Descriptors([theirs.fileno()]))
             os.mkdir(directory)
             overlays = Overlays(self.store, self._layers, layout, directory)
             overlays.prepare_system(snapshot)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from forkback.sandbox.linux import link
 from forkback.sandbox.linux.container import Container, Standby
-from forkback.sandbox.linux.init import SHELL_PIDS
+from forkback.sandbox.linux.init import SHELL_PIDS, Init
+from forkback.sandbox.linux.link import Descriptors
 from forkback.snapshot import files
 from forkback.snapshot.checkpoints import NoCheckpointError
 
@@ -52,7 +53,7 @@ class Criu:
         options += (f"--tree={container.table.shell}", f"--images-dir={_CHECKPOINTS}")
         with _descriptors(container, directory) as descriptors:
             argv = [*self._command, "dump", *options, *_OPTIONS]
-            status, _ = container.ask("dump", argv, _VARIABLES, descriptors=descriptors)
+            status = container.ask(Init.dump, (argv, _VARIABLES), Descriptors(descriptors))
         _conclude(container, "dump", status)
 
     def stand_by(self, container: Container, checkpoints: str, old_shell: int = 0) -> Standby:
@@ -66,8 +67,8 @@ class Criu:
         reader, writer = os.pipe()
         config = FileIO(writer, "w")
         with FileIO(reader), _descriptors(container, checkpoints) as descriptors:
-            request = ("begin_restore", shell, argv, _VARIABLES)
-            _, (parent,) = container.ask(*request, descriptors=[*descriptors, reader])
+            passed = Descriptors([*descriptors, reader])
+            [parent] = container.ask(Init.begin_restore, shell, (argv, _VARIABLES), passed)
         container.standby = Standby(self._command, shell, config, socket.socket(fileno=parent))
         return container.standby
 
@@ -81,8 +82,8 @@ class Criu:
         with standby.parent, suppress(EOFError, ConnectionError):
             with standby.config:
                 standby.config.write(f"images-dir {_CHECKPOINTS}/{name}\n".encode())
-            link.send(standby.parent, (old_shell, next_pid))
-            status, _ = link.receive(standby.parent)
+            link.send(standby.parent, old_shell, next_pid)
+            [status] = link.receive(standby.parent)
             standby.parent.recv(1)  # It closes once the shell holds its pipes.
         _conclude(container, "restore", status)
         return standby.shell

@@ -18,6 +18,7 @@ from forkback.sandbox.linux.checkpoints import ipc, pkeys
 from forkback.sandbox.linux.checkpoints.criu import Criu
 from forkback.sandbox.linux.checkpoints.relock import Lock
 from forkback.sandbox.linux.container import Container
+from forkback.sandbox.linux.init import Init
 from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import Trees
@@ -108,7 +109,7 @@ def restore(criu: Criu, container: Container, directory: str) -> None:
     for name, output in surroundings.pipes.items():
         container.pipes.make(name, os.O_RDWR if output is None else os.O_RDONLY)
     if has_ipc := ipc.is_in_checkpoint(directory):
-        container.ask("expect_ipc_namespace")
+        container.ask(Init.expect_ipc_namespace)
     table.shell = criu.restore(container, directory, surroundings.shell, surroundings.last_pid + 1)
     if has_ipc:
         container.join_ipc_namespace()
@@ -132,7 +133,7 @@ def _keyed_memory(container: Container) -> dict[int, list[pkeys.KeyedRange]]:
 def _assign_keys(container: Container, pid: int, ranges: list[pkeys.KeyedRange]) -> None:
     with suppress(ForkbackError):
         is_stopped = wait_until(lambda: container.table.is_at_rest(pid), 5.0)
-        if is_stopped and container.ask("assign_keys", pid, ranges)[0]:
+        if is_stopped and container.ask(Init.assign_keys, pid, ranges):
             return
     raise NoCheckpointError("their memory protection keys could not be restored")
 
@@ -141,6 +142,6 @@ def _take_back_locks(container: Container, pid: int, locks: list[Lock]) -> None:
     table = container.table
     if table.locks(pid) != locks and wait_until(lambda: table.is_at_rest(pid), 5.0):
         with suppress(ForkbackError):
-            container.ask("take_locks", pid, locks)
+            container.ask(Init.take_locks, pid, locks)
     if table.locks(pid) != locks:
         raise NoCheckpointError("their file locks could not be taken again")

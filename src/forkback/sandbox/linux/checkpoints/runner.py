@@ -30,13 +30,12 @@ def dump(criu: Program, descriptors: Sequence[int]) -> int:
                     with until_exec():
                         if ipc.has_objects():
                             kernel.unshare(kernel.NEW_IPC)
-                        link.send(
-                            child, None, [broker.install_filter()] if broker.is_needed else []
-                        )
+                        filters = [broker.install_filter()] if broker.is_needed else []
+                        link.send(child, link.Descriptors(filters))
                         _become(criu, descriptors)
             listeners: list[int] = []
             with suppress(EOFError):  # The child failed, as its status will show.
-                _, listeners = link.receive(parent)
+                [listeners] = link.receive(parent)
         for listener in listeners:
             cleanup.callback(os.close, listener)
         return wait(pid, dict.fromkeys(listeners, broker.answer))

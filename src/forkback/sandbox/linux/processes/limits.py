@@ -13,6 +13,7 @@ from functools import lru_cache
 
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.container import Container
+from forkback.sandbox.linux.init import Init
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import EMPTY, Trees, node_of
 from forkback.trace.permissions import LIMITS, Permissions
@@ -44,7 +45,7 @@ class Watchdog:
         self._written: Counter[int] = Counter()
         self.note_capture(snapshot)
         if self._processes:
-            container.ask("bound_processes", self._processes)
+            container.ask(Init.bound_processes, self._processes)
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
 
