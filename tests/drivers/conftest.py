@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.drivers.contract")
+pytest.register_assert_rewrite("tests.drivers.contract", "tests.drivers.writes")

@@ -6,6 +6,7 @@ import pytest
 
 from forkback import Repo
 from tests.drivers.contract import Contract, ProcessContract
+from tests.drivers.writes import Writes
 
 
 @pytest.fixture(params=["linux", "portable"])
@@ -18,4 +19,8 @@ def repo(request, workspace):
 
 
 class TestLocal(Contract, ProcessContract):
+    pass
+
+
+class TestWrites(Writes):
     pass

@@ -4,6 +4,7 @@ import pytest
 
 from forkback.sandbox.remote import VENDORS
 from tests.drivers.contract import Contract, ProcessContract
+from tests.drivers.writes import Writes
 
 
 @pytest.mark.parametrize("vendor", VENDORS)
@@ -16,3 +17,7 @@ class TestProcesses:
 
     test_the_tools = ProcessContract.test_the_process_tools
     test_late_writes = ProcessContract.test_what_a_process_writes_between_steps_is_kept
+
+
+class TestWrites(Writes):
+    pass

@@ -4,22 +4,33 @@ A write through a mapping moves the timestamps only if it is the first to its pa
 asynchronous write moves them when it starts, and its data lands later.
 """
 
+import ctypes
+import fcntl
 import os
 import re
+import signal
 import stat
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
+from forkback.notices import Notice
+from forkback.snapshot import files
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.tree import Entry, Trees
+
 _LONGEST_WRITE_NS = 10**9
+_WORTH_FLUSHING = 1 << 20
+_EXT4, _XFS, _BTRFS, _TMPFS = 0xEF53, 0x58465342, 0x9123683E, 0x01021994
 _DELETED = b" (deleted)"
 _SHARED_MAPPING = re.compile(rb"^0*(\w+)-0*(\w+) ...s \w+ \S+ (\d+) +(/.*)$", re.MULTILINE)
 _SHARED_MEMORY = (b"/dev/zero ", b"/memfd:", b"/SYSV", b"/[aio]", b"/anon_hugepage")
 
 
-class Held(NamedTuple):
+class _Held(NamedTuple):
     pid: int
     path: bytes
     """As the process sees it."""
@@ -33,54 +44,129 @@ class Writers:
         self.pids = list(pids)
         self._proc = proc
         self._seen_at = time.time_ns()
-        self.mapped = [held for pid in self.pids for held in self._mappings(pid)]
-        self._mapped_paths = {held.path for held in self.mapped}
+        self._mapped = [held for pid in self.pids for held in self._mappings(pid)]
+        self._mapped_paths = {held.path for held in self._mapped}
         self._maps_a_lost_name = any(path.endswith(_DELETED) for path in self._mapped_paths)
 
-    @cached_property
-    def opened(self) -> list[Held]:
-        return [held for pid in self.pids for held in self._descriptors(pid)]
+    def paths(self) -> set[tuple[int, bytes]]:
+        """Each process, with each path that it has mapped or open for writing."""
+        return {(held.pid, held.path) for held in (*self._mapped, *self._opened)}
 
     def may_map(self, path: bytes, status: os.stat_result) -> bool:
         """Whether a file may be mapped, under this name or under another that it has or had."""
-        has_other_names = bool(self.mapped) and status.st_nlink > 1
+        has_other_names = bool(self._mapped) and status.st_nlink > 1
         return path in self._mapped_paths or has_other_names or self._maps_a_lost_name
 
     def may_be_writing(self, status: os.stat_result) -> bool:
         """Whether the last write to a file that one of them holds may not have landed yet."""
         return self._seen_at - status.st_ctime_ns < _LONGEST_WRITE_NS
 
-    def may_change_unseen(self, status: os.stat_result) -> bool:
+    def may_change_unseen(self, parent: int, name: bytes, status: os.stat_result) -> bool:
         """For a file outside any overlay, where the inode numbers in /proc are the true ones."""
+        if not stamps_mapped_writes():
+            return True
         if not self.pids:
             return False
-        is_held = status.st_ino in self._opened_inodes or status.st_ctime_ns > self._seen_at
-        return status.st_ino in self._mapped_inodes or (is_held and self.may_be_writing(status))
+        is_mapped = status.st_ino in self._mapped_inodes
+        if self.may_be_writing(status):
+            is_new = status.st_ctime_ns > self._seen_at
+            return is_mapped or is_new or status.st_ino in self._opened_inodes
+        return is_mapped and not write_protect(parent, name, status)
+
+    @cached_property
+    def _opened(self) -> list[_Held]:
+        return [held for pid in self.pids for held in self._descriptors(pid)]
 
     @cached_property
     def _mapped_inodes(self) -> set[int]:
-        return {held.inode for held in self.mapped}
+        return {held.inode for held in self._mapped}
 
     @cached_property
     def _opened_inodes(self) -> set[int]:
-        return {held.inode for held in self.opened}
+        return {held.inode for held in self._opened}
 
-    def _mappings(self, pid: int) -> Iterator[Held]:
+    def _mappings(self, pid: int) -> Iterator[_Held]:
         """A read-only mapping counts if its file was opened for writing, because of `mprotect`."""
         with suppress(OSError), open(f"{self._proc}/{pid}/maps", "rb") as maps:
             for start, end, inode, path in _SHARED_MAPPING.findall(maps.read()):
                 link = f"{self._proc}/{pid}/map_files/{start.decode()}-{end.decode()}"
                 if not path.startswith(_SHARED_MEMORY) and _is_writable(link):
-                    yield Held(pid, path.replace(b"\\012", b"\n"), int(inode))
+                    yield _Held(pid, path.replace(b"\\012", b"\n"), int(inode))
 
-    def _descriptors(self, pid: int) -> Iterator[Held]:
+    def _descriptors(self, pid: int) -> Iterator[_Held]:
         directory = f"{self._proc}/{pid}/fd"
         with suppress(OSError):
             for name in os.listdir(directory):
                 with suppress(OSError):
                     status = os.stat(link := f"{directory}/{name}")
                     if stat.S_ISREG(status.st_mode) and _is_writable(link):
-                        yield Held(pid, os.readlink(os.fsencode(link)), status.st_ino)
+                        yield _Held(pid, os.readlink(os.fsencode(link)), status.st_ino)
+
+
+def replaced_notices(
+    held: Iterable[tuple[int, bytes]], trees: Trees, workspace: str, old: Snapshot, new: Snapshot
+) -> list[Notice]:
+    """Name each file that a change of snapshot takes from under a process that writes to it."""
+    prefix = os.fsencode(workspace.rstrip("/") + "/")
+
+    def entry(snapshot: Snapshot, path: bytes) -> Entry | None:
+        if path.startswith(prefix):
+            return trees.find(snapshot.workspace, path.removeprefix(prefix))
+        return trees.find(snapshot.system, path[1:])
+
+    return [
+        Notice(
+            "open-file-replaced",
+            f"{path.removeprefix(prefix).decode(errors='replace')} was replaced or removed while "
+            f"process {pid} had it open for writing. What the process writes to it from now on is "
+            "lost, so restart that process.",
+        )
+        for path, pid in {path: pid for pid, path in sorted(held, reverse=True)}.items()
+        if entry(old, path) != entry(new, path)
+    ]
+
+
+def is_open_for_writing(parent: int, name: bytes) -> bool:
+    """Linux refuses a read lease on such a file, and on no other.
+
+    Unlike /proc, that covers a mapping, an io_uring and a descriptor in transit, under any name.
+    """
+    try:
+        with files.opened(name, parent) as descriptor:
+            # An open during the lease signals its holder, and the default SIGIO would be fatal.
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError:
+        return True
+    return False
+
+
+def write_protect(parent: int, name: bytes, status: os.stat_result) -> bool:
+    """Try to make the next write through any mapping of a file move its timestamps.
+
+    These filesystems protect a page once it is on the disk. A small file is cheaper to read again.
+    """
+    if status.st_size >= _WORTH_FLUSHING:
+        with suppress(OSError), files.opened(name, parent) as descriptor:
+            if _filesystem_type(descriptor) in (_EXT4, _XFS, _BTRFS):
+                os.fsync(descriptor)
+                return True
+    return False
+
+
+@cache
+def stamps_mapped_writes() -> bool:
+    """Whether a mapping's first write moves a timestamp in the store. On tmpfs, it may not."""
+    with files.directory(".") as directory:
+        return sys.platform != "linux" or _filesystem_type(directory) != _TMPFS
+
+
+def _filesystem_type(descriptor: int) -> int:
+    """Its magic number on Linux, which `os.statvfs` leaves out. It is zero if the call fails."""
+    statfs = (ctypes.c_ulong * 32)()
+    ctypes.CDLL(None).fstatfs(descriptor, statfs)
+    return int(statfs[0])
 
 
 def _is_writable(link: str) -> bool:

@@ -6,8 +6,10 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from forkback.notices import Notice
 from forkback.sandbox.daemon.request import Caller, Context
 from forkback.sandbox.daemon.tasks import Task
+from forkback.sandbox.daemon.writers import replaced_notices
 from forkback.sandbox.gate import Gate
 from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
@@ -98,17 +100,17 @@ class Running:
     def live_processes(self) -> tuple[Process, ...]:
         return self.background.live_processes()
 
-    def write(self, old: Snapshot, new: Snapshot) -> None:
+    def write(self, old: Snapshot, new: Snapshot) -> list[Notice]:
         """Change the files under the running processes, as an editor would."""
         self.is_touched = True
-        overlays = self.container.overlays
-        places = {
-            overlays.by_mount_point[WORKSPACE].path: (old.workspace, new.workspace),
-            "/": (old.system, new.system),
-        }
+        table = self.container.table
+        workspace = self.container.overlays.by_mount_point[WORKSPACE].path
+        held = table.writers(table.tasks()).paths()
+        places = {workspace: (old.workspace, new.workspace), "/": (old.system, new.system)}
         for path, trees in places.items():
             with files.directory_below(self.container.root, os.fsencode(path)) as directory:
                 patch_directory(self._store, directory, *map(node_of, trees))
+        return replaced_notices(held, self._store.trees, workspace, old, new)
 
     def capture(
         self, template: Snapshot | None = None, *, stay_frozen: bool = False

@@ -33,7 +33,7 @@ class Session(BaseSession[Running]):
             if running.container.covers:  # They bind the daemon too, so the processes move house.
                 self._drop()
                 return Captured(target)
-            running.write(old, new)
+            self._notices += running.write(old, new)
             self._notices += running.capture(new)
             return self._deliver(running)
 

@@ -111,7 +111,8 @@ class _Scan(Scan):
     def _file(
         self, parent: int, name: bytes, path: bytes, status: os.stat_result
     ) -> tuple[Entry, bool]:
-        settled = files.is_settled(status) and not self._writers.may_change_unseen(status)
+        settled = files.is_settled(status)
+        settled &= not self._writers.may_change_unseen(parent, name, status)
         if not ties_to_its_place(path) and (entry := self._editor.find(self._written, path)):
             return entry, settled
         with _readable(parent, name, status):

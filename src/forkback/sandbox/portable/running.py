@@ -11,13 +11,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
+from forkback.notices import Notice
 from forkback.sandbox.daemon import start
 from forkback.sandbox.daemon.registry import ProcessRegistry
 from forkback.sandbox.daemon.request import Caller, Context
 from forkback.sandbox.daemon.restart import Restarts, command_for
 from forkback.sandbox.daemon.sighting import Sighting
 from forkback.sandbox.daemon.tasks import wait_until
-from forkback.sandbox.daemon.writers import Writers
+from forkback.sandbox.daemon.writers import Writers, replaced_notices
 from forkback.sandbox.gate import Gate
 from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.output import Output
@@ -97,6 +98,14 @@ class Running:
         done = self.shell.run(job, cwd, variables, caller._replace(umask=self.context.umask))
         hints = (_WHERE_TO_WRITE,) if done.exit_code and _REFUSED.search(done.output) else ()
         return replace(done, notices=done.notices + hints + self.proxy.take_refusals())
+
+    def write(self, old: Snapshot, new: Snapshot) -> list[Notice]:
+        """Change the files under the running processes, as an editor would."""
+        outward = self.work_dir.paths.outward
+        held = [(pid, outward(path)) for pid, path in Writers(self.table.tasks()).paths()]
+        self.work_dir.is_touched = True
+        self.work_dir.show(new)
+        return replaced_notices(held, self._store.trees, self._workspace, old, new)
 
     def capture(self, template: Snapshot | None = None) -> tuple[str, ...]:
         """Bring `snapshot` up to date, and give the notices. A template supplies all but files."""

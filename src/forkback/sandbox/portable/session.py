@@ -26,8 +26,7 @@ class Session(BaseSession[Running]):
     def update(self, at: bytes, context: Context, target: bytes) -> Captured:
         with self._using(at):
             running, new = self._start(at, context), self._store.snapshot(target)
-            running.work_dir.is_touched = True
-            running.work_dir.show(new)
+            self._notices += running.write(self._store.snapshot(at), new)
             self._notices += running.capture(new)
             return self._deliver(running)
 

@@ -65,6 +65,8 @@ class Scan(Struct):
     outside: str
     """It changes with any file outside the workspace."""
     processes: list[Resident]
+    held: list[tuple[int, _Bytes]]
+    """Each background process, with each path that it has mapped or open for writing."""
     too_deep: bool
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from forkback import settings
 from forkback.errors import ForkbackError
+from forkback.sandbox.daemon.writers import replaced_notices
 from forkback.sandbox.output import Output
 from forkback.sandbox.protocol import TIMEOUT_STATUS, Captured, Completed, Job, OnOutput
 from forkback.sandbox.remote.disks import Disks
@@ -69,6 +70,7 @@ class Session:
         except BaseException:
             self.end()
             raise
+        self._held: list[tuple[int, bytes]] = []
         self.pids: set[int] = set()
         """The background processes at the last capture."""
 
@@ -114,14 +116,17 @@ class Session:
         return Completed(KILLED_STATUS, bytes(output), notices=(lost,))
 
     def push(self, target: bytes) -> None:
-        state = self._site.store.snapshot(target)
+        store, workspace = self._site.store, self._site.workspace
+        state = store.snapshot(target)
         self._mirror.push(state.workspace)
+        self.notices += replaced_notices(self._held, store.trees, workspace, self.state, state)
         self.at, self.state = target, state
 
     def capture(self) -> Captured:
         store = self._site.store
         tree, scan = self._mirror.pull(self.state.workspace)
         self.state = replace(self.state, workspace=tree)
+        self._held = [(pid, wire.as_bytes(path)) for pid, path in scan.held]
         self._save_disk(scan)
         if self.state != store.snapshot(self.at):
             self.state = replace(self.state, parent=self.at)

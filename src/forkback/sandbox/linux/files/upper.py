@@ -7,8 +7,12 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from forkback.sandbox.daemon.writers import Writers
-from forkback.sandbox.linux.files import probes
+from forkback.sandbox.daemon.writers import (
+    Writers,
+    is_open_for_writing,
+    stamps_mapped_writes,
+    write_protect,
+)
 from forkback.sandbox.linux.files.layers import XATTR_PREFIX, weigh
 from forkback.sandbox.linux.files.watch import Dirty, Watcher
 from forkback.snapshot import files
@@ -120,12 +124,13 @@ class Upper:
         if not stat.S_ISREG(status.st_mode):
             return is_reliable
         writers = self._writers
-        if writers.pids and probes.is_open_for_writing(parent, name):
+        if writers.pids and is_open_for_writing(parent, name):
             if self._watcher:
                 self._watcher.revisit(path)
-            is_mapped = writers.may_map(self._mounted_at + b"/" + path, status)
-            is_reliable &= not (is_mapped or writers.may_be_writing(status))
-        return is_reliable and probes.stamps_mapped_writes()
+            is_reliable &= not writers.may_be_writing(status)
+            if is_reliable and writers.may_map(self._mounted_at + b"/" + path, status):
+                is_reliable = write_protect(parent, name, status)
+        return is_reliable and stamps_mapped_writes()
 
     def _subdirectory(
         self,

@@ -12,7 +12,12 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any, BinaryIO
 
-from forkback.sandbox.remote.guest.processes import forget_ended, listing
+from forkback.sandbox.remote.guest.processes import (
+    forget_ended,
+    listing,
+    open_for_writing,
+    shared_mappings,
+)
 from forkback.sandbox.remote.guest.wire import CHUNK_SIZE, HOME, PROGRAM, as_bytes, as_text
 
 _INDEX = f"{HOME}/index"
@@ -32,6 +37,10 @@ def scan(workspace: str, since: str, token: str, stage: bool) -> tuple[object, b
     root = os.path.realpath(as_bytes(workspace))
     os.makedirs(root, exist_ok=True)
     known = _index(since)
+    processes = listing()[0]
+    # A write through a mapping may leave no timestamp, so such files are read at every scan.
+    mappings = {each["pid"]: shared_mappings(each["pid"]) for each in processes}
+    mapped = {key for each in mappings.values() for key in (*each, *each.values())}
     index, rows, too_deep = {}, {}, False
     with open(_STAGED, "wb") as staged:
         for full, status in _walk(root, ()):
@@ -41,6 +50,7 @@ def scan(workspace: str, since: str, token: str, stage: bool) -> tuple[object, b
                 continue
             mark = _fingerprint(status)
             is_settled = time.time_ns() - status.st_ctime_ns > _CLOCK_TICK
+            is_settled &= mapped.isdisjoint((full, status.st_ino))
             with suppress(FileNotFoundError):
                 if known.get(path) != mark:
                     rows[path] = _row(full, status, staged if stage else None)
@@ -51,7 +61,12 @@ def scan(workspace: str, since: str, token: str, stage: bool) -> tuple[object, b
         "rows": rows,
         "removed": list(known.keys() - index.keys()) if known else None,
         "outside": _outside(root),
-        "processes": listing()[0],
+        "processes": processes,
+        "held": [
+            (pid, as_text(path.replace(root, as_bytes(workspace), 1)))
+            for pid, paths in mappings.items()
+            for path in (*paths, *open_for_writing(pid))
+        ],
         "too_deep": too_deep,
     }, b""
 

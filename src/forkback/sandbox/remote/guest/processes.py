@@ -6,8 +6,11 @@ import fcntl
 import os
 import shutil
 import signal
+import stat
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from forkback.sandbox.remote.guest.wire import HOME, as_text
 
@@ -60,7 +63,7 @@ def read(path: str) -> bytes:
     return b""
 
 
-def listing() -> tuple[object, bytes]:
+def listing() -> tuple[list[dict[str, Any]], bytes]:
     rows = []
     for job in filter(is_supervised, os.listdir(JOBS)):
         supervisor = int(read(f"{JOBS}/{job}/supervisor") or -1)
@@ -78,6 +81,20 @@ def listing() -> tuple[object, bytes]:
                 }
             )
     return rows, b""
+
+
+def open_for_writing(pid: int) -> Iterator[bytes]:
+    with suppress(OSError), os.scandir(b"/proc/%d/fd" % pid) as links:
+        for link in links:
+            with suppress(OSError):  # The mode of a link says how its file was opened.
+                if link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                    yield os.readlink(link)
+
+
+def shared_mappings(pid: int) -> dict[bytes, int]:
+    """The inode of each path that a process could write to through its memory."""
+    rows = (line.split(None, 5) for line in read(f"/proc/{pid}/maps").splitlines())
+    return {row[-1]: int(row[4]) for row in rows if row[1].endswith(b"s")}
 
 
 def talk(job: str, data: bytes = b"") -> tuple[object, bytes]:
