@@ -17,6 +17,7 @@ from typing import Literal, Protocol, get_args, get_origin, get_type_hints, is_t
 import click
 
 from forkback import AsyncSubAgent, create_deep_agent, settings
+from forkback.agent.agent import definition_of
 from forkback.agent.stream import KINDS
 from forkback.backends.protocol import User
 from forkback.cli.group import commands
@@ -32,7 +33,12 @@ MODULES = (
 )
 INTERNAL = {
     "Permissions": ("access", "hosts", "limit", "narrowed", "paths", "resolved", "rules", "within"),
-    "AsyncSubAgent": ("__getitem__",),
+    "AsyncSubAgent": ("__getitem__", "work"),
+    "AgentServerACP": ("close",),
+    "Budget": ("began", "check", "limits", "unpriced"),
+    "Runtime": ("files", "run", "step"),
+    "ToolRuntime": ("files", "run", "step"),
+    "StoreBackend": ("database",),
     "Files": ("run_shell",),
     "Scope": ("cancelled", "changes", "files", "workspace", "writer"),
     "Tool": (
@@ -159,7 +165,7 @@ def agent_words():
     """What scripts, approval rules, readers of a stream and files of defaults spell out."""
     helper = AsyncSubAgent(name="a", description="b", system_prompt="c")
     agent = create_deep_agent(ScriptedModel([]), subagents=[helper], response_format=int)
-    for name, tool in agent._definition.tools.items():
+    for name, tool in definition_of(agent).tools.items():
         schema = tool.schema.parameters
         needed = schema.get("required", ())
         arguments = (each + "=..." * (each not in needed) for each in schema["properties"])

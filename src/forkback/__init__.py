@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from forkback.agent.middleware import Middleware as Middleware
     from forkback.agent.middleware import wrap_model_call as wrap_model_call
     from forkback.agent.middleware import wrap_tool_call as wrap_tool_call
+    from forkback.agent.run import get_stream_writer as get_stream_writer
     from forkback.agent.runtime import Runtime as Runtime
     from forkback.agent.runtime import ToolRuntime as ToolRuntime
-    from forkback.agent.runtime import get_stream_writer as get_stream_writer
     from forkback.agent.tools import tool as tool
     from forkback.backends.composite import CompositeBackend as CompositeBackend
     from forkback.backends.filesystem import FilesystemBackend as FilesystemBackend
@@ -57,7 +57,7 @@ _HOMES = {
     "SubAgent": "harness",
     "ToolRuntime": "agent.runtime",
     "create_deep_agent": "harness",
-    "get_stream_writer": "agent.runtime",
+    "get_stream_writer": "agent.run",
     "tool": "agent.tools",
     "wrap_model_call": "agent.middleware",
     "wrap_tool_call": "agent.middleware",

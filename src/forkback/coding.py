@@ -3,18 +3,18 @@
 import errno
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
-from forkback.agent.agent import Agent
+from forkback.agent.agent import Agent, definition_of
 from forkback.agent.tools import Tool
 from forkback.backends.composite import CompositeBackend
 from forkback.backends.filesystem import FilesystemBackend
 from forkback.backends.protocol import Entry, Files, Scope, os_error
 from forkback.defaults import Defaults, config_folder
 from forkback.errors import UsageError
-from forkback.harness import create_deep_agent
+from forkback.harness import AgentSpec
 from forkback.middleware.memory import GLOBAL
 from forkback.models import Model
 from forkback.models.endpoint import keyed_models
@@ -45,7 +45,7 @@ def coding_agent(
     interrupt_on: Mapping[str, Any] | None = None,
     **arguments: Any,
 ) -> Agent[str]:
-    """With the user's and the project's memory and skills. Irreversible `tools` wait for approval.
+    """It has the user's and the project's memory and skills. Irreversible `tools` need approval.
 
     `arguments` replace those that it would give to `create_deep_agent`.
     """
@@ -59,8 +59,8 @@ def coding_agent(
     has_shared = any(os.path.exists(f"{config}/{name}") for name in _SHARED)
     backend = CompositeBackend(routes={config: _ConfigFolder(config)}) if has_shared else None
     model = resolve_model(model or defaults.model)
-    make = partial(create_deep_agent, model, tools, backend=backend, **usual | arguments)
-    offered = list(make()._definition.tools)
+    spec = AgentSpec(model, tools, backend=backend, **usual | arguments)
+    offered = list(definition_of(spec.build()).tools)
     own = dict(interrupt_on or {})
     rules = {
         **dict.fromkeys(_matching(defaults.ask, offered), True),
@@ -75,11 +75,11 @@ def coding_agent(
         # An MCP server may be down today, but any other name is misspelt.
         if not (_matching([name], offered) or name.startswith("mcp__")):
             raise UsageError(f"There is no tool {name!r} to ask about. Use: {', '.join(offered)}.")
-    agent: Agent[str] = make(interrupt_on={n: rule for n, rule in rules.items() if n in offered})
+    spec = replace(spec, interrupt_on={name: rules[name] for name in rules if name in offered})
+    definition = definition_of(spec.build())
     # The next process finds the tools and the defaults anew, so the recipe lacks nothing.
-    recorded = agent._definition.recipe.arguments | {"interrupt_on": own}
-    agent._definition.recipe = Recipe(recorded, complete=True)
-    return agent
+    recipe = Recipe(definition.recipe.arguments | {"interrupt_on": own}, complete=True)
+    return Agent(replace(definition, recipe=recipe), spec)
 
 
 def usual_models(*current: str | None) -> list[str]:

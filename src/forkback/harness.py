@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
-from forkback.agent.agent import Agent, Definition
+from forkback.agent.agent import Agent, Spec, definition_of
+from forkback.agent.definition import Definition
 from forkback.agent.middleware import Middleware, checked_middleware
 from forkback.agent.tools import as_tool
 from forkback.agent.transcript import storable
@@ -22,9 +23,9 @@ from forkback.backends.protocol import Backend
 from forkback.backends.state import StateBackend
 from forkback.errors import UsageError
 from forkback.middleware.approval import Approval, InterruptOn
-from forkback.middleware.background.spec import AsyncSpec
+from forkback.middleware.background.spec import AsyncSpec, as_subagent
 from forkback.middleware.context import Compaction, ContextLimits
-from forkback.middleware.files import FileTools
+from forkback.middleware.files import Files
 from forkback.middleware.memory import GLOBAL, GlobalFolder, Memory
 from forkback.middleware.offload import HISTORY, RESULTS, Offload
 from forkback.middleware.processes import Processes
@@ -80,108 +81,164 @@ def create_deep_agent(
 
     With no `model`, one is chosen by the keys in the environment.
     """
-    given = dict(locals())
-    if planning not in ("optional", "required"):
-        raise UsageError(f'planning is "optional" or "required", not {planning!r}.')
-    if not isinstance(system_prompt, str | None):
-        raise UsageError(f"system_prompt is a string, not {system_prompt!r:.80}.")
-    if not isinstance(context_limits, ContextLimits | None):
-        raise UsageError(f"context_limits takes ContextLimits(...), not {context_limits!r:.80}.")
-    memory = _paths("memory", memory, ["AGENTS.md"])
-    skills = _paths("skills", skills, _SKILL_FOLDERS)
-    tools = [as_tool(each) for each in _listed("tools", tools)]
-    middleware = _listed("middleware", middleware)
-    specs = _checked_specs(_listed("subagents", subagents))
-    in_background = {each.name: each for each in subagents or () if isinstance(each, AsyncSpec)}
-    approval = Approval(interrupt_on or ())
-    limits = context_limits or ContextLimits()
-    answer = [] if response_format in (str, None) else [StructuredAnswer(response_format)]
-    plain = not (tools or middleware or subagents or backend or answer or context_limits)
-    recipe = {
-        "system_prompt": system_prompt and storable(system_prompt),
-        "interrupt_on": approval.rules,
-        "memory": memory,
-        "skills": skills,
-        "planning": planning,
-    }
-    main_model = resolve_model(model)
-    routed = _with_routes(backend, bool(memory) or any(p.startswith(GLOBAL) for p in skills))
+    return AgentSpec(
+        model,
+        tools,
+        system_prompt,
+        middleware,
+        subagents,
+        backend,
+        interrupt_on,
+        memory,
+        skills,
+        planning,
+        response_format,
+        context_limits,
+    ).build()
 
-    def stack(gates: list[Middleware], sources: list[str], *more: Middleware) -> list[Middleware]:
+
+@dataclass(frozen=True)
+class AgentSpec(Spec):
+    """The arguments of `create_deep_agent`, as they were given."""
+
+    model: str | Model | None = None
+    tools: Sequence[Callable[..., Any]] | None = None
+    system_prompt: str | None = None
+    middleware: Sequence[Middleware] | None = None
+    subagents: Sequence[SubAgent | AsyncSpec] | None = None
+    backend: Backend | None = None
+    interrupt_on: InterruptOn | None = None
+    memory: Paths = None
+    skills: Paths = None
+    planning: Literal["optional", "required"] = "optional"
+    response_format: type[Any] = str
+    context_limits: ContextLimits | None = None
+
+    def __post_init__(self) -> None:
+        if self.planning not in ("optional", "required"):
+            raise UsageError(f'planning is "optional" or "required", not {self.planning!r}.')
+        if not isinstance(self.system_prompt, str | None):
+            raise UsageError(f"system_prompt is a string, not {self.system_prompt!r:.80}.")
+        if not isinstance(limits := self.context_limits, ContextLimits | None):
+            raise UsageError(f"context_limits takes ContextLimits(...), not {limits!r:.80}.")
+
+    def build(self) -> Agent[Any]:
+        return _Assembly(self).agent()
+
+
+class _Assembly:
+    """The checked parts that an agent shares with its subagents."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        self.memory = _paths("memory", spec.memory, ["AGENTS.md"])
+        self.skills = _paths("skills", spec.skills, _SKILL_FOLDERS)
+        self.tools = [as_tool(each) for each in _listed("tools", spec.tools)]
+        self.middleware = _listed("middleware", spec.middleware)
+        self.subagents = _checked_subagents(_listed("subagents", spec.subagents))
+        self.approval = Approval(spec.interrupt_on or ())
+        self.limits = spec.context_limits or ContextLimits()
+        shape = spec.response_format
+        self.answer = [] if shape in (str, None) else [StructuredAnswer(shape)]
+        self.model = resolve_model(spec.model)
+        self.spec = replace(spec, model=self.model)
+        uses_global = bool(self.memory) or any(path.startswith(GLOBAL) for path in self.skills)
+        self.backend = _with_routes(spec.backend, uses_global)
+
+    def agent(self) -> Agent[Any]:
+        spec, instructions = self.spec, self.spec.system_prompt or _ROLE
+        in_background = {
+            each.name: each for each in spec.subagents or () if isinstance(each, AsyncSpec)
+        }
+        general = SubAgent(name=GENERAL, description=_GENERAL_USE, system_prompt=instructions)
+        team, helpers = [], {}
+        for each in self.subagents:
+            name = each["name"]
+            try:
+                if name in in_background:
+                    helpers[name] = self._async_agent(each, in_background[name])
+                else:
+                    team.append(self._subagent(each))
+            except UsageError as error:
+                raise UsageError(f"Subagent {name!r}: {error}") from None
+        if all(each.definition.name != GENERAL for each in team):
+            team.append(self._subagent(general))
+        plan = [RequiredPlan()] if spec.planning == "required" else []
+        more = [Subagents(team), *_async_subagents(in_background, helpers), *self.answer]
+        stack = self._stack([*plan, self.approval], self.skills, [*more, *self.middleware])
+        read: Callable[[str], Any] = self.answer[0].output if self.answer else str
+        main = Definition(
+            "main", self.model, instructions, self.tools, stack, self.backend, self._recipe(), read
+        )
+        others = map(definition_of, filter(None, helpers.values()))
+        _check_rules(self.approval, [main, *(each.definition for each in team), *others])
+        return Agent(main, spec)
+
+    def _recipe(self) -> Recipe:
+        spec = self.spec
+        plain_data = {
+            "system_prompt": spec.system_prompt and storable(spec.system_prompt),
+            "interrupt_on": self.approval.rules,
+            "memory": self.memory,
+            "skills": self.skills,
+            "planning": spec.planning,
+        }
+        objects = (spec.tools, spec.middleware, spec.subagents, spec.backend, spec.context_limits)
+        return Recipe(plain_data, complete=not (self.answer or any(objects)))
+
+    def _stack(
+        self, guards: list[Middleware], skills: list[str], more: list[Middleware]
+    ) -> list[Middleware]:
         """The first is outermost: a person decides on a call before any other wrapper sees it."""
         return [
-            Compaction(limits),
-            Offload(limits.offload_tokens),
+            Compaction(self.limits),
+            Offload(self.limits.offload_tokens),
             Planning(),
-            *gates,
-            FileTools(),
+            *guards,
+            Files(),
             Shell(),
             Processes(),
-            *([Memory(memory)] if memory else []),
-            *([Skills(sources)] if sources else []),
+            *([Memory(self.memory)] if self.memory else []),
+            *([Skills(skills)] if skills else []),
             *map(checked_middleware, more),
         ]
 
-    def subagent(spec: SubAgent) -> Subagent:
-        name, permissions = spec["name"], spec.get("permissions")
-        isolated = spec.get("isolated", bool(permissions))
+    def _subagent(self, given: SubAgent) -> Subagent:
+        name, permissions = given["name"], given.get("permissions")
+        isolated = given.get("isolated", bool(permissions))
         if permissions and not (isolated and isinstance(permissions, Permissions)):
             raise UsageError("permissions takes Permissions(...), and needs it to be isolated.")
         if isolated:
-            _check_forks(routed)
-        own = Approval(spec["interrupt_on"]) if "interrupt_on" in spec else approval
-        sources = _paths("skills", spec.get("skills", name == GENERAL and skills), _SKILL_FOLDERS)
+            _check_forks(self.backend)
+        approval = Approval(given["interrupt_on"]) if "interrupt_on" in given else self.approval
+        skills = given.get("skills", name == GENERAL and self.skills)
+        middleware = _listed("middleware", given.get("middleware", self.middleware))
         definition = Definition(
             name,
-            resolve_model(spec.get("model") or main_model),
-            f"{spec['system_prompt']}\n\n{_REPORT}",
-            _listed("tools", spec.get("tools", tools)),
-            stack([own], sources, *_listed("middleware", spec.get("middleware", middleware))),
-            routed,
+            resolve_model(given.get("model") or self.model),
+            f"{given['system_prompt']}\n\n{_REPORT}",
+            _listed("tools", given.get("tools", self.tools)),
+            self._stack([approval], _paths("skills", skills, _SKILL_FOLDERS), middleware),
+            self.backend,
         )
-        if own is not approval:
-            _check_rules(own, [definition])
-        return Subagent(definition, spec["description"], isolated, permissions)
+        if approval is not self.approval:
+            _check_rules(approval, [definition])
+        return Subagent(definition, given["description"], isolated, permissions)
 
-    def async_agent(spec: SubAgent) -> Agent[Any] | None:
-        whole = in_background[spec["name"]]
+    def _async_agent(self, given: SubAgent, whole: AsyncSpec) -> Agent[Any] | None:
+        """None for one that is behind a URL."""
         agent = whole.agent
         if whole.system_prompt:
-            own: dict[str, Any] = {key: value for key, value in spec.items() if key in given}
-            own["subagents"] = None
-            remake = partial(create_deep_agent, **given | own)
-            agent = Agent(subagent(spec).definition, str, remake)
+            own: dict[str, Any] = {
+                key: value for key, value in given.items() if key in vars(self.spec)
+            }
+            agent = Agent(
+                self._subagent(given).definition, replace(self.spec, subagents=None, **own)
+            )
         if agent:
-            _check_forks(agent._definition.backend)
-        if agent and whole._work() and agent.arguments["interrupt_on"]:
+            _check_forks(definition_of(agent).backend)
+        if agent and whole.work() and agent.arguments["interrupt_on"]:
             raise UsageError("No approval reaches an executor. Give it interrupt_on={}.")
         return agent
-
-    instructions = system_prompt or _ROLE
-    team, helpers = [], {}
-    for spec in specs:
-        try:
-            if spec["name"] in in_background:
-                helpers[spec["name"]] = async_agent(spec)
-            else:
-                team.append(subagent(spec))
-        except UsageError as error:
-            raise UsageError(f"Subagent {spec['name']!r}: {error}") from None
-    if all(each.definition.name != GENERAL for each in team):
-        team.append(
-            subagent({"name": GENERAL, "description": _GENERAL_USE, "system_prompt": instructions})
-        )
-    gates: list[Middleware] = [RequiredPlan(), approval] if planning == "required" else [approval]
-    delegation = [Subagents(team), *_async_subagents(in_background, helpers)]
-    features = stack(gates, skills, *delegation, *answer, *middleware)
-    main = Definition(
-        "main", main_model, instructions, tools, features, routed, Recipe(recipe, plain)
-    )
-    others = [each._definition for each in helpers.values() if each]
-    _check_rules(approval, [main, *(each.definition for each in team), *others])
-    read_output: Callable[[str], Any] = answer[0].output if answer else str
-    given["model"] = main_model
-    return Agent(main, read_output, partial(create_deep_agent, **given))
 
 
 def _async_subagents(
@@ -189,7 +246,7 @@ def _async_subagents(
 ) -> list[Middleware]:
     if not specs:
         return []
-    # Here, so that only an agent that has any pays for loading HTTP.
+    # These are imported late, so that an agent with no async subagents does not load them.
     from forkback.middleware.background.helper import Helper
     from forkback.middleware.background.tasks import AsyncSubagents
 
@@ -208,7 +265,8 @@ def _with_routes(backend: Backend | None, with_global: bool) -> Backend:
     backend = BranchBackend() if backend is None else checked_backend("backend=", backend)
     routes: dict[str, Backend] = {}
     if not goes_with_the_branch(backend):
-        routes = dict.fromkeys((RESULTS, HISTORY), StateBackend())  # Not among the user's files.
+        # Saved results and history must not turn up among the user's own files.
+        routes = dict.fromkeys((RESULTS, HISTORY), StateBackend())
     if with_global:
         routes[GLOBAL] = GlobalFolder()
     return CompositeBackend(backend, {**routes, **routes_of(backend)}) if routes else backend
@@ -226,9 +284,9 @@ def _paths(what: str, given: Paths, usual: list[str]) -> list[str]:
     return [os.path.expanduser(path) for path in _listed(what, given)]
 
 
-def _checked_specs(specs: list[Any]) -> list[SubAgent]:
+def _checked_subagents(specs: list[Any]) -> list[SubAgent]:
     names = set()
-    specs = [each._as_subagent() if isinstance(each, AsyncSpec) else each for each in specs]
+    specs = [as_subagent(each) if isinstance(each, AsyncSpec) else each for each in specs]
     for number, spec in enumerate(specs, 1):
         if not isinstance(spec, Mapping):
             raise UsageError(f"Subagent {number} must be a dict, not {spec!r:.80}.")
@@ -252,7 +310,7 @@ def _checked_specs(specs: list[Any]) -> list[SubAgent]:
 
 
 def _check_rules(approval: Approval, agents: list[Definition]) -> None:
-    """A misspelt name would leave the tool unguarded."""
+    """Refuse a rule for an unknown tool, as a misspelt name would leave the real one unguarded."""
     known = {name for agent in agents for name in agent.tools}
     if unknown := approval.rules.keys() - known:
         tools = ", ".join(sorted(known))

@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from forkback import Command, ForkbackError, Repo, create_deep_agent, tool, wrap_model_call
-from forkback.agent import journal
-from forkback.agent.transcript import Transcript, note
+from forkback.agent import folds
+from forkback.agent.transcript import Transcript, aside
 from forkback.errors import BusyError, UsageError
 from forkback.testing import ScriptedModel
 from forkback.trace.messages import AssistantMessage, ToolCall, Usage
@@ -231,15 +231,15 @@ def test_calls_that_a_move_cut_off_are_not_run(how):
 def test_a_fork_folds_only_a_few_commits(monkeypatch):
     agent = create_deep_agent(ScriptedModel([use("add", a=1)] * 1000), [add])
     branch = agent.run("go", max_steps=1000).branch
-    folded, fold = [], journal.fold
-    monkeypatch.setattr(journal, "fold", lambda *args: folded.append(1) or fold(*args))
+    folded, fold = [], folds.fold
+    monkeypatch.setattr(folds, "fold", lambda *args: folded.append(1) or fold(*args))
     result = agent.run(branch=branch.repo.fork(f"{branch.name}~20", "late"), max_steps=1)
     assert len(results(result)) == 991
     assert len(folded) < 1500  # Of 3,000. The chance that no state this near was kept is 1e-10.
 
 
 def test_transcripts_that_share_a_start_stay_apart():
-    a, b, c = map(note, "abc")
+    a, b, c = map(aside, "abc")
     start = Transcript().plus(a)
     left, right = start.plus(b), start.plus(c)
     assert (list(start), list(left), list(right)) == ([a], [a, b], [a, c])

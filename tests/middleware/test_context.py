@@ -4,7 +4,7 @@ import re
 import pytest
 
 from forkback import ContextLimits, FilesystemBackend, Repo, create_deep_agent, tool
-from forkback.agent import journal
+from forkback.agent import folds
 from forkback.agent.transcript import message_tokens
 from forkback.errors import UsageError
 from forkback.models import ContextOverflowError
@@ -151,8 +151,8 @@ def test_another_process_reads_only_back_to_the_last_compaction(workspace, monke
     agent = create_deep_agent(Summarising(60), [fetch])
     with Repo.open(workspace) as repo:
         first = agent.run("go", branch=repo.branch())
-    folded, fold = [], journal.fold
-    monkeypatch.setattr(journal, "fold", lambda *args: folded.append(1) or fold(*args))
+    folded, fold = [], folds.fold
+    monkeypatch.setattr(folds, "fold", lambda *args: folded.append(1) or fold(*args))
     with Repo.open(workspace) as repo:
         assert agent.run(branch=repo.branch()).messages == first.messages
     assert len(folded) < 50

@@ -2,7 +2,7 @@
 
 import pytest
 
-from forkback.agent.loop import Run
+from forkback.agent.loop import Loop
 from forkback.trace.conversation import Compacted, ModelSaid, SubagentStarted
 
 
@@ -24,15 +24,15 @@ def stable_prefix(request, monkeypatch):
 
     A test that moves the prefix on purpose says why: `@pytest.mark.prefix_moves("reason")`.
     """
-    sent, faults, respond = {}, [], Run._respond
+    sent, faults, respond = {}, [], Loop._respond
 
     async def checked(run, asked):
-        head = run.journal.writer.head
+        head = run.conversation.writer.head
         turn_seen = False
-        for commit in run.journal.branch.repo._history.ancestry(head):
+        for commit in run.conversation.core.history.ancestry(head):
             if turn_seen and commit.id in sent:
                 if fault := prefix_fault(sent[commit.id], asked):
-                    faults.append(f"turn {asked.turn} on {run.journal.branch.name}: {fault}")
+                    faults.append(f"turn {asked.turn} on {run.conversation.branch.name}: {fault}")
                 break
             if isinstance(commit.event, Compacted | SubagentStarted):
                 break
@@ -40,7 +40,7 @@ def stable_prefix(request, monkeypatch):
         sent[head.id] = asked
         return await respond(run, asked)
 
-    monkeypatch.setattr(Run, "_respond", checked)
+    monkeypatch.setattr(Loop, "_respond", checked)
     yield faults
     if marker := request.node.get_closest_marker("prefix_moves"):
         assert marker.args, "prefix_moves needs a reason"

@@ -1,29 +1,27 @@
 """An agent: a model with its tools and middleware, ready to run on any branch."""
 
-from collections.abc import AsyncGenerator, Callable, Collection, Generator, Mapping, Sequence
-from copy import copy, deepcopy
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Collection, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, Literal, Self, TypeVar
 
+from forkback.agent.conversation import Conversation
 from forkback.agent.decisions import Command, match_decisions
-from forkback.agent.journal import Journal
-from forkback.agent.loop import Run, Status
-from forkback.agent.middleware import Middleware, checked_middleware, overriding
-from forkback.agent.runtime import Runtime
+from forkback.agent.definition import Definition
+from forkback.agent.loop import Status, open_loop
+from forkback.agent.middleware import Middleware, checked_middleware
+from forkback.agent.run import MAX_STEPS, Options
 from forkback.agent.stream import Chunk, Stream
-from forkback.agent.threads import in_thread, let_finish, private_loop
-from forkback.agent.tools import Tool, as_tool
-from forkback.agent.transcript import storable
-from forkback.backends.protocol import Backend
+from forkback.agent.threads import blocking, blocking_generator, to_the_end
+from forkback.agent.transcript import user_message
 from forkback.errors import UsageError
-from forkback.models.protocol import Model
 from forkback.repo.core import Core
-from forkback.repo.repo import Branch, Repo, writer_of
-from forkback.trace.conversation import Decided, Interrupt, Recipe, UserSaid
-from forkback.trace.messages import Message, Text, Usage, UserMessage
+from forkback.repo.repo import Branch, Repo
+from forkback.trace.conversation import Decided, Interrupt, UserSaid
+from forkback.trace.messages import Message, Usage, UserMessage
 
-MAX_STEPS = 2000
 Output = TypeVar("Output")
 Prompt = str | UserMessage | Command | None
 
@@ -44,100 +42,36 @@ class Result(Generic[Output]):
     """The files that are kept in the trace, as StateBackend does."""
 
 
-class Definition:
-    """What the loop needs to know of an agent or a subagent. It holds no state."""
+@dataclass(frozen=True)
+class Spec(ABC):
+    """The arguments that an agent was made from. The harness names them, as fields."""
 
-    def __init__(
-        self,
-        name: str,
-        model: Model,
-        instructions: str,
-        tools: Sequence[object],
-        middleware: Sequence[Middleware],
-        backend: Backend,
-        recipe: Recipe | None = None,
-        added: Sequence[Middleware] = (),
-    ) -> None:
-        self._given = (name, model, instructions, tools, middleware, backend)
-        self.added = added
-        """From `with_middleware`. Subagents get these too, and the recipe leaves them out."""
-        middleware = [*middleware, *added]
-        self.name = name
-        self.model = model
-        self.instructions = storable(instructions)
-        self.middleware = middleware
-        self.backend = backend
-        self.recipe = recipe or Recipe()
-        self.reducers = {key: merge for each in middleware for key, merge in each.reducers.items()}
-        self.hooks = {
-            hook: [getattr(each, hook) for each in overriding(stack, hook)]
-            for stack, when in ((middleware, "before"), (middleware[::-1], "after"))
-            for hook in (f"{when}_agent", f"{when}_model")
-        }
-        self.hooks["_before_effect"] = [
-            each._before_effect for each in overriding(middleware, "_before_effect")
-        ]
-        self.tools: dict[str, Tool] = {}
-        for tool in map(as_tool, [*(tool for each in middleware for tool in each.tools), *tools]):
-            if tool.name in self.tools:
-                raise UsageError(
-                    f"There are two tools named {tool.name!r}, counting the built-in ones. "
-                    "Rename one, or use tool(name=...)."
-                )
-            self.tools[tool.name] = tool
-
-    def plus(self, more: Sequence[Middleware]) -> "Definition":
-        return Definition(*self._given, self.recipe, [*self.added, *more]) if more else self
-
-    def tools_for(self, runtime: Runtime[Any]) -> dict[str, Tool]:
-        """The tools that can work on this branch."""
-        has = {"nothing": True, "shell": runtime._files.run_shell, "sandbox": runtime._sandbox}
-        return {name: tool for name, tool in self.tools.items() if has[tool.needs]}
+    @abstractmethod
+    def build(self) -> "Agent[Any]": ...
 
 
 class Agent(Generic[Output]):
     """Made by `create_deep_agent`. One agent can run on many branches at once."""
 
-    def __init__(
-        self,
-        definition: Definition,
-        read_output: Callable[[str], Output],
-        remake: "partial[Agent[Any]]",
-    ) -> None:
+    def __init__(self, definition: Definition, spec: Spec) -> None:
         self._definition = definition
-        self._read_output = read_output
-        self._remake = remake
+        self._spec = spec
 
     @property
     def arguments(self) -> Mapping[str, Any]:
         """Those that `create_deep_agent` was given, by name."""
-        return dict(self._remake.keywords)
+        return dict(vars(self._spec))
 
     def override(self, **arguments: Any) -> "Agent[Any]":
         """The agent that `create_deep_agent` makes when these replace its arguments."""
         if unknown := arguments.keys() - self.arguments.keys():
             known = ", ".join(self.arguments)
             raise UsageError(f"An agent has no {unknown.pop()!r} to override. Use: {known}.")
-        return self._remake(**arguments).with_middleware(*self._definition.added)
+        return replace(self._spec, **arguments).build().with_middleware(*self._definition.added)
 
     def with_middleware(self, *middleware: Middleware) -> Self:
         """A copy with more middleware, innermost, which all of its subagents get as well."""
-        made = copy(self)
-        made._definition = self._definition.plus([*map(checked_middleware, middleware)])
-        return made
-
-    def run(
-        self,
-        prompt: Prompt = None,
-        *,
-        branch: Branch | None = None,
-        context: object = None,
-        max_steps: int = MAX_STEPS,
-    ) -> Result[Output]:
-        """Work until done, paused, or `max_steps` model turns. With no prompt, just go on."""
-        with private_loop() as drive:
-            result: Result[Output] = drive(self._run(prompt, branch, context, max_steps))
-        return result
+        return type(self)(self._definition.plus([*map(checked_middleware, middleware)]), self._spec)
 
     async def arun(
         self,
@@ -147,45 +81,8 @@ class Agent(Generic[Output]):
         context: object = None,
         max_steps: int = MAX_STEPS,
     ) -> Result[Output]:
-        return await self._run(prompt, branch, context, max_steps)
-
-    def stream(
-        self,
-        prompt: Prompt = None,
-        *,
-        branch: Branch | None = None,
-        context: object = None,
-        max_steps: int = MAX_STEPS,
-        stream_mode: str | Collection[str] | None = None,
-        subgraphs: bool = False,
-        version: Literal["v2"] = "v2",
-    ) -> Generator[Chunk, None, None]:
-        """The blocking form of `astream`."""
-        chunks = self.astream(
-            prompt,
-            branch=branch,
-            context=context,
-            max_steps=max_steps,
-            stream_mode=stream_mode,
-            subgraphs=subgraphs,
-            version=version,
-        )
-
-        async def pull() -> Chunk | None:
-            return await anext(chunks, None)
-
-        def follow() -> Generator[Chunk, None, None]:
-            with private_loop() as drive:
-                try:
-                    while chunk := drive(pull()):
-                        yield chunk
-                finally:
-                    drive(close())
-
-        async def close() -> None:
-            await chunks.aclose()
-
-        return follow()
+        """Work until done, paused, or `max_steps` model turns. With no prompt, just go on."""
+        return await self._run(prompt, branch, Options(context, max_steps))
 
     def astream(
         self,
@@ -202,37 +99,33 @@ class Agent(Generic[Output]):
         if version != "v2":
             raise UsageError(f'Unknown stream version {version!r}. The only one is "v2".')
         stream = Stream(stream_mode, subgraphs)
-        return stream.follow(partial(self._run, prompt, branch, context, max_steps, stream))
+        return stream.chunks(
+            partial(self._run, prompt, branch, Options(context, max_steps, stream))
+        )
 
-    async def _run(
-        self,
-        prompt: Prompt,
-        branch: Branch | None,
-        context: object,
-        max_steps: int,
-        stream: Stream | None = None,
-    ) -> Result[Output]:
-        if not isinstance(max_steps, int) or max_steps < 1:
-            raise UsageError(f"max_steps must be a whole number from 1, not {max_steps!r}.")
+    run = blocking(arun)
+    stream = blocking_generator(astream)
+
+    async def _run(self, prompt: Prompt, branch: Branch | None, options: Options) -> Result[Output]:
+        if not isinstance(steps := options.max_steps, int) or steps < 1:
+            raise UsageError(f"max_steps must be a whole number from 1, not {steps!r}.")
         if not isinstance(branch, Branch | None):
             raise UsageError(f"branch= takes a Branch, such as repo.branch(), not {branch!r:.80}.")
         branch = branch or Repo(Core.in_memory()).branch()
         usage = Usage()
         while True:
-            with writer_of(branch) as writer:
-                journal = Journal(branch, writer, self._definition.reducers)
-                last_turn = journal.state.turn + max_steps
-                run = Run(self._definition, journal, context, max_steps, stream)
-                status = await run.go(_opening(prompt, journal))
-            usage += run.usage
-            if not run.revert:
+            async with open_loop(self._definition, branch, options) as loop:
+                last_turn = loop.state.turn + options.max_steps
+                status = await loop.go(_opening(prompt, loop.conversation))
+            usage += loop.usage
+            if not loop.revert:
                 break
-            await in_thread(run.revert, let_finish)
-            prompt, max_steps = None, last_turn - run.state.turn
-        state = run.state
+            await to_the_end(loop.revert)
+            prompt, options = None, replace(options, max_steps=last_turn - loop.state.turn)
+        state = loop.state
         return Result(
             status,
-            self._read_output(state.answer or "") if status == "done" else None,
+            self._definition.read_output(state.answer or "") if status == "done" else None,
             branch,
             usage,
             state.interrupts,
@@ -242,18 +135,23 @@ class Agent(Generic[Output]):
         )
 
 
-def _opening(prompt: Prompt, journal: Journal) -> UserSaid | Decided | None:
+def definition_of(agent: Agent[Any]) -> Definition:
+    """The way in for Forkback's other packages. It is a function, so users are not promised it."""
+    return agent._definition  # noqa: SLF001 (this is the one door to an agent's parts)
+
+
+def _opening(prompt: Prompt, conversation: Conversation) -> UserSaid | Decided | None:
     """The event with which a run begins. A bad one is refused before anything is written."""
     if isinstance(prompt, str):
         if not prompt.strip():
             raise UsageError("The prompt is empty. Say what the agent should do.")
-        prompt = UserMessage((Text(storable(prompt)),))
+        prompt = user_message(prompt)
     if isinstance(prompt, UserMessage):
         return UserSaid(message=prompt)
     if not isinstance(prompt, Command | None):
         raise UsageError(f"Pass the prompt as a string, or a Command. Got {prompt!r:.80}.")
     if prompt and prompt.resume is not None:
-        return Decided(decisions=match_decisions(prompt.resume, journal.state.interrupts))
-    if not (journal.state.messages or journal.inbox.waiting()):
+        return Decided(decisions=match_decisions(prompt.resume, conversation.state.interrupts))
+    if not (conversation.state.messages or conversation.branch.inbox()):
         raise UsageError("This branch has no conversation to resume. Start one with a prompt.")
     return None

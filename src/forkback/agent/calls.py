@@ -2,25 +2,25 @@
 
 import asyncio
 import inspect
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 from pydantic_core import to_json
 
-from forkback.agent.middleware import ToolCallRequest, chain
+from forkback.agent.middleware import EffectGuard, Middleware, ToolCallRequest, chain
+from forkback.agent.run import Run
 from forkback.agent.runtime import Pause, ToolRuntime
-from forkback.agent.threads import cancel, in_thread, is_async, let_finish
+from forkback.agent.threads import cancel, in_thread, is_async, to_the_end
 from forkback.agent.tools import Order, Tool, ToolError
 from forkback.agent.transcript import storable
 from forkback.errors import BusyError, ForkbackError
+from forkback.trace.commit import Commit
 from forkback.trace.conversation import Paused, ToolIntent, ToolOutcome, Updated, label
-from forkback.trace.events import Effect, Undo
+from forkback.trace.events import Effect, Event, Undo
 from forkback.trace.messages import Image, Text, ToolCall, ToolMessage
-
-if TYPE_CHECKING:
-    from forkback.agent.loop import Run
 
 _WAITS_FOR: dict[Order, set[Order]] = {
     "free": {"plans"},
@@ -32,9 +32,8 @@ _WAITS_FOR: dict[Order, set[Order]] = {
 _INTERRUPTED = "Interrupted by the user. It may have done part of its work: check before going on."
 
 
-async def run_calls(run: "Run") -> None:
+async def run_calls(calls: Sequence["Call"]) -> None:
     """Take each unfinished call as far as it can go, in parallel where the order allows."""
-    calls = [_Call(run, each.call) for each in run.state.unfinished]
     if len(calls) == 1:
         await calls[0].after([])
         return
@@ -50,11 +49,6 @@ async def run_calls(run: "Run") -> None:
             task.result()
     finally:
         await cancel(tasks)
-
-
-async def run_outside_call(run: "Run", call: ToolCall) -> None:
-    """Run a call that another program made. It is a step, and no part of the conversation."""
-    await _Call(run, call).perform()
 
 
 def as_result(call: ToolCall, value: object) -> ToolMessage:
@@ -74,12 +68,18 @@ def as_result(call: ToolCall, value: object) -> ToolMessage:
     return ToolMessage(call.id, call.name, (Text(storable(value) or "(no output)"),))
 
 
-class _Call:
-    def __init__(self, run: "Run", call: ToolCall) -> None:
+class Call:
+    """One tool call on its way through the middleware to its outcome."""
+
+    def __init__(
+        self, run: Run, middleware: Sequence[Middleware], tools: Mapping[str, Tool], call: ToolCall
+    ) -> None:
         self.run = run
+        self.middleware = middleware
+        self.tools = tools
         self.call = call
         self.runtime: ToolRuntime[Any] = ToolRuntime(run, call)
-        self.order = run.tools[call.name].order if call.name in run.tools else "free"
+        self.order = tools[call.name].order if call.name in tools else "free"
         self.intent: str | None = None
         self.effect: Effect = "reversible"
         self.undo: Undo | None = None
@@ -94,23 +94,27 @@ class _Call:
         return await self.perform()
 
     async def perform(self) -> bool:
-        journal, has_lock = self.run.journal, self.order == "writes"
-        async with journal.owner.changing if has_lock else nullcontext():
+        step, has_lock = self.runtime.step, self.order == "writes"
+        async with self.run.conversation.owner.changing if has_lock else nullcontext():
             try:
                 result = await self._through_middleware()
             except Pause as pause:
-                await self.runtime._save(has_lock=has_lock)
+                await step.save(has_lock=has_lock)
                 paused = Paused(call_id=self.call.id, interrupts=pause.interrupts)
-                self.run.announce("interrupt", journal.append(paused))
+                self.run.announce("interrupt", await self._record(paused))
                 return False
             except asyncio.CancelledError:
-                if has_lock and self.intent:  # Keep what it did to the files so far.
+                if has_lock and self.intent:  # What it has done to the files so far must be kept.
                     outcome = self._outcome(as_result(self.call, ToolError(_INTERRUPTED)))
-                    journal.record(self.runtime._complete(outcome), journal.unsettled)
+                    await step.commit(outcome, has_lock=True)
                 raise
-            commit = await self.runtime._commit(self._outcome(result), has_lock=has_lock)
+            commit = await step.commit(self._outcome(result), has_lock=has_lock)
         self.run.announce("tools", commit)
         return True
+
+    async def _record(self, event: Event) -> Commit:
+        conversation = self.run.conversation
+        return await conversation.write(partial(conversation.record, event))
 
     def _outcome(self, result: ToolMessage) -> ToolOutcome:
         return ToolOutcome(
@@ -119,36 +123,33 @@ class _Call:
             label=label(self.call),
             effect=self.effect,
             undo=self.undo,
-            abridged_args=self.runtime._abridged_args,
+            abridged_args=self.runtime.step.abridged_args,
         )
 
     async def _through_middleware(self) -> ToolMessage:
         call = self.call
         if isinstance(call.args, str):
             if len(call.args) > 2000:
-                self.runtime._abridged_args = call.args[:2000]
+                self.runtime.step.abridged_args = call.args[:2000]
             cause = "The arguments are not a JSON object. If they were cut off, send less at once."
             return as_result(call, ToolError(cause))
         handler = chain(
-            self.run.agent.middleware,
-            "wrap_tool_call",
-            self._invoke,
-            lambda _, value: as_result(call, value),
+            self.middleware, "wrap_tool_call", self._invoke, lambda _, value: as_result(call, value)
         )
         result: ToolMessage = await handler(ToolCallRequest(call.name, call.args, self.runtime))
         return result
 
     async def _invoke(self, request: ToolCallRequest) -> ToolMessage:
-        tool = self.run.tools.get(request.name)
+        tool = self.tools.get(request.name)
         try:
             if tool is None:
-                names = ", ".join(self.run.tools)
+                names = ", ".join(self.tools)
                 raise ToolError(f"There is no tool {request.name!r}. The tools are: {names}.")
             arguments = tool.parse(request.args)
         except Exception as error:
             return as_result(self.call, error)
         if self.effect != "reversible":  # Middleware is retrying, and the first try counts too.
-            self.run.journal.record(Updated(effect=self.effect, undo=self.undo), capture=False)
+            await self._record(Updated(effect=self.effect, undo=self.undo))
             self.undo = None
         intent = ToolIntent(
             call_id=self.call.id,
@@ -156,11 +157,12 @@ class _Call:
             args=None if request.args is self.call.args else request.args,
             repeatable=tool.effect == "reversible" and tool.order != "writes",
         )
-        self.intent = self.run.journal.append(intent).id
-        for hook in () if intent.repeatable else self.run.agent.hooks["_before_effect"]:
-            await hook()
+        self.intent = (await self._record(intent)).id
+        for each in () if intent.repeatable else self.middleware:
+            if isinstance(each, EffectGuard):
+                await each.before_effect()
         if tool.effect != "reversible":
-            self.effect = "irreversible"  # Until it is known to have something to undo.
+            self.effect = "irreversible"  # This stands unless the call returns and has an undo.
         try:
             value = await self._call_function(tool, arguments)
         except (Exception, SystemExit) as error:
@@ -176,5 +178,5 @@ class _Call:
         bound = partial(tool.function, **{**arguments, **hidden})
         if is_async(tool.function):
             return await bound()
-        value = await in_thread(bound, let_finish if tool.order == "writes" else None)
+        value = await (to_the_end if tool.order == "writes" else in_thread)(bound)
         return await value if inspect.isawaitable(value) else value

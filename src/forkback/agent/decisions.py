@@ -60,11 +60,8 @@ def _decision(answer: Any, call: Interrupt) -> Decision:
     if kind not in call.allowed_decisions:
         allowed = ", ".join(call.allowed_decisions)
         raise UsageError(f"{kind!r} is not a decision for {call.name}. Use one of: {allowed}.")
-    if unknown := answer.keys() - {
-        "type",
-        "message",
-        *("args", "edited_action") * (kind == "edit"),
-    }:
+    of_an_edit = ("args", "edited_action") if kind == "edit" else ()
+    if unknown := answer.keys() - {"type", "message", *of_an_edit}:
         raise UsageError(f"{unknown.pop()!r} does not belong in a decision to {kind}: {_SHAPES}.")
     if kind != "edit":
         return Decision(kind, message=str(message))

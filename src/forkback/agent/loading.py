@@ -1,5 +1,7 @@
 """Agents and checks that a user names as MODULE:NAME."""
 
+import os
+import sys
 from importlib import import_module
 
 from forkback.errors import ForkbackError, UsageError
@@ -10,6 +12,8 @@ def load_named(reference: object) -> object:
     module, _, name = reference.partition(":") if isinstance(reference, str) else ("", "", "")
     if not (module and name):
         raise UsageError(f"Name it as MODULE:NAME, such as my_app:agent, not {reference!r:.80}.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # It goes last, so that a project's files shadow no library.
     try:
         return getattr(import_module(module.removesuffix(".py").replace("/", ".")), name)
     except ForkbackError:

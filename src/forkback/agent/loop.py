@@ -1,92 +1,91 @@
 """The loop: ask the model, run its calls, and commit each step."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
-from forkback.agent.calls import run_calls
-from forkback.agent.journal import Journal
+from forkback.agent.calls import Call, run_calls
+from forkback.agent.conversation import Conversation
+from forkback.agent.definition import Definition
 from forkback.agent.middleware import ModelCallRequest, chain, overriding
 from forkback.agent.recovery import close_open_calls
 from forkback.agent.replies import checked_reply
-from forkback.agent.runtime import Runtime, current_run
-from forkback.agent.state import State
-from forkback.agent.stream import Stream, chunks_of
-from forkback.agent.threads import call, cancel
+from forkback.agent.run import Options, Run, current_run
+from forkback.agent.runtime import Runtime
+from forkback.agent.threads import call, cancel, to_the_end
 from forkback.agent.transcript import storable
-from forkback.trace.commit import Commit
+from forkback.repo.repo import Branch
 from forkback.trace.conversation import Configured, Decided, ModelSaid, UserSaid
-from forkback.trace.messages import AssistantMessage, Text, Usage
-
-if TYPE_CHECKING:
-    from forkback.agent.agent import Definition
+from forkback.trace.messages import AssistantMessage, Text, ToolCall
 
 Status = Literal["done", "paused", "limit"]
 
 
-class Run:
-    """One agent at work on one branch."""
+@asynccontextmanager
+async def open_loop(
+    agent: Definition,
+    branch: Branch,
+    options: Options,
+    parent: Conversation | None = None,
+    isolated: bool = False,
+) -> AsyncIterator["Loop"]:
+    """A run that holds the branch until the block ends. Nothing happens until it is told to."""
+    with Conversation.open(branch, agent.reducers, parent, isolated) as conversation:
+        try:
+            yield Loop(agent, conversation, options)
+        finally:
+            if conversation.writer.sandbox:  # Closing waits for any job that a cancel left behind.
+                await to_the_end(conversation.writer.close)
 
-    def __init__(
-        self,
-        agent: "Definition",
-        journal: Journal,
-        context: object,
-        max_steps: int,
-        stream: Stream | None = None,
-        namespace: tuple[str, ...] = (),
-    ) -> None:
-        self.agent = agent
-        self.journal = journal
-        self.context: Any = context
-        self.max_steps = max_steps
-        self.stream = stream
-        self.namespace = namespace
-        self.event_loop = asyncio.get_running_loop()
-        self.usage = Usage()
-        self.background: dict[str, asyncio.Task[Any]] = {}
-        """Work that middleware has under way. It is cancelled when the run ends."""
-        self.revert: Callable[[], None] | None = None
-        """Set by a tool. The run pauses, and this is called once the branch has no writer."""
+
+class Loop(Run):
+    def __init__(self, agent: Definition, conversation: Conversation, options: Options) -> None:
+        super().__init__(agent.name, agent.model, agent.backend, agent.added, conversation, options)
         self.runtime: Runtime[Any] = Runtime(self)
-        self.tools = agent.tools_for(self.runtime)
-        self.schemas = tuple(each.schema for each in self.tools.values())
+        self._agent = agent
+        has = {"nothing": True, "shell": self.runtime.files.run_shell, "sandbox": self.sandbox}
+        self._tools = {name: tool for name, tool in agent.tools.items() if has[tool.needs]}
+        self._schemas = tuple(tool.schema for tool in self._tools.values())
         self._ask = chain(agent.middleware, "wrap_model_call", self._respond, checked_reply)
-
-    @property
-    def state(self) -> State:
-        return self.journal.state
+        self._hooks = {
+            hook: [getattr(each, hook) for each in overriding(stack, hook)]
+            for stack, when in ((agent.middleware, "before"), (agent.middleware[::-1], "after"))
+            for hook in (f"{when}_agent", f"{when}_model")
+        }
 
     async def go(self, opening: UserSaid | Decided | None) -> Status:
         outer = current_run.set(self)
         try:
-            close_open_calls(self.journal, new_prompt=isinstance(opening, UserSaid))
+            new_prompt = isinstance(opening, UserSaid)
+            if self.state.calls:  # After a crash, this captures the sandbox.
+                await to_the_end(close_open_calls, self.conversation, new_prompt=new_prompt)
             await self._configure()
-            if isinstance(opening, UserSaid):
-                self._receive()  # These were sent before it.
+            if new_prompt:
+                self._receive()  # What waits in the inbox was sent before the prompt.
             if opening:
-                self.journal.append(opening)
-            await self._hooks("before_agent")
-            last_turn = self.state.turn + self.max_steps
+                self.conversation.record(opening)
+            await self._call_hooks("before_agent")
+            last_turn = self.state.turn + self.options.max_steps
             while True:
                 status = await self._loop(last_turn)
-                await self._hooks("after_agent")
+                await self._call_hooks("after_agent")
                 if status != "done" or self.state.answer is not None:  # A hook may ask for more.
                     return status
         finally:
-            await cancel(list(self.background.values()))
-            self.journal.close()
             current_run.reset(outer)
+            await cancel(list(self.background.values()))
 
     async def _loop(self, last_turn: int) -> Status:
+        stream = self.options.stream
         while True:
-            # Let in a cancel, and do not run ahead of whoever reads the stream.
-            await (self.stream.read() if self.stream else asyncio.sleep(0))
+            # This lets a cancel in, and keeps the loop from running ahead of the stream's reader.
+            await (stream.read() if stream else asyncio.sleep(0))
             if self.state.calls:
-                await run_calls(self)
+                await run_calls([self.prepare(each.call) for each in self.state.unfinished])
                 if self.state.interrupts or self.revert:
                     return "paused"
                 continue
@@ -94,41 +93,49 @@ class Run:
                 return "done"
             if self.state.turn >= last_turn:
                 return "limit"
-            await self._hooks("before_model")
+            await self._call_hooks("before_model")
             self._receive()
             if self.state.answer is None:
                 await self._model_turn()
-                await self._hooks("after_model")
+                await self._call_hooks("after_model")
+
+    def prepare(self, tool_call: ToolCall) -> Call:
+        return Call(self, self._agent.middleware, self._tools, tool_call)
+
+    async def ask(self, **changes: Any) -> AssistantMessage:
+        reply = await self._send(self._request().override(**changes), lambda _: None)
+        self.usage += reply.usage
+        return reply
 
     def _receive(self) -> bool:
-        for commit in (received := self.journal.receive()):
+        for commit in (received := self.conversation.receive()):
             self.announce("inbox", commit)
         return bool(received)
 
     async def _model_turn(self) -> None:
-        reply = await self._ask(self.request())
+        reply = await self._ask(self._request())
         self.usage += reply.usage
-        self.announce("model", self.journal.append(ModelSaid(message=reply)))
+        self.announce("model", self.conversation.record(ModelSaid(message=reply)))
 
-    def request(self) -> ModelCallRequest:
+    def _request(self) -> ModelCallRequest:
         state = self.state
         return ModelCallRequest(
             state.system,
             state.messages,
-            self.schemas,
+            self._schemas,
             state.turn,
             cache_key=state.root[:32],
-            model=self.agent.model,
+            model=self.model,
             runtime=self.runtime,
         )
 
     async def _respond(self, request: ModelCallRequest) -> AssistantMessage:
         def on_text(text: str) -> None:
-            self.emit("messages", (Text(text), {"agent": self.agent.name}))
+            self.emit("messages", (Text(text), {"agent": self.agent_name}))
 
-        return await self.send(request, on_text)
+        return await self._send(request, on_text)
 
-    async def send(
+    async def _send(
         self, request: ModelCallRequest, on_text: Callable[[str], None]
     ) -> AssistantMessage:
         """Every request to a model goes through here."""
@@ -136,38 +143,29 @@ class Run:
         async def respond(request: ModelCallRequest) -> AssistantMessage:
             return checked_reply(request, await request.model.respond(request, on_text))
 
-        ask = chain(self.agent.middleware, "wrap_model_request", respond, checked_reply)
+        ask = chain(self._agent.middleware, "wrap_model_request", respond, checked_reply)
         reply: AssistantMessage = await ask(request)
         return reply
 
     async def _configure(self) -> None:
-        agent = self.agent
+        """Record which agent works here, if it differs from the last one."""
         guidance: dict[str, str] = {}
-        for each in overriding(agent.middleware, "prompt"):
+        for each in overriding(self._agent.middleware, "prompt"):
             if text := await call(each.prompt, self.runtime):
-                topic = f"{each._topic} {len(guidance)}" if each._topic in guidance else each._topic
-                guidance[topic] = storable(text)
+                name = type(each).__name__
+                guidance[f"{name} {len(guidance)}" if name in guidance else name] = storable(text)
         configured = Configured(
-            model=agent.model.name,
-            instructions=agent.instructions,
+            model=self.model.name,
+            instructions=storable(self._agent.instructions),
             guidance=guidance,
-            tools=sha256(msgspec.json.encode(self.schemas)).digest()[:16],
-            recipe=agent.recipe,
+            tools=sha256(msgspec.json.encode(self._schemas)).digest()[:16],
+            recipe=self._agent.recipe,
         )
         if configured != self.state.configured:
-            self.journal.append(configured)
+            self.conversation.record(configured)
 
-    async def _hooks(self, name: str) -> None:
-        for hook in self.agent.hooks[name]:
+    async def _call_hooks(self, name: str) -> None:
+        for hook in self._hooks[name]:
             await call(hook, self.runtime)
-            await self.runtime._save()
-        await self.runtime._save()
-
-    def emit(self, kind: str, data: object) -> None:
-        if self.stream:
-            self.stream.put(kind, self.namespace, data)
-
-    def announce(self, source: str, commit: Commit) -> None:
-        if self.stream:
-            for kind, data in chunks_of(self.agent.name, source, commit):
-                self.emit(kind, data)
+            await self.runtime.step.save()
+        await self.runtime.step.save()

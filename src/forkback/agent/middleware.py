@@ -40,7 +40,7 @@ _TWINNED = (
     *("before_agent", "before_model", "after_model", "after_agent"),
     *("wrap_model_call", "wrap_tool_call"),
 )
-"""Deep Agents has an async twin of each. A guard that was ported under that name would be off."""
+"""Deep Agents has an async twin of each. Middleware ported under that name would never run."""
 
 
 class Middleware:
@@ -49,11 +49,6 @@ class Middleware:
     tools: Sequence[Callable[..., Any]] = ()
     reducers: Reducers = MappingProxyType({})
     """For each state key, a pure function from its value and an update to its next value."""
-
-    @property
-    def _topic(self) -> str:
-        """What the model is told that its guidance is about, when that changes."""
-        return type(self).__name__
 
     def prompt(self, runtime: Runtime[Any]) -> Any:
         """Text for the system prompt, or None. A later change is appended to the conversation."""
@@ -79,7 +74,11 @@ class Middleware:
     def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
         """Return `handler(request)`, or anything that a tool may return."""
 
-    async def _before_effect(self) -> None:
+
+class EffectGuard(Middleware):
+    """Middleware with one more hook, which users are not promised."""
+
+    async def before_effect(self) -> None:
         """Called between the intent of an action that must not run twice, and the action."""
 
 
@@ -115,7 +114,7 @@ def checked_middleware(candidate: object) -> Middleware:
 
 
 def overriding(stack: Sequence[Middleware], hook: str) -> list[Middleware]:
-    """Those that have the hook, so that a step pays for no others."""
+    """The middleware that overrides a hook, so that a step spends no time on the rest."""
     default = getattr(Middleware, hook)
     return [each for each in stack if getattr(type(each), hook) is not default]
 

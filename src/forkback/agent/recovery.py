@@ -3,10 +3,9 @@
 from itertools import takewhile
 
 from forkback.agent.calls import as_result
-from forkback.agent.journal import Journal
+from forkback.agent.conversation import Conversation
 from forkback.agent.state import OpenCall
 from forkback.agent.tools import ToolError
-from forkback.repo.repo import core_of
 from forkback.trace.conversation import (
     SUBAGENTS,
     Decided,
@@ -27,12 +26,12 @@ _ELSEWHERE = " It had already started then, so it may have had effects outside t
 _PARTLY_DONE = " Its subagent had begun, so part of the work may be done: check first."
 
 
-def close_open_calls(journal: Journal, *, new_prompt: bool) -> None:
+def close_open_calls(conversation: Conversation, *, new_prompt: bool) -> None:
     """Give a result to each unfinished call that must not be run now."""
-    state = journal.state
+    state = conversation.state
     if not state.calls:
         return
-    moved, decided_elsewhere = _was_moved(journal), _was_decided_elsewhere(journal)
+    moved, decided_elsewhere = _was_moved(conversation), _was_decided_elsewhere(conversation)
     for each in state.unfinished:
         intent = each.intent and each.intent.event
         risky = isinstance(intent, ToolIntent) and not intent.repeatable
@@ -41,17 +40,19 @@ def close_open_calls(journal: Journal, *, new_prompt: bool) -> None:
         delegated = f"{state.turn}:{each.call.id}" in state.values.get(SUBAGENTS, ())
         begun = _PARTLY_DONE * delegated
         if risky and not moved:
-            _close(journal, each, _UNKNOWN, unknown=True)
+            _close(conversation, each, _UNKNOWN, unknown=True)
         elif moved and (new_prompt or not undecided):
             reason = "the conversation was forked or reverted before this call finished"
-            _close(journal, each, _NOT_RUN.format(reason) + (_ELSEWHERE if risky else begun))
+            _close(conversation, each, _NOT_RUN.format(reason) + (_ELSEWHERE if risky else begun))
         elif decided_elsewhere and not each.waiting:
-            _close(journal, each, _NOT_RUN.format("a decision from a pulled trace does not count"))
+            _close(
+                conversation, each, _NOT_RUN.format("a decision from a pulled trace does not count")
+            )
         elif new_prompt:
-            _close(journal, each, _NOT_RUN.format("the user sent a new message first") + begun)
+            _close(conversation, each, _NOT_RUN.format("the user sent a new message first") + begun)
 
 
-def _close(journal: Journal, each: OpenCall, text: str, *, unknown: bool = False) -> None:
+def _close(conversation: Conversation, each: OpenCall, text: str, *, unknown: bool = False) -> None:
     outcome = ToolOutcome(
         intent=each.intent.id if each.intent else None,
         message=as_result(each.call, ToolError(text)),
@@ -59,22 +60,21 @@ def _close(journal: Journal, each: OpenCall, text: str, *, unknown: bool = False
         effect="irreversible" if unknown else "reversible",
     )
     # A sandbox that outlived the crash may hold what the call did.
-    journal.record(outcome, capture=unknown)
+    conversation.record(outcome, capture=unknown)
 
 
-def _was_decided_elsewhere(journal: Journal) -> bool:
-    history = core_of(journal.branch).history
-    line = history.ancestry(journal.writer.head)
+def _was_decided_elsewhere(conversation: Conversation) -> bool:
+    history = conversation.core.history
+    line = history.ancestry(conversation.writer.head)
     this_turn = takewhile(lambda commit: not isinstance(commit.event, ModelSaid), line)
     return any(isinstance(each.event, Decided) and history.is_pulled(each) for each in this_turn)
 
 
-def _was_moved(journal: Journal) -> bool:
+def _was_moved(conversation: Conversation) -> bool:
     """Whether the open calls came here by a fork or a revert, and not by a run that stopped."""
-    repo, name = journal.branch.repo, journal.branch.name
+    core, name = conversation.core, conversation.branch.name
     since = 0
-    core = core_of(repo)
-    for latest in core.history.ancestry(journal.writer.head):
+    for latest in core.history.ancestry(conversation.writer.head):
         if core.history.had_sequel(latest):
             return True
         if isinstance(latest.event, _PROGRESS):

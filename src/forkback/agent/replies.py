@@ -22,7 +22,7 @@ def checked_reply(request: ModelRequest, reply: object) -> AssistantMessage:
         elif isinstance(part, ToolCall):
             if part.id in seen:  # Some servers repeat an id, or send none.
                 part = replace(part, id=f"call_{request.turn}_{index}_")
-            if not _fits(part):  # Such as a number too large to store. The call gets an error.
+            if not _fits(part):  # With text for its arguments, the call will get an error.
                 part = ToolCall(storable(part.id), storable(part.name), ascii(part.args))
             seen.add(part.id)
             parts[index] = part

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forkback.agent.transcript import Transcript, message_tokens, note, text_tokens, with_text
+from forkback.agent.transcript import Transcript, aside, message_tokens, text_tokens, with_text
 from forkback.trace import conversation as said
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Configured, Decision, Interrupt, ToolIntent
@@ -26,6 +26,11 @@ class OpenCall(Struct, frozen=True):
     answers: tuple[tuple[Interrupt, Decision], ...] = ()
     result: ToolMessage | None = None
 
+    @property
+    def decisions(self) -> dict[str, Decision]:
+        """What a person has answered so far, by the id of each interrupt."""
+        return {asked.id: decision for asked, decision in self.answers}
+
 
 class State(Struct, frozen=True):
     """Nothing in it is ever changed in place, so forks share it freely."""
@@ -41,7 +46,7 @@ class State(Struct, frozen=True):
     calls: Mapping[str, OpenCall] = {}
     """The latest turn's calls, until all have results."""
     held: tuple[Message, ...] = ()
-    """Notes that wait, as nothing may come between calls and their results."""
+    """Messages that wait, as nothing may come between calls and their results."""
     answer: str | None = None
     """The final answer, until there is something new to answer."""
     values: Mapping[str, Any] = {}
@@ -78,7 +83,7 @@ def fold(state: State, commit: Commit, reducers: Reducers) -> State:
         case said.ToolOutcome():
             return _tool_finished(_changed(state, event, reducers), event)
         case said.UserSaid():
-            signed = event.by != "user" and note(f"From {event.by}: {event.message.text}")
+            signed = event.by != "user" and aside(f"From {event.by}: {event.message.text}")
             return replace(_add(state, signed or event.message), answer=None)
         case Configured():
             return _configured(state, event)
@@ -93,7 +98,7 @@ def fold(state: State, commit: Commit, reducers: Reducers) -> State:
         case said.StateChange():
             return _tell(_changed(state, event, reducers), event.notices)
         case Outcome() if state.messages:
-            return _tell(state, [*_news(event), *event.notices])
+            return _tell(state, [*news_of(event), *event.notices])
     return state
 
 
@@ -115,7 +120,7 @@ def _add(state: State, message: Message) -> State:
 
 def _tell(state: State, lines: Iterable[str]) -> State:
     text = "\n\n".join(lines)
-    return _add(state, note(text)) if text else state
+    return _add(state, aside(text)) if text else state
 
 
 def _with_call(state: State, key: str, **progress: Any) -> State:
@@ -137,7 +142,7 @@ def _model_said(state: State, message: AssistantMessage) -> State:
 def _tool_finished(state: State, event: said.ToolOutcome) -> State:
     result = event.message
     if event.notices:
-        result = with_text(result, "\n\n".join([result.text, note("\n".join(event.notices)).text]))
+        result = with_text(result, "\n\n".join([result.text, aside("\n".join(event.notices)).text]))
     if event.abridged_args is not None:
         state = _abridged(state, result.call_id, event.abridged_args)
     state = _with_call(state, result.call_id, result=result, waiting=())
@@ -175,7 +180,7 @@ def _changed(state: State, event: said.StateChange, reducers: Reducers) -> State
 
 
 def _configured(state: State, new: Configured) -> State:
-    """Other instructions or tools make another agent. Any other change is appended."""
+    """New instructions or tools restart the prompt's prefix. Any other change is appended."""
     old, state = state.configured, replace(state, configured=new)
     if not old or not state.turn or (old.instructions, old.tools) != (new.instructions, new.tools):
         return _rewritten(state, state.messages)
@@ -199,7 +204,7 @@ def _rewritten(state: State, messages: Iterable[Message]) -> State:
     return replace(state, system=system, messages=transcript, tokens=tokens)
 
 
-def _news(event: Outcome) -> list[str]:
+def news_of(event: Outcome) -> list[str]:
     """What the model should know of a step that someone else put on its branch."""
     if isinstance(event, ExecOutcome):
         cut = "[...]\n" if len(event.output) > _OUTPUT_TOLD else ""

@@ -1,7 +1,8 @@
 """What a run tells whoever is watching it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Coroutine, Iterator
+from contextlib import aclosing
 from typing import Any, TypedDict
 
 from forkback.agent.threads import cancel
@@ -35,7 +36,7 @@ class Stream:
         await asyncio.sleep(0)
         await self._queue.join()
 
-    async def follow(
+    async def chunks(
         self, work: Callable[[], Coroutine[Any, Any, object]]
     ) -> AsyncGenerator[Chunk, None]:
         """The chunks of a run, then its result. Closing this cancels the run."""
@@ -52,6 +53,17 @@ class Stream:
             await cancel([task])
 
 
+async def follow(
+    chunks: AsyncGenerator[Chunk, None], show: Callable[[Chunk], Awaitable[None] | None]
+) -> Any:
+    """Pass each chunk of a run to `show`, and give the run's result."""
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if chunk["type"] != "result" and (showing := show(chunk)):
+                await showing
+    return chunk["data"]
+
+
 def chunks_of(agent: str, source: str, commit: Commit) -> Iterator[tuple[str, Any]]:
     """The type and the data of each chunk that tells of a commit."""
     event = commit.event
@@ -64,7 +76,5 @@ def chunks_of(agent: str, source: str, commit: Commit) -> Iterator[tuple[str, An
     yield "updates", {source: update}
     if isinstance(event, ModelSaid):
         for call in event.message.tool_calls:
-            yield (
-                "tool_calls",
-                {"agent": agent, "id": call.id, "name": call.name, "args": call.args},
-            )
+            about = {"id": call.id, "name": call.name, "args": call.args}
+            yield "tool_calls", {"agent": agent, **about}

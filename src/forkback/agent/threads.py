@@ -5,10 +5,20 @@ import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from concurrent import futures
-from contextlib import contextmanager
-from functools import partial
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial, wraps
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,14 +31,26 @@ _idle: list[SimpleQueue[Callable[[], None]]] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _start(job: Callable[[], None]) -> None:
+def _start(function: Callable[[], T]) -> futures.Future[T]:
     """Use a free daemon thread. An executor would cap parallel calls, and hold up Ctrl-C."""
+    future: futures.Future[T] = futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except StopIteration as error:  # An asyncio future refuses it, and would never finish.
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
     try:
         jobs = _idle.pop()
     except IndexError:
         jobs = SimpleQueue()
         threading.Thread(target=_serve, args=(jobs,), daemon=True).start()
-    jobs.put(job)
+    jobs.put(partial(contextvars.copy_context().run, work))
+    return future
 
 
 def _serve(jobs: SimpleQueue[Callable[[], None]]) -> None:
@@ -47,35 +69,38 @@ def is_async(function: object) -> bool:
 
 async def in_thread(function: Callable[[], T], on_cancel: Callable[[], object] | None = None) -> T:
     """Run blocking code. A cancel abandons it, or with `on_cancel` calls that until it returns."""
-    future: futures.Future[T] = futures.Future()
-    future.set_running_or_notify_cancel()
+    future = _start(function)
 
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except StopIteration as error:  # An asyncio future refuses it, and would never finish.
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            future.set_exception(error)
+    def insist(stop: Callable[[], object]) -> None:
+        while not future.done():  # A stop may come too early, before there is anything to end.
+            stop()
+            futures.wait([future], timeout=0.05)
 
-    _start(partial(contextvars.copy_context().run, work))
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
-        # This blocks the loop on purpose, so that a second cancel cannot cut it short.
-        while on_cancel and not future.done():
-            on_cancel()
-            futures.wait([future], timeout=0.05)
+        if on_cancel:
+            stopping = asyncio.wrap_future(_start(partial(insist, on_cancel)))
+            await _wait_out([stopping])
+            stopping.result()
         raise
 
 
-def let_finish() -> None:
-    """The `on_cancel` for work that is short, and harmful to leave half done."""
-
-
 async def to_the_end(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run blocking code that a cancel waits for, such as a fork or a revert."""
-    return await in_thread(partial(function, *args, **kwargs), let_finish)
+    """Run blocking code that is harmful to leave half done, such as a fork. A cancel waits."""
+    return await in_thread(partial(function, *args, **kwargs), lambda: None)
+
+
+async def _wait_out(pending: Sequence[asyncio.Future[Any]]) -> None:
+    """Wait for clean-up to end. Another cancel cannot cut that short, and is raised afterwards."""
+    cancelled = None
+    while not all(each.done() for each in pending):
+        try:
+            await asyncio.wait(pending)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
 
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -109,7 +134,7 @@ async def call_with_handler(
         try:
             return asyncio.run_coroutine_threadsafe(tracked(inner), loop).result()
         except futures.CancelledError:
-            raise asyncio.CancelledError from None  # Which `except Exception` does not retry.
+            raise asyncio.CancelledError from None  # A wrapper's retry must not catch this.
 
     try:
         return await in_thread(lambda: function(request, blocking))
@@ -120,23 +145,79 @@ async def call_with_handler(
 
 async def cancel(tasks: list[asyncio.Task[Any]]) -> None:
     """Cancel those that still run, and wait until they have cleaned up."""
-    if running := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(running)
+    await _wait_out([task for task in tasks if task.cancel()])
     for task in tasks:
         if not task.cancelled():
-            task.exception()  # Seen, so that asyncio does not log it.
+            task.exception()  # Reading a failure keeps asyncio from logging it.
+
+
+async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """As `asyncio.gather`, but whatever ends it early waits until every job has cleaned up."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        return [await asyncio.shield(task) for task in tasks]
+    finally:
+        await cancel(tasks)
+
+
+@asynccontextmanager
+async def alongside(job: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio.Task[T]]:
+    """Run a job as a task, which is cancelled when the block ends."""
+    task = asyncio.create_task(job)
+    try:
+        yield task
+    finally:
+        await cancel([task])
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """The blocking form of an async function. Ctrl-C cancels it, and waits for it to clean up."""
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        with _private_loop() as drive:
+            value: T = drive(function(*args, **kwargs))
+        return value
+
+    return run
+
+
+def blocking_generator(
+    function: Callable[P, AsyncGenerator[T, None]],
+) -> Callable[P, Generator[T, None, None]]:
+    """The same for a function that gives an async generator. The loop runs only during `next`."""
+
+    async def as_coroutine(awaitable: Awaitable[object]) -> object:
+        return await awaitable
+
+    def pull(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+        with _private_loop() as drive:
+            try:
+                while (item := drive(as_coroutine(anext(items, None)))) is not None:
+                    yield item
+            finally:
+                drive(as_coroutine(items.aclose()))
+
+    return wraps(function)(lambda *args, **kwargs: pull(function(*args, **kwargs)))
 
 
 def _tick(loop: asyncio.AbstractEventLoop) -> None:
-    """A signal that lands just as the loop goes to sleep is handled only once it wakes."""
+    """Wake the loop often: a signal that lands just as it goes to sleep waits until then."""
     loop.call_later(_TICK, _tick, loop)
 
 
 @contextmanager
-def private_loop() -> Iterator[Drive]:
+def _private_loop() -> Iterator[Drive]:
     """A function that runs coroutines to their end, all on one new loop. Ctrl-C cancels them."""
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-    if asyncio._get_running_loop() is None:
+    if running_loop() is None:
         with runner:
             _tick(runner.get_loop())
             yield runner.run

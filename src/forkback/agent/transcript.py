@@ -26,7 +26,7 @@ class Transcript(Sequence[Message]):
         items, length = self._items, self._length
         if len(items) == length:
             items.append(message)
-        if items[length] is not message:  # A fork got there first.
+        if items[length] is not message:  # A fork has extended the shared list in another way.
             items = [*items[:length], message]
         longer = Transcript()
         longer._items, longer._length = items, length + 1
@@ -74,9 +74,13 @@ def storable(text: str) -> str:
     return str(text) if text.isascii() else text.encode(errors="replace").decode()
 
 
-def note(text: str) -> UserMessage:
+def user_message(text: str) -> UserMessage:
+    return UserMessage((Text(storable(text)),))
+
+
+def aside(text: str) -> UserMessage:
     """A message to the model from the harness, marked so that it is not taken for the user's."""
-    return UserMessage((Text(f"<note>\n{storable(text)}\n</note>"),))
+    return user_message(f"<note>\n{text}\n</note>")
 
 
 def with_text(message: ToolMessage, text: str) -> ToolMessage:

@@ -33,11 +33,11 @@ class StoreBackend:
         namespace: Namespace | Callable[[Scope], Namespace] = "default",
     ) -> None:
         # The default lies among the stores, because sandboxes cannot see that directory.
-        self._database = Database(store or f"{forkback_home()}/stores/memory/files.sqlite")
+        self.database = Database(store or f"{forkback_home()}/stores/memory/files.sqlite")
         self._namespace = namespace
 
     def bind(self, scope: Scope) -> Files:
-        return _StoreFiles(self._database, self._namespace_for(scope), scope)
+        return _StoreFiles(self.database, self._namespace_for(scope), scope)
 
     def _namespace_for(self, scope: Scope) -> str:
         """There is no fallback, since it would put the files of different users together."""

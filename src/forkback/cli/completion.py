@@ -32,9 +32,9 @@ def add_completions(command: click.Command) -> None:
     for parameter in command.params:
         shown = (parameter.metavar or parameter.name or "").strip("[]").upper()
         if shown in _TAKE_A_BRANCH:
-            parameter._custom_shell_complete = _branches
+            parameter.shell_complete = _branches  # type: ignore[method-assign]
         elif shown in _TAKE_A_PATH:  # A shell offers no files once a command has a completer.
-            parameter._custom_shell_complete = _paths
+            parameter.shell_complete = _paths  # type: ignore[method-assign]
 
 
 class _Bash(BashComplete):
@@ -69,15 +69,16 @@ class _Fish(_WholeWords, FishComplete):
     pass
 
 
-def _paths(_context: click.Context, _: click.Parameter, typed: str) -> list[CompletionItem]:
-    return [CompletionItem(typed, type="file")]
+def _paths(ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+    return [CompletionItem(incomplete, type="file")]
 
 
-def _branches(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+def _branches(ctx: click.Context, incomplete: str) -> list[CompletionItem]:
     """It makes no store, starts no sandbox and never fails."""
-    with suppress(ForkbackError, OSError), context.scope(cleanup=False):
+    with suppress(ForkbackError, OSError), ctx.scope(cleanup=False):
         workspace = realpath(named_directory() or find_workspace())
         if has_started(workspace):
             with closing(Store(store_path(workspace))) as store:
-                return [name for name in History(store.database).tips() if name.startswith(typed)]
+                names = History(store.database).tips()
+                return [CompletionItem(name) for name in names if name.startswith(incomplete)]
     return []

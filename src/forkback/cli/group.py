@@ -101,9 +101,9 @@ def commands(context: click.Context, /, **options: Any) -> None:
     if os.environ.get("NO_COLOR"):
         context.color = False
     if not (command := context.invoked_subcommand):
-        from forkback.cli.chat import chat
+        from forkback.cli.chat import open_chat
 
-        return chat(**options)
+        return open_chat(**options)
     for option in context.command.params:
         given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
         if given and (flag := option.opts[0]) not in ("-C", "--driver"):

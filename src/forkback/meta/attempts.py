@@ -9,8 +9,8 @@ from typing import Any, Literal, Protocol
 from weakref import WeakKeyDictionary
 
 from forkback import Agent, Branch, Commit, Repo
-from forkback.agent.agent import MAX_STEPS
 from forkback.agent.middleware import ModelCallRequest, ModelHandler
+from forkback.agent.run import MAX_STEPS
 from forkback.agent.threads import to_the_end
 from forkback.agent.transcript import storable
 from forkback.errors import ForkbackError, UsageError
@@ -18,7 +18,7 @@ from forkback.meta.budget import Budget, BudgetError
 from forkback.meta.calling import PARALLEL, validate_branch, validate_count
 from forkback.meta.checks import TIMEOUT, Check, score, validate_check
 from forkback.meta.forks import side_name
-from forkback.meta.ports import crowding, must_take_turns
+from forkback.meta.ports import competes_for_ports, crowding
 from forkback.meta.recording import Spent
 from forkback.models.protocol import ToolSchema
 from forkback.trace.messages import AssistantMessage, UserMessage
@@ -99,7 +99,7 @@ class LocalExecutor:
 
 
 def default_executor(repo: Repo, start: Commit) -> Executor:
-    return LocalExecutor(1 if must_take_turns(repo, start) else PARALLEL)
+    return LocalExecutor(1 if competes_for_ports(repo, start) else PARALLEL)
 
 
 def validate_executor(executor: object) -> None:

@@ -6,8 +6,8 @@ from itertools import cycle
 from typing import Any
 
 from forkback import Agent, Branch, Commit, Repo
-from forkback.agent.agent import MAX_STEPS
-from forkback.agent.threads import to_the_end
+from forkback.agent.run import MAX_STEPS
+from forkback.agent.threads import blocking, to_the_end, together
 from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.meta.attempts import (
     Assignment,
@@ -19,13 +19,7 @@ from forkback.meta.attempts import (
     validate_executor,
 )
 from forkback.meta.budget import Budget, BudgetError
-from forkback.meta.calling import (
-    MAX_ATTEMPTS,
-    blocking,
-    together,
-    validate_callback,
-    validate_count,
-)
+from forkback.meta.calling import MAX_ATTEMPTS, validate_callback, validate_count
 from forkback.meta.checks import TIMEOUT, Check
 from forkback.meta.forks import starting_point
 from forkback.meta.ports import CROWDED, make_way

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from forkback import Branch, Commit
-from forkback.agent.threads import to_the_end
+from forkback.agent.threads import blocking, to_the_end
 from forkback.errors import ForkbackError, UsageError
-from forkback.meta.calling import blocking, validate_branch, validate_callback
+from forkback.meta.calling import validate_branch, validate_callback
 from forkback.meta.checks import PASS, TIMEOUT, Check, Score, score, validate_check
 from forkback.meta.forks import parked_fork, side_name
 from forkback.repo.repo import Revision

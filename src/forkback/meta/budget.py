@@ -37,28 +37,28 @@ class Budget(Middleware):
         cost: float | None = None,
         seconds: float | None = None,
     ) -> None:
-        self._limits = {"steps": steps, "tokens": tokens, "cost": cost, "seconds": seconds}
-        for name, limit in self._limits.items():
+        self.limits = {"steps": steps, "tokens": tokens, "cost": cost, "seconds": seconds}
+        for name, limit in self.limits.items():
             if not (limit is None or (isinstance(limit, int | float) and 0 <= limit < math.inf)):
                 raise UsageError(f"A budget's {name} is a number from 0, not {limit!r:.80}.")
         self.calls = 0
         """The requests to a model so far."""
         self.usage = Usage()
-        self._began: float | None = None
-        self._unpriced = ""
+        self.began: float | None = None
+        self.unpriced = ""
         self._lock = threading.RLock()
 
     def left(self) -> dict[str, float]:
         """What remains of each limit that was set. `Budget(**left)` is a budget of just that."""
         with self._lock:
-            self._began = self._began or time.monotonic()
+            self.began = self.began or time.monotonic()
             spent = {
                 "steps": self.calls,
                 "tokens": self.usage.input_tokens + self.usage.output_tokens,
                 "cost": self.usage.cost or 0,
-                "seconds": time.monotonic() - self._began,
+                "seconds": time.monotonic() - self.began,
             }
-        limits = self._limits.items()
+        limits = self.limits.items()
         return {name: max(limit - spent[name], 0) for name, limit in limits if limit is not None}
 
     def charge(self, calls: int, usage: Usage) -> None:
@@ -67,11 +67,11 @@ class Budget(Middleware):
             self.calls += calls
             self.usage += usage
 
-    def _check(self) -> None:
+    def check(self) -> None:
         """Raise `BudgetError` if any limit is reached."""
-        if self._unpriced and self._limits["cost"] is not None:
+        if self.unpriced and self.limits["cost"] is not None:
             raise BudgetError(
-                f"The price of {self._unpriced} is unknown, so a limit on cost cannot hold. "
+                f"The price of {self.unpriced} is unknown, so a limit on cost cannot hold. "
                 "Limit the tokens instead."
             )
         for name, left in self.left().items():
@@ -82,12 +82,12 @@ class Budget(Middleware):
         self, request: ModelCallRequest, handler: ModelHandler
     ) -> AssistantMessage:
         with self._lock:
-            self._check()
+            self.check()
             self.calls += 1
         async with self._in_time():
             reply = await handler(request)
         if reply.usage.input_tokens and reply.usage.cost is None:
-            self._unpriced = request.model.name
+            self.unpriced = request.model.name
         self.charge(0, reply.usage)
         return reply
 
@@ -111,4 +111,4 @@ class Budget(Middleware):
             raise self._spent("seconds") from None
 
     def _spent(self, name: str) -> BudgetError:
-        return BudgetError(f"The budget is spent: its limit on {name} is {self._limits[name]:,}.")
+        return BudgetError(f"The budget is spent: its limit on {name} is {self.limits[name]:,}.")

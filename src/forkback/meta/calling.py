@@ -1,19 +1,12 @@
-"""What the entry points share: their checks of arguments, and their blocking forms."""
+"""What the entry points share: their limits, and their checks of arguments."""
 
-import asyncio
 import math
-from collections.abc import Callable, Coroutine, Iterable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
 
 from forkback import Branch
-from forkback.agent.threads import cancel, private_loop
 from forkback.errors import UsageError
 
 MAX_ATTEMPTS = 4096
 PARALLEL = 64
-_Arguments = ParamSpec("_Arguments")
-_Value = TypeVar("_Value")
 
 
 def validate_count(name: str, value: object) -> None:
@@ -34,26 +27,3 @@ def validate_callback(name: str, value: object) -> None:
 def validate_branch(branch: object) -> None:
     if not isinstance(branch, Branch):
         raise UsageError(f"Pass a Branch, such as repo.branch(), not {branch!r:.80}.")
-
-
-def blocking(
-    function: Callable[_Arguments, Coroutine[Any, Any, _Value]],
-) -> Callable[_Arguments, _Value]:
-    """The blocking form of an async function. Ctrl-C cancels it, and waits for it to clean up."""
-
-    @wraps(function)
-    def run(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Value:
-        with private_loop() as drive:
-            value: _Value = drive(function(*arguments, **options))
-        return value
-
-    return run
-
-
-async def together(jobs: Iterable[Coroutine[Any, Any, _Value]]) -> list[_Value]:
-    """As `asyncio.gather`, but whatever ends it early waits until every job has cleaned up."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        return [await asyncio.shield(task) for task in tasks]
-    finally:
-        await cancel(tasks)

@@ -9,14 +9,13 @@ from typing import Any
 from msgspec import structs
 
 from forkback import Agent, Branch, Commit
-from forkback.agent.agent import MAX_STEPS
 from forkback.agent.calls import as_result
-from forkback.agent.threads import in_thread, to_the_end
+from forkback.agent.run import MAX_STEPS
+from forkback.agent.threads import blocking, in_thread, to_the_end
 from forkback.agent.transcript import storable
 from forkback.errors import UsageError
 from forkback.meta.attempts import Assignment, Attempt, assign, perform, run_agent, scored
 from forkback.meta.budget import Budget
-from forkback.meta.calling import blocking
 from forkback.meta.checks import TIMEOUT, Check
 from forkback.meta.divergence import Reach, diverge
 from forkback.meta.recording import Spent, commits, final_state, spent_on

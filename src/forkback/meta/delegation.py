@@ -4,22 +4,21 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forkback import Agent, Branch
-from forkback.agent.journal import Journal
+from forkback.agent.agent import definition_of
+from forkback.agent.conversation import Conversation
 from forkback.agent.stream import Chunk
-from forkback.agent.threads import cancel, to_the_end
+from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError
 from forkback.meta.attempts import Assignment, Executor, validate_executor
 from forkback.middleware.background.spec import AsyncSpec
 from forkback.repo import moves
-from forkback.repo.repo import core_of, writer_of
+from forkback.repo.repo import core_of
 from forkback.runs.record import remaining
+from forkback.runs.runner import Work
 from forkback.runs.shapes import Status
-
-if TYPE_CHECKING:
-    from forkback.runs.runner import Work
 
 _INBOX_POLL = 0.05
 
@@ -38,7 +37,7 @@ class AsyncSubAgent(AsyncSpec):
         super().__post_init__()
         validate_executor(self.executor)
 
-    def _work(self) -> "Work | None":
+    def work(self) -> Work | None:
         return partial(_assign, self.executor) if self.executor else None
 
 
@@ -50,11 +49,10 @@ async def _assign(
     _tell: Callable[[Chunk], None],
 ) -> Status:
     """An executor works on a fork, which the task's own branch then catches up with."""
-    await to_the_end(_catch_up, branch, _fork_of(branch))  # After a crash.
-    with writer_of(branch) as writer:
-        journal = Journal(branch, writer, agent._definition.reducers)
-        if journal.state.answer is not None:  # A worker would be done before it read these.
-            journal.receive()
+    await to_the_end(_catch_up, branch, _fork_of(branch))  # A crash may have left a fork behind.
+    with Conversation.open(branch, definition_of(agent).reducers) as conversation:
+        if conversation.state.answer is not None:  # A worker would stop before it read the inbox.
+            conversation.receive()
     (decisions, steps), fork = remaining(branch), _fork_of(branch)
     if decisions:
         raise ForkbackError("An executor takes no decisions. Drop this subagent's interrupt_on.")
@@ -67,11 +65,10 @@ async def _assign(
         max_steps=steps,
         context=context,
     )
-    forwarding = asyncio.create_task(_forward(branch, fork))
     try:
-        attempt = await executor.run(assignment)
+        async with alongside(_forward(branch, fork)):
+            attempt = await executor.run(assignment)
     finally:
-        await cancel([forwarding])
         await to_the_end(_catch_up, branch, fork)
     if attempt.status == "failed" or attempt.status == "budget":
         raise ForkbackError(attempt.error)

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from forkback import Agent, Branch
-from forkback.agent.agent import MAX_STEPS
-from forkback.agent.threads import call
+from forkback.agent.run import MAX_STEPS
+from forkback.agent.threads import blocking, call, together
 from forkback.errors import ForkbackError, UsageError
 from forkback.meta.attempts import Assignment, Attempt, assign
 from forkback.meta.budget import Budget
-from forkback.meta.calling import PARALLEL, blocking, together
+from forkback.meta.calling import PARALLEL
 from forkback.meta.checks import PASS, TIMEOUT, Check
 from forkback.meta.comparison import Comparison, Replay, recorded
 from forkback.meta.forks import side_name

@@ -13,14 +13,14 @@ CROWDED = (
 )
 
 
-def must_take_turns(repo: Repo, start: Commit) -> bool:
+def competes_for_ports(repo: Repo, start: Commit) -> bool:
     """Whether forks of a commit would compete for the ports of its processes."""
     return _shares_ports(repo) and bool(core_of(repo).snapshot(start).processes)
 
 
 def make_way(branch: Branch) -> tuple[str, ...]:
     """Park a branch that is about to be replaced by one of its forks, if they need its ports."""
-    if not must_take_turns(branch.repo, branch.head):
+    if not competes_for_ports(branch.repo, branch.head):
         return ()
     try:
         branch.repo.stop(branch)
@@ -38,7 +38,7 @@ async def crowding(fork: Branch) -> tuple[str, ...]:
     live = await to_the_end(driver.running)
     # A command that is merely under way is live too, but is in no step.
     tips = filter(None, map(core.history.tip, live.keys() - {fork.name}))
-    return (CROWDED,) * any(must_take_turns(repo, core.history.commit(tip.head)) for tip in tips)
+    return (CROWDED,) * any(competes_for_ports(repo, core.history.commit(tip.head)) for tip in tips)
 
 
 def _shares_ports(repo: Repo) -> bool:

@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from forkback import Agent, Branch, Commit
-from forkback.agent.agent import MAX_STEPS
-from forkback.agent.threads import to_the_end
+from forkback.agent.run import MAX_STEPS
+from forkback.agent.threads import blocking, to_the_end, together
 from forkback.errors import UsageError
 from forkback.meta.attempts import (
     Assignment,
@@ -19,11 +19,11 @@ from forkback.meta.attempts import (
     validate_executor,
 )
 from forkback.meta.budget import Budget
-from forkback.meta.calling import MAX_ATTEMPTS, blocking, together, validate_count
+from forkback.meta.calling import MAX_ATTEMPTS, validate_count
 from forkback.meta.checks import TIMEOUT, Check
 from forkback.meta.forks import parked_fork, starting_point
 from forkback.meta.training import BY_ROLLOUTS
-from forkback.repo.repo import Revision, core_of
+from forkback.repo.repo import Revision
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,8 @@ def _flattened(nodes: list[Node]) -> list[Node]:
 
 def _record(root: Assignment, nodes: list[Node]) -> Branch:
     repo = root.repo
-    heads = core_of(repo).history.heads(root.name)
+    names = {node.attempt.branch for node in nodes}
+    heads = {each.name: each.head for each in repo.branches() if each.name in names}
     records = [
         {
             "branch": node.attempt.branch,

@@ -1,21 +1,24 @@
 """Approval: chosen tools wait for a person to approve, edit or reject each call."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from forkback.agent.middleware import Middleware, ToolCallRequest, ToolHandler
+from forkback.agent.runtime import Pause
 from forkback.agent.tools import ToolError
 from forkback.agent.transcript import with_text
 from forkback.errors import UsageError
-from forkback.trace.conversation import Verdict
+from forkback.trace.conversation import Interrupt, Verdict
+from forkback.trace.messages import ToolCall
 
 InterruptOn = Sequence[str] | Mapping[str, bool | Mapping[str, Any]]
 _VERDICTS = list(get_args(Verdict))
 
 
 class Approval(Middleware):
-    """Present even with no rules, so that any agent that resumes a branch heeds its decisions."""
+    """Every agent has one, even with no rules, so that it heeds decisions on a resumed branch."""
 
     def __init__(self, interrupt_on: InterruptOn) -> None:
         if isinstance(interrupt_on, list | tuple | set | frozenset):
@@ -29,10 +32,12 @@ class Approval(Middleware):
         }
 
     async def wrap_tool_call(self, request: ToolCallRequest, handler: ToolHandler) -> object:
-        decision = request.runtime._decision
+        asked = request.runtime.run.state.calls[request.runtime.tool_call_id]
+        # Answers that name a subagent are about its calls, not about this one.
+        decision = next((answer for to, answer in asked.answers if not to.subagent), None)
         if decision is None:
             if rule := self.rules.get(request.name):
-                raise request.runtime._pause(tuple(rule["allowed_decisions"]), rule["description"])
+                raise Pause(_interrupt(asked.call, rule))
         elif decision.type == "reject":
             return ToolError(f"The user rejected this call, so it was not run. {decision.message}")
         elif decision.type == "edit":
@@ -40,6 +45,12 @@ class Approval(Middleware):
             edited = json.dumps(decision.args, ensure_ascii=False, default=str)
             return with_text(result, f"{result.text}\n[The user changed the arguments to {edited}]")
         return await handler(request)
+
+
+def _interrupt(call: ToolCall, rule: Mapping[str, Any]) -> Interrupt:
+    assert isinstance(call.args, dict)
+    allowed = tuple(rule["allowed_decisions"])
+    return Interrupt(secrets.token_hex(4), call.name, call.args, allowed, rule["description"])
 
 
 def _rule(name: str, given: object) -> dict[str, Any]:

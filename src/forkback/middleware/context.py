@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forkback.agent.loop import Run
 from forkback.agent.middleware import Middleware, ModelCallRequest, ModelHandler
+from forkback.agent.run import Run
 from forkback.agent.runtime import Runtime
-from forkback.agent.threads import cancel
-from forkback.agent.transcript import message_tokens, note, with_text
+from forkback.agent.threads import cancel, in_thread
+from forkback.agent.transcript import aside, message_tokens, with_text
 from forkback.backends.protocol import FileError
 from forkback.errors import UsageError
 from forkback.middleware.offload import HISTORY, save
 from forkback.middleware.skills import is_skill_read
 from forkback.models.protocol import ContextOverflowError, ModelError
+from forkback.models.provider import ProviderModel
 from forkback.trace.conversation import Carried, Compacted
 from forkback.trace.messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage
 
@@ -62,31 +63,37 @@ class Compaction(Middleware):
     def __init__(self, limits: ContextLimits) -> None:
         self._limits = limits
 
+    async def before_agent(self, runtime: Runtime[Any]) -> None:
+        """A provider's library takes seconds to load, which must not happen on the event loop."""
+        model = runtime.run.model
+        if isinstance(model, ProviderModel):
+            await in_thread(lambda: self._limits.window or model.context_window)
+
     async def before_model(self, runtime: Runtime[Any]) -> None:
-        run, limits = runtime._run, self._limits
-        window = limits.window or run.agent.model.context_window
+        run, limits = runtime.run, self._limits
+        window = limits.window or run.model.context_window
         if not window:
             return
         if _TASK not in run.background and run.state.tokens >= window * limits.summarize_at:
             cut = _cut(run.state.messages, window * limits.keep)
-            if cut > 1:  # The first alone may be the last summary.
+            if cut > 1:  # One message is not worth it, as that may be the last summary.
                 run.background[_TASK] = asyncio.create_task(_summarise(run, cut))
         if task := run.background.get(_TASK):
             # The agent works on beside the summary, until half of the remaining room is gone.
             nearly_full = run.state.tokens >= window * (1 + limits.summarize_at) / 2
             if task.done() or nearly_full:
-                await _apply(run, await run.background.pop(_TASK))
+                await _apply(runtime, await run.background.pop(_TASK))
 
     async def after_agent(self, runtime: Runtime[Any]) -> None:
-        run = runtime._run
+        run = runtime.run
         if _TASK in run.background and not run.state.calls:
-            await _apply(run, await run.background.pop(_TASK))
+            await _apply(runtime, await run.background.pop(_TASK))
 
     async def wrap_model_call(
         self, request: ModelCallRequest, handler: ModelHandler
     ) -> AssistantMessage:
         """On an overflow, compact and retry: first as usual, then keeping nothing."""
-        run = request.runtime._run
+        run = request.runtime.run
         for keep_latest in (True, False):
             try:
                 return await handler(request)
@@ -97,13 +104,14 @@ class Compaction(Middleware):
             if task := run.background.pop(_TASK, None):
                 await cancel([task])
             cut = _cut(messages, run.state.tokens * self._limits.keep) if keep_latest else 0
-            await _apply(run, await _summarise(run, cut or len(messages)))
-            request = run.request()
+            await _apply(request.runtime, await _summarise(run, cut or len(messages)))
+            request = request.override(system=run.state.system, messages=run.state.messages)
         return await handler(request)
 
 
-async def compact_now(run: Run) -> None:
+async def compact_now(runtime: Runtime[Any]) -> None:
     """Replace the whole conversation with a summary, for a run whose loop is not going."""
+    run = runtime.run
     if len(run.state.messages) < 2:
         raise UsageError("There is nothing to summarise yet.")
     if run.state.calls:
@@ -111,7 +119,7 @@ async def compact_now(run: Run) -> None:
     summary = await _summarise(run, len(run.state.messages))
     if summary.text.endswith(_NO_SUMMARY):  # With room left, excerpts are a needless loss.
         raise ModelError("The model gave no summary, so the conversation stays as it was.")
-    await _apply(run, summary)
+    await _apply(runtime, summary)
 
 
 def _cut(messages: Sequence[Message], keep: float) -> int:
@@ -127,17 +135,15 @@ def _cut(messages: Sequence[Message], keep: float) -> int:
 
 
 async def _summarise(run: Run, cut: int) -> _Summary:
-    request, usage = run.request(), Usage()
-    older = request.messages[:cut]
-    for attempt, asking in enumerate(_ways_to_ask(request, older)):
+    older, usage = run.state.messages[:cut], Usage()
+    for attempt, changes in enumerate(_ways_to_ask(older)):
         try:
-            reply = await run.send(asking, lambda _: None)
+            reply = await run.ask(**changes)
         except ContextOverflowError:
             continue
         except ModelError:
             break
         usage += reply.usage
-        run.usage += reply.usage
         if reply.text.strip() and not reply.tool_calls:
             return _Summary(cut, reply.text.strip(), usage)
         if attempt:
@@ -145,12 +151,12 @@ async def _summarise(run: Run, cut: int) -> _Summary:
     return _Summary(cut, _excerpts(older), usage)
 
 
-def _ways_to_ask(request: ModelCallRequest, older: Sequence[Message]) -> Iterator[ModelCallRequest]:
-    """First as the run does, which is cached. Then as ever less plain text, with no tools."""
-    yield request.override(messages=[*older, note(_ASK)])
+def _ways_to_ask(older: Sequence[Message]) -> Iterator[dict[str, Any]]:
+    """The first request extends the cached one. The later ones send ever less, as plain text."""
+    yield {"messages": [*older, aside(_ASK)]}
     text = _render(older)
     while True:
-        yield request.override(system="", tools=(), messages=[note(f"{text}\n\n{_ASK}")])
+        yield {"system": "", "tools": (), "messages": [aside(f"{text}\n\n{_ASK}")]}
         if len(text) < _EXCERPT:
             return
         text = f"{text[: len(text) // 8]}\n[...]\n{text[-len(text) * 3 // 8 :]}"
@@ -163,14 +169,14 @@ def _excerpts(older: Sequence[Message]) -> str:
     return "\n\n".join([*(text[:_EXCERPT] for text in (first, *later[-2:])), _NO_SUMMARY])
 
 
-async def _apply(run: Run, summary: _Summary) -> None:
-    messages = run.state.messages
+async def _apply(runtime: Runtime[Any], summary: _Summary) -> None:
+    run, messages = runtime.run, runtime.messages
     try:
-        path = await save(run.runtime, HISTORY, _render(messages[: summary.covers]))
+        path = await save(runtime, HISTORY, _render(messages[: summary.covers]))
         where = f"They are in {path} for read_file or grep."
     except FileError as error:
         where = f"They could not be saved to a file: {error}"
-    await run.runtime._save()
+    await runtime.step.save()
     state = run.state
     parts = [summary.text, f"The above stands in for the earlier messages. {where}"]
     if todos := state.values.get("todos"):
@@ -178,11 +184,11 @@ async def _apply(run: Run, summary: _Summary) -> None:
     carried = Carried(state.root, state.configured, state.turn, {**state.values}, {**state.files})
     small = sum(map(len, state.files.values())) < _MAX_CARRIED_BYTES
     compacted = Compacted(
-        messages=(note("\n\n".join(parts)), *_without_skills(state.messages[summary.covers :])),
+        messages=(aside("\n\n".join(parts)), *_without_skills(state.messages[summary.covers :])),
         usage=summary.usage,
         carried=carried if small else None,
     )
-    run.announce("compaction", run.journal.append(compacted))
+    run.announce("compaction", run.conversation.record(compacted))
 
 
 def _without_skills(kept: Sequence[Message]) -> Iterator[Message]:

@@ -15,13 +15,13 @@ from forkback.trace.permissions import Permissions
 @built_in("reads")
 def ls(runtime: ToolRuntime[Any], path: str = ".") -> str:
     """List a directory."""
-    return operations.ls(runtime._files, path)
+    return operations.ls(runtime.files, path)
 
 
 @built_in("reads")
 def glob(runtime: ToolRuntime[Any], pattern: str, path: str | None = None) -> str:
     """Find files under `path` by a pattern such as `**/*.py`."""
-    return operations.glob(runtime._files, pattern, path or ".")
+    return operations.glob(runtime.files, pattern, path or ".")
 
 
 @built_in("reads")
@@ -33,7 +33,7 @@ def grep(
     output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches",
 ) -> str:
     """Search the files under `path` for literal text, not a regex. `glob` filters their names."""
-    return operations.grep(runtime._files, pattern, path or ".", glob, output_mode)
+    return operations.grep(runtime.files, pattern, path or ".", glob, output_mode)
 
 
 @built_in("reads")
@@ -41,13 +41,13 @@ def read_file(
     runtime: ToolRuntime[Any], file_path: str, offset: int = 0, limit: int = operations.PAGE_LINES
 ) -> str | Image:
     """Read up to `limit` numbered lines of a file, after skipping `offset`. Shows images too."""
-    return operations.read_file(runtime._files, file_path, offset, limit)
+    return operations.read_file(runtime.files, file_path, offset, limit)
 
 
 @built_in("writes")
 def write_file(runtime: ToolRuntime[Any], file_path: str, content: str) -> str:
     """Create or replace a whole file, and any directories above it."""
-    return operations.write_file(runtime._files, file_path, content)
+    return operations.write_file(runtime.files, file_path, content)
 
 
 @built_in("writes")
@@ -59,21 +59,20 @@ def edit_file(
     replace_all: bool = False,
 ) -> str:
     """Replace exact text, given without line numbers. It must occur once, unless `replace_all`."""
-    return operations.edit_file(runtime._files, file_path, old_string, new_string, replace_all)
+    return operations.edit_file(runtime.files, file_path, old_string, new_string, replace_all)
 
 
 @built_in("writes")
 def delete(runtime: ToolRuntime[Any], file_path: str) -> str:
     """Delete one file."""
-    return operations.delete(runtime._files, file_path)
+    return operations.delete(runtime.files, file_path)
 
 
-class FileTools(Middleware):
-    _topic = "Files"
+class Files(Middleware):
     tools = (ls, glob, grep, read_file, write_file, edit_file, delete)
 
     async def before_agent(self, runtime: Runtime[Any]) -> None:
-        backend, permissions = unrouted(runtime._run.agent.backend), runtime.branch.permissions
+        backend, permissions = unrouted(runtime.run.backend), runtime.branch.permissions
         is_bound = goes_with_the_branch(backend)
         if not (is_bound or permissions == Permissions() or permissions.allow_unenforced):
             raise UsageError(
@@ -82,9 +81,9 @@ class FileTools(Middleware):
             )
 
     async def prompt(self, runtime: Runtime[Any]) -> str:
-        text = f"Relative paths start at {runtime._files.cwd}. Read a file before you edit it."
-        routes = routes_of(runtime._run.agent.backend)
-        if routes and runtime._files.run_shell:
+        text = f"Relative paths start at {runtime.files.cwd}. Read a file before you edit it."
+        routes = routes_of(runtime.run.backend)
+        if routes and runtime.files.run_shell:
             text += f" Only the file tools reach {', '.join(routes)}; commands cannot."
         if (permissions := runtime.branch.permissions) != Permissions():
             text += f" Your permissions: {permissions.describe()}."

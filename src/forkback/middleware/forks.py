@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from functools import partial
 
-from forkback.agent.journal import Journal
-from forkback.agent.threads import in_thread, let_finish
+from forkback.agent.conversation import Conversation
 from forkback.errors import ConflictError
 from forkback.repo.merge import merge
-from forkback.repo.repo import core_of
 from forkback.snapshot import lines
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Updated
@@ -15,15 +13,17 @@ from forkback.trace.conversation import Updated
 Files = Mapping[str, bytes]
 
 
-async def merge_back(home: Journal, head: Commit, label: str, base: Files, theirs: Files) -> None:
+async def merge_back(
+    home: Conversation, head: Commit, label: str, base: Files, theirs: Files
+) -> None:
     """All or nothing. `base` and `theirs` are the files that are kept in the trace."""
     async with home.changing:
         files = _merged_files(base, home.state.files, theirs)
         if home.writer.sandbox:
-            sides = (core_of(home.branch), home.writer, head, label)
-            await in_thread(partial(merge, *sides, logged=False), let_finish)
+            sides = (home.core, home.writer, head, label)
+            await home.write(partial(merge, *sides, logged=False), slow=True)
         if files:
-            home.record(Updated(files=files), capture=False)
+            await home.write(partial(home.record, Updated(files=files)))
 
 
 def _merged_files(base: Files, ours: Files, theirs: Files) -> dict[str, bytes | None]:

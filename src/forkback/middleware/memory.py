@@ -45,7 +45,7 @@ class Memory(Middleware):
         self._paths = list(dict.fromkeys([_GLOBAL_FILE, *paths]))
 
     def prompt(self, runtime: Runtime[Any]) -> str:
-        paths = [posixpath.normpath(posixpath.join(runtime._files.cwd, p)) for p in self._paths]
+        paths = [posixpath.normpath(posixpath.join(runtime.files.cwd, p)) for p in self._paths]
         texts = {path: _read(runtime, path) for path in paths}
         # One file often goes by two names, as when CLAUDE.md is a link to AGENTS.md.
         holders = {text: path for path, text in texts.items() if text}.values()

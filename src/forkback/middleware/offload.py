@@ -7,7 +7,7 @@ from typing import Any
 
 from forkback.agent.middleware import Middleware, ToolCallRequest, ToolHandler
 from forkback.agent.runtime import Runtime
-from forkback.agent.threads import in_thread, let_finish
+from forkback.agent.threads import to_the_end
 from forkback.agent.transcript import text_tokens, with_text
 from forkback.backends.protocol import FileError
 from forkback.sandbox.protocol import TEMPORARY
@@ -22,8 +22,8 @@ _PREVIEW_WIDTH = 200
 async def save(runtime: Runtime[Any], folder: str, text: str) -> str:
     """Put text in a file outside the workspace, and return its path."""
     name = sha256(text.encode()).hexdigest()[:12]
-    path = f"{TEMPORARY if runtime._sandbox else ''}{folder}{name}.txt"
-    await in_thread(lambda: runtime.write_text(path, text), let_finish)
+    path = f"{TEMPORARY if runtime.run.sandbox else ''}{folder}{name}.txt"
+    await to_the_end(runtime.write_text, path, text)
     return path
 
 
@@ -34,7 +34,7 @@ class Offload(Middleware):
     async def wrap_tool_call(self, request: ToolCallRequest, handler: ToolHandler) -> ToolMessage:
         result, runtime = await handler(request), request.runtime
         if text_tokens(str(request.args)) > self._limit:
-            runtime._abridged_args = await self._abridge(runtime, request.args)
+            runtime.step.abridged_args = await self._abridge(runtime, request.args)
         # A page of a file is bounded already, and is how a saved result is read back.
         if request.name != "read_file" and text_tokens(result.text) > self._limit:
             return with_text(result, await _replace(runtime, result.text))

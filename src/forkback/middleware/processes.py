@@ -1,31 +1,18 @@
 """Tools for the background processes of the branch's sandbox."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime, ToolRuntime
-from forkback.agent.threads import in_thread, let_finish
+from forkback.agent.threads import to_the_end
 from forkback.agent.tools import ToolError, built_in
-from forkback.repo.repo import core_of
-from forkback.sandbox.protocol import Job, Sandbox
-
-
-@contextmanager
-def _awake(runtime: Runtime[Any]) -> Iterator[tuple[Sandbox, bytes]]:
-    """The sandbox and its snapshot. A capture follows, as using it may wake its processes."""
-    assert runtime._sandbox
-    runtime._touched_sandbox = True
-    with runtime._run.journal.owner.writer.turn() as at:
-        yield runtime._sandbox, at
+from forkback.sandbox.protocol import Job
 
 
 @built_in("writes", needs="sandbox")
 def start_process(runtime: ToolRuntime[Any], command: str) -> str:
     """Start an interactive program, such as a REPL, in the background on a terminal."""
-    done = runtime._run.journal.owner.writer.run(Job(command, terminal=True))
+    done = runtime.run.conversation.owner.writer.run(Job(command, terminal=True))
     if done.exit_code:
         raise ToolError(f"It could not be started: {done.text}")
     return f"Started as process {done.text.strip()}."
@@ -34,7 +21,7 @@ def start_process(runtime: ToolRuntime[Any], command: str) -> str:
 @built_in("reads", needs="sandbox")
 def list_processes(runtime: ToolRuntime[Any]) -> str:
     """List the background processes with their pids."""
-    with _awake(runtime) as (sandbox, at):
+    with runtime.step.using_sandbox() as (sandbox, at):
         lines = [
             f"{each.pid} {each.command}"
             + (f"  (restarted without its memory: {each.restarted})" if each.restarted else "")
@@ -46,28 +33,28 @@ def list_processes(runtime: ToolRuntime[Any]) -> str:
 @built_in("reads", needs="sandbox")
 def read_process(runtime: ToolRuntime[Any], pid: int) -> str:
     """Read the latest output of a background process."""
-    with _awake(runtime) as (sandbox, at):
+    with runtime.step.using_sandbox() as (sandbox, at):
         return _text(sandbox.read_process(at, pid))
 
 
 @built_in("writes", needs="sandbox")
 def write_process(runtime: ToolRuntime[Any], pid: int, text: str) -> str:
     """Type into a process from start_process, and get its reply. A newline presses Enter."""
-    with _awake(runtime) as (sandbox, at):
+    with runtime.step.using_sandbox() as (sandbox, at):
         return _text(sandbox.write_process(at, pid, text.encode()))
 
 
 @built_in("writes", needs="sandbox")
 def stop_process(runtime: ToolRuntime[Any], pid: int) -> str:
     """End a background process and its children."""
-    with _awake(runtime) as (sandbox, at):
+    with runtime.step.using_sandbox() as (sandbox, at):
         sandbox.stop_process(at, pid)
     return f"Stopped process {pid}."
 
 
 def _wake(runtime: Runtime[Any]) -> None:
-    with _awake(runtime) as (sandbox, at):
-        sandbox.wake(at)  # The capture tells how it went, also if a fork woke them earlier.
+    with runtime.step.using_sandbox() as (sandbox, at):
+        sandbox.wake(at)  # The next capture reports a restart, even one that a fork caused.
 
 
 def _text(output: bytes) -> str:
@@ -79,7 +66,7 @@ class Processes(Middleware):
 
     async def before_agent(self, runtime: Runtime[Any]) -> None:
         """Bring the processes back now, so that the model hears of a restart before it acts."""
-        journal = runtime._run.journal
-        has_any = core_of(journal.branch).snapshot(journal.writer.head).processes
-        if has_any and runtime._sandbox and journal.owner is journal:
-            await in_thread(partial(_wake, runtime), let_finish)
+        conversation = runtime.run.conversation
+        has_any = conversation.core.snapshot(conversation.writer.head).processes
+        if has_any and runtime.run.sandbox and conversation.owner is conversation:
+            await to_the_end(_wake, runtime)

@@ -22,9 +22,9 @@ async def execute(
     runtime: ToolRuntime[Any], command: str, timeout: Seconds | None = None
 ) -> ToolMessage:
     """Run a shell command and get its output. It is ended after `timeout` seconds, or 120."""
-    shell, sandbox, seconds = runtime._files.run_shell, runtime._sandbox, timeout or _TIMEOUT
+    shell, sandbox, seconds = runtime.files.run_shell, runtime.run.sandbox, timeout or _TIMEOUT
     assert shell
-    stop = sandbox.interrupt if sandbox else runtime._bind()[0].cancelled.set
+    stop = sandbox.interrupt if sandbox else runtime.step.scope.cancelled.set
     done = await in_thread(partial(shell, command, seconds), stop)
     lines = [done.text.removesuffix("\n") or "(no output)"]
     if done.timed_out:
@@ -39,4 +39,4 @@ class Shell(Middleware):
     tools = (execute,)
 
     async def prompt(self, runtime: Runtime[Any]) -> str | None:
-        return _GUIDANCE if runtime._files.run_shell else None
+        return _GUIDANCE if runtime.files.run_shell else None

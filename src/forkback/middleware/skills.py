@@ -62,7 +62,7 @@ class Skills(Middleware):
 def _candidates(runtime: Runtime[Any], source: str) -> Iterator[str]:
     """A source is a folder of skills, or one skill's folder."""
     try:
-        for entry in operations.listing(runtime._files, source):
+        for entry in operations.listing(runtime.files, source):
             if entry.is_dir:
                 yield f"{entry.path}/{_FILE}"
             elif posixpath.basename(entry.path) == _FILE:

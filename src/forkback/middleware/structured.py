@@ -63,24 +63,22 @@ class StructuredAnswer(Middleware, Generic[Output]):
 
     async def after_model(self, runtime: Runtime[Any]) -> None:
         """A plain reply will do if it is the right JSON. Otherwise ask again."""
-        answer = runtime._run.state.answer
+        answer = runtime.run.state.answer
         if answer is None:
             return
         try:
             self._read(answer)
         except ValidationError as error:
             latest = runtime.messages[-2 * _REMINDERS :]
-            if (
-                sum(_GUIDANCE in m.text for m in latest if not isinstance(m, AssistantMessage))
-                >= _REMINDERS
-            ):
+            told = (each.text for each in latest if not isinstance(each, AssistantMessage))
+            if sum(_GUIDANCE in text for text in told) >= _REMINDERS:
                 raise ModelError(
                     f"After {_REMINDERS} reminders the model's answer still does not fit "
                     f"response_format: {list_faults(error)} Continue the branch with a new prompt."
                 ) from None
             runtime.tell(_GUIDANCE)
 
-    before_agent = after_model  # A fork or a crash may have come between the two.
+    before_agent = after_model  # A fork or a crash may have skipped the check of a reply.
 
     def _parse(self, args: dict[str, Any]) -> dict[str, Any]:
         answer = json.dumps(args.get("value") if self._boxed else args, ensure_ascii=False)

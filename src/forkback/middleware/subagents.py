@@ -1,5 +1,6 @@
 """Subagents: the `task` tool runs one with a clean context, on a branch of its own."""
 
+import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,20 +8,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from forkback.agent.agent import Definition
-from forkback.agent.journal import Journal
-from forkback.agent.loop import Run
+from forkback.agent.definition import Definition
+from forkback.agent.loop import open_loop
 from forkback.agent.middleware import Middleware
+from forkback.agent.run import Run
 from forkback.agent.runtime import Pause, Runtime, ToolRuntime
-from forkback.agent.threads import in_thread, let_finish
+from forkback.agent.threads import to_the_end
 from forkback.agent.tools import ToolError, built_in
+from forkback.agent.transcript import user_message
 from forkback.errors import ConflictError
 from forkback.middleware.forks import merge_back
 from forkback.repo import moves
-from forkback.repo.repo import Branch, core_of, writer_of
+from forkback.repo.repo import Branch
 from forkback.trace.conversation import SUBAGENTS, Decided, SubagentStarted, UserSaid
 from forkback.trace.history import Tip, subagent_prefix
-from forkback.trace.messages import Text, UserMessage
 from forkback.trace.permissions import Permissions
 
 GENERAL = "general-purpose"
@@ -69,23 +70,21 @@ class _Task:
 
     def __init__(self, runtime: ToolRuntime[Any], subagent: Subagent) -> None:
         self.runtime = runtime
-        self.parent = runtime._run
+        self.parent = runtime.run
         self.subagent = subagent
         self.name = subagent.definition.name
         self.key = f"{self.parent.state.turn}:{runtime.tool_call_id}"
 
     async def run(self, description: str) -> str:
         parent, isolated = self.parent, self.subagent.isolated
-        definition = self.subagent.definition.plus(parent.agent.added)
+        definition = self.subagent.definition.plus(parent.added)
         branch = self._branch()
         self._remember({"branch": branch.name})
-        await self.runtime._save()
-        namespace = (*parent.namespace, f"tools:{self.runtime.tool_call_id}")
-        with writer_of(branch) as writer:
-            journal = Journal(branch, writer, definition.reducers, parent.journal, isolated)
-            child = Run(
-                definition, journal, parent.context, parent.max_steps, parent.stream, namespace
-            )
+        await self.runtime.step.save()
+        namespace = (*parent.options.namespace, f"tools:{self.runtime.tool_call_id}")
+        options = dataclasses.replace(parent.options, namespace=namespace)
+        async with open_loop(definition, branch, options, parent.conversation, isolated) as child:
+            writer = child.conversation.writer
             try:
                 status = await child.go(self._opening(child, description))
                 if status == "paused":
@@ -98,7 +97,7 @@ class _Task:
             finally:
                 parent.usage += child.usage
                 if isolated and writer.sandbox:
-                    await in_thread(writer.park, let_finish)
+                    await to_the_end(writer.park)
         self._remember(None)
         return child.state.answer or ""
 
@@ -106,10 +105,10 @@ class _Task:
         self.runtime.update(**{SUBAGENTS: {self.key: record}})
 
     def _branch(self) -> Branch:
-        home = self.parent.journal
+        home = self.parent.conversation
         repo, prefix = home.branch.repo, f"{subagent_prefix(home.branch.name)}{self.name}-"
         record = self.runtime.state.get(SUBAGENTS, {}).get(self.key) or {}
-        core = core_of(repo)
+        core = home.core
         tip = core.history.tip(record.get("branch", ""))
         paused_at = record.get("paused_at")
         is_own = record.get("branch", "").startswith(prefix)
@@ -133,20 +132,20 @@ class _Task:
 
     def _opening(self, child: Run, description: str) -> UserSaid | Decided | None:
         if not child.state.messages:
-            return UserSaid(message=UserMessage((Text(description),)))
-        answers = {asked.id: decision for asked, decision in self.runtime._answers}
+            return UserSaid(message=user_message(description))
+        answers = self.parent.state.calls[self.runtime.tool_call_id].decisions
         waiting = [each.id for each in child.state.interrupts]
         if waiting and answers.keys() >= set(waiting):
             return Decided(decisions={key: answers[key] for key in waiting})
         return None
 
     async def _merge(self, child: Run) -> None:
-        branch, state = child.journal.branch, child.state
-        started = core_of(branch).history.commit(state.root).event
+        branch, state = child.conversation.branch, child.state
+        started = child.conversation.core.history.commit(state.root).event
         assert isinstance(started, SubagentStarted)
         try:
             await merge_back(
-                self.parent.journal, branch.head, branch.name, started.files, state.files
+                self.parent.conversation, branch.head, branch.name, started.files, state.files
             )
         except ConflictError as error:
             raise ToolError(

@@ -97,7 +97,7 @@ class Client:
         token = rewrite_body.set(outgoing.complete)
         try:
             async with asyncio.timeout(None) as silence, AsyncExitStack() as stack:
-                async with self._turn_to_fill_cache(outgoing.shared):
+                async with self._behind_first_request(outgoing.shared):
                     self._extend(silence)
                     stream = await stack.enter_async_context(opening)
                     events = aiter(stream)
@@ -123,7 +123,7 @@ class Client:
         silence.reschedule(asyncio.get_running_loop().time() + self._timeout)
 
     @asynccontextmanager
-    async def _turn_to_fill_cache(self, prefix: str) -> AsyncIterator[None]:
+    async def _behind_first_request(self, prefix: str) -> AsyncIterator[None]:
         """A prompt is in the cache once its answer has begun, so forks wait for the first."""
         mine: Future[None] = Future()
         mine.set_running_or_notify_cancel()  # So that a waiter who gives up cannot cancel it.

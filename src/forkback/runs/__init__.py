@@ -1,1 +1,1 @@
-"""Agents at work in the background, behind an HTTP API. The server and async subagents share it."""
+"""Agents at work in the background. The server and async subagents share this run service."""

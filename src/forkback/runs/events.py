@@ -9,11 +9,12 @@ from typing import Any
 
 import msgspec
 
+from forkback.agent.folds import line_of
 from forkback.agent.stream import Chunk
 from forkback.notices import as_text
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.steps import remarks
-from forkback.runs.record import line_of, mark_in, status_of
+from forkback.runs.record import mark_in, status_of
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid, Paused, ToolOutcome, UserSaid
 
@@ -58,7 +59,7 @@ class Followers:
 
         def up_to(head: Commit) -> list[Commit]:
             nonlocal sent
-            line = line_of(branch, head)
+            line = line_of(branch.repo, head)
             unsent = [*takewhile(lambda commit: history.position(commit.id) > sent, line)]
             sent = max(sent, history.position(head.id))
             return unsent[::-1]
@@ -79,7 +80,9 @@ class Followers:
                 follower.woken.clear()
                 # Where another process writes, the last mark may have been missed.
                 is_over = _just_stopped(branch) if follower.news else status_of(branch) != "running"
-                news = [*follower.news, *[branch.head] * (is_over or not follower.news)]
+                news = [*follower.news]
+                if is_over or not news:
+                    news.append(branch.head)
                 follower.news.clear()
                 for each in news:
                     due += [each] if isinstance(each, bytes) else up_to(each)
@@ -119,10 +122,8 @@ def _news(chunk: Chunk) -> Commit | bytes | None:
 def _recorded(branch: Branch, commit: Commit) -> bytes | None:
     event = commit.event
     if mark := mark_in(commit):
-        own = mark.branch == branch.name
-        return (
-            _frame("status", {"status": mark.status, "error": mark.error}, commit) if own else None
-        )
+        status = {"status": mark.status, "error": mark.error}
+        return _frame("status", status, commit) if mark.branch == branch.name else None
     if not event.is_step:
         return None
     data: dict[str, Any] = {"summary": event.summary()[:200], "time": commit.time}

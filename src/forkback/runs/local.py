@@ -1,52 +1,49 @@
-"""The API in this process. Its runs have a thread of their own, to outlast any caller's loop."""
+"""A run service in this process. Its runs have their own thread, to outlast a caller's loop."""
 
 import asyncio
 import logging
 import os
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary, WeakSet
-
-import httpx2
-from starlette.types import Message, Receive, Scope, Send
 
 from forkback.repo.repo import Branch, Repo, core_of
 from forkback.repo.report import count
-from forkback.runs import api, record
-from forkback.runs.desk import Desk
+from forkback.runs import record
 from forkback.runs.runner import Runner
+from forkback.runs.service import RunService
+from forkback.runs.shapes import refusing
 
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 _runners = WeakKeyDictionary[Repo, WeakSet[Runner]]()
-"""Of each open Repo that has had runs here."""
+"""The runners of each open Repo, which must stop before it closes."""
 _lock = threading.Lock()
 
 
 class Local(NamedTuple):
-    desk: Desk
+    runner: Runner
+    service: RunService
 
-    def connect(self) -> httpx2.AsyncClient:
-        transport = httpx2.ASGITransport(self._answer)
-        return httpx2.AsyncClient(transport=transport, base_url="http://local", trust_env=False)
+    async def call(
+        self, operation: Callable[[RunService, *Arguments], Awaitable[T]], *arguments: *Arguments
+    ) -> T:
+        """Run an operation of the service on its thread. A cancel leaves it to finish there."""
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Pass the request to the other thread, and the response back, each as a whole."""
-        received, sent = [await receive()], list[Message]()
-        while received[-1].get("more_body"):
-            received.append(await receive())
+        async def work() -> T:
+            with refusing():
+                return await operation(self.service, *arguments)
 
-        async def replay() -> Message:
-            return received.pop(0)
-
-        async def keep(message: Message) -> None:
-            sent.append(message)
-
-        answered = _submit(api.answer(self.desk, scope, replay, keep), self.desk._runner)
-        await asyncio.shield(asyncio.wrap_future(answered))
-        for message in sent:
-            await send(message)
+        repo = self.runner.repo
+        with _lock:
+            if repo not in _runners:
+                _runners[repo] = WeakSet()
+                core_of(repo).closing.callback(_set_aside, repo)
+            _runners[repo].add(self.runner)
+            answer = asyncio.run_coroutine_threadsafe(work(), _loop())
+        return await asyncio.shield(asyncio.wrap_future(answer))
 
 
 def cancel(workspace: str, name: str) -> None:
@@ -60,16 +57,6 @@ def cancel(workspace: str, name: str) -> None:
         with Repo.open(workspace) as repo:
             record.cancel(Branch(repo, name))
     return None
-
-
-def _submit(work: Coroutine[Any, Any, None], runner: Runner) -> Future[None]:
-    repo = runner.repo
-    with _lock:
-        if repo not in _runners:
-            _runners[repo] = WeakSet()
-            core_of(repo).closing.callback(_set_aside, repo)
-        _runners[repo].add(runner)
-        return asyncio.run_coroutine_threadsafe(work, _loop())
 
 
 def _set_aside(repo: Repo) -> None:

@@ -2,34 +2,34 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import takewhile
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from forkback.agent.agent import MAX_STEPS
+from forkback.agent.conversation import Conversation
 from forkback.agent.decisions import Command
-from forkback.agent.journal import Journal
+from forkback.agent.folds import line_of
 from forkback.agent.recovery import close_open_calls
+from forkback.agent.run import MAX_STEPS
 from forkback.agent.state import Reducers
-from forkback.agent.transcript import storable
+from forkback.agent.transcript import user_message
 from forkback.errors import BusyError
 from forkback.repo.repo import Branch, Repo, core_of, writer_of
 from forkback.runs.shapes import UNFINISHED, Status
 from forkback.store.database import Notes
 from forkback.trace.commit import Commit
-from forkback.trace.conversation import Decided, ModelSaid, SubagentStarted, UserSaid
+from forkback.trace.conversation import Decided, ModelSaid, UserSaid
 from forkback.trace.events import Noted, Record
-from forkback.trace.messages import Text, UserMessage
 
 BY = "run"
 _CANCEL_PATIENCE = 60
 
 
 class Mark(Record, frozen=True, kw_only=True):
-    """One that says `running` holds what was asked, so that another process can carry it out."""
+    """A change of status. For `running` it holds the request, so any process can carry that out."""
 
     branch: str
     status: Status
@@ -50,21 +50,13 @@ def mark_in(commit: Commit) -> Mark | None:
     return None
 
 
-def line_of(branch: Branch, head: Commit | None = None) -> Iterator[Commit]:
-    """The commits of its conversation, newest first. A subagent's leaves out its parent's."""
-    for commit in core_of(branch).history.ancestry(head or branch.head):
-        yield commit
-        if isinstance(commit.event, SubagentStarted):
-            return
-
-
 def marks(branch: Branch) -> Iterator[Mark]:
     """Newest first, without those of the run that it was forked from.
 
-    What a pulled one asks for is never carried out, as anyone may have written it.
+    A pulled mark never counts as running, because anyone may have written its request.
     """
     core = core_of(branch)
-    for commit in line_of(branch) if core.exists(branch.name) else ():
+    for commit in line_of(branch.repo, branch.head) if core.exists(branch.name) else ():
         if (mark := mark_in(commit)) and mark.branch == branch.name:
             is_elsewhere = mark.status == "running" and core.history.is_pulled(commit)
             yield replace(mark, status="cancelled") if is_elsewhere else mark
@@ -77,7 +69,8 @@ def status_of(branch: Branch) -> Status | None:
 def remaining(branch: Branch) -> tuple[Command | None, int]:
     """What is left of the latest request: its decisions, until they are written, and its steps."""
     mark = next(marks(branch))
-    since = [each.event for each in takewhile(lambda c: mark_in(c) != mark, line_of(branch))]
+    line = line_of(branch.repo, branch.head)
+    since = [each.event for each in takewhile(lambda commit: mark_in(commit) != mark, line)]
     steps = max(1, mark.max_steps - sum(isinstance(event, ModelSaid) for event in since))
     if mark.decisions and not any(isinstance(event, Decided) for event in since):
         return Command({"decisions": mark.decisions}), steps
@@ -86,18 +79,15 @@ def remaining(branch: Branch) -> tuple[Command | None, int]:
 
 def write(branch: Branch, mark: Mark, reducers: Reducers, prompt: str | None = None) -> None:
     """A prompt is written with its mark, so that no later message can overtake it."""
-    with (
-        writer_of(branch) as writer,
-        closing(Journal(branch, writer, reducers)) as journal,
-    ):
+    with Conversation.open(branch, reducers) as conversation:
         if prompt:
-            close_open_calls(journal, new_prompt=True)
-            journal.receive()
+            close_open_calls(conversation, new_prompt=True)
+            conversation.receive()
         with core_of(branch).atomic():
             cancellations(branch.repo).remove([branch.name.encode()])
-            journal.append(mark.as_note())
+            conversation.record(mark.as_note())
             if prompt:
-                journal.append(UserSaid(message=UserMessage((Text(storable(prompt)),))))
+                conversation.record(UserSaid(message=user_message(prompt)))
 
 
 def claim(branch: Branch) -> AbstractContextManager[object]:

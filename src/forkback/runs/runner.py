@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from forkback.agent.agent import Agent
-from forkback.agent.stream import Chunk
+from forkback.agent.agent import Agent, Result
+from forkback.agent.stream import Chunk, follow
 from forkback.agent.threads import cancel, in_thread, to_the_end
 from forkback.agent.transcript import storable
 from forkback.errors import BusyError, ForkbackError
@@ -19,7 +19,7 @@ from forkback.runs.record import Mark
 from forkback.runs.shapes import RefusedError, Status
 
 Work = Callable[[Agent[Any], Branch, object, Callable[[Chunk], None]], Awaitable[Status]]
-"""Does what is `record.remaining` on a branch, given a context and a taker of chunks."""
+"""Does what is `record.remaining` on a branch, given a context and a function to stream to."""
 
 _CANCEL_POLL = 0.05
 _CLAIM_POLL = 0.5
@@ -30,21 +30,16 @@ async def work_here(
     agent: Agent[Any], branch: Branch, context: object, tell: Callable[[Chunk], None]
 ) -> Status:
     decisions, steps = record.remaining(branch)
-    status: Status = "failed"
     chunks = agent.astream(decisions, branch=branch, context=context, max_steps=steps)
-    async with aclosing(chunks):
-        async for chunk in chunks:
-            if chunk["type"] == "result":
-                status = chunk["data"].status
-            else:
-                tell(chunk)
-    return status
+    result: Result[Any] = await follow(chunks, tell)
+    return result.status
 
 
 class Runner:
-    """All of its methods are for one event loop.
+    """Carries runs out. All of its methods must be called on one event loop.
 
-    One that `stands_by` takes over each run that it has met in other hands, if those let go.
+    With `stands_by`, it watches each run that it finds in another process, and takes the run over
+    if that process ends.
     """
 
     def __init__(
@@ -64,33 +59,33 @@ class Runner:
         self._work = work
         self._stands_by = stands_by
         self._awaited: dict[str, asyncio.Task[None]] = {}
-        self._places = 0
+        self._slots = 0
         self._watcher: asyncio.Task[None] | None = None
         self._closed = False
 
     def admit(self, branch: Branch, *, is_new: bool = True) -> ExitStack:
-        """Claim a run, with a place for it. One that was let in before a restart always has one."""
+        """Claim a run and a slot for it. The limit spares a run that began before a restart."""
         if self._closed:
             raise RefusedError(503, "The server is stopping. Try again once it is back.")
-        if is_new and self._limit and self._places >= self._limit:
+        if is_new and self._limit and self._slots >= self._limit:
             raise RefusedError(
                 429, f"{self._limit} runs are at work, which is the limit. Try again shortly."
             )
-        place = ExitStack()
-        place.enter_context(record.claim(branch))
-        self._places += 1
-        place.callback(self._leave)
-        return place
+        slot = ExitStack()
+        slot.enter_context(record.claim(branch))
+        self._slots += 1
+        slot.callback(self._leave)
+        return slot
 
-    def launch(self, branch: Branch, context: object, place: ExitStack) -> None:
-        """Carry out the branch's latest mark, and give up the place at the end."""
+    def launch(self, branch: Branch, context: object, slot: ExitStack) -> None:
+        """Carry out the branch's latest mark, and give up the slot at the end."""
         name = branch.name
 
         def over() -> None:
             del self.tasks[name]
             self.followers.wake(name)
 
-        held = place.pop_all()
+        held = slot.pop_all()
         held.callback(over)
         self.tasks[name] = task = asyncio.create_task(self._carry_out(branch, context, held))
         task.add_done_callback(lambda _: held.close())  # It may be cancelled before it begins.
@@ -104,9 +99,9 @@ class Runner:
         if record.cancellations(self.repo).get(branch.name.encode()) is not None:
             return await in_thread(partial(record.cancel, branch))
         try:
-            with self.admit(branch, is_new=False) as place:
+            with self.admit(branch, is_new=False) as slot:
                 if record.status_of(branch) == "running":  # It may have just ended.
-                    self.launch(branch, context, place)
+                    self.launch(branch, context, slot)
         except BusyError:
             if self._stands_by and branch.name not in self._awaited:
                 self._awaited[branch.name] = asyncio.create_task(self._stand_by(branch, context))
@@ -121,7 +116,7 @@ class Runner:
         self.followers.dismiss()
 
     def _leave(self) -> None:
-        self._places -= 1
+        self._slots -= 1
 
     async def _stand_by(self, branch: Branch, context: object) -> None:
         while record.is_claimed(branch):
@@ -130,8 +125,8 @@ class Runner:
         await self.revive(branch, context)
         self.followers.wake(branch.name)
 
-    async def _carry_out(self, branch: Branch, context: object, place: ExitStack) -> None:
-        with place:
+    async def _carry_out(self, branch: Branch, context: object, slot: ExitStack) -> None:
+        with slot:
             try:
                 while not self._conclude(branch, await self._attempt(branch, context)):
                     pass

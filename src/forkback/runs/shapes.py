@@ -1,11 +1,14 @@
 """What the API takes and gives. The OpenAPI description is made from these."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from forkback.errors import ForkbackError
+from forkback.errors import BusyError, ForkbackError
+from forkback.repo.report import explained
 from forkback.trace.conversation import Interrupt, Verdict
 
 Status = Literal["running", "paused", "done", "limit", "failed", "cancelled"]
@@ -26,6 +29,17 @@ class RefusedError(ForkbackError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Give each failure of an operation the words that its caller should see."""
+    try:
+        with explained():
+            yield
+    except BusyError:
+        busy = "Another process or request is busy with this run. Try again."
+        raise RefusedError(409, busy) from None
 
 
 class Start(Struct, forbid_unknown_fields=True):

@@ -1,4 +1,4 @@
-"""The ASGI app: it knows a user by their token, and passes the request to that user's desk."""
+"""The ASGI app: it knows users by their tokens, and gives each a run service of their own."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -10,14 +10,15 @@ from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from forkback.agent.agent import MAX_STEPS, Agent
+from forkback.agent.agent import Agent
+from forkback.agent.run import MAX_STEPS
 from forkback.backends.protocol import User
 from forkback.errors import UsageError
 from forkback.meta.calling import validate_count
 from forkback.repo.repo import Repo
-from forkback.runs import api
-from forkback.runs.desk import Desk
 from forkback.runs.runner import Runner
+from forkback.runs.service import RunService
+from forkback.server.api import answer, as_json, refusal
 from forkback.server.openapi import describe
 from forkback.server.users import Tokens, check_private
 from forkback.trace.permissions import Permissions
@@ -50,8 +51,8 @@ class AgentServer:
             check_private(agent)
         self._runner = Runner(repo, agent, max_runs, stands_by=True)
         make = partial(repo.branch, permissions=permissions)
-        self._desks = {
-            user: Desk(self._runner, f"runs/{user}/", make, User(user), max_steps)
+        self._services = {
+            user: RunService(self._runner, f"runs/{user}/", make, User(user), max_steps)
             for user in tokens
         }
         self._has_resumed = False
@@ -70,18 +71,18 @@ class AgentServer:
             return await Router(lifespan=self.lifespan)(scope, receive, send)
         if scope["type"] != "http":
             return await WebSocketClose()(scope, receive, send)
-        await self._resume()  # A host may not pass the lifespan on.
+        await self._resume()  # An app that mounts this one may not pass the lifespan on.
         root = scope.get("root_path", "")
         if not (user := self._tokens.user_of(Headers(scope=scope).get("authorization", ""))):
-            answer = api.refusal(401, "Send a valid token as `Authorization: Bearer TOKEN`.")
+            response = refusal(401, "Send a valid token as `Authorization: Bearer TOKEN`.")
         elif (scope["method"], scope["path"].removeprefix(root)) == ("GET", "/openapi.json"):
-            answer = api.as_json(describe(root))
+            response = as_json(describe(root))
         else:
-            return await api.answer(self._desks[user], scope, receive, send)
-        return await answer(scope, receive, send)
+            return await answer(self._services[user], scope, receive, send)
+        return await response(scope, receive, send)
 
     async def _resume(self) -> None:
         if not self._has_resumed:
             self._has_resumed = True
-            for desk in self._desks.values():
-                await desk.revive()
+            for service in self._services.values():
+                await service.revive()

@@ -17,9 +17,10 @@ def listen(app: AgentServer, host: str, port: int, announce: Callable[[str], obj
     """Serve until a signal ends it. `announce` gets the address."""
 
     class Server(uvicorn.Server):
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            await app._runner.close()  # First, as uvicorn waits for the streams of events to end.
-            await super().shutdown(sockets)
+        async def main_loop(self) -> None:
+            # The runs must stop before the shutdown, which waits for their event streams to end.
+            async with app.lifespan():
+                await super().main_loop()
 
     with suppress(ValueError, OSError):  # A run takes a handful of descriptors.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -34,7 +35,7 @@ def listen(app: AgentServer, host: str, port: int, announce: Callable[[str], obj
     # Connections inherit it. Without it, each small event would wait for the last one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
-        app, log_level="warning", lifespan="on", ws="none", timeout_graceful_shutdown=_GRACE
+        app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_GRACE
     )
     with listener:
         shown = f"[{host}]" if family == socket.AF_INET6 else host

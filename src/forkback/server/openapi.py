@@ -4,11 +4,11 @@ from importlib.metadata import version
 from typing import Any, get_args, get_type_hints
 
 import msgspec
-from starlette.responses import Response
 
-from forkback.runs.api import OPERATIONS, Operation, Parameter, parameters
-from forkback.runs.desk import Desk
+from forkback.runs.routes import OPERATIONS, Operation, Parameter, parameters
+from forkback.runs.service import RunService
 from forkback.runs.shapes import Problem
+from forkback.server.api import EVENTS, PATCH
 
 _REFUSALS = {
     400: "The request is malformed.",
@@ -71,13 +71,11 @@ def _operation(method: str, operation: Operation, schemas: dict[str, Any]) -> di
         }
 
     gives, takes = get_type_hints(operation)["return"], parameters(operation)
-    if not issubclass(gives, Response):
-        success = json_of(gives)
-    elif gives.media_type == "text/event-stream":
-        success = {"content": {gives.media_type: {"schema": _EVENT}}}
+    if operation is RunService.events:
+        success: dict[str, Any] = {"content": {EVENTS: {"schema": _EVENT}}}
     else:
-        success = {"content": {gives.media_type: {}}}
-    if operation is Desk.start:
+        success = {"content": {PATCH: {}}} if gives is bytes else json_of(gives)
+    if operation is RunService.start:
         success["links"] = _links()
     refusals = {
         str(status): {"description": meaning, **json_of(Problem)}

@@ -1,15 +1,14 @@
 """Who the users are, and what keeps them apart."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from forkback.agent.agent import Agent
-from forkback.backends.composite import CompositeBackend
+from forkback.agent.agent import Agent, definition_of
+from forkback.backends.composite import routes_of, unrouted
 from forkback.backends.filesystem import FilesystemBackend
-from forkback.backends.protocol import Backend
 from forkback.backends.shared import SharedBackend
 from forkback.backends.store import StoreBackend
 from forkback.backends.text import decode
@@ -27,14 +26,15 @@ class Tokens:
         if not (isinstance(tokens, Mapping) and tokens):
             raise UsageError('tokens= needs a token for each user, as in {"ann": "..."}.')
         for number, (user, token) in enumerate(tokens.items(), 1):
-            if not (isinstance(user, str) and _USER.fullmatch(user)):  # It may be a token: hide it.
+            # A bad name is not shown, as it may be a token in the wrong place.
+            if not (isinstance(user, str) and _USER.fullmatch(user)):
                 raise UsageError(f"User {number} needs a name of 1 to 64 letters, digits and _.@+-")
             if not (isinstance(token, str) and _TOKEN.fullmatch(token)):
                 raise UsageError(
                     f"The token of user {number} must be 16 to 512 ASCII characters with no space. "
                     "`openssl rand -hex 24` makes one."
                 )
-        # By their digests, so that the time a look-up takes says nothing of a token.
+        # Tokens are looked up by digest, so that the time this takes says nothing about them.
         self._users = {_digest(token): user for user, token in tokens.items()}
         if len(self._users) < len(tokens):
             raise UsageError("Two users have the same token. Give each their own.")
@@ -69,27 +69,20 @@ def read_tokens(path: str) -> dict[str, str]:
 def check_private(agent: Agent[Any]) -> None:
     """Refuse an agent through which one user would see another's files."""
     hidden = Path(forkback_home(), "stores").absolute()
-    for backend in _backends(agent._definition.backend):
+    whole = definition_of(agent).backend
+    for backend in (unrouted(whole), *routes_of(whole).values()):
         if isinstance(backend, FilesystemBackend | SharedBackend):
             raise UsageError(
                 f"All users would share the files of this agent's {type(backend).__name__}. Use "
                 "the default backend, with StoreBackend() for memories, or serve one user."
             )
-        place = backend._database.location if isinstance(backend, StoreBackend) else None
+        place = backend.database.location if isinstance(backend, StoreBackend) else None
         if place and "://" not in place and not Path(place).is_relative_to(hidden):
             raise UsageError(
                 f"Any user's commands could read the memories in {place}. Use StoreBackend() "
                 "with no path, which sandboxes cannot see, or with PostgreSQL."
             )
-    for each in agent._definition.middleware:
+    for each in definition_of(agent).middleware:
         for helper in each.helpers.values() if isinstance(each, AsyncSubagents) else ():
             if helper.agent:
                 check_private(helper.agent)
-
-
-def _backends(backend: Backend) -> Iterator[Backend]:
-    if isinstance(backend, CompositeBackend):
-        for each in (backend._default, *backend._routes.values()):
-            yield from _backends(each)
-    else:
-        yield backend

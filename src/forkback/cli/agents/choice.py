@@ -1,13 +1,11 @@
 """Which agent a command runs: the one named, the branch's last, or the default."""
 
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from forkback.agent.agent import Agent
+from forkback.agent.agent import Agent, definition_of
 from forkback.agent.loading import load_named
 from forkback.agent.tools import Tool
 from forkback.cli.terminal import notify
@@ -50,7 +48,7 @@ def choose_agent(
         model = last.model
     if not recipe.complete:
         notify([f"{_CUSTOM.format(name)} Going on without them; --agent names such an agent."])
-        offered = coding_agent(defaults, model, tools)._definition.tools
+        offered = definition_of(coding_agent(defaults, model, tools)).tools
         rules = {tool: rule for tool, rule in rules.items() if tool in offered}
     rules = dict.fromkeys(ask, True) | rules
     return coding_agent(defaults, model, tools, interrupt_on=rules, **arguments)
@@ -83,8 +81,6 @@ def _wary(pulled: Configured) -> Configured:
 
 
 def load_agent(reference: str) -> Agent[Any]:
-    # Last on the path, so that a project's files do not shadow what Forkback has yet to import.
-    sys.path.append(os.getcwd())
     agent = load_named(reference)
     if not isinstance(agent, Agent):
         raise UsageError(f"{reference} is not an agent. Make it with create_deep_agent().")

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from forkback.agent.agent import MAX_STEPS, Agent
+from forkback.agent.agent import Agent
+from forkback.agent.run import MAX_STEPS
 from forkback.cli.agents.choice import choose_agent
 from forkback.cli.commands.mcp import open_mcp
 from forkback.cli.opening import open_branch

@@ -7,16 +7,17 @@ from typing import Any
 from forkback.errors import UsageError
 
 
-def chat(name: str, **options: Any) -> None:
+def open_chat(name: str, **options: Any) -> None:
     if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout)):
         raise UsageError(
             "The chat needs a terminal. In a script or a pipe, use `forkback run PROMPT`. "
             "`forkback --help` lists the commands."
         )
     from forkback.cli.agents.setup import Setup
-    from forkback.cli.chat.session import Chat
+    from forkback.cli.chat.app import run_chat
+    from forkback.cli.chat.chat import Chat
 
     setup = Setup(**options)
     if setup.model or setup.custom:
         setup.agent(name)  # A mistake in the flags should start no branch.
-    asyncio.run(Chat(setup, setup.branch(name, syncing=True)).run())
+    asyncio.run(run_chat(Chat(setup, setup.branch(name, syncing=True))))

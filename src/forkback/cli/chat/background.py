@@ -1,13 +1,12 @@
-"""Telling the person of background tasks, which go on between turns."""
+"""Telling the person of background tasks, which go on between messages."""
 
 import asyncio
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+from forkback.agent.agent import definition_of
+from forkback.agent.run import Options
+from forkback.cli.chat.chat import Chat
 from forkback.errors import ForkbackError
-
-if TYPE_CHECKING:
-    from forkback.cli.chat.session import Chat
 
 _POLL = 1.0
 _NEWS = {
@@ -19,8 +18,8 @@ _NEWS = {
 }
 
 
-async def watch_tasks(chat: "Chat") -> None:
-    """Asking after them also takes up those that an earlier chat left unfinished."""
+async def watch_tasks(chat: Chat) -> None:
+    """Reading their status also resumes those that an earlier chat left unfinished."""
     told: dict[tuple[str, str], str | None] = {}
     while True:
         with suppress(ForkbackError):  # The next command meets the same fault, and reports it.
@@ -36,13 +35,13 @@ async def watch_tasks(chat: "Chat") -> None:
         await asyncio.sleep(_POLL)
 
 
-async def _statuses(chat: "Chat") -> dict[str, str | None]:
-    if not (chat._agent and "start_async_task" in chat._agent._definition.tools):
+async def _statuses(chat: Chat) -> dict[str, str | None]:
+    agent = chat.chosen and definition_of(chat.chosen)
+    if not (agent and "start_async_task" in agent.tools):
         return {}
     from forkback.middleware.background.helper import Parent
     from forkback.middleware.background.tasks import AsyncSubagents
 
-    definition = chat._agent._definition
-    tasks = next((each for each in definition.middleware if isinstance(each, AsyncSubagents)), None)
-    parent = Parent(chat.branch, chat.state, None, chat.setup.max_steps, definition.added)
+    tasks = next((each for each in agent.middleware if isinstance(each, AsyncSubagents)), None)
+    parent = Parent(chat.branch, chat.state, Options(max_steps=chat.setup.max_steps), agent.added)
     return await tasks.statuses(parent) if tasks else {}

@@ -1,32 +1,29 @@
 """The chat's /commands."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count as numbers
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from rich.console import RenderableType
 from rich.table import Table
 
-from forkback.agent.agent import Agent
-from forkback.agent.journal import Journal
-from forkback.agent.loop import Run
+from forkback.agent.agent import definition_of
+from forkback.agent.loop import open_loop
+from forkback.agent.run import Options
 from forkback.agent.threads import in_thread
 from forkback.cli.chat import keys
+from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.drawing import patch_lines, styled
-from forkback.cli.chat.rewind import rewind, turn_operation
+from forkback.cli.chat.rewind import rewind, undo_or_redo
 from forkback.cli.terminal import one_line
 from forkback.coding import usual_models
 from forkback.errors import UsageError
 from forkback.middleware.context import compact_now
 from forkback.middleware.skills import Skills
-from forkback.repo.repo import Branch, Repo, core_of, existing, writer_of
+from forkback.repo.repo import Repo, core_of, existing
 from forkback.trace.conversation import UserSaid
-
-if TYPE_CHECKING:
-    from forkback.cli.chat.session import Chat
 
 _SUBAGENT = re.compile(r"/([\w.-]+-[0-9a-f]{8}|[0-9a-f]{16}(@\w+)?)$")
 
@@ -38,7 +35,7 @@ class ChatCommand(NamedTuple):
     help: str
 
 
-async def run_command(chat: "Chat", line: str) -> bool:
+async def run_command(chat: Chat, line: str) -> bool:
     """Gives False for a message, which may well begin with a path such as /etc/hosts."""
     if not (found := re.fullmatch(r"/([a-zA-Z]*)(?:\s+(.*))?", line, re.DOTALL)):
         return False
@@ -58,7 +55,7 @@ def conversations(repo: Repo) -> list[str]:
     return sorted(tips, key=lambda name: -core.history.commit(tips[name].head).time)
 
 
-async def _model(chat: "Chat", name: str | None) -> None:
+async def _model(chat: Chat, name: str | None) -> None:
     if chat.setup.custom:
         raise UsageError("An agent from --agent brings its own model.")
     if not name:
@@ -73,7 +70,7 @@ async def _model(chat: "Chat", name: str | None) -> None:
     chat.screen.say(f"The conversation goes on with {name}.")
 
 
-async def _fork(chat: "Chat", name: str | None) -> None:
+async def _fork(chat: Chat, name: str | None) -> None:
     origin, name = chat.branch, name or _free_name(chat.repo, chat.branch.name)
     fork = await chat.wait_for("Forking", partial(chat.repo.fork, origin, name))
     chat.screen.say(f"Now on {name}, a fork of {origin.name}. /branches leads back.")
@@ -81,7 +78,7 @@ async def _fork(chat: "Chat", name: str | None) -> None:
     await chat.switch(fork)
 
 
-async def _new(chat: "Chat", name: str | None) -> None:
+async def _new(chat: Chat, name: str | None) -> None:
     name = name or _free_name(chat.repo, "chat")
     if core_of(chat.repo).exists(name):
         raise UsageError(f"Branch {name!r} already exists. /branches {name} goes there.")
@@ -94,7 +91,7 @@ async def _new(chat: "Chat", name: str | None) -> None:
     await chat.switch(branch)
 
 
-async def _branches(chat: "Chat", name: str | None) -> None:
+async def _branches(chat: Chat, name: str | None) -> None:
     if not name:
         names = conversations(chat.repo)
         width = max(map(len, names))
@@ -114,64 +111,55 @@ async def _branches(chat: "Chat", name: str | None) -> None:
         await chat.recall()
 
 
-async def _diff(chat: "Chat") -> None:
+async def _diff(chat: Chat) -> None:
     diff = await chat.wait_for("Comparing", partial(chat.repo.diff, chat.branch))
     chat.screen.show(patch_lines(diff.patch) if diff.patch else "There is no patch to apply.")
     chat.screen.warn(diff.notices)
 
 
-async def _apply(chat: "Chat") -> None:
+async def _apply(chat: Chat) -> None:
     chat.report(await chat.wait_for("Applying", partial(chat.repo.apply, chat.branch)))
 
 
-async def _continue(chat: "Chat") -> None:
+async def _continue(chat: Chat) -> None:
     if not chat.state.messages or chat.state.answer is not None:
         raise UsageError("The agent has nothing to go on with. Send it a message.")
-    await chat.turn(None)
+    await chat.run_agent(None)
 
 
-async def _compact(chat: "Chat") -> None:
-    before = chat.state.tokens
-    with chat.screen.busy("Summarising"), _idle_run(await chat.agent(), chat.branch) as run:
-        if not await chat.screen.interruptible(compact_now(run)):
-            return
+async def _compact(chat: Chat) -> None:
+    before, agent = chat.state.tokens, definition_of(await chat.agent())
+    async with open_loop(agent, chat.branch, Options()) as run:
+        with chat.screen.busy("Summarising"):
+            if not await chat.screen.interruptible(compact_now(run.runtime)):
+                return
     chat.status.usage += run.usage
     chat.screen.say(f"Summarised: about {before:,} tokens are now {run.state.tokens:,}.")
 
 
-async def _skills(chat: "Chat") -> None:
+async def _skills(chat: Chat) -> None:
     await chat.sync()
-    with _idle_run(await chat.agent(), chat.branch) as run:
-        sources = [each for each in run.agent.middleware if isinstance(each, Skills)]
+    agent = definition_of(await chat.agent())
+    sources = [each for each in agent.middleware if isinstance(each, Skills)]
+    async with open_loop(agent, chat.branch, Options()) as run:
         skills = await in_thread(lambda: [s for each in sources for s in each.find(run.runtime)])
     rows = {skill.name: f"{skill.description}\n{skill.path}" for skill in skills}
     none = "There are no skills. One is a file such as .agents/skills/NAME/SKILL.md."
     chat.screen.show(_table(rows) if rows else none)
 
 
-async def _mcp(chat: "Chat") -> None:
+async def _mcp(chat: Chat) -> None:
     servers = chat.setup.servers
     chat.screen.say(servers.describe() if servers else "An agent from --agent has its own tools.")
 
 
-async def _help(chat: "Chat") -> None:
+async def _help(chat: Chat) -> None:
     rows = {f"/{name} {each.argument}": each.help for name, each in COMMANDS.items()}
     chat.screen.show(_table(rows | {"": ""} | keys.HELP))
 
 
-async def _exit(chat: "Chat") -> None:
+async def _exit(chat: Chat) -> None:
     chat.screen.leave()
-
-
-@contextmanager
-def _idle_run(agent: Agent[Any], branch: Branch) -> Iterator[Run]:
-    """What middleware needs in order to work on a branch, with no loop going."""
-    definition = agent._definition
-    with (
-        writer_of(branch) as writer,
-        closing(Journal(branch, writer, definition.reducers)) as journal,
-    ):
-        yield Run(definition, journal, None, 1)
 
 
 def _free_name(repo: Repo, stem: str) -> str:
@@ -196,9 +184,9 @@ def _table(rows: dict[str, str]) -> RenderableType:
 COMMANDS = {
     "rewind": ChatCommand(rewind, "[REV]", "Go back to a step: conversation, files and processes."),
     "undo": ChatCommand(
-        partial(turn_operation, back=True), "", "Take back the last rewind, fork, apply or sync."
+        partial(undo_or_redo, back=True), "", "Take back the last rewind, fork, apply or sync."
     ),
-    "redo": ChatCommand(partial(turn_operation, back=False), "", "Take back the last undo."),
+    "redo": ChatCommand(partial(undo_or_redo, back=False), "", "Take back the last undo."),
     "diff": ChatCommand(_diff, "", "Show the changes that are not applied."),
     "apply": ChatCommand(_apply, "", "Write them to your files."),
     "fork": ChatCommand(_fork, "[NAME]", "Go on in a copy of this branch."),

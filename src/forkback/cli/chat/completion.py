@@ -6,26 +6,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from heapq import nsmallest
-from typing import TYPE_CHECKING
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
 from forkback.cli.chat.changes import files_in
+from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.commands import COMMANDS, conversations
 from forkback.coding import usual_models
 from forkback.errors import ForkbackError
 from forkback.repo.repo import core_of
-
-if TYPE_CHECKING:
-    from forkback.cli.chat.session import Chat
 
 _MENTION = re.compile(r"(?<!\S)@(\S*)\Z")
 _MOST = 50
 
 
 class ChatCompleter(Completer):
-    def __init__(self, chat: "Chat") -> None:
+    def __init__(self, chat: Chat) -> None:
         self._chat = chat
         self._files_in = lru_cache(maxsize=1)(partial(files_in, chat.repo))
 

@@ -1,12 +1,9 @@
 """What the keys do, beyond the usual editing of a line."""
 
-from typing import TYPE_CHECKING
-
 from prompt_toolkit.filters import Condition, has_completions
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
-if TYPE_CHECKING:
-    from forkback.cli.chat.screen import Screen
+from forkback.cli.chat.screen import Screen
 
 HELP = {
     "Enter": "Send. While the agent works, it reads the message before its next step.",
@@ -21,7 +18,7 @@ HELP = {
 _MOVES = {"up": -1, "down": 1, "pageup": -10, "pagedown": 10}
 
 
-def bindings(screen: "Screen") -> KeyBindings:
+def bindings(screen: Screen) -> KeyBindings:
     keys = KeyBindings()
 
     @keys.add("enter")

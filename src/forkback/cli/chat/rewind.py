@@ -1,9 +1,9 @@
 """/rewind, /undo and /redo."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 from forkback.agent.threads import in_thread
+from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.steps import typed_by_user
 from forkback.cli.terminal import one_line
 from forkback.errors import UsageError
@@ -13,13 +13,10 @@ from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid, UserSaid
 from forkback.trace.operations import Operation
 
-if TYPE_CHECKING:
-    from forkback.cli.chat.session import Chat
-
 _QUESTION = "Rewind to which step? Type to search. A message of yours comes back to be edited."
 
 
-async def rewind(chat: "Chat", revision: str | None) -> None:
+async def rewind(chat: Chat, revision: str | None) -> None:
     repo, branch, message = chat.repo, chat.branch, ""
     if revision:
         target = repo.resolve(branch.name * revision.startswith("~") + revision)
@@ -38,7 +35,7 @@ async def rewind(chat: "Chat", revision: str | None) -> None:
     await _apply_too(chat)
 
 
-async def turn_operation(chat: "Chat", *, back: bool) -> None:
+async def undo_or_redo(chat: Chat, *, back: bool) -> None:
     repo, verb = chat.repo, "undo" if back else "redo"
     core = core_of(repo)
     if not (found := core.operations.next("done" if back else "undone")):
@@ -59,7 +56,7 @@ async def turn_operation(chat: "Chat", *, back: bool) -> None:
         await chat.switch(await in_thread(partial(chat.setup.branch, name, syncing=True)))
 
 
-async def _apply_too(chat: "Chat") -> None:
+async def _apply_too(chat: Chat) -> None:
     core = core_of(chat.repo)
     before = core.operations.next("done")
     if await chat.apply_if_asked() and before and before[1].left_at == chat.branch.head.id:
@@ -67,8 +64,8 @@ async def _apply_too(chat: "Chat") -> None:
         chat.applied_with_rewind = after[0] if after else None
 
 
-def _surprise(chat: "Chat", operation: Operation) -> str:
-    """Operations are the whole workspace's, and the latest may be from long ago."""
+def _surprise(chat: Chat, operation: Operation) -> str:
+    """Why to ask first, if at all. The latest operation may be old, or on another branch."""
     history = core_of(chat.repo).history
     tip = history.tip(operation.branch)
     if tip and operation.left_at and tip.head != operation.left_at:

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from prompt_toolkit import Application
 from prompt_toolkit.buffer import Buffer
@@ -18,29 +18,23 @@ from prompt_toolkit.completion import Completer
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import History
-from prompt_toolkit.key_binding import ConditionalKeyBindings
+from prompt_toolkit.key_binding import ConditionalKeyBindings, KeyBindings
 from prompt_toolkit.output import create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
 from rich.console import Group, RenderableType
 from rich.rule import Rule
 
 from forkback.cli.chat.drawing import draw, styled
-from forkback.cli.chat.keys import bindings
 from forkback.cli.chat.layout import Picture, layout
 from forkback.cli.chat.picker import Picker
 
+T = TypeVar("T")
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _TYPING_PAUSE = 1.0
 
 
 class Screen:
-    def __init__(
-        self,
-        history: History,
-        completer: Completer,
-        status: Picture,
-        on_line: Callable[[str], None],
-    ) -> None:
+    def __init__(self, history: History, status: Picture, on_line: Callable[[str], None]) -> None:
         self.picker: Picker | None = None
         self.pictures: list[Picture] = []
         """What is under way. Each is drawn anew for every frame."""
@@ -51,13 +45,15 @@ class Screen:
         self._question = ""
         self._answered: asyncio.Future[str | None] | None = None
         self._last_key = 0.0
-        self._draft = Buffer(completer, history=history, complete_while_typing=True)
+        self._draft = Buffer(history=history, complete_while_typing=True)
         self._draft.on_text_changed += self._typing
         self._answer = Buffer(on_text_changed=self._narrow)
         self._app = self._application()
 
-    async def run(self) -> None:
-        """Until the person leaves. Whatever else prints meanwhile is shown above the input."""
+    async def run(self, completer: Completer, keys: KeyBindings) -> None:
+        """Run until the person leaves. Whatever else prints meanwhile is shown above the input."""
+        self._draft.completer = completer
+        self._app.key_bindings = ConditionalKeyBindings(keys, ~is_searching)
         for each in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(each, self.leave)
         stray = _StrayOutput(self)
@@ -69,7 +65,7 @@ class Screen:
             self._app.exit()
 
     def show(self, *pictures: RenderableType) -> None:
-        """Print for good. Any thread may."""
+        """Print above the live rows, where it stays. Any thread may call this."""
         self._unprinted.append(Group(*pictures))
         self.refresh()
 
@@ -123,8 +119,8 @@ class Screen:
         finally:
             spinning.cancel()
 
-    async def interruptible(self, work: Coroutine[Any, Any, object]) -> bool:
-        """Gives False if the person cut the work short."""
+    async def interruptible(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T] | None:
+        """Gives the finished task, or None if the person cut the work short."""
         self._work = task = asyncio.create_task(work)
         try:
             await asyncio.wait([task])
@@ -132,9 +128,9 @@ class Screen:
             self._work = None
         if task.cancelled():
             self.say("Interrupted. Every finished step is saved.", "yellow")
-            return False
+            return None
         task.result()
-        return True
+        return task
 
     def interrupt(self) -> bool:
         """Gives whether there was a question to leave or work to stop."""
@@ -204,7 +200,6 @@ class Screen:
             output.enable_cpr = False  # Nothing here needs to know where the cursor is.
         app: Application[None] = Application(
             layout(self._above, self._draft, self._answer, asking, self._status),
-            key_bindings=ConditionalKeyBindings(bindings(self), ~is_searching),
             before_render=lambda _: self.flush(),
             erase_when_done=True,
             min_redraw_interval=0.03,

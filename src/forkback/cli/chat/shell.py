@@ -5,9 +5,9 @@ from itertools import islice, takewhile
 
 from rich.console import RenderableType
 
-from forkback.agent.state import _news
+from forkback.agent.state import news_of
 from forkback.agent.threads import in_thread
-from forkback.agent.transcript import note
+from forkback.agent.transcript import aside
 from forkback.cli.chat.drawing import excerpt
 from forkback.cli.chat.screen import Screen
 from forkback.cli.chat.steps import picture_of
@@ -42,12 +42,12 @@ async def run_shell(screen: Screen, branch: Branch, line: str) -> bool:
                 screen.show(await in_thread(partial(picture_of, branch.repo, branch.head)))
 
     with screen.busy("Running"), screen.showing(output):
-        return await screen.interruptible(run())
+        return bool(await screen.interruptible(run()))
 
 
 def latest_commands(branch: Branch) -> list[Text]:
-    """For a first message, as an agent hears of commands only once it has a conversation."""
+    """These go with a first message, as an agent with no conversation is not told of commands."""
     events = (each.event for each in core_of(branch).history.steps(branch.head))
     latest = takewhile(lambda event: event.type in ("exec", "sync", "background"), events)
     ran = [*islice((each for each in latest if isinstance(each, ExecOutcome)), _COMMANDS_TOLD)]
-    return [Text(note(_news(each)[0]).text) for each in reversed(ran)]
+    return [Text(aside(news_of(each)[0]).text) for each in reversed(ran)]

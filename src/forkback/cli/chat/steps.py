@@ -25,7 +25,7 @@ _COMMAND_LINES = 150
 
 
 def typed_by_user(event: UserSaid) -> str:
-    """Without the notes that were sent along with it."""
+    """The last text of the message, as reports of earlier commands may stand before it."""
     texts = [part.text for part in event.message.parts if isinstance(part, TextPart)]
     return texts[-1] if texts else ""
 

@@ -49,7 +49,7 @@ def serve(
 
     Without --tokens there is one user, whose token is in FORKBACK_TOKEN, or else made and shown.
     """
-    from forkback.agent.agent import MAX_STEPS
+    from forkback.agent.run import MAX_STEPS
     from forkback.cli.agents.choice import load_agent
     from forkback.defaults import load_defaults
     from forkback.server.app import MAX_RUNS, AgentServer

@@ -13,12 +13,12 @@ from typing import Any
 from acp import PROTOCOL_VERSION, Client, RequestError, schema
 
 from forkback.agent.agent import Agent
-from forkback.agent.threads import cancel, to_the_end
+from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.acp.content import from_prompt
-from forkback.integrations.acp.conversation import MODEL, Conversation
+from forkback.integrations.acp.exchange import Exchange
+from forkback.integrations.acp.session import MODEL, Session
 from forkback.integrations.acp.setup import Setup
-from forkback.integrations.acp.turn import Turn
 from forkback.models import Model
 from forkback.repo.repo import Repo, existing
 from forkback.repo.report import explained
@@ -47,8 +47,8 @@ class Server:
         self._setup = setup
         self._repos: dict[str, Repo] = {}
         self._opening = threading.Lock()
-        self._conversations: dict[str, Conversation] = {}
-        self._turns: dict[str, asyncio.Task[Any]] = {}
+        self._sessions: dict[str, Session] = {}
+        self._exchanges: dict[str, asyncio.Task[Any]] = {}
 
     def on_connect(self, editor: Client) -> None:
         self._editor = editor
@@ -83,17 +83,17 @@ class Server:
             branch = existing(await to_the_end(self._repo, cwd), session_id)
             await self.close_session(session_id)
             opened = await to_the_end(self._open, cwd, session_id, mcp_servers)
-            turn = Turn(self._editor, opened)
+            exchange = Exchange(self._editor, opened)
             for step in reversed(await to_the_end(branch.log)):
-                await turn.send(await to_the_end(list, opened.view.step(step, replayed=True)))
-            await turn.send(opened.view.unfinished())
+                await exchange.send(await to_the_end(list, opened.view.step(step, replayed=True)))
+            await exchange.send(opened.view.unfinished())
         return schema.LoadSessionResponse(config_options=opened.options())
 
     async def fork_session(
         self, session_id: str, cwd: str, mcp_servers: _Servers = None, **_: Any
     ) -> schema.ForkSessionResponse:
         with _told():
-            repo, origin = await to_the_end(self._repo, cwd), self._conversations.get(session_id)
+            repo, origin = await to_the_end(self._repo, cwd), self._sessions.get(session_id)
             if origin:
                 await to_the_end(origin.branch)
             branch = await to_the_end(repo.fork, existing(repo, session_id), _new_name())
@@ -110,58 +110,53 @@ class Server:
         return schema.ListSessionsResponse(sessions=found)
 
     async def close_session(self, session_id: str, **_: Any) -> None:
-        await self._stop(session_id)
-        if conversation := self._conversations.pop(session_id, None):
+        await self.cancel(session_id)
+        if session := self._sessions.pop(session_id, None):
             with suppress(ForkbackError):  # Someone else is at work on its branch.
-                await to_the_end(conversation.close)
+                await to_the_end(session.close)
 
     async def set_config_option(
         self, config_id: str, session_id: str, value: object, **_: Any
     ) -> schema.SetSessionConfigOptionResponse:
         with _told():
-            conversation = self._conversation(session_id)
+            session = self._session(session_id)
             if config_id != MODEL:
                 raise UsageError(f"There is no option {config_id!r:.80}. The only one is {MODEL}.")
-            await to_the_end(conversation.choose, value)
-        return schema.SetSessionConfigOptionResponse(config_options=conversation.options())
+            await to_the_end(session.choose, value)
+        return schema.SetSessionConfigOptionResponse(config_options=session.options())
 
     async def prompt(
         self, session_id: str, prompt: Sequence[object], **_: Any
     ) -> schema.PromptResponse:
         with _told():
-            turn = Turn(self._editor, self._conversation(session_id))
+            exchange = Exchange(self._editor, self._session(session_id))
             message = from_prompt(prompt)
-            while (earlier := self._turns.get(session_id)) and not earlier.done():
+            while (earlier := self._exchanges.get(session_id)) and not earlier.done():
                 if not earlier.cancelling():
                     raise UsageError("The agent is still at work here. Wait for it, or cancel.")
                 await asyncio.wait([earlier])
-            task = self._turns[session_id] = asyncio.create_task(turn.take(message))
-            try:
+            async with alongside(exchange.take(message)) as task:
+                self._exchanges[session_id] = task
                 await asyncio.wait([task])
-            finally:
-                await cancel([task])
             if task.cancelled():
                 return schema.PromptResponse(stop_reason="cancelled")
             return schema.PromptResponse(stop_reason=task.result())
 
     async def cancel(self, session_id: str, **_: Any) -> None:
-        await self._stop(session_id)
-
-    async def _stop(self, name: str) -> None:
-        if task := self._turns.get(name):
+        if task := self._exchanges.get(session_id):
             if not task.cancelling():  # A second cancel would cut its clean-up short.
                 task.cancel()
             await asyncio.wait([task])
 
-    async def _close(self) -> None:
-        await asyncio.gather(*map(self.close_session, list(self._conversations)))
+    async def close(self) -> None:
+        await asyncio.gather(*map(self.close_session, list(self._sessions)))
         for repo in self._repos.values():
             repo.close()
 
-    def _conversation(self, name: str) -> Conversation:
-        if name not in self._conversations:
+    def _session(self, name: str) -> Session:
+        if name not in self._sessions:
             raise UsageError(f"No conversation {name!r:.80} is open. Load it, or start another.")
-        return self._conversations[name]
+        return self._sessions[name]
 
     def _repo(self, cwd: str) -> Repo:
         if not os.path.isabs(cwd):
@@ -172,11 +167,11 @@ class Server:
                 self._repos[workspace] = Repo.open(workspace)
             return self._repos[workspace]
 
-    def _open(self, cwd: str, name: str, servers: _Servers) -> Conversation:
+    def _open(self, cwd: str, name: str, servers: _Servers) -> Session:
         repo = self._repo(cwd)
         root = repo.workspace if self._setup.workspace else cwd
-        opened = Conversation(self._setup, repo, root, name, servers or ())
-        self._conversations[name] = opened
+        opened = Session(self._setup, repo, root, name, servers or ())
+        self._sessions[name] = opened
         return opened
 
 

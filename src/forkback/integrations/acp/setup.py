@@ -6,7 +6,7 @@ from typing import Any
 
 from acp import schema
 
-from forkback.agent.agent import Agent
+from forkback.agent.agent import Agent, definition_of
 from forkback.agent.tools import Tool
 from forkback.coding import usual_models
 from forkback.defaults import Defaults
@@ -35,7 +35,7 @@ class Setup:
     def choices(self, defaults: Defaults) -> dict[str, str | Model]:
         """The models to offer, by name. The first is that of a new conversation."""
         if isinstance(self.agent, Agent):
-            given = [self.agent._definition.model, *map(resolve_model, self.models)]
+            given = [definition_of(self.agent).model, *map(resolve_model, self.models)]
             return {model.name: model for model in given}
         names = [resolve_model(model).name for model in self.models]
         return {name: name for name in usual_models(*names, defaults.model)}

@@ -45,4 +45,4 @@ async def _serve(server: Server, incoming: int, outgoing: int) -> None:
         # The SDK's type asks for every optional method. Forking is still marked unstable.
         await acp.run_agent(server, writer, reader, use_unstable_protocol=True)  # type: ignore[arg-type]
     finally:
-        await server._close()
+        await server.close()

@@ -10,7 +10,7 @@ from acp import schema
 from forkback.agent.transcript import storable
 from forkback.backends.text import decode
 from forkback.integrations.acp.content import to_block
-from forkback.integrations.changes import changes
+from forkback.repo.changes import changes, sizes
 from forkback.repo.repo import Repo, Revision, core_of
 from forkback.repo.report import listed, readable
 from forkback.repo.steps import remarks
@@ -79,7 +79,7 @@ class View:
                 yield from map(notice, remarks(commit))
 
     def unfinished(self) -> Iterator[Any]:
-        """Or the editor would show them running for ever."""
+        """Mark the open calls as failed, or the editor would show them running for ever."""
         while self._open:
             yield schema.ToolCallProgress(tool_call_id=self._open.popitem()[1], status="failed")
 
@@ -100,10 +100,10 @@ class View:
         """How many files `Repo.diff` would show, and the content that shows them."""
         content: list[Any] = []
         left_out, room = [], _DIFF_BYTES
-        with core_of(self._repo).store.pinned():
-            files = changes(self._repo, first, second).files
+        with changes(self._repo, first, second) as found:
+            files = {change.path: change for change in found}
             for path, change in files.items():
-                size = sum(entry.size for entry in (change.old, change.new) if entry)
+                size = sum(sizes(change))
                 fits = size <= room and len(content) < _DIFF_FILES
                 old, new = map(self._text, (change.old, change.new)) if fits else (None, None)
                 if old is None or new is None or old == new:

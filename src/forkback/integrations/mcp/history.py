@@ -7,11 +7,11 @@ from typing import Annotated
 from pydantic import Field
 
 from forkback.agent.tools import ToolError
-from forkback.integrations.changes import changes
+from forkback.repo.apply import skipped
+from forkback.repo.changes import changes, sizes
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import listed, readable
 from forkback.repo.steps import warning
-from forkback.snapshot.patch import patch
 from forkback.trace.permissions import Access, Permissions
 
 _LINE_CHARS = 200
@@ -53,16 +53,16 @@ class Family:
         repo, permissions = branch.repo, branch.permissions
         top = os.path.normpath(os.path.join(repo.workspace, path))
         sections, left_out, room = [], [], _PATCH_BYTES
-        core = core_of(repo)
-        with core.store.pinned():
-            files, notices = changes(repo, since, branch) if since else changes(repo, branch)
-            for name, change in files.items():
+        with changes(repo, since, branch) if since else changes(repo, branch) as found:
+            notices = list(skipped(found.selection))
+            for change in found:
+                name = os.fsdecode(change.path)
                 whole = os.path.join(repo.workspace, name)
                 hidden = permissions.access(whole) == Access.hidden
                 if hidden or os.path.commonpath([top, whole]) != top:
                     continue
-                huge = any(each and each.size > _FILE_BYTES for each in (change.old, change.new))
-                if huge or len(section := patch(core.store.objects, change)) > room:
+                huge = max(sizes(change)) > _FILE_BYTES
+                if huge or len(section := found.patch(change)) > room:
                     left_out.append(name)
                 else:
                     sections.append(section)

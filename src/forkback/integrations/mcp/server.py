@@ -12,10 +12,10 @@ from mcp import types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
-from forkback.agent.agent import Definition
-from forkback.agent.calls import as_result, run_outside_call
-from forkback.agent.journal import Journal
-from forkback.agent.loop import Run
+from forkback.agent.calls import as_result
+from forkback.agent.definition import Definition
+from forkback.agent.loop import open_loop
+from forkback.agent.run import Options
 from forkback.agent.threads import to_the_end
 from forkback.agent.tools import Tool, ToolError, from_function
 from forkback.agent.transcript import with_text
@@ -23,12 +23,12 @@ from forkback.backends.branch import BranchBackend
 from forkback.errors import ForkbackError
 from forkback.integrations.mcp.content import to_mcp
 from forkback.integrations.mcp.history import Family
-from forkback.middleware.files import FileTools
+from forkback.middleware.files import Files
 from forkback.middleware.offload import Offload
 from forkback.middleware.processes import Processes
 from forkback.middleware.shell import Shell
 from forkback.models.scripted import ScriptedModel
-from forkback.repo.repo import Branch, writer_of
+from forkback.repo.repo import Branch
 from forkback.repo.report import explained, listed
 from forkback.repo.steps import remarks
 from forkback.trace.conversation import ToolOutcome
@@ -71,14 +71,14 @@ class _BranchTools:
         self._family: Family | None = None
         self._news: list[str] = []
         self._opening = asyncio.Lock()
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        features = [Offload(_RESULT_TOKENS), FileTools(), Shell(), Processes()]
+        self._queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        features = [Offload(_RESULT_TOKENS), Files(), Shell(), Processes()]
         self._agent = Definition("mcp", ScriptedModel([]), "", (), features, BranchBackend())
         self._history = {
             name: from_function(partial(getattr(Family, name), None, None))
             for name in (*_HISTORY_READS, *_HISTORY_MOVES)
         }
-        """For their schemas alone, so the family and the branch are left blank."""
+        """Only their schemas are used, so the family and the branch are left blank."""
         self._tools = self._agent.tools | self._history
 
     async def list_tools(self, *_: object) -> types.ListToolsResult:
@@ -106,7 +106,7 @@ class _BranchTools:
         async with self._opening:
             family = self._family or await to_the_end(self._open)
             branch = await to_the_end(family.member, on)
-        async with self._turns[branch.name]:
+        async with self._queues[branch.name]:
             if call.name not in self._history:
                 return await self._step(branch, call)
             arguments = self._history[call.name].parse(call.args)
@@ -122,14 +122,12 @@ class _BranchTools:
         return self._family
 
     async def _step(self, branch: Branch, call: ToolCall) -> ToolMessage:
-        """The branch has a writer only meanwhile, so the user can work on it between calls."""
-        with writer_of(branch) as writer:
-            journal = Journal(branch, writer, self._agent.reducers)
-            await run_outside_call(Run(self._agent, journal, None, 1), call)
-            journal.close()
-            outcome = writer.head.event
-            assert isinstance(outcome, ToolOutcome)
-            return _with_notices(outcome.message, remarks(writer.head))
+        """The branch is held only during a call, so that the user can work on it in between."""
+        async with open_loop(self._agent, branch, Options()) as loop:
+            await loop.prepare(call).perform()
+        head = loop.conversation.writer.head
+        assert isinstance(head.event, ToolOutcome)
+        return _with_notices(head.event.message, remarks(head))
 
 
 def _listing(tool: Tool) -> types.Tool:

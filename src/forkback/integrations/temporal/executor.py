@@ -13,10 +13,11 @@ from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from forkback.agent.threads import cancel, to_the_end
+from forkback.agent.agent import definition_of
+from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.temporal.jobs import Job, load, mailbox, progress_of
-from forkback.integrations.temporal.ledger import Account, Allowance
+from forkback.integrations.temporal.shared_budget import Allowance, BudgetSync
 from forkback.integrations.temporal.workflow import QUEUE, AttemptWorkflow, connect
 from forkback.meta.attempts import Assignment, Attempt
 from forkback.meta.budget import Budget
@@ -65,7 +66,7 @@ class TemporalExecutor:
         self._yes, self._trust = yes, trust
         self._client: Client | None = None
         self._connecting = WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
-        self._accounts = WeakKeyDictionary[Budget, Account]()
+        self._budgets = WeakKeyDictionary[Budget, BudgetSync]()
         self._sending = threading.Lock()
         self._has_surveyed = False
 
@@ -135,11 +136,10 @@ class TemporalExecutor:
     def _settle(self, budget: Budget | None) -> Allowance | None:
         if budget is None:
             return None
-        return self._accounts.setdefault(budget, Account(self._remote)).settle(budget)
+        return self._budgets.setdefault(budget, BudgetSync(self._remote)).settle(budget)
 
     async def _see_through(self, client: Client, assignment: Assignment, job: Job) -> None:
         workflow_id = f"{job.name} {job.digest}"
-        forwarding = asyncio.create_task(self._forward_inbox(assignment, job))
         starting = asyncio.create_task(
             client.start_workflow(
                 AttemptWorkflow.run,
@@ -150,7 +150,8 @@ class TemporalExecutor:
             )
         )
         try:
-            await _result(await asyncio.shield(starting))
+            async with alongside(self._forward_inbox(assignment, job)):
+                await _result(await asyncio.shield(starting))
         except asyncio.CancelledError:
             with suppress(WorkflowFailureError, RPCError, TimeoutError):
                 async with asyncio.timeout(self._patience):
@@ -159,8 +160,6 @@ class TemporalExecutor:
             raise
         except (WorkflowFailureError, RPCError) as error:
             raise ForkbackError(f"The job failed on Temporal. {_first_cause(error)}") from None
-        finally:
-            await cancel([forwarding])
 
     async def _forward_inbox(self, assignment: Assignment, job: Job) -> None:
         inbox, copy = core_of(assignment.repo).inbox(job.name), mailbox(self._remote, job)
@@ -195,7 +194,7 @@ class TemporalExecutor:
         output: Any = None
         if attempt.status == "done":
             answer = final_state(commits(repo, core.history.commit(ref.head))).answer
-            output = assignment.agent._read_output(answer or "")
+            output = definition_of(assignment.agent).read_output(answer or "")
         return replace(attempt, branch=name, output=output)
 
 

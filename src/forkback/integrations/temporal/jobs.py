@@ -1,7 +1,5 @@
 """What an executor and a worker tell each other."""
 
-import os
-import sys
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
@@ -11,7 +9,7 @@ import msgspec
 from forkback.agent.agent import Agent
 from forkback.agent.loading import load_named
 from forkback.errors import UsageError
-from forkback.integrations.temporal.ledger import Allowance
+from forkback.integrations.temporal.shared_budget import Allowance
 from forkback.meta.attempts import Attempt
 from forkback.meta.recording import Spent
 from forkback.repo.transfer.remote import Ref, Register, Remote
@@ -23,7 +21,7 @@ class Job(Record, frozen=True, kw_only=True):
     """An assignment as plain data. Temporal carries it."""
 
     start: Ref
-    """With the name of the branch to make."""
+    """The commit to start from, under the name of the branch to make."""
     agent: str
     prompt: str | None
     check: str | None
@@ -78,8 +76,6 @@ def mailbox(remote: Remote, job: Job) -> Register[dict[bytes, Posted]]:
 
 def load(references: Sequence[str]) -> dict[str, Any]:
     """The agents and checks that are named as `module:name`."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # Last, so that a project's files shadow no library.
     loaded = {reference: _load(reference) for reference in references}
     if not any(isinstance(each, Agent) for each in loaded.values()):
         raise UsageError("Name at least one agent as MODULE:NAME, such as my_app:agent.")

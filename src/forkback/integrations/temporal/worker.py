@@ -16,11 +16,11 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
-from forkback.agent.threads import cancel, to_the_end
+from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.temporal.jobs import Job, load
-from forkback.integrations.temporal.ledger import Ledger, SharedBudget
-from forkback.integrations.temporal.shift import FencedError, Shift
+from forkback.integrations.temporal.lease import FencedError, Lease
+from forkback.integrations.temporal.shared_budget import SharedBudget, WorkerBudget
 from forkback.integrations.temporal.workflow import ACTIVITY, AttemptWorkflow, connect
 from forkback.repo.core import Core
 from forkback.repo.repo import Repo
@@ -45,7 +45,7 @@ async def serve(
     trust: bool,
     say: Callable[[str], object],
 ) -> None:
-    """Until SIGINT or SIGTERM, which hand the jobs under way to other workers."""
+    """Serve until SIGINT or SIGTERM, which hand the jobs under way to other workers."""
     served, remote = load(references), Remote(url, create=True)
     client = await connect(address)
     stopping = asyncio.Event()
@@ -60,7 +60,7 @@ async def serve(
             activities=[jobs.run],
             max_concurrent_activities=parallel,
             max_heartbeat_throttle_interval=_HEARTBEAT,
-            max_cached_workflows=0,  # So that no workflow waits for a worker that has died.
+            max_cached_workflows=0,  # A cached workflow would wait for a worker that has died.
             disable_eager_activity_execution=True,
         )
         try:
@@ -73,7 +73,7 @@ async def serve(
 
 @contextmanager
 def _private_repo(workspace: str) -> Iterator[Repo]:
-    """With a store that no user or other worker has, so that all in it may be thrown away."""
+    """No user or other worker shares its store, so all that is in it may be thrown away."""
     claim = ExitStack()
     for number in itertools.count(1):
         store = Store(f"{store_path(workspace)}-worker{number}")
@@ -100,43 +100,41 @@ class _Jobs:
     ) -> None:
         self._repo, self._remote, self._served = repo, remote, served
         self._trust, self._say = trust, say
-        self._ledger = lru_cache(maxsize=64)(partial(Ledger, remote))
+        self._budget = lru_cache(maxsize=64)(partial(SharedBudget, remote))
         self._under_way = WeakValueDictionary[str, asyncio.Lock]()
-        """By branch. A retry may come to the worker that is still winding up the try before."""
+        """A lock for each branch, as a retry may arrive while the try before is still ending."""
         self._fetching = asyncio.Lock()
         self._tidied = time.monotonic()
 
     @activity.defn(name=ACTIVITY)
     async def run(self, encoded: str) -> None:
-        beating = asyncio.create_task(_beat())
         try:
-            with explained():
-                await self._run(msgspec.json.decode(encoded, type=Job))
+            async with alongside(_beat()):
+                with explained():
+                    await self._run(msgspec.json.decode(encoded, type=Job))
         except (ForkbackError, msgspec.DecodeError) as error:
             self._say(str(error))
             is_final = isinstance(error, ValueError | FencedError)
             raise ApplicationError(str(error), non_retryable=is_final) from None
-        finally:
-            await cancel([beating])
 
     async def _run(self, job: Job) -> None:
         agent = self._find(job.agent)
         check = self._find(job.check) if job.check_is_function else job.check
         allowance = job.allowance
-        budget = SharedBudget(self._ledger(allowance.ledger), allowance) if allowance else None
+        budget = WorkerBudget(self._budget(allowance.budget), allowance) if allowance else None
         info = activity.info()
         fence = (info.scheduled_time.timestamp(), info.attempt)
-        shift = Shift(self._repo, self._remote, job, fence)
+        lease = Lease(self._repo, self._remote, job, fence)
         await self._tidy()
         async with self._under_way.setdefault(job.name, asyncio.Lock()):
             try:
                 async with self._fetching:  # Siblings share their start, so fetch it once.
-                    head = await to_the_end(shift.take_over, trust=self._trust)
+                    head = await to_the_end(lease.take_over, trust=self._trust)
                 if head:
                     self._say(f"Working on {job.name} from {head.short_id}, try {info.attempt}.")
-                    await shift.work(head, agent, check, budget)
+                    await lease.work(head, agent, check, budget)
             finally:
-                await to_the_end(shift.clear)
+                await to_the_end(lease.clear)
 
     def _find(self, reference: str | None) -> Any:
         if reference not in self._served:

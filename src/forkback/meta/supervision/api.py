@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import get_args
 
 from forkback import Agent, Branch
-from forkback.agent.agent import MAX_STEPS
+from forkback.agent.run import MAX_STEPS
+from forkback.agent.threads import blocking
 from forkback.errors import UsageError
 from forkback.meta.budget import Budget
-from forkback.meta.calling import blocking, validate_count, validate_seconds
+from forkback.meta.calling import validate_count, validate_seconds
+from forkback.meta.supervision.coordinator import Coordinator, Policy, Supervisor, Tasks
 from forkback.meta.supervision.runner import Team
-from forkback.meta.supervision.session import Policy, Session, Supervisor, Tasks
 from forkback.meta.supervision.worker import Worker
 
 _NAME = re.compile(r"\w[\w.-]{0,49}")
@@ -55,9 +56,9 @@ async def asupervise(
         name: (agent.with_middleware(*limits), task) for name, (agent, task) in workers.items()
     }
     team = Team(branch.head, max_steps, frozenset(skip), context)
-    session = Session(team, branch, supervisor, timeout, on_failure)
-    await session.run(agents)
-    return Supervision(team.workers, session.decisions)
+    coordinator = Coordinator(team, branch, supervisor, timeout, on_failure)
+    await coordinator.run(agents)
+    return Supervision(team.workers, coordinator.decisions)
 
 
 supervise = blocking(asupervise)

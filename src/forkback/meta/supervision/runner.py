@@ -15,7 +15,7 @@ from forkback.agent.threads import cancel, in_thread, to_the_end
 from forkback.meta.budget import Budget, BudgetError
 from forkback.meta.supervision.overlap import Place
 from forkback.meta.supervision.situation import Order, Situation
-from forkback.meta.supervision.worker import Worker
+from forkback.meta.supervision.worker import Worker, changed_by_both
 from forkback.trace.events import Merged
 from forkback.trace.messages import Text, Usage
 
@@ -27,6 +27,8 @@ task on top of {0}'s work, and keep that working."""
 
 class Question(NamedTuple):
     situation: Situation
+    orders: list[Order]
+    """The situation's methods add to this list."""
     answer: "asyncio.Future[list[Order]]"
     """Cancelled if an order has stopped the worker meanwhile."""
 
@@ -43,16 +45,18 @@ class Team:
     questions: asyncio.Queue[Question | None] = field(default_factory=asyncio.Queue)
     """None only wakes the reader, when a worker has ended."""
     overlaps: dict[frozenset[str], set[Place]] = field(default_factory=dict)
+    handed: set[str] = field(default_factory=set)
+    """The workers who were handed another's sandbox."""
 
 
-class Runner(Middleware):
+class WorkerRunner(Middleware):
     """It has no prompt and no tools, so being watched costs a worker no token."""
 
     def __init__(self, team: Team, worker: Worker, agent: Agent[Any]) -> None:
         self.team = team
         self.worker = worker
         self.task: asyncio.Task[None] | None = None
-        self._allowance = Budget(steps=team.max_steps)  # A run's own limit starts anew each time.
+        self._allowance = Budget(steps=team.max_steps)  # A run's own limit would reset on restart.
         self._agent = agent.with_middleware(self._allowance, self)
         self._compared = team.start.snapshot
         self._overtaken = False
@@ -103,14 +107,15 @@ class Runner(Middleware):
 
     async def before_model(self, runtime: Runtime[Any]) -> None:
         self._overtaken = False
-        worker, known = self.worker, self.team.overlaps
+        worker, team, known = self.worker, self.team, self.team.overlaps
         if (snapshot := worker.branch.head.snapshot) == self._compared:
             return
         for other in self.team.workers.values():
             if other is worker or other.status == "discarded":
                 continue
-            places = await in_thread(partial(worker._overlaps, other))
             pair = frozenset((worker.name, other.name))
+            compare = partial(changed_by_both, team.start, worker.branch, other.branch)
+            places = await in_thread(partial(compare, handed=bool(pair & team.handed)))
             news, known[pair] = places - known.get(pair, set()), places
             if news:
                 lines = ", ".join(map(str, sorted(news)))
@@ -137,7 +142,7 @@ class Runner(Middleware):
     async def _run(self) -> None:
         worker, calls = self.worker, self._allowance.calls
         worker.status, worker.output, worker.error = "running", None, None
-        self._allowance._check()
+        self._allowance.check()
         try:
             result = await self._agent.arun(
                 branch=worker.branch, context=self.team.context, max_steps=self.team.max_steps + 1
@@ -148,14 +153,15 @@ class Runner(Middleware):
         except (Exception, SystemExit) as error:
             worker.status, worker.error = "failed", error
         finally:
-            if self._allowance.calls == calls:  # Or restarts could go on for ever.
+            if self._allowance.calls == calls:  # A restart must cost a step, or it could never end.
                 self._allowance.charge(1, Usage())
 
     async def _ask(
         self, kind: Literal["intent", "overlap", "done", "failed"], detail: str, **more: Any
     ) -> list[Order]:
-        situation = Situation(kind, self.worker.name, self.team.workers, detail, **more)
-        question = Question(situation, asyncio.get_running_loop().create_future())
+        orders: list[Order] = []
+        situation = Situation(kind, self.worker.name, self.team.workers, orders, detail, **more)
+        question = Question(situation, orders, asyncio.Future())
         self.team.questions.put_nowait(question)
         return await question.answer
 
@@ -172,7 +178,7 @@ class Runner(Middleware):
                 told = ["Your later steps were taken back, with their changes.", *told, *undone]
             case "hand_over":
                 source = self.team.workers[order.data["source"]]
-                worker._was_handed = True
+                self.team.handed.add(worker.name)
                 branch.pick(source.branch, Merged(source=source.name))
                 told.insert(0, _HANDED.format(source.name))
             case "restart":

@@ -33,13 +33,13 @@ class Situation:
     kind: Literal["intent", "overlap", "done", "failed", "conflict"]
     worker: str
     workers: Mapping[str, Worker] = field(repr=False)
+    _orders: list[Order] = field(repr=False)
     detail: str
     """The call, the lines, the answer or the error."""
     tool: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
     other: str | None = None
     """The second worker of an overlap."""
-    _orders: list[Order] = field(default_factory=list, init=False, repr=False)
 
     def __str__(self) -> str:
         detail, half = self.detail, _DETAIL // 2

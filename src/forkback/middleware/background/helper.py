@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from forkback.agent.agent import Agent
-from forkback.agent.journal import Folder
+from forkback.agent.agent import Agent, definition_of
+from forkback.agent.folds import Folds
 from forkback.agent.middleware import Middleware
+from forkback.agent.run import Options
 from forkback.agent.runtime import Runtime
 from forkback.agent.state import State
-from forkback.agent.threads import in_thread, let_finish, private_loop
+from forkback.agent.threads import blocking, to_the_end
 from forkback.agent.tools import ToolError
 from forkback.backends import undo
 from forkback.errors import ConflictError
@@ -19,9 +20,9 @@ from forkback.middleware.forks import merge_back
 from forkback.repo.moves import branch_off
 from forkback.repo.repo import Branch, core_of
 from forkback.runs import local
-from forkback.runs.client import Client, Remote
-from forkback.runs.desk import Desk
+from forkback.runs.client import Remote
 from forkback.runs.runner import Runner, work_here
+from forkback.runs.service import RunService
 from forkback.runs.shapes import Run
 from forkback.sandbox.protocol import Job
 from forkback.trace.conversation import SubagentStarted
@@ -35,14 +36,13 @@ class Parent(NamedTuple):
 
     branch: Branch
     state: State
-    context: object
-    max_steps: int
+    options: Options
     added: Sequence[Middleware]
 
     @classmethod
     def of(cls, runtime: Runtime[Any]) -> "Parent":
-        run = runtime._run
-        return cls(runtime.branch, run.state, run.context, run.max_steps, run.agent.added)
+        run = runtime.run
+        return cls(runtime.branch, run.state, run.options, run.added)
 
 
 @dataclass(frozen=True)
@@ -51,20 +51,21 @@ class Helper:
     agent: Agent[Any] | None
     """None if it is behind a URL."""
 
-    def client(self, parent: Parent, home: str) -> Client:
-        """For the tasks that the branch `home` started."""
+    def client(self, parent: Parent, home: str) -> local.Local | Remote:
+        """The way to the service that has the tasks which the branch `home` started."""
         spec, repo, added = self.spec, parent.branch.repo, parent.added
         if self.agent is None:
-            return Client(Remote(spec.url or "", spec.token_variable))
+            return Remote(spec.url or "", spec.token_variable)
         agent = self.agent.with_middleware(*added) if added else self.agent
         started = SubagentStarted(name=spec.name, files=dict(parent.state.files))
         make = partial(branch_off, core_of(repo), parent.branch.head, started, spec.permissions)
-        runner = Runner(repo, agent, work=spec._work() or work_here)
+        runner = Runner(repo, agent, work=spec.work() or work_here)
         prefix = f"{home[:80]}/{spec.name}/"
-        return Client(local.Local(Desk(runner, prefix, make, parent.context, parent.max_steps)))
+        context, steps = parent.options.context, parent.options.max_steps
+        return local.Local(runner, RunService(runner, prefix, make, context, steps))
 
     def cancel_on_revert(self, runtime: Runtime[Any], run: Run) -> None:
-        scope, spec = runtime._bind()[0], self.spec
+        scope, spec = runtime.step.scope, self.spec
         if self.agent:
             undo.record(
                 scope, cancel_here, workspace=runtime.branch.repo.workspace, name=run.branch
@@ -76,14 +77,16 @@ class Helper:
         """Bring in what it changed after `since`, the last of its commits that was merged."""
         if self.agent is None:
             client = self.client(Parent.of(runtime), home)
-            return await _apply(runtime, await client.diff(run.id, since, run.head))
+            return await _apply(
+                runtime, await client.call(RunService.diff, run.id, since, run.head)
+            )
         repo = runtime.branch.repo
-        folder, head = Folder(repo, self.agent._definition.reducers), repo.resolve(run.head)
-        theirs = folder.state_at(head)
-        base = folder.state_at(repo.resolve(since or theirs.root))
+        folds, head = Folds(repo, definition_of(self.agent).reducers), repo.resolve(run.head)
+        theirs = folds.state_at(head)
+        base = folds.state_at(repo.resolve(since or theirs.root))
         try:
             return await merge_back(
-                runtime._run.journal, head, run.branch, base.files, theirs.files
+                runtime.run.conversation, head, run.branch, base.files, theirs.files
             )
         except ConflictError as error:
             raise _unmerged(
@@ -95,13 +98,13 @@ async def _apply(runtime: Runtime[Any], patch: bytes) -> None:
     """A server has its own store, so its work comes as a patch."""
     if not patch:
         return
-    if runtime._sandbox is None:
+    if runtime.run.sandbox is None:
         raise _unmerged("A patch from a server needs a sandbox to be applied in.")
-    home = runtime._run.journal
+    home = runtime.run.conversation
     async with home.changing:
         job = Job(_APPLY, stdin=patch, timeout=120)
-        done = await in_thread(partial(home.writer.run, job), let_finish)
-        await runtime._save(has_lock=True)
+        done = await to_the_end(home.writer.run, job)
+        await runtime.step.save(has_lock=True)
     if done.exit_code:
         raise _unmerged(done.text.strip())
 
@@ -111,11 +114,10 @@ def _unmerged(cause: str) -> ToolError:
 
 
 def cancel_here(workspace: str, name: str) -> None:
-    """Undo a start. Traces name this function and its arguments."""
+    """Undo a start. Stored traces name this function, so it must not move."""
     local.cancel(workspace, name)
 
 
 def cancel_there(url: str, variable: str, run: str) -> None:
-    """Undo a start on a server. Traces name this function and its arguments."""
-    with private_loop() as drive:
-        drive(Client(Remote(url, variable)).cancel(run))
+    """Undo a start on a server. Stored traces name this function too."""
+    blocking(Remote(url, variable).call)(RunService.cancel, run)

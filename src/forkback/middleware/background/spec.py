@@ -1,9 +1,9 @@
-"""How an async subagent is described. This loads no HTTP library."""
+"""How an async subagent is described."""
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 from forkback.agent.agent import Agent
@@ -12,10 +12,8 @@ from forkback.errors import UsageError
 from forkback.middleware.approval import InterruptOn
 from forkback.models import Model
 from forkback.models.endpoint import is_web_address
+from forkback.runs.runner import Work
 from forkback.trace.permissions import Permissions
-
-if TYPE_CHECKING:
-    from forkback.runs.runner import Work
 
 _OF_ANY = ("name", "description", "token_variable")
 _OF_A_FORK = ("permissions", "executor")
@@ -60,21 +58,22 @@ class AsyncSpec:
             raise UsageError(f"{who} needs the name of a variable as its token_variable=.")
 
     def __getitem__(self, key: str) -> Any:
-        """So that it reads like the dicts beside it in `subagents=`."""
+        """Let it be read like the dicts that stand beside it in `subagents=`."""
         return self._given()[key]
 
     def _given(self) -> dict[str, Any]:
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
         return {key: value for key, value in values if value is not None}
 
-    def _as_subagent(self) -> dict[str, Any]:
-        wanted = ("name", "description", *_AS_A_SUBAGENT)
-        own = {key: value for key, value in self._given().items() if key in wanted}
-        return {"system_prompt": "It has its own.", **own}
-
-    def _work(self) -> "Work | None":
-        """What does the work, if not this process."""
+    def work(self) -> Work | None:
+        """What does the work, if this process does not."""
         return None
+
+
+def as_subagent(spec: AsyncSpec) -> dict[str, Any]:
+    """Its keys in the form of an ordinary subagent, so that the same code can check and make it."""
+    values = ((key, getattr(spec, key)) for key in ("name", "description", *_AS_A_SUBAGENT))
+    return {"system_prompt": "It has its own."} | {k: v for k, v in values if v is not None}
 
 
 def _is_plain_url(url: object) -> bool:

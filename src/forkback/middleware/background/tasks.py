@@ -9,14 +9,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from forkback.agent.folds import line_of
 from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Pause, Runtime, ToolRuntime
 from forkback.agent.tools import ToolError, built_in, from_function
 from forkback.errors import ForkbackError
 from forkback.middleware.background.helper import Helper, Parent
-from forkback.repo.repo import core_of
-from forkback.runs.client import Client
-from forkback.runs.shapes import UNFINISHED, Answer, RefusedError, Run, is_run_id
+from forkback.runs.client import Remote
+from forkback.runs.local import Local
+from forkback.runs.service import RunService
+from forkback.runs.shapes import (
+    UNFINISHED,
+    Answer,
+    Approve,
+    Fork,
+    RefusedError,
+    Run,
+    Start,
+    Steer,
+    is_run_id,
+)
 from forkback.trace.conversation import ModelSaid
 
 CHANNEL = "async_tasks"
@@ -58,7 +70,7 @@ class AsyncSubagents(Middleware):
         return "\n".join([_GUIDANCE, *listed])
 
     async def before_agent(self, runtime: Runtime[Any]) -> None:
-        """Asking after a task also takes it up again, if its process has gone."""
+        """Report news of tasks. Reading a status also resumes a task whose process has gone."""
         for task_id, status in (await self._refresh(runtime)).items():
             if status not in ("running", _tasks(runtime)[task_id]["status"], None):
                 runtime.tell(f"The status of the background task {task_id} is now: {status}.")
@@ -70,14 +82,12 @@ class AsyncSubagents(Middleware):
         helper, home = self._helper(subagent_type), runtime.branch.name
         if not description.strip():
             raise ToolError("The description is empty. Say what the subagent should do.")
-        starts = [
-            key
-            for key, each in runtime._run.state.calls.items()
-            if each.call.name == "start_async_task"
-        ]
+        calls = runtime.run.state.calls
+        starts = [key for key, each in calls.items() if each.call.name == "start_async_task"]
         earlier = starts[: starts.index(runtime.tool_call_id)]
         await self._check_room(runtime, earlier)
-        run = await helper.client(Parent.of(runtime), home).start(description, _key(runtime))
+        client = helper.client(Parent.of(runtime), home)
+        run = await client.call(RunService.start, Start(description), _key(runtime))
         helper.cancel_on_revert(runtime, run)
         task_id = f"{subagent_type}-{runtime.turn}.{len(earlier) + 1}"
         facts = {"subagent": subagent_type, "description": description[:200], "home": home}
@@ -91,7 +101,7 @@ class AsyncSubagents(Middleware):
         task, client = self._find(runtime, task_id)
         if task.get("dropped"):
             return f"{task_id}: cancelled. {_ADVICE['cancelled']}"
-        run = await client.read(task["run"])
+        run = await client.call(RunService.read, task["run"])
         late = _decided_too_late(runtime, task_id, run)
         if run.status == "paused":
             _remember(runtime, task_id, status=run.status)
@@ -101,7 +111,7 @@ class AsyncSubagents(Middleware):
         lines = [f"{task_id}: {run.status}.", late, run.output, run.error, _ADVICE.get(run.status)]
         lines += plan if run.status == "running" else ()
         if diff:
-            patch = await client.diff(run.id, task.get("merged"), run.head)
+            patch = await client.call(RunService.diff, run.id, task.get("merged"), run.head)
             lines.append(patch.decode(errors="replace") or "It has no changes to merge.")
         if merge and run.status in UNFINISHED:
             lines.append("Nothing was merged, as it is still at work.")
@@ -121,7 +131,7 @@ class AsyncSubagents(Middleware):
         if task["owner"] != runtime.branch.name:
             await self._copy(runtime, task_id, message)
             return f"Sent. Another branch started {task_id}, so this one now has its own copy."
-        run = await client.steer(task["run"], message)
+        run = await client.call(RunService.steer, task["run"], Steer(message))
         _remember(runtime, task_id, status=run.status)
         return "Sent." + " It waits for approval: check it." * (run.status == "paused")
 
@@ -129,7 +139,7 @@ class AsyncSubagents(Middleware):
         """End a task and its processes. What it has done so far can still be merged."""
         task, client = self._find(runtime, task_id)
         is_own = task["owner"] == runtime.branch.name
-        run = await (client.cancel if is_own else client.read)(task["run"])
+        run = await client.call(RunService.cancel if is_own else RunService.read, task["run"])
         if run.status in UNFINISHED:
             _remember(runtime, task_id, status="cancelled", dropped=True)
             return f"{task_id}: cancelled here. It goes on for {task['owner']}, which started it."
@@ -146,14 +156,14 @@ class AsyncSubagents(Middleware):
         return "\n".join(rows) or "There are no background tasks."
 
     async def statuses(self, parent: Parent) -> dict[str, str | None]:
-        """Of the tasks that were unfinished when last seen. None for one that cannot be reached."""
+        """The status of each task that was last seen unfinished, or None if it is out of reach."""
 
         async def ask(task_id: str) -> str | None:
             with suppress(ForkbackError, TimeoutError):
                 task, client = self._reach(parent, task_id)
                 async with asyncio.timeout(_GLANCE):
                     try:
-                        return (await client.read(task["run"])).status
+                        return (await client.call(RunService.read, task["run"])).status
                     except RefusedError as error:
                         return "lost" if error.status == 404 else None
             return None
@@ -170,7 +180,7 @@ class AsyncSubagents(Middleware):
         return statuses
 
     async def _check_room(self, runtime: Runtime[Any], earlier: list[str]) -> None:
-        calls, tasks = runtime._run.state.calls, _tasks(runtime).values()
+        calls, tasks = runtime.run.state.calls, _tasks(runtime).values()
         starting = sum(calls[key].result is None for key in earlier)
         busy = sum(task["status"] in UNFINISHED for task in tasks)
         if busy + starting >= MAX_UNFINISHED:
@@ -185,21 +195,21 @@ class AsyncSubagents(Middleware):
     async def _decide(self, runtime: ToolRuntime[Any], task_id: str, run: Run) -> Run:
         """Its calls wait for a person, so this one does too: no model approves for another."""
         task, client = self._find(runtime, task_id)
-        answers = {asked.id: decision for asked, decision in runtime._answers}
+        answers = runtime.run.state.calls[runtime.tool_call_id].decisions
         if any(each.id not in answers for each in run.interrupts):
             raise Pause(*(replace(each, subagent=task["subagent"]) for each in run.interrupts))
         if task["owner"] == runtime.branch.name:
-            runtime._bind()[0].effect = "irreversible"
+            runtime.step.scope.effect = "irreversible"
         elif (run := await self._copy(runtime, task_id, None)).status != "paused":
             return run
         given = {each.id: answers[each.id] for each in run.interrupts}
         decisions = {key: Answer(each.type, each.args, each.message) for key, each in given.items()}
-        return await client.approve(run.id, decisions)
+        return await client.call(RunService.approve, run.id, Approve(decisions))
 
     async def _copy(self, runtime: ToolRuntime[Any], task_id: str, message: str | None) -> Run:
-        """A fork shares its origin's tasks until it would change one."""
+        """Fork the task. A branch shares its origin's tasks only until it would change one."""
         task, client = self._find(runtime, task_id)
-        run = await client.fork(task["run"], message, _key(runtime))
+        run = await client.call(RunService.fork, task["run"], Fork(prompt=message), _key(runtime))
         self._helper(task["subagent"]).cancel_on_revert(runtime, run)
         _remember(runtime, task_id, **_owned(runtime, run), dropped=False)
         return run
@@ -210,10 +220,10 @@ class AsyncSubagents(Middleware):
             raise ToolError(f"There is no async subagent {name!r}. The types are: {known}.")
         return self.helpers[name]
 
-    def _find(self, runtime: Runtime[Any], task_id: str) -> tuple[Task, Client]:
+    def _find(self, runtime: Runtime[Any], task_id: str) -> tuple[Task, Local | Remote]:
         return self._reach(Parent.of(runtime), task_id)
 
-    def _reach(self, parent: Parent, task_id: str) -> tuple[Task, Client]:
+    def _reach(self, parent: Parent, task_id: str) -> tuple[Task, Local | Remote]:
         tasks = parent.state.values.get(CHANNEL, {})
         if not ((task := tasks.get(task_id)) and is_run_id(task["run"])):
             known = ", ".join(tasks) or "none"
@@ -229,9 +239,8 @@ def _tasks(runtime: Runtime[Any]) -> Mapping[str, Task]:
 def _decided_too_late(runtime: ToolRuntime[Any], task_id: str, run: Run) -> str:
     """Forks share a task, so another of them may have decided on its calls first."""
     waiting = {each.id for each in run.interrupts}
-    past = [
-        asked.name for asked, _ in runtime._answers if asked.subagent and asked.id not in waiting
-    ]
+    answers = runtime.run.state.calls[runtime.tool_call_id].answers
+    past = [asked.name for asked, _ in answers if asked.subagent and asked.id not in waiting]
     if not past:
         return ""
     text = (
@@ -251,7 +260,7 @@ def _owned(runtime: Runtime[Any], run: Run) -> dict[str, str]:
 
 
 def _key(runtime: ToolRuntime[Any]) -> str:
-    """The same when this call runs again after a crash, and for no other call."""
-    line = core_of(runtime.branch).history.ancestry(runtime._run.journal.writer.head)
+    """An idempotency key: it is the same if this call runs again after a crash, and else unique."""
+    line = line_of(runtime.branch.repo, runtime.run.conversation.writer.head)
     turn = next(commit for commit in line if isinstance(commit.event, ModelSaid))
     return sha256(f"{runtime.branch.name} {turn.id} {runtime.tool_call_id}".encode()).hexdigest()

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from functools import partial
 from hashlib import sha256
@@ -10,11 +10,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
-from starlette.responses import Response, StreamingResponse
 
+from forkback.agent.agent import definition_of
 from forkback.agent.decisions import match_decisions
-from forkback.agent.journal import Folder
-from forkback.agent.state import State
+from forkback.agent.folds import Folds, line_of
 from forkback.agent.threads import in_thread, to_the_end
 from forkback.errors import BusyError, UsageError
 from forkback.repo.repo import Branch, core_of
@@ -29,15 +28,7 @@ MAX_UNREAD = 100
 _PAGE = 100
 
 
-class Events(StreamingResponse):
-    media_type = "text/event-stream"
-
-
-class Patch(Response):
-    media_type = "text/x-diff"
-
-
-class Desk:
+class RunService:
     """Its runs are the branches named `prefix` and an id, and it can reach no others.
 
     `make` blocks, and gives a new run's branch its files.
@@ -53,7 +44,9 @@ class Desk:
     ) -> None:
         self._runner = runner
         self._repo = runner.repo
-        self._reducers = runner.agent._definition.reducers
+        self._core = core_of(runner.repo)
+        self._reducers = definition_of(runner.agent).reducers
+        self._state = Folds(runner.repo, self._reducers).state_at
         self._prefix = prefix
         self._make = make
         self._context = context
@@ -75,16 +68,17 @@ class Desk:
         """Read a run: its status, its answer and the calls that wait for a decision."""
         return self._view(await self._find(run))
 
-    async def events(self, run: RunId, last_event_id: CommitId | None = None) -> Events:
+    async def events(
+        self, run: RunId, last_event_id: CommitId | None = None
+    ) -> AsyncIterator[bytes]:
         """Follow a run until it stops, from its beginning or from after the last event seen."""
         branch = await self._find(run)
         after = _commit_of(branch, last_event_id) if last_event_id else None
-        unbuffered = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        return Events(self._runner.followers.follow(branch, after), headers=unbuffered)
+        return self._runner.followers.follow(branch, after)
 
     async def diff(
         self, run: RunId, since: CommitId | None = None, at: CommitId | None = None
-    ) -> Patch:
+    ) -> bytes:
         """Get what a run changed, for `git apply`: all of it, or from one event to another."""
         branch = await self._find(run)
         new = _commit_of(branch, at) if at else branch.head
@@ -94,19 +88,19 @@ class Desk:
             patch_of_contents(path.lstrip("/").encode(), before.get(path), after.get(path))
             for path in sorted({*before, *after})
         )
-        return Patch(await in_thread(lambda: self._repo.diff(old, new).patch + b"".join(in_trace)))
+        return await in_thread(lambda: self._repo.diff(old, new).patch + b"".join(in_trace))
 
     async def steer(self, run: RunId, body: shapes.Steer) -> Run:
         """Send a message, which is read before the next model turn. A stopped run goes on."""
         branch = await self._find(run)
-        with core_of(self._repo).atomic():  # Or the run might end in between.
+        with self._core.atomic():  # The run must not end between the check and the post.
             if is_heard := record.status_of(branch) in shapes.UNFINISHED:
                 if len(branch.inbox()) >= MAX_UNREAD:
                     raise RefusedError(429, f"{MAX_UNREAD} messages are unread. Let it catch up.")
                 branch.post(body.message)
         if not is_heard:
-            with self._runner.admit(branch) as place:
-                self._go(branch, place, prompt=body.message)
+            with self._runner.admit(branch) as slot:
+                self._go(branch, slot, prompt=body.message)
         return self._view(branch)
 
     async def approve(self, run: RunId, body: shapes.Approve) -> Run:
@@ -115,12 +109,12 @@ class Desk:
         if (status := record.status_of(branch)) != "paused":
             raise RefusedError(409, f"No call waits for a decision: the run's status is {status}.")
         decisions = msgspec.to_builtins(body.decisions)
-        with self._runner.admit(branch) as place:
+        with self._runner.admit(branch) as slot:
             try:
                 match_decisions({"decisions": decisions}, self._state(branch.head).interrupts)
             except UsageError as error:
                 raise RefusedError(409, str(error)) from None
-            self._go(branch, place, decisions=decisions)
+            self._go(branch, slot, decisions=decisions)
         return self._view(branch)
 
     async def cancel(self, run: RunId) -> Run:
@@ -146,7 +140,7 @@ class Desk:
     async def _create(
         self, key: str | None, request: object, prompt: str | None, make: Callable[[str], object]
     ) -> Run:
-        """The key names the branch, so there can be only one."""
+        """A key decides the name of the branch, so two requests with one key make only one run."""
         run = sha256(key.encode()).hexdigest()[:16] if key else secrets.token_hex(8)
         branch, digest = self._branch(run), sha256(msgspec.json.encode(request)).hexdigest()[:16]
         async with self._creating.setdefault(run, asyncio.Lock()):
@@ -154,45 +148,37 @@ class Desk:
                 if marks[-1].request != digest:
                     raise RefusedError(409, "That key came with another request. Use a new one.")
                 return await self.read(run)
-            with self._runner.admit(branch) as place:
+            with self._runner.admit(branch) as slot:
                 if record.status_of(branch):
                     raise BusyError("Another server has just made this run.")
-                if core_of(self._repo).exists(branch.name):  # A crash came before its first mark.
+                if self._core.exists(branch.name):  # A crash came before its first mark.
                     await to_the_end(self._repo.discard, branch, logged=False)
                 await to_the_end(make, branch.name)
                 if prompt is None and self._state(branch.head).interrupts:
                     paused = Mark(branch=branch.name, status="paused", request=digest)
                     record.write(branch, paused, self._reducers)
                 else:
-                    self._go(branch, place, prompt=prompt, request=digest)
+                    self._go(branch, slot, prompt=prompt, request=digest)
         return self._view(branch)
 
-    def _go(
-        self, branch: Branch, place: ExitStack, prompt: str | None = None, **asked: Any
-    ) -> None:
+    def _go(self, branch: Branch, slot: ExitStack, prompt: str | None = None, **asked: Any) -> None:
         mark = Mark(branch=branch.name, status="running", max_steps=self._max_steps, **asked)
         record.write(branch, mark, self._reducers, prompt)
-        self._runner.launch(branch, self._context, place)
+        self._runner.launch(branch, self._context, slot)
 
     def _ids(self) -> list[str]:
-        names = (
-            name.removeprefix(self._prefix)
-            for name in core_of(self._repo).history.tips(self._prefix)
-        )
+        names = (name.removeprefix(self._prefix) for name in self._core.history.tips(self._prefix))
         return [name for name in names if shapes.is_run_id(name)]
 
     def _branch(self, run: str) -> Branch:
         return Branch(self._repo, self._prefix + run)
 
     async def _find(self, run: str) -> Branch:
-        exists = shapes.is_run_id(run) and core_of(self._repo).exists(self._prefix + run)
+        exists = shapes.is_run_id(run) and self._core.exists(self._prefix + run)
         if not (exists and record.status_of(branch := self._branch(run))):
             raise RefusedError(404, "You have no such run. GET /runs lists yours.")
         await self._runner.revive(branch, self._context)
         return branch
-
-    def _state(self, commit: Commit) -> State:
-        return Folder(self._repo, self._reducers).state_at(commit)
 
     def _view(self, branch: Branch) -> Run:
         mark, head = next(record.marks(branch)), branch.head
@@ -210,8 +196,8 @@ class Desk:
 
 
 def _commit_of(branch: Branch, commit_id: str) -> Commit:
-    """Only one of its own, as the store also has those of other users."""
-    for commit in record.line_of(branch):
+    """Look only among the run's own commits, as the store also holds those of other users."""
+    for commit in line_of(branch.repo, branch.head):
         if commit.id == commit_id:
             return commit
     raise RefusedError(404, f"This run has no event {commit_id}.")

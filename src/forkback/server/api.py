@@ -1,62 +1,32 @@
-"""The routes. Whoever calls `answer` has decided whose desk the request goes to."""
+"""Answering HTTP requests from a run service. The caller has decided whose service that is."""
 
-import inspect
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any, Literal, NamedTuple, get_type_hints
+from collections.abc import AsyncIterator
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from forkback.errors import BusyError, ForkbackError
-from forkback.repo.report import explained
-from forkback.runs.desk import Desk
-from forkback.runs.shapes import Problem, RefusedError
+from forkback.errors import ForkbackError
+from forkback.runs.routes import OPERATIONS, Operation, Parameter, parameters
+from forkback.runs.service import RunService
+from forkback.runs.shapes import Problem, RefusedError, refusing
 
 MAX_BODY = 1 << 20
-_DESK = "forkback.desk"
-_HEADERS = {"idempotency_key": "Idempotency-Key", "last_event_id": "Last-Event-ID"}
+EVENTS, PATCH = "text/event-stream", "text/x-diff"
+_UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+_SERVICE = "forkback.service"
 _ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _log = logging.getLogger("forkback")
 
-Operation = Callable[..., Awaitable[object]]
-OPERATIONS: dict[str, dict[str, Operation]] = {
-    "/runs": {"POST": Desk.start, "GET": Desk.runs},
-    "/runs/{run}": {"GET": Desk.read},
-    "/runs/{run}/events": {"GET": Desk.events},
-    "/runs/{run}/diff": {"GET": Desk.diff},
-    "/runs/{run}/steer": {"POST": Desk.steer},
-    "/runs/{run}/approve": {"POST": Desk.approve},
-    "/runs/{run}/cancel": {"POST": Desk.cancel},
-    "/runs/{run}/fork": {"POST": Desk.fork},
-}
 
-
-class Parameter(NamedTuple):
-    argument: str
-    place: Literal["path", "query", "header", "body"]
-    name: str
-    shape: Any
-
-
-def parameters(operation: Operation) -> list[Parameter]:
-    """Where each argument of an operation comes from, which its name decides."""
-    shapes = get_type_hints(operation, include_extras=True)
-    places: dict[str, Any] = {"run": "path", "body": "body"} | dict.fromkeys(_HEADERS, "header")
-    return [
-        Parameter(name, places.get(name, "query"), _HEADERS.get(name, name), shapes[name])
-        for name in list(inspect.signature(operation).parameters)[1:]
-    ]
-
-
-async def answer(desk: Desk, scope: Scope, receive: Receive, send: Send) -> None:
+async def answer(service: RunService, scope: Scope, receive: Receive, send: Send) -> None:
     try:
         # With an `app` in the scope, the router raises its refusals instead of sending plain text.
-        await _ROUTER({"app": _ROUTER, **scope, _DESK: desk}, receive, send)
+        await _ROUTER({"app": _ROUTER, **scope, _SERVICE: service}, receive, send)
     except HTTPException as error:
         problem = Problem(f"{error.detail}. GET /openapi.json describes the routes.")
         await as_json(problem, error.status_code, dict(error.headers or {}))(scope, receive, send)
@@ -72,22 +42,20 @@ def refusal(status: int, message: str) -> Response:
 
 
 def _route(path: str, operations: dict[str, Operation]) -> Route:
-    takes = {operation: parameters(operation) for operation in operations.values()}
-
     async def endpoint(request: Request) -> Response:
         operation = operations["GET" if request.method == "HEAD" else request.method]
         try:
-            given = {each.argument: await _read(request, each) for each in takes[operation]}
-            with explained():
-                value = await operation(request.scope[_DESK], **given)
+            given = {each.argument: await _read(request, each) for each in parameters(operation)}
+            with refusing():
+                value = await operation(request.scope[_SERVICE], **given)
         except RefusedError as error:
             return refusal(error.status, str(error))
-        except BusyError:
-            return refusal(409, "Another process or request is busy with this run. Try again.")
         except ForkbackError as error:
             _log.error("%s %s failed. %s", request.method, path, error)
             return refusal(500, str(error))
-        return value if isinstance(value, Response) else as_json(value)
+        if isinstance(value, AsyncIterator):
+            return StreamingResponse(value, headers=_UNBUFFERED, media_type=EVENTS)
+        return Response(value, media_type=PATCH) if isinstance(value, bytes) else as_json(value)
 
     return Route(path, endpoint, methods=list(operations))
 

@@ -12,7 +12,7 @@ from forkback.errors import UsageError
 from forkback.meta.budget import BudgetError
 from forkback.meta.forks import parked_fork, side_name
 from forkback.meta.supervision.overseer import oversee
-from forkback.meta.supervision.runner import SUPERVISOR, Runner, Team
+from forkback.meta.supervision.runner import SUPERVISOR, Team, WorkerRunner
 from forkback.meta.supervision.situation import Order, Situation
 from forkback.meta.supervision.worker import Worker
 from forkback.repo.report import readable
@@ -23,7 +23,7 @@ Tasks = Mapping[str, tuple[Agent[Any], str]]
 _NOTED = 200
 
 
-class Session:
+class Coordinator:
     """It takes one question at a time, so a supervisor need not be thread-safe."""
 
     decisions: Branch
@@ -38,7 +38,7 @@ class Session:
         self.on_failure = on_failure
         self.name = side_name(branch, "team")
         self.team = team
-        self.runners: dict[str, Runner] = {}
+        self.runners: dict[str, WorkerRunner] = {}
         self._conflicts_told: set[tuple[str, ...]] = set()
 
     async def run(self, tasks: Tasks) -> None:
@@ -62,7 +62,7 @@ class Session:
             fork = self.repo.fork(team.start, f"{self.name}/{name}", logged=False)
             fork.post(task)
             worker = team.workers[name] = Worker(name, task, fork, team.start)
-            self.runners[name] = Runner(team, worker, agent)
+            self.runners[name] = WorkerRunner(team, worker, agent)
 
     def _park(self) -> None:
         """End the processes of every branch of the team. A next command there brings them back."""
@@ -76,7 +76,7 @@ class Session:
             if question is None or question.answer.done():
                 continue
             try:
-                orders = await self._decide(question.situation)
+                orders = await self._decide(question.situation, question.orders)
             except BudgetError as error:
                 if not question.answer.done():
                     question.answer.set_exception(error)
@@ -88,13 +88,13 @@ class Session:
             if not runner.task.cancelled():
                 runner.task.result()  # A failure of the store, which no worker can work around.
 
-    async def _decide(self, situation: Situation) -> list[Order]:
+    async def _decide(self, situation: Situation, given: list[Order]) -> list[Order]:
         """Get the supervisor's orders, record them and carry them out."""
         at = self.team.workers[situation.worker].branch.head.id
         about = {"kind": situation.kind, "detail": storable(situation.detail[:_NOTED]), "at": at}
         try:
             await self._consult(situation)
-            orders = list(situation._orders)
+            orders = list(given)
         except BudgetError as error:
             self._note("fail", situation.worker, str(error), about)
             raise
@@ -106,8 +106,9 @@ class Session:
                     f"The supervisor failed ({cause}), so the workers were stopped and nothing "
                     f"was merged. Their work is on the branches under {self.name}/."
                 ) from error
-            denies = self.on_failure == "deny" and situation.kind == "intent"
-            orders = [Order("deny", situation.worker, "It could not be reviewed.")] * denies
+            orders = []
+            if self.on_failure == "deny" and situation.kind == "intent":
+                orders.append(Order("deny", situation.worker, "It could not be reviewed."))
         if not orders:
             self._note("allow", situation.worker, f"{situation.kind}: {about['detail']}", about)
         for order in orders:
@@ -125,7 +126,7 @@ class Session:
                 if isinstance(self.supervisor, Agent):
                     await oversee(self.supervisor, self.decisions, situation, self.team.context)
                 elif (value := await call(self.supervisor, situation)) is not None:
-                    # Taken for "go on", a False or a "deny" would let the call run.
+                    # If it were ignored, a False or a "deny" would let the call run.
                     raise UsageError(f"It returned {value!r:.80}. Call a method, such as deny().")
         except TimeoutError:
             if timer.expired():
@@ -133,7 +134,7 @@ class Session:
             raise
 
     async def _merge(self) -> bool:
-        """Try it on a fork, so that the branch gets one step. False if there is more to do."""
+        """Merge on a fork first, so that the branch gets one step. Gives False if work remains."""
         done = [each for each in self.team.workers.values() if each.status == "done"]
         if not done:
             return True
@@ -168,8 +169,9 @@ class Session:
         self._conflicts_told.add(state)
         paths = ", ".join(map(readable, conflict.paths))
         with suppress(BudgetError):
-            situation = Situation("conflict", worker.name, self.team.workers, paths)
-            return bool(await self._decide(situation))
+            orders: list[Order] = []
+            situation = Situation("conflict", worker.name, self.team.workers, orders, paths)
+            return bool(await self._decide(situation, orders))
         return False
 
     def _note(self, verb: str, worker: str, text: str, data: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""One budget for many machines. Its account is in the remote, so it outlives any worker."""
+"""One budget for many machines. Its totals are kept in the remote, so they outlive any worker."""
 
 import os
 import threading
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from msgspec.structs import asdict
 
 from forkback.agent.middleware import ModelCallRequest, ModelHandler
@@ -17,10 +18,11 @@ from forkback.trace.messages import AssistantMessage, Usage
 
 
 class Allowance(Record, frozen=True):
-    ledger: str
+    budget: str = msgspec.field(name="ledger")
+    """The name of the totals in the remote."""
     limits: dict[str, Any]
     began: float
-    """By the wall clock, as machines share no other."""
+    """When the budget was first used, by the wall clock, as machines share no other."""
 
 
 class Totals(Record, frozen=True):
@@ -38,7 +40,9 @@ class Totals(Record, frozen=True):
         return Totals(self.calls - other.calls, usage)
 
 
-class Ledger:
+class SharedBudget:
+    """The totals in the remote, which the executor and every worker add to."""
+
     def __init__(self, remote: Remote, name: str) -> None:
         self._register = remote.register("budgets", name, Totals)
         self._lock = threading.Lock()
@@ -54,49 +58,49 @@ class Ledger:
                     return before
 
 
-class Account:
-    """The executor's side: it keeps a ledger and the user's budget in step."""
+class BudgetSync:
+    """The executor's side: it keeps the shared totals and the user's budget in step."""
 
     def __init__(self, remote: Remote) -> None:
         self._name = os.urandom(16).hex()
-        self._ledger = Ledger(remote, self._name)
+        self._shared = SharedBudget(remote, self._name)
         self._lock = threading.Lock()
-        self._in_ledger = self._in_budget = Totals()
+        self._in_remote = self._in_budget = Totals()
 
     def settle(self, budget: Budget) -> Allowance:
         with self._lock:
             budget.left()  # It starts the clock.
             spent = Totals(budget.calls, budget.usage)
             here = spent - self._in_budget
-            before = self._ledger.add(here)
-            there = before - self._in_ledger
+            before = self._shared.add(here)
+            there = before - self._in_remote
             budget.charge(there.calls, there.usage)
-            self._in_ledger, self._in_budget = before + here, spent + there
-        elapsed = time.monotonic() - (budget._began or 0)
-        return Allowance(self._name, budget._limits, time.time() - elapsed)
+            self._in_remote, self._in_budget = before + here, spent + there
+        elapsed = time.monotonic() - (budget.began or 0)
+        return Allowance(self._name, budget.limits, time.time() - elapsed)
 
 
-class SharedBudget(Budget):
-    """A worker's side. Each request is entered in the ledger before it is made."""
+class WorkerBudget(Budget):
+    """A worker's side. Each request is added to the shared totals before it is made."""
 
-    def __init__(self, ledger: Ledger, allowance: Allowance) -> None:
+    def __init__(self, shared: SharedBudget, allowance: Allowance) -> None:
         super().__init__(**allowance.limits)
-        self._began = time.monotonic() - max(time.time() - allowance.began, 0)
-        self._ledger = ledger
+        self.began = time.monotonic() - max(time.time() - allowance.began, 0)
+        self._shared = shared
 
     async def wrap_model_request(
         self, request: ModelCallRequest, handler: ModelHandler
     ) -> AssistantMessage:
-        self._check()
-        await to_the_end(self._ledger.add, Totals(calls=1), self._check_totals)
+        self.check()
+        await to_the_end(self._shared.add, Totals(calls=1), self._check_totals)
         reply = await super().wrap_model_request(request, handler)
-        spent = Totals(0, reply.usage, self._unpriced)
-        await to_the_end(self._ledger.add, spent)
+        spent = Totals(0, reply.usage, self.unpriced)
+        await to_the_end(self._shared.add, spent)
         return reply
 
     def _check_totals(self, totals: Totals) -> None:
-        limits: dict[str, Any] = self._limits
+        limits: dict[str, Any] = self.limits
         whole = Budget(**limits)
         whole.charge(totals.calls, totals.usage)
-        whole._unpriced = totals.unpriced
-        whole._check()
+        whole.unpriced = totals.unpriced
+        whole.check()

@@ -1,4 +1,4 @@
-"""One worker's turn at a job: take the branch over, go on with it, and push as it goes."""
+"""One worker's hold on a job: it takes the branch over, goes on with it, and pushes as it goes."""
 
 import asyncio
 import threading
@@ -11,7 +11,7 @@ import msgspec
 from msgspec import structs
 
 from forkback.agent.agent import Agent
-from forkback.agent.middleware import Middleware, ModelCallRequest, ModelHandler
+from forkback.agent.middleware import EffectGuard, ModelCallRequest, ModelHandler
 from forkback.agent.runtime import Runtime
 from forkback.agent.threads import to_the_end
 from forkback.errors import ForkbackError, UsageError
@@ -41,11 +41,11 @@ class _OutOfStepsError(Exception):
     pass
 
 
-class Shift(Middleware):
+class Lease(EffectGuard):
     """It pushes before each request to a model, and before each action that must not run twice.
 
-    A push succeeds only if the branch is as this shift left it. So the first write of the next
-    shift fences this one out, and stops it before it acts again.
+    A push succeeds only if the branch is as this lease left it. So the first write of the next
+    lease fences this one out, and stops it before it acts again.
     """
 
     def __init__(self, repo: Repo, remote: Remote, job: Job, fence: tuple[float, int]) -> None:
@@ -105,7 +105,7 @@ class Shift(Middleware):
         await to_the_end(self._push, attempt, memory=job.memory)
 
     def clear(self) -> None:
-        """The remote has whatever counts."""
+        """Discard the local branches. Whatever counts has been pushed to the remote."""
         for name in (*subagents_of(core_of(self._repo).history, self._job.name), self._job.name):
             with suppress(UsageError):
                 self._repo.discard(name, logged=False)
@@ -128,7 +128,7 @@ class Shift(Middleware):
         self._spent += Spent(1, reply.usage)
         return reply
 
-    async def _before_effect(self) -> None:
+    async def before_effect(self) -> None:
         await to_the_end(self._push)
 
     async def _run_agent(self, assignment: Assignment, agent: Agent[Any], on: Branch) -> Attempt:
@@ -150,7 +150,7 @@ class Shift(Middleware):
         start = core.history.commit(job.start.head)
         if not trust and exceeds_defaults(core.store.as_recorded(start.snapshot).permissions):
             raise UsageError("Permissions beyond the defaults need `forkback worker --trust`.")
-        if self._prompted:  # The steps of earlier shifts count too.
+        if self._prompted:  # The steps of earlier leases count too.
             self._last_turn = final_state(commits(repo, start)).turn + job.max_steps
         return core.history.commit(ref.head)
 

@@ -1,6 +1,6 @@
 """Showing an agent's run as it happens."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -46,11 +46,15 @@ class _Subagent:
     doing: str = "thinking"
 
 
-class TurnView:
+class RunView:
     """A subagent has a line of its own while it works, and its steps are printed together."""
 
     def __init__(
-        self, screen: Screen, branch: Branch, todos: Todos, on_step: Callable[[Commit, bool], None]
+        self,
+        screen: Screen,
+        branch: Branch,
+        todos: Todos,
+        on_step: Callable[[Commit, bool], Awaitable[None]],
     ) -> None:
         self._screen = screen
         self._branch = branch
@@ -78,7 +82,7 @@ class TurnView:
                 self._screen.show(indented(excerpt(str(data), 6)))
             case "updates":
                 (update,) = data.values()
-                self._on_step(update["commit"], not call_id)
+                await self._on_step(update["commit"], not call_id)
                 if call_id:
                     self._subagent_step(call_id, update["agent"], update["commit"])
                 else:
@@ -150,7 +154,7 @@ class TurnView:
             subagent.doing = "thinking"
 
     def _report(self, subagent: _Subagent) -> RenderableType:
-        """Its changes are read from this branch, as its own also holds those of the others."""
+        """Its changes are read from the parent's branch, as its own also holds other subagents'."""
         repo = self._branch.repo
         since = takewhile(
             lambda c: c.id != self._start, core_of(repo).history.ancestry(self._branch.head)

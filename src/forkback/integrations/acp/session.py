@@ -1,11 +1,12 @@
-"""One conversation of an editor: a branch, with its agent and its MCP servers."""
+"""An editor's session: a branch, with its agent and its MCP servers."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 from acp import schema
 
-from forkback.agent.journal import Folder
+from forkback.agent.agent import definition_of
+from forkback.agent.folds import Folds
 from forkback.errors import UsageError
 from forkback.integrations.acp.setup import Setup
 from forkback.integrations.acp.view import View
@@ -14,8 +15,8 @@ from forkback.repo.repo import Branch, Repo, core_of
 MODEL = "model"
 
 
-class Conversation:
-    """Its methods block. It has no branch until it needs one, as editors open many in vain."""
+class Session:
+    """Its methods block. It has no branch until it needs one, as many sessions are never used."""
 
     def __init__(
         self, setup: Setup, repo: Repo, root: str, name: str, editors_servers: Sequence[object]
@@ -36,7 +37,7 @@ class Conversation:
             self._use(last if last in self._models else next(iter(self._models), None))
             stack.pop_all()
         self.notices = [*repo.notices, *self._servers.notices]
-        """They wait for the next turn, as an editor shows nothing between turns."""
+        """They wait for the next prompt, as an editor shows nothing in between."""
 
     @property
     def exists(self) -> bool:
@@ -44,7 +45,7 @@ class Conversation:
 
     @property
     def model(self) -> str:
-        return self.agent._definition.model.name
+        return definition_of(self.agent).model.name
 
     def branch(self) -> Branch:
         if self._branch is None:
@@ -79,5 +80,5 @@ class Conversation:
     def _last_model(self) -> str | None:
         if not self.exists:
             return None
-        configured = Folder(self.repo, {}).state_at(self.repo.resolve(self.name)).configured
+        configured = Folds(self.repo, {}).state_at(self.repo.resolve(self.name)).configured
         return configured.model if configured else None

@@ -2,17 +2,18 @@
 
 import asyncio
 from collections.abc import Iterable
-from contextlib import aclosing
 from typing import Any, Literal
 
 from acp import Client, schema
 from pydantic_core import to_json
 
-from forkback.agent.agent import MAX_STEPS, Result
+from forkback.agent.agent import Result
 from forkback.agent.decisions import Command
+from forkback.agent.run import MAX_STEPS
+from forkback.agent.stream import Chunk, follow
 from forkback.agent.threads import to_the_end
 from forkback.errors import ConflictError, ForkbackError
-from forkback.integrations.acp.conversation import Conversation
+from forkback.integrations.acp.session import Session
 from forkback.integrations.acp.view import notice, words
 from forkback.repo.repo import Branch
 from forkback.repo.report import count
@@ -35,22 +36,22 @@ _REVIEW: _Options = {
 }
 
 
-class Turn:
-    def __init__(self, editor: Client, conversation: Conversation) -> None:
+class Exchange:
+    def __init__(self, editor: Client, session: Session) -> None:
         self._editor = editor
-        self._conversation = conversation
-        self._view = conversation.view
+        self._session = session
+        self._view = session.view
 
     async def take(self, message: UserMessage) -> Literal["end_turn", "max_turn_requests"]:
-        conversation = self._conversation
-        branch = await to_the_end(conversation.branch)
-        notices, conversation.notices = conversation.notices, []
+        session = self._session
+        branch = await to_the_end(session.branch)
+        notices, session.notices = session.notices, []
         await self._tell(notices)
         try:
             await self._tell((await to_the_end(branch.sync)).notices)
         except ConflictError as error:
             await self._tell([f"The agent does not see your latest edits. {error}"])
-        start, steps = branch.head, conversation.defaults.max_steps or MAX_STEPS
+        start, steps = branch.head, session.defaults.max_steps or MAX_STEPS
         try:
             result = await self._run(message, branch, steps)
             while result.interrupts:
@@ -65,38 +66,37 @@ class Turn:
 
     async def send(self, updates: Iterable[Any]) -> None:
         for update in updates:
-            await self._editor.session_update(session_id=self._conversation.name, update=update)
+            await self._editor.session_update(session_id=self._session.name, update=update)
 
     async def _tell(self, notices: Iterable[str]) -> None:
         await self.send(map(notice, notices))
 
     async def _run(self, prompt: UserMessage | Command, branch: Branch, steps: int) -> Result[Any]:
-        agent = self._conversation.agent
+        agent = self._session.agent
         chunks = agent.astream(prompt, branch=branch, max_steps=steps, subgraphs=True)
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                data, within = chunk["data"], chunk["ns"]
-                if chunk["type"] == "messages" and not within and data[0].text:
-                    await self.send([words(data[0].text)])
-                elif chunk["type"] == "updates":
-                    (update,) = data.values()
-                    updates = self._view.step(update["commit"], within, update["agent"])
-                    await self.send(await to_the_end(list, updates))
-        result: Result[Any] = data
+        result: Result[Any] = await follow(chunks, self._show)
         return result
 
+    async def _show(self, chunk: Chunk) -> None:
+        data, within = chunk["data"], chunk["ns"]
+        if chunk["type"] == "messages" and not within and data[0].text:
+            await self.send([words(data[0].text)])
+        elif chunk["type"] == "updates":
+            (update,) = data.values()
+            updates = self._view.step(update["commit"], within, update["agent"])
+            await self.send(await to_the_end(list, updates))
+
     async def _decide(self, asked: Interrupt) -> str:
-        allowed, call = self._conversation.allowed, self._view.question(asked)
+        allowed, call = self._session.allowed, self._view.question(asked)
         may_approve = "approve" in asked.allowed_decisions
         if may_approve and asked.name in allowed:
             return "approve"
-        options = (_APPROVE if may_approve else {}) | (
-            _REJECT if "reject" in asked.allowed_decisions else {}
-        )
+        may_reject = "reject" in asked.allowed_decisions
+        options = (_APPROVE if may_approve else {}) | (_REJECT if may_reject else {})
         if not options:
             raise ForkbackError(
                 f"{asked.name} may only be edited, which an editor cannot do. "
-                f"Use `forkback resume {self._conversation.name} --decide`."
+                f"Use `forkback resume {self._session.name} --decide`."
             )
         answer = await self._ask(call, options)
         if answer == "reject":
@@ -108,7 +108,7 @@ class Turn:
 
     async def _review(self, branch: Branch, start: Commit, *, done: bool) -> None:
         """Ask whether all that is not yet in the workspace should go there."""
-        conversation = self._conversation
+        session = self._session
         files, content = await to_the_end(self._view.diffs, branch)
         if not files:
             return
@@ -123,8 +123,8 @@ class Turn:
         call, status = schema.ToolCallUpdate(**about), "failed"
         kept = f"The changes are kept on the branch. `forkback apply {branch.name}` writes them."
         try:
-            answer = "apply" if conversation.applies and done else await self._ask(call, _REVIEW)
-            conversation.applies |= answer == "always"
+            answer = "apply" if session.applies and done else await self._ask(call, _REVIEW)
+            session.applies |= answer == "always"
             if answer == "later":
                 await self._tell([kept])
                 return
@@ -145,7 +145,7 @@ class Turn:
 
     async def _ask(self, call: schema.ToolCallUpdate, options: _Options) -> str:
         response = await self._editor.request_permission(
-            session_id=self._conversation.name,
+            session_id=self._session.name,
             tool_call=call,
             options=[
                 schema.PermissionOption(option_id=key, name=label, kind=kind)

@@ -1,0 +1,44 @@
+"""What the loop needs to know of an agent or a subagent."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from forkback.agent.middleware import Middleware
+from forkback.agent.tools import Tool, as_tool
+from forkback.backends.protocol import Backend
+from forkback.errors import UsageError
+from forkback.models.protocol import Model
+from forkback.trace.conversation import Recipe
+
+
+@dataclass(eq=False)
+class Definition:
+    """It holds no state, so any number of runs can share it."""
+
+    name: str
+    model: Model
+    instructions: str
+    own_tools: Sequence[object]
+    own_middleware: Sequence[Middleware]
+    backend: Backend
+    recipe: Recipe = Recipe()  # noqa: RUF009
+    read_output: Callable[[str], Any] = str
+    added: Sequence[Middleware] = ()
+    """From `with_middleware`. Subagents get these too, and the recipe leaves them out."""
+
+    def __post_init__(self) -> None:
+        self.middleware = stack = [*self.own_middleware, *self.added]
+        self.reducers = {key: merge for each in stack for key, merge in each.reducers.items()}
+        self.tools: dict[str, Tool] = {}
+        provided = (tool for each in stack for tool in each.tools)
+        for tool in map(as_tool, [*provided, *self.own_tools]):
+            if tool.name in self.tools:
+                raise UsageError(
+                    f"There are two tools named {tool.name!r}, counting the built-in ones. "
+                    "Rename one, or use tool(name=...)."
+                )
+            self.tools[tool.name] = tool
+
+    def plus(self, more: Sequence[Middleware]) -> Self:
+        return replace(self, added=[*self.added, *more]) if more else self

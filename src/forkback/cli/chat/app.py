@@ -1,0 +1,94 @@
+"""Running a chat: it takes what the person types, a line at a time, on one event loop."""
+
+import asyncio
+import traceback
+import warnings
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cache, partial
+
+from prompt_toolkit.completion import ThreadedCompleter
+
+from forkback.agent.threads import alongside, in_thread
+from forkback.cli.chat.background import watch_tasks
+from forkback.cli.chat.chat import Chat
+from forkback.cli.chat.commands import run_command
+from forkback.cli.chat.completion import ChatCompleter
+from forkback.cli.chat.keys import bindings
+from forkback.cli.chat.shell import latest_commands, run_shell
+from forkback.cli.chat.steps import user_line
+from forkback.cli.terminal import notify
+from forkback.errors import ForkbackError
+from forkback.repo.report import count, explained
+from forkback.trace.messages import Text, UserMessage
+
+
+async def run_chat(chat: Chat) -> None:
+    screen = chat.screen
+    screen.say(f"Forkback in {chat.repo.workspace}", "bold")
+    screen.say("The agent works on a copy, until you /apply. /help has more.", "dim")
+    worker = asyncio.create_task(_take_lines(chat))
+    worker.add_done_callback(lambda _: screen.leave())
+    # Memory and skills are read again for every message, and would repeat their warnings.
+    warn_once = cache(lambda text: screen.warn([text]))
+    with warnings.catch_warnings(), screen.showing(chat.typed.picture):
+        warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
+        async with alongside(watch_tasks(chat)):
+            await screen.run(ThreadedCompleter(ChatCompleter(chat)), bindings(screen))
+        chat.typed.close()
+        while not worker.done():  # An operation such as an apply is left to finish.
+            screen.interrupt()
+            await asyncio.wait([worker], timeout=0.05)
+    with suppress(OSError):  # The terminal may be gone.
+        screen.flush()
+    worker.result()
+    notify(_parting_words(chat))
+
+
+async def _take_lines(chat: Chat) -> None:
+    await _safely(chat, partial(_begin, chat))
+    while line := await chat.typed.next():
+        await _safely(chat, partial(_handle, chat, line))
+
+
+async def _safely(chat: Chat, action: Callable[[], Awaitable[object]]) -> None:
+    for step in (action, partial(in_thread, chat.update_status)):
+        try:
+            with explained():
+                await step()
+        except ForkbackError as error:
+            chat.screen.say(str(error), "red")
+        except Exception:  # A fault in a custom agent should not cost the person the chat.
+            chat.screen.say(traceback.format_exc(), "red")
+    chat.screen.refresh()
+
+
+async def _begin(chat: Chat) -> None:
+    await in_thread(chat.update_status)
+    await chat.recall()
+    await chat.agent()
+
+
+async def _handle(chat: Chat, line: str) -> None:
+    chat.screen.show(user_line(line))
+    if line.startswith("!"):
+        await chat.sync()
+        if await run_shell(chat.screen, chat.branch, line[1:].strip()):
+            await chat.apply_if_asked()
+    elif not await run_command(chat, line):
+        await chat.agent()
+        await chat.sync()
+        earlier = [] if chat.state.messages else latest_commands(chat.branch)
+        await chat.run_agent(UserMessage((*earlier, Text(line))))
+
+
+def _parting_words(chat: Chat) -> list[str]:
+    status, name = chat.status, chat.branch.name
+    command = "forkback" if name == "main" else f"forkback -b {name}"
+    words = [f"`{command}` goes on with this conversation."]
+    if status.unapplied:
+        files = count(status.unapplied, "file")
+        words.append(f"{files} not applied: `forkback diff {name}`, `forkback apply {name}`.")
+    if status.processes:
+        words.append("Background processes go on until `forkback stop`.")
+    return words
