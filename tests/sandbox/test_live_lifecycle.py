@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from forkback import ForkbackError
+from forkback import ForkbackError, Permissions
 from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot import files
 from forkback.snapshot.checkpoints import Checkpoints
@@ -104,6 +105,27 @@ def test_a_process_that_was_stopped_stays_stopped(criu, repo, main):
         assert sh(branch, "ps -o state= -p $(cat pid)") == "T\n"
 
 
+SLOW_TO_STOP = """
+#include <fcntl.h>
+#include <unistd.h>
+int main(void) {
+    if (vfork()) return pause();
+    creat("waiting", 0600);
+    usleep(400000);
+    _exit(0);
+}
+"""
+
+
+def test_a_stop_that_has_yet_to_take_effect_is_not_undone(criu, repo, workspace):
+    """The parent of a `vfork` acts on no signal until its child ends, which holds the race open."""
+    build = ["cc", "-xc", "-", "-o", workspace / "slow"]
+    subprocess.run(build, input=SLOW_TO_STOP, text=True, check=True)
+    main = repo.branch("main")
+    sh(main, "./slow & until [ -e waiting ]; do sleep 0.01; done; kill -STOP $!; echo $! > pid")
+    assert sh(main, "sleep 0.1; ps -o state= -p $(cat pid)") == "T\n"
+
+
 def test_without_criu_processes_are_restarted_from_their_own_arguments(no_criu, repo, main):
     sh(main, "mkdir inner")
     start_counter(main, "inner/counter.py")
@@ -196,6 +218,21 @@ def test_one_process_that_cannot_be_dumped_costs_the_others_nothing(criu, repo, 
         repo.fork(main, "exact", strict=True)
     assert "could not be kept: `" in repo.stop(main).notices[-1]
     assert count(main, "add") == 3
+
+
+def test_a_process_that_cannot_be_restored_is_named(criu, repo, main, tmp_path):
+    program = shutil.copy("/bin/tail", tmp_path)
+    sh(main, f"{unique_sleep()} & (cd {tmp_path}; exec ./tail -f /dev/null) &")
+    repo.stop(main)
+    with open(program, "ab") as upgraded:
+        upgraded.write(b"a newer build")
+    assert ", for `./tail -f /dev/null`" in repo.fork(main, "fork").notices[0]
+
+
+def test_a_restart_works_where_the_old_ids_are_past_a_new_limit(repo, main):
+    sh(main, f"for n in $(seq 400); do (:); done; {(sleep := unique_sleep())} &")
+    fork = repo.fork(main, "fork", permissions=Permissions(processes=20))
+    assert sh(fork, f"pgrep -cfx '{sleep}'") == "1\n"
 
 
 def test_a_checkpoint_from_another_kernel_is_not_used(criu, repo, main):

@@ -87,7 +87,7 @@ class Inspection:
             self._root(new.system, passed.system, b"")
 
     def _process(self, process: Process) -> None:
-        texts = (*process.argv, process.cwd, process.executable, process.log)
+        texts = (*process.argv, process.cwd, process.executable, process.log, process.root)
         is_sound = process.pid > 0 and process.argv and len(process.environment) == ID_SIZE
         _require(is_sound and not any(b"\0" in text for text in texts), "a process is malformed")
         self.data.setdefault(process.environment, None)

@@ -77,6 +77,7 @@ class Mover:
             executable=paths.moved(process.executable),
             environment=editor.batch.put(paths.moved(editor.batch.get(process.environment))),
             log=paths.moved(process.log),
+            root=paths.moved(process.root),
         )
 
     def _system(self, editor: TreeEditor, recorded: Snapshot) -> Entry | None:

@@ -139,7 +139,9 @@ class Init:
         if not (pid := os.fork()):
             with until_exec():
                 kernel.adopt_orphans()
-                self._next_pid(max(first_pid, _FIRST_PID))
+                self._next_pid(_FIRST_PID)
+                with suppress(OSError):  # A limit on processes also limits their ids.
+                    self._next_pid(max(first_pid, _FIRST_PID))
                 _become_shell(self._shell)
         return pid
 

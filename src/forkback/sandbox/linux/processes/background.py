@@ -10,7 +10,7 @@ from forkback.errors import ForkbackError
 from forkback.notices import Notice
 from forkback.sandbox.daemon.registry import ProcessRegistry
 from forkback.sandbox.daemon.request import Caller, Context
-from forkback.sandbox.daemon.restart import Restarts, command_for
+from forkback.sandbox.daemon.restart import Restarts, command_for, names_of
 from forkback.sandbox.daemon.tasks import Task, wait_until
 from forkback.sandbox.linux.checkpoints import dumping
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
@@ -131,7 +131,12 @@ class BackgroundProcesses:
             if self.left_out.pids and (strict or context.strict):
                 raise NoCheckpointError(self.left_out.reason)
             criu = dumping.choose_criu(context, self._store.trees, snapshot)
-            dumping.restore(criu, self._container, directory)
+            try:
+                dumping.restore(criu, self._container, directory)
+            except NoCheckpointError as error:
+                if culprit := blamed_by_criu(self._container, snapshot.processes):
+                    raise NoCheckpointError(f"{error}, for {names_of([culprit])}") from error
+                raise
         return criu
 
     def restart_left_out(self, snapshot: Snapshot) -> tuple[str, ...]:

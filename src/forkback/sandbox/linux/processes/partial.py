@@ -15,6 +15,7 @@ from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import Process
 
 _FILE = "left-out.msgpack"
+_BLAME = re.compile(rb"Error .*\(pid: (\d+)\)|(\d+): Error ")
 _TRACER = re.compile(rb"TracerPid:\s+([1-9]\d*)")
 _TERMINAL_NUMBER = re.compile(rb"tty-index:\s+(\d+)")
 _SHARED_MEMORY = re.compile(rb"^\S+ \S{3}s \S+ (\S+ \d+) +/(?:dev/zero|memfd:|SYSV)", re.MULTILINE)
@@ -61,10 +62,11 @@ def obstacle(table: ProcessTable, pid: int) -> str:
 
 
 def blamed_by_criu(container: Container, processes: Sequence[Process]) -> Process | None:
-    """The process that the log of a failed dump names, if it names one."""
+    """The process that the log of a failed dump or restore names, if it names one."""
     log = Path(container.directory, "log")
-    named = re.findall(rb"Error .*\(pid: (\d+)\)", log.read_bytes()) if log.exists() else []
-    return next((process for process in processes if b"%d" % process.pid in named), None)
+    named = _BLAME.findall(log.read_bytes()) if log.exists() else []
+    by_pid = {b"%d" % process.pid: process for process in processes}
+    return next((by_pid[pid] for pid in map(b"".join, named) if pid in by_pid), None)
 
 
 def _tied_to(pid: int, container: Container, processes: Sequence[Process]) -> set[int]:
