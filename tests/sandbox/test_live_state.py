@@ -94,6 +94,46 @@ def test_listening_unix_socket(place, repo):
     assert ask(fork, "s.accept()[0].recv(9)") == "b'hi'"
 
 
+def test_watches_wherever_they_are(place, repo):
+    main = repo.branch("main")
+    sh(main, f"mkdir -p {place}/a/b; touch {place}/a/b/file")
+    setup = f"""
+events = libc.inotify_init()
+for path in (b'{place}/a/b/file', b'.', b'/', b'/usr/share'):
+    libc.inotify_add_watch(events, path, 2)
+"""
+    start(main, setup)
+    fork = fork_twice(repo, main)
+    sh(fork, f"echo new >> {place}/a/b/file")
+    assert ask(fork, "os.read(events, 16)[:5].hex()") == "0100000002"  # Watch 1 saw a write.
+
+
+@pytest.mark.parametrize("before", ["CREATE TABLE other (n)", "SELECT 1"], ids=["used", "empty"])
+def test_sqlite_connection_can_still_write(repo, main, before):
+    connect = "import sqlite3; db = sqlite3.connect('db', isolation_level=None)"
+    start(main, f"{connect}; db.execute('{before}')")
+    fork = fork_twice(repo, main)
+    ask(fork, "db.executescript('CREATE TABLE t (n); INSERT INTO t VALUES (7)')")
+    assert ask(fork, "db.execute('SELECT n FROM t').fetchall()") == "[(7,)]"
+
+
+@pytest.mark.skipif(not tracee.IS_SUPPORTED, reason="calls are injected only on x86-64")
+def test_process_that_holds_dev_tty(repo, main):
+    setup = """
+pid, terminal = os.forkpty()
+if not pid:
+    own = os.open('/dev/tty', os.O_RDWR)
+    os.write(own, b'ready')
+    while True:
+        os.write(own, b'%d' % os.get_inheritable(own) + os.read(own, 9).upper())
+os.read(terminal, 5)
+"""
+    start(main, setup)
+    fork = fork_twice(repo, main)
+    reply = "os.write(terminal, b'hi\\n') and b''.join(os.read(terminal, 1) for _ in range(7))"
+    assert ask(fork, reply) == r"b'hi\r\n0HI'"
+
+
 def test_mapped_file_that_was_copied_up_afterwards(repo, workspace):
     shutil.copy("/bin/sleep", workspace)
     main = repo.branch("main")

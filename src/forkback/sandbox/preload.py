@@ -12,14 +12,21 @@ from forkback.snapshot.store import Store
 _OUR_NAMES = ("rename.so", "start.so")
 
 
-def compile_library(store: Store, source: Path, *options: str) -> bytes | None:
+def compile_library(store: Store, sources: Sequence[Path], *options: str) -> bytes | None:
     """The library, built once for all of a user's stores, or None if there is no C compiler."""
-    version = sha256(source.read_bytes()).hexdigest()[:16]
-    built = Path(store.stores).with_name(f"{source.stem}-{version}.so")
+    version = sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+    built = Path(store.stores).with_name(f"{sources[0].stem}-{version}.so")
     with suppress(OSError, subprocess.SubprocessError):
         if not built.exists():
             unfinished = Path(store.path, built.name)
-            command = ["cc", "-shared", "-fPIC", "-s", *options, "-o", str(unfinished), str(source)]
+            command = [
+                "cc",
+                "-shared",
+                "-fPIC",
+                "-s",
+                *options,
+                *map(str, ["-o", unfinished, *sources]),
+            ]
             subprocess.run(command, check=True, capture_output=True, timeout=60)
             with unfinished.open("rb") as file:
                 os.fsync(file.fileno())

@@ -27,12 +27,13 @@ class Start(NamedTuple):
     """The process that was started. The one that holds the record may be a fork of it."""
 
 
-def library(store: Store) -> bytes | None:
+def library(store: Store, *other_sources: Path) -> bytes | None:
+    """A driver can add its own code, which saves every command from loading another library."""
     if sys.platform != "linux":
         return None
     # One segment fewer to map makes it quicker to load.
     options = ("-O", "-nostdlib", "-fno-stack-protector", "-Wl,-z,noseparate-code,-z,norelro")
-    return compile_library(store, Path(__file__).with_suffix(".c"), *options)
+    return compile_library(store, [Path(__file__).with_suffix(".c"), *other_sources], *options)
 
 
 def check_restarts(store: Store) -> Check:

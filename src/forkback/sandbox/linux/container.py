@@ -70,6 +70,8 @@ class Container:
         """The lowest id that a new parent shell gives to a command."""
         self.covers: dict[str, str] = {}
         self.notices: tuple[str, ...] = ()
+        self.watched_paths: list[str] = []
+        """What its processes watched with inotify at their last checkpoint."""
         self._clocks_ahead = (0, 0)
         self._looked: tuple[int, float] | None = None
         """Who first ran a job since the overlays forgot what they had looked up, and when."""

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from forkback.sandbox.linux import kernel, link
-from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner
+from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner, terminals
 from forkback.sandbox.linux.children import Program, execute, until_exec, waiting_for_children
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.link import Descriptors
@@ -190,6 +190,10 @@ class Init:
     def assign_keys(self, pid: int, ranges: list[pkeys.KeyedRange]) -> bool:
         with waiting_for_children():
             return pkeys.assign(pid, ranges)
+
+    def reopen_terminal(self, pid: int, numbers: list[int]) -> None:
+        with waiting_for_children():
+            terminals.reopen(pid, numbers)
 
     def expect_ipc_namespace(self) -> None:
         ipc.cover_limits()

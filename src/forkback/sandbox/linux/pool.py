@@ -14,7 +14,7 @@ from forkback.errors import ForkbackError
 from forkback.sandbox.daemon import start
 from forkback.sandbox.linux import link
 from forkback.sandbox.linux.checkpoints.cache import CHECKPOINTS
-from forkback.sandbox.linux.checkpoints.criu import Criu
+from forkback.sandbox.linux.checkpoints.criu import NO_RINGS, Criu
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layers
 from forkback.sandbox.linux.files.overlays import Overlay, Overlays
@@ -47,7 +47,10 @@ class Pool:
         self._init_parent = init_parent
         self._layers = Layers(store)
         self._reactor = Reactor()
-        self._preload = {rename.NAME: rename.library(store), start.LIBRARY: start.library(store)}
+        self._preload = {
+            rename.NAME: rename.library(store),
+            start.LIBRARY: start.library(store, NO_RINGS),
+        }
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._containers: set[Container] = set()

@@ -23,6 +23,8 @@ HOW_TO_GET = (
     "Install CRIU 4.2.1 or later, or run scripts/get-criu from Forkback's source, and put it on "
     "PATH or in FORKBACK_CRIU"
 )
+NO_RINGS = Path(__file__).with_name("no_rings.c")
+"""Code to preload into commands, which keeps them from what CRIU cannot dump."""
 _HOST, _CHECKPOINTS, _WORK, _RUNTIME, _CONFIG = (
     f"/proc/self/fd/{number}" for number in range(3, 8)
 )
@@ -46,10 +48,8 @@ class Criu:
             )
         self._command = _command_from_host(found, os.stat(found).st_mtime_ns)
 
-    def dump(self, container: Container, directory: str, watched: list[str]) -> None:
-        """`watched` holds the paths that inotify watches, which CRIU cannot find on an overlay."""
+    def dump(self, container: Container, directory: str) -> None:
         options = ["--leave-running", "--ghost-limit=1G", "--skip-in-flight", "--force-irmap"]
-        options += (f"--irmap-scan-path={path}" for path in watched)
         options += (f"--tree={container.table.shell}", f"--images-dir={_CHECKPOINTS}")
         with _descriptors(container, directory) as descriptors:
             argv = [*self._command, "dump", *options, *_OPTIONS]

@@ -14,8 +14,9 @@ from msgspec import Struct
 from forkback.errors import ForkbackError
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.tasks import Task, wait_until
-from forkback.sandbox.linux.checkpoints import ipc, pkeys
+from forkback.sandbox.linux.checkpoints import databases, ipc, pkeys, watches
 from forkback.sandbox.linux.checkpoints.criu import Criu
+from forkback.sandbox.linux.checkpoints.databases import Records
 from forkback.sandbox.linux.checkpoints.relock import Lock
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.init import Init
@@ -39,6 +40,8 @@ class _Surroundings(Struct):
     clocks: tuple[float, float]
     locks: dict[int, list[Lock]]
     keyed_memory: dict[int, list[pkeys.KeyedRange]] = {}
+    databases: dict[int, Records] = {}
+    watched_paths: list[bytes] = []
 
 
 def choose_criu(context: Context, trees: Trees, snapshot: Snapshot) -> Criu:
@@ -63,16 +66,17 @@ def check_dumpable(container: Container, tasks: dict[int, Task], budget: float) 
 
 
 def dump(
-    criu: Criu,
-    container: Container,
-    frozen: list[int],
-    directory: str,
-    places: Collection[str],
-    left_out: Collection[int],
+    criu: Criu, container: Container, frozen: list[int], directory: str, left_out: Collection[int]
 ) -> None:
     # CRIU would dump a dead orphan, and then wait for ever to restore it.
     if not wait_until(lambda: not container.table.shell_has_dead_children(), 1.0):
         raise NoCheckpointError("a command stopped the shell that is their parent")
+    table = container.table
+    descriptors = {pid: table.descriptors(pid) for pid in table.tasks() if pid not in left_out}
+    for pid, numbers in _descriptors_for(b"/dev/tty", descriptors).items():
+        if table.is_at_rest(pid):
+            container.ask(Init.reopen_terminal, pid, numbers)
+    watches.locate(container, _descriptors_for(b"anon_inode:inotify", descriptors))
     output = container.pipes.drain()
     surroundings = _Surroundings(
         kernel=os.uname().release,
@@ -81,16 +85,22 @@ def dump(
         last_pid=container.table.last_pid(),
         pipes={name: output.get(name) for name in container.pipes.names() if "." in name},
         clocks=container.clocks(),
-        locks={
-            pid: locks
-            for pid in container.table.tasks()
-            if pid not in left_out and (locks := container.table.locks(pid))
+        locks={pid: locks for pid in descriptors if (locks := table.locks(pid))},
+        keyed_memory={
+            pid: ranges
+            for pid in descriptors
+            if pkeys.are_available() and (ranges := [*pkeys.keyed_ranges(table.read(pid, "smaps"))])
         },
-        keyed_memory=_keyed_memory(container),
+        databases={
+            pid: records
+            for pid, numbers in descriptors.items()
+            if (records := databases.find_records(table, pid, numbers))
+        },
+        watched_paths=list(map(os.fsencode, container.watched_paths)),
     )
     Path(directory, _SURROUNDINGS).write_bytes(msgspec.msgpack.encode(surroundings))
     with container.hiding(left_out):
-        criu.dump(container, directory, list(places))
+        criu.dump(container, directory)
 
 
 def restore(criu: Criu, container: Container, directory: str) -> None:
@@ -120,14 +130,21 @@ def restore(criu: Criu, container: Container, directory: str) -> None:
         _take_back_locks(container, pid, locks)
     for pid, ranges in surroundings.keyed_memory.items():
         _assign_keys(container, pid, ranges)
+    for pid, records in surroundings.databases.items():
+        databases.update_records(table, pid, records)
+    container.watched_paths = list(map(os.fsdecode, surroundings.watched_paths))
     table.thaw(surroundings.frozen)
 
 
-def _keyed_memory(container: Container) -> dict[int, list[pkeys.KeyedRange]]:
-    table = container.table
-    pids = table.tasks() if pkeys.are_available() else ()
-    keyed = {pid: list(pkeys.keyed_ranges(table.read(pid, "smaps"))) for pid in pids}
-    return {pid: ranges for pid, ranges in keyed.items() if ranges}
+def _descriptors_for(
+    target: bytes, descriptors: dict[int, dict[int, bytes]]
+) -> dict[int, list[int]]:
+    """Of each process that has `target` open, the descriptors that lead to it."""
+    return {
+        pid: [number for number, link in links.items() if link == target]
+        for pid, links in descriptors.items()
+        if target in links.values()
+    }
 
 
 def _assign_keys(container: Container, pid: int, ranges: list[pkeys.KeyedRange]) -> None:

@@ -12,7 +12,7 @@ _SIGNS = (b"ross-device link", b"EXDEV")
 
 def library(store: Store) -> bytes | None:
     """The compiled library, or None where it is not needed or there is no compiler."""
-    return None if IS_ROOT else compile_library(store, Path(__file__).with_suffix(".c"))
+    return None if IS_ROOT else compile_library(store, [Path(__file__).with_suffix(".c")])
 
 
 def explain_failure(output: bytes, *, preloaded: bool) -> tuple[str, ...]:

@@ -190,7 +190,7 @@ class BackgroundProcesses:
             with self._checkpoints.receiving(key, context.checkpoint_budget) as directory:
                 tasks = self._table.tasks()
                 holdings = self._table.holdings(tasks)
-                self._dump_what_can_be(criu, processes, directory, self._watched(tasks))
+                self._dump_what_can_be(criu, processes, directory)
         except (ForkbackError, OSError) as error:
             self._failure = str(error)
         finally:
@@ -203,14 +203,12 @@ class BackgroundProcesses:
             if (activity := self.wait_for_quiet(0.001, 0.004)) and not files_differ():
                 self._at_rest = activity, holdings
 
-    def _dump_what_can_be(
-        self, criu: Criu, processes: tuple[Process, ...], directory: str, watched: list[str]
-    ) -> None:
+    def _dump_what_can_be(self, criu: Criu, processes: tuple[Process, ...], directory: str) -> None:
         """Dump again without each process that CRIU blames for a failure."""
         container, left_out = self._container, self.left_out
         while True:
             try:
-                dumping.dump(criu, container, self._frozen or [], directory, watched, left_out.pids)
+                dumping.dump(criu, container, self._frozen or [], directory, left_out.pids)
             except NoCheckpointError as error:
                 culprit = blamed_by_criu(container, processes)
                 if not culprit or culprit.pid in left_out.pids:
@@ -222,9 +220,3 @@ class BackgroundProcesses:
             else:
                 left_out.save(directory)
                 return
-
-    def _watched(self, tasks: dict[int, Task]) -> list[str]:
-        if not any(b"anon_inode:inotify" in self._table.open_files(pid) for pid in tasks):
-            return []
-        places = {os.fsdecode(self._table.link(pid, "cwd")) for pid in tasks} - {"/"}
-        return [*places, self._container.overlays.by_mount_point[""].path]

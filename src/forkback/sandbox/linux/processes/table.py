@@ -70,7 +70,10 @@ class ProcessTable(BaseTable):
         return sight(self.path(pid, ""))
 
     def open_files(self, pid: int) -> set[bytes]:
-        return {self.link(pid, f"fd/{name}") for name in self.names(pid, "fd")}
+        return set(self.descriptors(pid).values())
+
+    def descriptors(self, pid: int) -> dict[int, bytes]:
+        return {int(name): self.link(pid, f"fd/{name}") for name in self.names(pid, "fd")}
 
     def writers(self, pids: Iterable[int]) -> Writers:
         return Writers(pids, f"/proc/self/fd/{self._proc}")
