@@ -19,6 +19,11 @@ def _harbor() -> str | None:
     return folder if folder and Path(folder, "harbor").is_dir() else None
 
 
+def _cached(path: str) -> str | None:
+    found = Path(__file__).parents[2] / ".cache" / path
+    return os.path.realpath(found) if found.exists() else None
+
+
 def _postgres() -> str | None:
     # Debian keeps the server's programs off PATH.
     found = shutil.which("initdb") or max(glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
@@ -31,10 +36,14 @@ def _kernel_can_checkpoint() -> bool:
 
 
 _FINDERS: dict[str, Callable[[], str | None]] = {
+    "app": lambda: _cached("app/node_modules"),
     "bwrap": lambda: shutil.which("bwrap"),
     "chromium": lambda: shutil.which("chromium-headless-shell"),
     "criu": lambda: shutil.which(os.environ.get("FORKBACK_CRIU") or "criu"),
     "harbor": _harbor,
+    "home": lambda: _cached("home/.complete") and _cached("home"),
+    "java": lambda: shutil.which("javac"),
+    "mariadb": lambda: _cached("bin/mariadbd"),
     "nginx": lambda: shutil.which("nginx"),
     "node": lambda: shutil.which("node"),
     "postgres": _postgres,
@@ -57,7 +66,7 @@ def needs(name: str) -> str:
         pytest.skip("this kernel cannot checkpoint processes")
     path = _FINDERS[name]()
     if path is None:
-        unavailable(f"{name} was not found; `make tools` gets it on Debian")
+        unavailable(f"{name} was not found; `scripts/get-tools {name}` gets it on Debian")
     return path
 
 
