@@ -3,8 +3,8 @@
 A line of public-surface.txt may gain an optional argument, and must never go. To add what is new:
 python -m tests.test_public_surface > tests/public-surface.txt
 
-A name in angle brackets is that of a type which users are handed and never import. Its members are
-promised, but not its name, its module or its constructor.
+A name in angle brackets is that of a type which users are handed. Its members are promised, and so
+is the place to import it from, but its constructor is not.
 """
 
 import inspect
@@ -16,10 +16,10 @@ from typing import Literal, Protocol, get_args, get_origin, get_type_hints, is_t
 
 import click
 
-from forkback import AsyncSubAgent, create_deep_agent, settings
+import forkback
+from forkback import AsyncSubAgent, create_deep_agent
 from forkback.agent.agent import definition_of
 from forkback.agent.stream import KINDS
-from forkback.backends.protocol import User
 from forkback.cli.group import commands
 from forkback.defaults import Defaults
 from forkback.models.endpoint import PROVIDERS
@@ -49,9 +49,18 @@ INTERNAL = {
 """Shared between Forkback's own packages, and in no manual."""
 MADE_BY_FORKBACK = {
     *("Agent", "Branch", "Commit", "Repo", "Result", "Runtime", "Scope", "ToolRuntime"),
-    "Situation",
+    *("Notice", "Situation"),
 }
 """Exported for annotations. Their constructors are not promised."""
+HANDED = {
+    *("BestOf", "Bisection", "BranchProcess", "Check", "Checkup", "Chunk", "Comparison", "Diff"),
+    *("Event", "ExecResult", "Interrupt", "ModelCallRequest", "Node", "Optimization", "Replay"),
+    *("Report", "Rollouts", "Spent", "Supervision", "Tool", "ToolCallRequest", "ToolSchema"),
+    *("Trial", "User", "Worker"),
+}
+"""The same, for the types that are listed in angle brackets."""
+INTERNAL_VARIABLES = {"FORKBACK_JOB"}
+"""Forkback sets these for its own processes."""
 UNDO_FUNCTIONS = (
     *("backends.filesystem:restore", "backends.store:restore", "backends.undo:in_turn"),
     *(f"middleware.background.helper:cancel_{where}" for where in ("here", "there")),
@@ -142,7 +151,12 @@ def exported():
 
 def names():
     """What is exported, and every type of Forkback's that its annotations lead to."""
-    pending = [*exported(), ("<User>", User)]  # The context of a run on a server.
+    pending = []
+    for path, value in exported():
+        if (name := path.rpartition(".")[2]) in HANDED:
+            yield f"{path} is <{name}>"
+            path = f"<{name}>"
+        pending.append((path, value))
     known = {base for _, value in pending if is_ours(value) for base in value.__mro__}
     for path, value in pending:
         used = list(hints(value).values()) if inspect.isroutine(value) else []
@@ -199,7 +213,9 @@ def flags():
 
 
 def variables():
-    return (each.name for each in vars(settings).values() if isinstance(each, settings.Setting))
+    sources = Path(forkback.__file__).parent.rglob("*.py")
+    found = (re.findall(r"\bFORKBACK_[A-Z_]+", source.read_text()) for source in sources)
+    return {name for names in found for name in names} - INTERNAL_VARIABLES
 
 
 def routes():
@@ -215,6 +231,17 @@ def surface() -> list[str]:
 
 def test_the_public_surface_is_as_promised():
     assert surface() == Path(__file__).with_name("public-surface.txt").read_text().splitlines()
+
+
+def test_every_type_that_it_mentions_can_be_imported():
+    lines = [*names()]
+    importable = {line.rpartition(" ")[2] for line in lines if " is <" in line}
+    assert not {line for line in lines if re.fullmatch(r"<\w+>", line)} - importable
+
+
+def test_every_setting_is_in_the_manual():
+    (page,) = Path(__file__).parents[1].glob("docs/**/settings.md")
+    assert set(re.findall(r"^\| `(FORKBACK_\w+)`", page.read_text(), re.MULTILINE)) == variables()
 
 
 if __name__ == "__main__":

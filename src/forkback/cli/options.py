@@ -8,6 +8,7 @@ import click
 
 from forkback.cli.opening import open_workspace
 from forkback.repo.repo import Repo
+from forkback.sandbox.choice import prefer_driver
 from forkback.trace.permissions import LIMITS, Permissions
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
@@ -31,7 +32,7 @@ def _remember_directory(context: click.Context, _: click.Parameter, value: str |
 
 def _remember_driver(_context: click.Context, _: click.Parameter, value: str | None) -> None:
     if value is not None:
-        os.environ["FORKBACK_DRIVER"] = value
+        prefer_driver(value)
 
 
 def _remember_permission(context: click.Context, flag: click.Parameter, value: Any) -> None:

@@ -1,6 +1,12 @@
 """The Model protocol, real providers and a scripted model."""
 
-from forkback.models.protocol import ContextOverflowError, Model, ModelError, ModelRequest
+from forkback.models.protocol import (
+    ContextOverflowError,
+    Model,
+    ModelError,
+    ModelRequest,
+    ToolSchema,
+)
 from forkback.models.provider import ProviderModel
 
 __all__ = [
@@ -9,4 +15,5 @@ __all__ = [
     "ModelError",
     "ModelRequest",
     "ProviderModel",
+    "ToolSchema",
 ]

@@ -14,10 +14,17 @@ from forkback.snapshot.store import Store
 _TRIAL = "import sys; sys.path.append(sys.argv[1]); import forkback.sandbox.trial as t; t.main()"
 _RETRY_SECONDS = 60
 _working_devices: set[int] = set()
+_flag: str | None = None
+
+
+def prefer_driver(name: str) -> None:
+    """Take `--driver` for every Repo that this process opens, those of a user's agent too."""
+    global _flag
+    _flag = name
 
 
 def choose_driver(store: Store, workspace: str, name: str | None) -> Driver:
-    name = name or os.environ.get("FORKBACK_DRIVER") or _best(store)
+    name = name or _flag or os.environ.get("FORKBACK_DRIVER") or _best(store)
     if name == "linux":
         if sys.platform != "linux":
             raise UsageError("The linux driver needs Linux. Use --driver portable.")

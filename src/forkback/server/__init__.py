@@ -1,5 +1,6 @@
 """An agent behind HTTP, for many users."""
 
+from forkback.backends.protocol import User
 from forkback.server.app import AgentServer
 
-__all__ = ["AgentServer"]
+__all__ = ["AgentServer", "User"]
