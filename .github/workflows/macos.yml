@@ -14,6 +14,8 @@ jobs:
     timeout-minutes: 20
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # The tests of the upgrade run the first release's code.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"

@@ -13,6 +13,7 @@ import pytest
 from forkback import Command, ForkbackError, Permissions, Repo, create_deep_agent, tool
 from forkback.cli.agents.choice import _last_agent
 from forkback.errors import ConsentError, UsageError
+from forkback.repo.repo import core_of
 from forkback.repo.transfer import incoming, packs
 from forkback.repo.transfer.places import Folder
 from forkback.repo.transfer.remote import Ref, Remote
@@ -31,6 +32,22 @@ undone = []
 
 def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def test_a_line_put_before_a_large_file_travels_alone(repo, main, other, folder):
+    sh(main, "head -c 6000000 /dev/urandom | base64 > large")
+    repo.push(folder)
+    other.pull(folder)
+    places = (folder, Path(core_of(other).store.path))
+    other.gc()
+    before = [size_of(each) for each in places]
+    sh(main, "sed -i '1i first' large")
+    repo.push(folder)
+    other.pull(folder)
+    other.gc(keep_days=0)
+    assert all(size_of(each) - size < 400_000 for each, size in zip(places, before, strict=True))
+    assert sh(other.branch(), "cksum large") == sh(main, "cksum large")
+    assert other.fsck().problems == ()
 
 
 def test_a_branch_goes_there_and_back(repo, main, other, url):

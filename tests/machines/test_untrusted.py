@@ -1,5 +1,6 @@
 """Traces that no Forkback would record, with hashes that match. A pull refuses each."""
 
+import random
 import stat
 
 import msgspec
@@ -109,4 +110,24 @@ def test_a_ref_names_only_its_own_branches(changes, forge, other, folder):
     forge.publish(Snapshot(), **changes)
     with pytest.raises(ForkbackError, match=r"is damaged|not its own"):
         other.pull(folder)
+    assert other.branches() == []
+
+
+@pytest.mark.parametrize(
+    ("forged", "problem"),
+    [
+        (lambda extents: extents[::-1], "do not match its hash"),
+        (lambda extents: extents + extents[:1], "wrong size"),
+        (lambda extents: extents * 40, "Refused main"),
+    ],
+)
+def test_a_chunk_list_that_is_not_its_blocks_is_refused(forge, other, monkeypatch, forged, problem):
+    objects = core_of(forge.repo).store.objects
+    with objects.batch() as batch:
+        content_id = batch.put_content(random.Random(0).randbytes(600_000))
+    honest = objects.chunk_list
+    monkeypatch.setattr(objects, "chunk_list", lambda key: forged(honest(key)))
+    forge.publish(forge.holding(Entry(FILE, content_id, 600_000)))
+    with pytest.raises(ForkbackError, match=problem):
+        other.pull(forge.folder)
     assert other.branches() == []

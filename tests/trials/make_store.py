@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 from forkback import Permissions, Repo, create_deep_agent
-from forkback.store.database import FORMAT
+from forkback.store.schema import FORMAT
 from forkback.testing import ScriptedModel
 from tests.support.agents import use
 from tests.support.files import sh, write

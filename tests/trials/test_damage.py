@@ -1,6 +1,7 @@
 """A flipped bit, and a store that a later version wrote."""
 
 import random
+import re
 import shutil
 import sqlite3
 from collections import Counter
@@ -10,7 +11,7 @@ from pathlib import Path
 from forkback import ForkbackError, Repo
 from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
-from forkback.store.database import FORMAT
+from forkback.store.schema import FORMAT
 from tests.support.files import state
 from tests.trials.form import SEED, sized
 from tests.trials.world import check_step, make_project, on_host, promised, step
@@ -27,7 +28,9 @@ def flip(path: Path, offset: int, chance) -> None:
 def flip_in_an_object(store: Path, chance) -> None:
     with closing(sqlite3.connect(store / "store.sqlite")) as database, database:
         place = chance.choice(("pack IS NULL", "pack IS NOT NULL"))
-        rows = database.execute(f"SELECT * FROM objects WHERE {place} ORDER BY rowid").fetchall()
+        rows = database.execute(
+            f"SELECT id, data, pack, start, length FROM objects WHERE {place} ORDER BY rowid"
+        ).fetchall()
         key, data, pack, start, length = chance.choice([row for row in rows if row[1] or row[4]])
         if pack:
             flip(store / "packs" / pack, start + chance.randrange(length), chance)
@@ -61,7 +64,7 @@ def outcomes(damage, rounds, tmp_path, changes=(0, 1, 2)):
         steps, store = repo.log()[:3], Path(repo._store.path)
         repo.stop()
     shutil.copytree(workspace, files)
-    shutil.copytree(store, tmp_path / "sound", ignore=shutil.ignore_patterns("cache", "daemon*"))
+    shutil.copytree(store, tmp_path / "sound", ignore=shutil.ignore_patterns("cache", "keeper*"))
     for _ in range(rounds):
         for copy, original in ((store, tmp_path / "sound"), (workspace, files)):
             remove(str(copy))
@@ -84,7 +87,8 @@ def outcomes(damage, rounds, tmp_path, changes=(0, 1, 2)):
 def test_a_flipped_bit_in_an_object_is_named_and_never_served(tmp_path):
     tally = Counter()
     for said, refused in outcomes(flip_in_an_object, sized(2, 100), tmp_path):
-        assert "1 stored object cannot be read back" in said
+        # A damaged chunk also costs the one or two blocks that it is part of.
+        assert re.search(r"^[123] stored objects? cannot be read back", said, re.MULTILINE)
         assert all(each in said for each in refused if each != "apply"), (said, refused)
         tally["refused" if refused else "not needed"] += 1
     print(f"\nBits flipped in objects: {dict(tally)}")

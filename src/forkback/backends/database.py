@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from forkback.errors import UsageError
+from forkback.store import wal
 
 _SCHEMA = """CREATE TABLE IF NOT EXISTS forkback_files (
     namespace TEXT NOT NULL,
@@ -45,6 +46,10 @@ class Database:
             sql = sql.replace("?", "%s")
         with self._lock:
             try:
+                # A file that Forkback makes has no write-ahead log, but the user's own may.
+                is_write = not sql.startswith("SELECT")
+                if is_write and not self._is_server and wal.is_due(self.location):
+                    wal.checkpoint(self.location, _PATIENCE)
                 # A server may have dropped a connection that sat idle, or restarted.
                 with suppress(Exception):
                     if self._connection:
@@ -93,7 +98,7 @@ def _open_sqlite(path: str) -> sqlite3.Connection:
     Path(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not os.path.exists(path):
         Path(path).touch(0o600)
-    return sqlite3.connect(path, _PATIENCE, isolation_level=None, check_same_thread=False)
+    return wal.connect(path, _PATIENCE)
 
 
 def _open_postgres(location: str, password: str) -> Any:

@@ -21,6 +21,7 @@ from forkback.sandbox.protocol import Driver
 from forkback.snapshot.scan import Progress
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
+from forkback.store.database import OldFormatInUseError
 from forkback.store.location import store_path
 from forkback.trace.commit import Commit
 from forkback.trace.history import History, check_branch_name
@@ -77,7 +78,7 @@ class Core:
             shown = os.path.abspath(path)
             raise UsageError(f"{shown} is not a directory. Name your project's directory.")
         workspace = os.path.realpath(os.fsdecode(path))
-        store = Store(store_path(workspace))
+        store = _open_store(store_path(workspace))
         try:
             return cls(workspace, store, choose_driver(store, workspace, driver), on_progress)
         except BaseException:
@@ -187,3 +188,13 @@ class Core:
         """Make the block's writes to the database happen together, such as a step and an inbox."""
         with self.store.database.transaction():
             yield
+
+
+def _open_store(path: str) -> Store:
+    try:
+        return Store(path)
+    except OldFormatInUseError:
+        from forkback.sandbox.daemon.first_release import retire
+
+        retire(path)
+    return Store(path)

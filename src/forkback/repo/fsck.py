@@ -32,9 +32,7 @@ def fsck(core: Core) -> Checkup:
         problems = list(_record_problems(core))
         tips = core.history.tips()
         commit_ids = [row[0] for row in database.rows("SELECT id FROM commits ORDER BY rowid")]
-        object_ids = [
-            row[0] for row in database.rows("SELECT id FROM objects ORDER BY pack, start")
-        ]
+        object_ids = store.objects.ids()
         audit = _Audit(store)
         if damaged := sum(not audit.readable(object_id) for object_id in object_ids):
             problems.append(f"{count(damaged, 'stored object')} cannot be read back.")

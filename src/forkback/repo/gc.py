@@ -5,8 +5,6 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-import msgspec
-
 from forkback.errors import UsageError
 from forkback.repo import effects
 from forkback.repo.apply import load_rewrite
@@ -16,16 +14,14 @@ from forkback.snapshot.scan import cached_roots
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry
 from forkback.store.database import Notes
-from forkback.store.objects import BLOCK_SIZE, Pack
+from forkback.store.objects import BLOCK_SIZE
+from forkback.store.packs import repack
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.conversation import paused_subagents
 from forkback.trace.history import Tip
 from forkback.trace.operations import Operation
 
 KEEP_DAYS = 30.0
-
-_Place = tuple[int, int, bytes]
-"""The start, length and id of an object in a pack."""
 
 
 def gc(core: Core, keep_days: float) -> Report:
@@ -56,14 +52,13 @@ def gc(core: Core, keep_days: float) -> Report:
             store.views.remove(store.views.all().keys() - marks.snapshots)
             indexes = Notes(database, INDEX_TOPIC)
             indexes.remove(indexes.all())
-            objects = {row[0] for row in database.rows("SELECT id FROM objects")}
-            database.write_many("DELETE FROM objects WHERE id = ?", zip(objects - marks.objects))
+            store.objects.retain(marks.objects)
         store.snapshot.cache_clear()
         Checkpoints(store).retain(marks.checkpoints)
         _trim_cache(core)
         database.shrink()
-        _repack(store)
-        database.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        repack(database, store.objects.pack_directory)
+        database.empty_log()
         if not store.reserve.is_needed():
             store.reserve.fill()
         freed = max(size - _disk_use(store), 0)
@@ -160,41 +155,6 @@ def _mark(core: Core, operations: Iterable[Operation]) -> _Marks:
 def _trim_cache(core: Core) -> None:
     if core.driver:
         core.driver.trim({head.snapshot for head in core.history.heads().values()})
-
-
-def _repack(store: Store) -> None:
-    """Remove the packs that no row names. Rewrite those that hold anything dead."""
-    database, directory = store.database, store.objects.pack_directory
-    database.sync()  # A power cut must not bring back rows that name a removed pack.
-    live = dict(database.rows("SELECT pack, SUM(length) FROM objects GROUP BY pack"))
-    wasteful: dict[str, list[_Place]] = {
-        name: []
-        for name in sorted(os.listdir(directory), key=lambda name: live.get(name, 0))
-        if name not in live or live[name] < os.path.getsize(f"{directory}/{name}")
-    }
-    # In one query, as no index leads from a pack to its objects.
-    for name, start, length, object_id in database.rows(
-        "SELECT pack, start, length, id FROM objects "
-        "WHERE pack IN (SELECT value FROM json_each(?))",
-        msgspec.json.encode([*wasteful.keys() & live.keys()]).decode(),
-    ):
-        wasteful[name].append((start, length, object_id))
-    for name, places in wasteful.items():
-        if places:
-            _copy(store, name, places)
-            database.sync()
-        os.unlink(f"{directory}/{name}")
-
-
-def _copy(store: Store, name: str, places: list[_Place]) -> None:
-    pack = Pack(store.objects)
-    try:
-        with open(f"{store.objects.pack_directory}/{name}", "rb") as old:
-            for start, length, object_id in sorted(places):
-                pack.add(object_id, os.pread(old.fileno(), length, start))
-        pack.publish()
-    finally:
-        pack.abandon()
 
 
 def _disk_use(store: Store) -> int:

@@ -66,7 +66,7 @@ class Checkpoints:
             for chunk in _chunks_of(f"{directory}/{name}"):
                 manifest[name].append(chunk_id := sha256(chunk).digest())
                 if not _has_content(path := f"{self._chunks}/{chunk_id.hex()}"):
-                    added += _write_whole(path, compress(chunk))
+                    added += _write_whole(path, b"".join(compress(chunk)))
         return added + self.add(key, manifest)
 
     def manifest(self, key: bytes) -> Manifest | None:
@@ -77,7 +77,7 @@ class Checkpoints:
         return {each for each in named if not _has_content(f"{self._chunks}/{each.hex()}")}
 
     def add_chunk(self, chunk: bytes) -> None:
-        _write_whole(f"{self._chunks}/{sha256(chunk).hexdigest()}", compress(chunk))
+        _write_whole(f"{self._chunks}/{sha256(chunk).hexdigest()}", b"".join(compress(chunk)))
 
     def add(self, key: bytes, manifest: Manifest) -> int:
         """Make a checkpoint of chunks that are stored."""
@@ -147,8 +147,8 @@ class Checkpoints:
 
     def chunk(self, chunk_id: bytes) -> bytes:
         path = f"{self._chunks}/{chunk_id.hex()}"
-        with suppress(OSError, zlib.error), open(path, "rb", buffering=0) as file:
-            chunk = expand(file.read(1), file.readall())
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            chunk = expand(file.read(1), file.readall(), _MOST_PAGES * _PAGE)
             if sha256(chunk).digest() == chunk_id:
                 return chunk
         files.remove(path)  # Or later checkpoints would share the damage.

@@ -10,12 +10,11 @@ from forkback.snapshot import snapshot
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import TreeEditor, Trees
 from forkback.store.database import MEMORY, Database, Notes
-from forkback.store.locks import DAEMON, GC_QUEUE, Locks
+from forkback.store.location import database_path
+from forkback.store.locks import DAEMON, GC_QUEUE, OPENING, Locks
 from forkback.store.objects import Objects
 from forkback.store.space import Quota, Reserve
 from forkback.trace.events import Record
-
-_DATABASE = "store.sqlite"
 
 
 class Store:
@@ -25,7 +24,7 @@ class Store:
         self.path = path
         self.locks = Locks(path)
         self.pinned = self.locks.pinned
-        self.reserve = Reserve(path, f"{path}/{_DATABASE}")
+        self.reserve = Reserve(path, database_path(path))
         self.database = self._open_database() if path else Database(MEMORY)
         self.objects = Objects(self.database, f"{path}/packs")
         self.trees = Trees(self.objects)
@@ -78,7 +77,7 @@ class Store:
             try:
                 for folder in (self.stores, self.path, f"{self.path}/packs", self.locks.directory):
                     os.makedirs(folder, 0o700, exist_ok=True)
-                stack.enter_context(self.locks.hold("open"))
+                stack.enter_context(self.locks.hold(OPENING))
             except OSError as error:
                 raise ForkbackError(
                     f"Cannot use {self.path} as a store: {error.strerror}. "
@@ -88,7 +87,7 @@ class Store:
             # While `gc` runs, it has the whole reserve to itself.
             if is_tight and not self.locks.is_held(GC_QUEUE):
                 self.reserve.lend()
-            database = Database(f"{self.path}/{_DATABASE}")
+            database = Database(database_path(self.path))
             if not is_tight:
                 self.reserve.fill()
             return database

@@ -1,49 +1,24 @@
 """One SQLite file that many threads and processes share."""
 
-import os
 import sqlite3
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from forkback.errors import BusyError, ForkbackError
+from forkback.store import schema, wal
+from forkback.store.schema import FORMAT
 
-FORMAT = 1
 MEMORY = ":memory:"
 _SYNC_DELAY = 1.0
 _BUSY_TIMEOUT = 60.0
 _PAGES_AT_ONCE = 512
 
-_SCHEMA = """
-CREATE TABLE commits (
-    id BLOB NOT NULL UNIQUE,
-    body BLOB NOT NULL,
-    branch TEXT NOT NULL  -- where it was written; outside the hash
-);
-CREATE TABLE branches (name TEXT PRIMARY KEY, head BLOB NOT NULL, applied BLOB) WITHOUT ROWID;
-CREATE TABLE operations (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT NOT NULL, body BLOB NOT NULL
-);
-CREATE INDEX operations_by_state ON operations (state, number);
-CREATE TABLE objects (
-    id BLOB NOT NULL UNIQUE,
-    data BLOB,  -- or else a range of a pack file
-    pack TEXT, start INTEGER, length INTEGER
-);
-CREATE TABLE notes (
-    topic TEXT NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, UNIQUE (topic, key)
-)
-"""
-_TYPES = {
-    "commits": "typeof(id) || typeof(body) || typeof(branch) = 'blobblobtext'",
-    "branches": "typeof(name) || typeof(head) = 'textblob' AND typeof(applied) IN ('blob', 'null')",
-    "operations": "state IN ('done', 'undone', 'superseded') AND typeof(body) = 'blob'",
-    "objects": "typeof(id) = 'blob' AND (typeof(data) || typeof(pack) = 'blobnull' "
-    "OR typeof(pack) || typeof(start) || typeof(length) = 'textintegerinteger')",
-    "notes": "typeof(key) || typeof(value) = 'blobblob'",
-}
+
+class OldFormatInUseError(BusyError):
+    """A store cannot be upgraded, as a process of an earlier release has it open."""
 
 
 class Database:
@@ -53,12 +28,10 @@ class Database:
         self.path = path
         self._lock = threading.RLock()
         self._sync_timer: threading.Timer | None = None
-        try:
-            self._connection = self._connect()
+        with self._explaining():
+            self._connection = wal.connect(path, _BUSY_TIMEOUT)
             self._prepare()
-            self._page_size = self.value("PRAGMA page_size")
-        except sqlite3.Error as error:
-            raise self._explain(error) from error
+        self._page_size = self.value("PRAGMA page_size")
         if path == MEMORY:  # Nobody closes a conversation in memory, and Python 3.13 warns of that.
             from weakref import finalize
 
@@ -75,6 +48,9 @@ class Database:
         """The first column of the first row, or None."""
         rows = self.rows(sql, *parameters)
         return rows[0][0] if rows else None
+
+    def column(self, sql: str, *parameters: object) -> list[Any]:
+        return [row[0] for row in self.rows(sql, *parameters)]
 
     def write(self, sql: str, *parameters: object) -> None:
         self.write_many(sql, [parameters])
@@ -101,24 +77,11 @@ class Database:
 
     def sync(self) -> None:
         """Put every write so far on the disk."""
-        if self.path == MEMORY or not os.path.exists(self.path):  # Connecting would make it anew.
-            return
-        self.sync_log()
-        try:
-            # On a connection of its own, so that steps go on while the disk works.
-            with closing(self._connect()) as connection:
-                connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
-        except sqlite3.Error as error:
-            raise self._explain(error) from error
-
-    def sync_log(self) -> None:
-        """A checkpoint alone would not do: beside a reader, or another one, it syncs nothing."""
-        try:
-            # SQLite holds no lock on this file, so closing it releases none.
-            with suppress(FileNotFoundError), open(f"{self.path}-wal", "rb", buffering=0) as log:
-                os.fsync(log.fileno())
-        except OSError as error:
-            raise self._cannot_write(error.strerror) from error
+        if self.path != MEMORY:
+            try:
+                wal.sync(self.path)
+            except OSError as error:
+                raise self._cannot_write(error.strerror) from error
 
     def sync_for_others(self) -> NoReturn:
         """Keep syncing what other processes write, as they may leave before their own sync."""
@@ -127,14 +90,19 @@ class Database:
             time.sleep(_SYNC_DELAY)
             with suppress(ForkbackError):
                 if (version := self.value("PRAGMA data_version")) != synced:
-                    self.sync_log()
+                    self._tend_log()
                     synced = version
 
     def faults(self) -> list[str]:
         """What SQLite's own check finds, and the values of a wrong type, which that lets pass."""
-        found = [row[0] for row in self.rows("PRAGMA integrity_check") if row[0] != "ok"]
-        for table, types in _TYPES.items():
-            if self.rows(f"SELECT 1 FROM {table} WHERE NOT ({types}) LIMIT 1"):
+        found = [fault for fault in self.column("PRAGMA integrity_check") if fault != "ok"]
+        for table in schema.TABLES:
+            conditions = [
+                f"typeof({name}) IN ('{kind.lower()}', '{'' if is_required else 'null'}')"
+                for _, name, kind, is_required, *_ in self.rows(f"PRAGMA table_info({table})")
+            ]
+            is_sound = " AND ".join([schema.CONDITIONS.get(table, "1"), *conditions])
+            if self.rows(f"SELECT 1 FROM {table} WHERE NOT ({is_sound}) LIMIT 1"):
                 found.append(f"a value in the table {table} has the wrong type")
         return found
 
@@ -145,12 +113,19 @@ class Database:
     def shrink(self) -> None:
         """Give back free pages, a few at a time, as each page that moves goes through the log."""
         for _ in range(0, self.value("PRAGMA freelist_count"), _PAGES_AT_ONCE):
-            self.rows("PRAGMA wal_checkpoint(PASSIVE)")
-            with self._lock:
-                try:  # As a script, for `execute` stops after the first page.
-                    self._connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
-                except sqlite3.Error as error:
-                    raise self._explain(error) from error
+            self._checkpoint()
+            # It runs as a script, because `execute` stops after the first page.
+            with self._lock, self._explaining():
+                self._connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+
+    def empty_log(self) -> None:
+        """Give back the room that the log takes."""
+        self._checkpoint()
+        # The first write after a checkpoint resets the log, and cuts its file to the limit.
+        with self._lock:
+            self.rows("PRAGMA journal_size_limit = 0")
+            self.rows(f"PRAGMA user_version = {FORMAT}")
+            self.rows(f"PRAGMA journal_size_limit = {wal.SIZE_LIMIT}")
 
     @property
     def is_unsynced(self) -> bool:
@@ -160,15 +135,10 @@ class Database:
         with self._lock:
             if timer := self._sync_timer:
                 timer.cancel()
-            if sync and self.path != MEMORY:
+            if sync:
                 with suppress(ForkbackError):
-                    self.sync_log()
+                    self._tend_log()
             self._connection.close()
-
-    def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(
-            self.path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
-        )
 
     def _prepare(self) -> None:
         version = self.value("PRAGMA user_version")
@@ -178,17 +148,39 @@ class Database:
                 f"The store {self.path} has format {version}, and this Forkback reads up to "
                 f"{FORMAT}. Upgrade Forkback; the store was not touched."
             )
+        if version == 1:
+            self._upgrade()
         self.rows("PRAGMA synchronous = NORMAL")
         self.rows("PRAGMA secure_delete = FAST")  # Some builds would log every page that gc frees.
-        self.rows("PRAGMA wal_autocheckpoint = 8000")
-        self.rows("PRAGMA journal_size_limit = 4194304")
         if version == 0:
             self.rows("PRAGMA auto_vacuum = INCREMENTAL")
             self.rows("PRAGMA journal_mode = WAL")
+        if schema.TABLES.keys() - self.column("SELECT name FROM sqlite_master"):
             with self.transaction() as connection:
-                for statement in _SCHEMA.split(";\n"):
+                for statement in schema.CREATE:
                     connection.execute(statement)
-                connection.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def _upgrade(self) -> None:
+        from forkback.store.upgrade import upgrade
+
+        self._connection.close()
+        if not upgrade(self.path):
+            raise OldFormatInUseError(
+                f"The store {self.path} must be upgraded to format {FORMAT}, but an earlier "
+                "version of Forkback has it open. Quit its chats, servers and commands in this "
+                "workspace, and try again. Nothing was lost."
+            )
+        self._connection = wal.connect(self.path, _BUSY_TIMEOUT)
+
+    def _tend_log(self) -> None:
+        """Syncing comes first, as it needs no lock and leaves the checkpoint less to wait for."""
+        self.sync()
+        if wal.is_due(self.path):
+            self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        with self._explaining():
+            wal.checkpoint(self.path, _BUSY_TIMEOUT)
 
     def _sync_soon(self) -> None:
         if self._sync_timer is None and self.path != MEMORY:
@@ -199,7 +191,14 @@ class Database:
     def _sync_when_due(self) -> None:
         self._sync_timer = None
         with suppress(ForkbackError):  # The next write meets the same fault and reports it.
-            self.sync()
+            self._tend_log()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
 
     def _explain(self, error: Exception) -> ForkbackError:
         code = getattr(error, "sqlite_errorname", "")

@@ -11,6 +11,10 @@ def forkback_home() -> str:
     )
 
 
+def database_path(store: str) -> str:
+    return f"{store}/store.sqlite"
+
+
 def store_path(workspace: str) -> str:
     """Where the store of a workspace is, or would be."""
     name = "".join(

@@ -1,8 +1,8 @@
 """A store's locks. Each is an `flock` on an empty file, so a process that dies lets go of it.
 
 To rule out deadlock they are taken in one order: a branch's lock, the workspace's lock, a pin
-(or the exclusive lock of `gc`), and last the SQL transaction. The locks that guard the opening of
-the database and the start of the daemon are held briefly, and wait for none of these.
+(or the exclusive lock of `gc`), and last the SQL transaction. The locks for opening the database
+and for starting the daemon may be taken under any of these, and their holders wait for none.
 """
 
 import fcntl
@@ -18,6 +18,8 @@ DAEMON = "keeper"
 """The daemon holds this lock for as long as it lives."""
 GC_QUEUE = "gate"
 """`gc` holds this lock from when it begins to wait, so that a stream of pins cannot starve it."""
+OPENING = "open"
+"""Whoever holds this lock may make the database, or upgrade it."""
 _PINS = "pins"
 
 

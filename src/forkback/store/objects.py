@@ -1,22 +1,28 @@
-"""Bytes under their SHA-256: small writes in the database, large ones in pack files."""
+"""Bytes under their SHA-256, which is checked on every read.
 
-import errno
+An object is stored whole, in the database or in a pack file, or as a list of chunks that are.
+"""
+
 import os
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from hashlib import sha256
-from typing import BinaryIO
+
+from msgspec import DecodeError
 
 from forkback.errors import ForkbackError
+from forkback.store import chunks
+from forkback.store.chunks import ChunkList, Cutter
+from forkback.store.compression import RAW, Compressor, expand
 from forkback.store.database import Database
+from forkback.store.packs import Pack, read_range
 
 ID_SIZE = 32
 BLOCK_SIZE = 256 * 1024
-"""Longer content is stored in pieces, so that versions of a large file share what is equal."""
+"""Longer content is named by the listing of its blocks' ids, so this size can never change."""
 
 _INLINE_BUDGET = 1 << 20
 _PACK_SIZE = 256 << 20
-_WRITEBACK_SIZE = 8 << 20
 
 
 class DamagedError(ForkbackError):
@@ -38,49 +44,67 @@ class Objects:
         self.pack_directory = pack_directory
 
     def __contains__(self, object_id: bytes) -> bool:
+        return self.is_whole(object_id) or self.is_cut(object_id)
+
+    def is_whole(self, object_id: bytes) -> bool:
+        """Whether it is stored in one piece. A chunk must be, so that chunk lists never nest."""
         return bool(self.database.rows("SELECT 1 FROM objects WHERE id = ?", object_id))
 
+    def is_cut(self, object_id: bytes) -> bool:
+        return bool(self.database.rows("SELECT 1 FROM chunk_lists WHERE id = ?", object_id))
+
+    def ids(self) -> list[bytes]:
+        """Every object, in the order that is quickest to read."""
+        whole = self.database.column("SELECT id FROM objects ORDER BY pack, start")
+        return [*dict.fromkeys(whole + self.database.column("SELECT id FROM chunk_lists"))]
+
     def size(self, object_id: bytes) -> int | None:
-        query = "SELECT coalesce(length, length(data)) FROM objects WHERE id = ?"
+        query = "SELECT coalesce(size, length, length(data)) FROM objects WHERE id = ?"
         size: int | None = self.database.value(query, object_id)
+        if size is None and (extents := self.chunk_list(object_id)):
+            return sum(extent.length for extent in extents)
         return size
 
     def get(self, object_id: bytes) -> bytes:
         try:
             try:
                 data = self._fetch(object_id)
-            except FileNotFoundError:  # gc may have just moved it to another pack.
+            except FileNotFoundError:  # `gc` may have just moved it to another pack.
                 data = self._fetch(object_id)
         except FileNotFoundError as error:
             raise DamagedError(object_id, "unreadable") from error
-        except TypeError as error:  # Its row is damaged.
+        except TypeError as error:  # A value in its row has the wrong type.
             raise DamagedError(object_id, "damaged") from error
         if not isinstance(data, bytes) or sha256(data).digest() != object_id:
             raise DamagedError(object_id, "damaged")
         return data
 
     def get_many(self, object_ids: Collection[bytes]) -> dict[bytes, bytes]:
-        """A few hundred at a fraction of the cost. It leaves out those that `get` must explain."""
-        marks = ",".join("?" * len(object_ids))
-        query = f"SELECT id, data, pack, start, length FROM objects WHERE id IN ({marks})"
-        found, packs = {}, {}
-        with ExitStack() as stack, suppress(FileNotFoundError):
-            for object_id, data, pack, start, length in self.database.rows(query, *object_ids):
-                if pack is not None:
-                    if pack not in packs:
-                        packs[pack] = os.open(f"{self.pack_directory}/{pack}", os.O_RDONLY)
-                        stack.callback(os.close, packs[pack])
-                    data = _read_range(packs[pack], start, length)
-                if sha256(data).digest() == object_id:
-                    found[object_id] = data
-        return found
+        """Read a few hundred small objects at once. For any that it leaves out, call `get`."""
+        with suppress(FileNotFoundError):
+            found = self._read_whole(object_ids)
+            return {key: data for key, data in found.items() if sha256(data).digest() == key}
+        return {}
+
+    def chunk_list(self, object_id: bytes) -> ChunkList:
+        """The extents that an object is made of, or none if it was not cut."""
+        stored = self.database.value("SELECT extents FROM chunk_lists WHERE id = ?", object_id)
+        try:
+            return [] if stored is None else chunks.decode(stored)
+        except (DecodeError, TypeError) as error:
+            raise DamagedError(object_id, "damaged") from error
+
+    def assemble(self, extents: ChunkList) -> bytes:
+        """The bytes of a chunk list. They are not checked, so compare their hash with its id."""
+        found = self._read_whole({extent.chunk_id for extent in extents})
+        return b"".join(
+            memoryview(found.get(extent.chunk_id, b""))[extent.start :][: extent.length]
+            for extent in extents
+        )
 
     def block_ids(self, content_id: bytes, size: int) -> list[bytes]:
         """The objects that make up some content, in order."""
-        if size <= BLOCK_SIZE:
-            return [content_id]
-        listing = self.get(content_id)
-        return [listing[start : start + ID_SIZE] for start in range(0, len(listing), ID_SIZE)]
+        return [content_id] if size <= BLOCK_SIZE else split_listing(self.get(content_id))
 
     def blocks(self, content_id: bytes, size: int) -> Iterator[bytes]:
         return map(self.get, self.block_ids(content_id, size))
@@ -98,21 +122,44 @@ class Objects:
         finally:
             batch.abandon()
 
+    def retain(self, object_ids: set[bytes]) -> None:
+        """Delete the rows of all objects but these and their chunks. `repack` frees the packs."""
+        cut = set(self.database.column("SELECT id FROM chunk_lists"))
+        used = {extent.chunk_id for each in cut & object_ids for extent in self.chunk_list(each)}
+        dead = set(self.database.column("SELECT id FROM objects")) - object_ids - used
+        with self.database.transaction() as connection:
+            connection.executemany("DELETE FROM chunk_lists WHERE id = ?", zip(cut - object_ids))
+            connection.executemany("DELETE FROM objects WHERE id = ?", zip(dead))
+
     def _fetch(self, object_id: bytes) -> bytes:
+        if whole := self._read_whole((object_id,)):
+            return whole.get(object_id, b"")
+        if extents := self.chunk_list(object_id):
+            return self.assemble(extents)
+        raise DamagedError(object_id, "missing")
+
+    def _read_whole(self, object_ids: Collection[bytes]) -> dict[bytes, bytes]:
+        marks = ",".join("?" * len(object_ids))
         rows = self.database.rows(
-            "SELECT data, pack, start, length FROM objects WHERE id = ?", object_id
+            f"SELECT id, data, pack, start, length, codec, size FROM objects WHERE id IN ({marks})",
+            *object_ids,
         )
-        if not rows:
-            raise DamagedError(object_id, "missing")
-        data: bytes
-        data, pack, start, length = rows[0]
-        if pack is not None:
-            descriptor = os.open(f"{self.pack_directory}/{pack}", os.O_RDONLY)
-            try:
-                data = _read_range(descriptor, start, length)
-            finally:
+        found, packs = {}, {}
+        try:
+            for object_id, stored, pack, start, length, codec, size in rows:
+                if pack is not None:
+                    if pack not in packs:
+                        packs[pack] = os.open(f"{self.pack_directory}/{pack}", os.O_RDONLY)
+                    stored = read_range(packs[pack], start, length)
+                found[object_id] = expand(codec, stored, size)
+        finally:
+            for descriptor in packs.values():
                 os.close(descriptor)
-        return data
+        return found
+
+
+def split_listing(listing: bytes) -> list[bytes]:
+    return [listing[start : start + ID_SIZE] for start in range(0, len(listing), ID_SIZE)]
 
 
 class Batch:
@@ -120,64 +167,115 @@ class Batch:
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
-        self._inline: dict[bytes, bytes] = {}
+        self._inline: dict[bytes, tuple[bytes, bytes, int]] = {}
+        """The codec, stored bytes and size of each object that goes into the database."""
         self._inline_size = 0
         self._pack: Pack | None = None
+        self._compressor = Compressor()
+        self._cutter = Cutter()
+        self._chunk_lists: dict[bytes, ChunkList] = {}
 
-    def put(self, data: bytes, *, inline: bool = False) -> bytes:
-        """Add one object. With `inline`, `get` can read it back before the batch ends."""
+    def put(self, data: bytes | memoryview, *, inline: bool = False) -> bytes:
+        """Add one object, whole.
+
+        Pass `inline` for trees and records. They stay uncompressed, as every command reads some,
+        and `get` can read them back before the batch ends.
+        """
         object_id = sha256(data).digest()
-        if object_id in self._inline or (self._pack and object_id in self._pack):
-            return object_id
-        if inline or self._inline_size + len(data) <= _INLINE_BUDGET:
-            self._inline[object_id] = data
-            self._inline_size += len(data)
-        elif object_id not in self._objects:
-            self._pack = self._pack or Pack(self._objects)
-            self._pack.add(object_id, data)
-            if self._pack.size >= _PACK_SIZE:
-                self._publish_pack()
+        if inline:
+            self._inline[object_id] = (RAW, bytes(data), len(data))
+        elif not self._is_whole(object_id):
+            for compressed in self._compressor.add(object_id, data):
+                self._add(*compressed)
         return object_id
 
     def get(self, object_id: bytes) -> bytes:
-        data = self._inline.get(object_id)
-        return self._objects.get(object_id) if data is None else data
+        if object_id in self._compressor.waiting:
+            return bytes(self._compressor.waiting[object_id])
+        row = self._inline.get(object_id)
+        return expand(*row) if row else self._objects.get(object_id)
 
     def put_content(self, data: bytes) -> bytes:
         """Add content of any size, and give its content id."""
-        starts = range(0, len(data) or 1, BLOCK_SIZE)
-        return self._join([self.put(data[start : start + BLOCK_SIZE]) for start in starts])
+        if len(data) < BLOCK_SIZE:
+            return self.put(data)
+        starts = range(0, len(data), BLOCK_SIZE)
+        return self._put_blocks(data[start : start + BLOCK_SIZE] for start in starts)[0]
 
     def put_file(self, descriptor: int) -> tuple[bytes, int]:
         """Add what is left to read from a file, and give its content id and size."""
-        chunk_ids: list[bytes] = []
-        size = 0
-        while True:
-            chunk = os.read(descriptor, BLOCK_SIZE)
-            while 0 < len(chunk) < BLOCK_SIZE and (
-                more := os.read(descriptor, BLOCK_SIZE - len(chunk))
-            ):
-                chunk += more
-            if chunk or not chunk_ids:
-                chunk_ids.append(self.put(chunk))
-            size += len(chunk)
-            if len(chunk) < BLOCK_SIZE:
-                return self._join(chunk_ids), size
+        return self._put_blocks(_read_blocks(descriptor))
+
+    def put_block(self, block: bytes) -> bytes:
+        """Add one block of a file. New blocks that are put one after another are cut as one run."""
+        if len(block) <= chunks.LEAST_CHUNK and not self._cutter.blocks:
+            return self.put(block)
+        block_id = sha256(block).digest()
+        is_pending = block_id in self._cutter.blocks or block_id in self._chunk_lists
+        if is_pending or self._is_whole(block_id) or self._objects.is_cut(block_id):
+            self._end_run()
+        else:
+            self._cutter.add(block_id, block, self.put)
+        return block_id
+
+    def put_chunk_list(self, block_id: bytes, extents: ChunkList) -> None:
+        """Add a block whose chunks are in the store or in this batch."""
+        if not self._is_whole(block_id):  # A block may be a single chunk.
+            self._chunk_lists[block_id] = extents
 
     def flush(self) -> None:
+        self._end_run()
+        for compressed in self._compressor.finish():
+            self._add(*compressed)
         self._publish_pack()
-        if self._inline:
-            self._objects.database.write_many(
-                "INSERT OR IGNORE INTO objects (id, data) VALUES (?, ?)", self._inline.items()
+        if not (self._inline or self._chunk_lists):
+            return
+        with self._objects.database.transaction() as connection:
+            connection.executemany(
+                "INSERT OR IGNORE INTO objects (id, codec, data, size) VALUES (?, ?, ?, ?)",
+                ((object_id, *row) for object_id, row in self._inline.items()),
             )
-            self._inline, self._inline_size = {}, 0
+            connection.executemany(
+                "INSERT OR IGNORE INTO chunk_lists VALUES (?, ?)",
+                ((key, chunks.encode(extents)) for key, extents in self._chunk_lists.items()),
+            )
+        self._inline, self._inline_size, self._chunk_lists = {}, 0, {}
 
     def abandon(self) -> None:
         if self._pack:
             self._pack.abandon()
 
-    def _join(self, chunk_ids: list[bytes]) -> bytes:
-        return chunk_ids[0] if len(chunk_ids) == 1 else self.put(b"".join(chunk_ids))
+    def _is_whole(self, object_id: bytes) -> bool:
+        return (
+            object_id in self._inline
+            or object_id in self._compressor.waiting
+            or object_id in (self._pack or ())
+            or self._objects.is_whole(object_id)
+        )
+
+    def _add(self, object_id: bytes, codec: bytes, stored: bytes, size: int) -> None:
+        if self._inline_size + len(stored) <= _INLINE_BUDGET:
+            self._inline[object_id] = (codec, stored, size)
+            self._inline_size += len(stored)
+            return
+        self._pack = self._pack or Pack(self._objects.database, self._objects.pack_directory)
+        self._pack.add(object_id, codec, stored, size)
+        if self._pack.size >= _PACK_SIZE:
+            self._publish_pack()
+
+    def _put_blocks(self, blocks: Iterable[bytes]) -> tuple[bytes, int]:
+        block_ids, size = [], 0
+        for block in blocks:
+            block_ids.append(self.put_block(block))
+            size += len(block)
+        self._end_run()
+        return (block_ids[0] if len(block_ids) == 1 else self.put(b"".join(block_ids))), size
+
+    def _end_run(self) -> None:
+        if self._cutter.blocks:
+            cutter, self._cutter = self._cutter, Cutter()
+            for block_id, extents in cutter.finish(self.put).items():
+                self.put_chunk_list(block_id, extents)
 
     def _publish_pack(self) -> None:
         if self._pack:
@@ -185,64 +283,10 @@ class Batch:
             self._pack = None
 
 
-class Pack:
-    """A pack file being written: objects end to end, found through the database."""
-
-    def __init__(self, objects: Objects) -> None:
-        self._objects = objects
-        self._name = os.urandom(12).hex()
-        self._path = f"{objects.pack_directory}/{self._name}"
-        self._file: BinaryIO = open(self._path, "xb", buffering=BLOCK_SIZE)  # noqa: SIM115
-        self._places: dict[bytes, tuple[int, int]] = {}
-        self._written_back = 0
-        self.size = 0
-
-    def __contains__(self, object_id: bytes) -> bool:
-        return object_id in self._places
-
-    def add(self, object_id: bytes, data: bytes) -> None:
-        self._file.write(data)
-        self._places[object_id] = (self.size, len(data))
-        self.size += len(data)
-        if self.size - self._written_back >= _WRITEBACK_SIZE and hasattr(os, "posix_fadvise"):
-            # This starts the disk early, so that `publish` has little left to wait for.
-            os.posix_fadvise(self._file.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
-            self._written_back = self.size
-
-    def publish(self) -> None:
-        """Make this the home of its objects. It reaches the disk before any row names it."""
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        self._file.close()
-        os.utime(self._objects.pack_directory)  # So that the quota counts it at its full size.
-        sync_directory(self._objects.pack_directory)
-        self._objects.database.write_many(
-            "INSERT OR REPLACE INTO objects VALUES (?, NULL, ?, ?, ?)",
-            ((object_id, self._name, *place) for object_id, place in sorted(self._places.items())),
-        )
-
-    def abandon(self) -> None:
-        """Remove a pack that was not finished. One that was is left for `gc` to judge."""
-        if not self._file.closed:
-            os.unlink(self._path)
-            self._file.raw.close()  # type: ignore[attr-defined]  # Skips a flush that may fail.
-
-
-def _read_range(pack: int, start: int, length: int) -> bytes:
-    """A damaged row or a bad sector gives nothing, which the object's hash then refuses."""
-    try:
-        return os.pread(pack, length, start)
-    except (MemoryError, OverflowError):
-        return b""
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EIO):
-            raise
-        return b""
-
-
-def sync_directory(path: str | bytes) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _read_blocks(descriptor: int) -> Iterator[bytes]:
+    """Only the last block is short, even if the file grows meanwhile."""
+    with open(descriptor, "rb", closefd=False) as file:
+        while block := file.read(BLOCK_SIZE):
+            yield block
+            if len(block) < BLOCK_SIZE:
+                return

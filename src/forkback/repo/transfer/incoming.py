@@ -1,6 +1,9 @@
 """Fetching what a ref names into the store. It moves no branch and runs nothing."""
 
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from hashlib import sha256
+from itertools import filterfalse
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +18,7 @@ from forkback.repo.transfer.remote import Ref, Remote
 from forkback.snapshot import snapshot
 from forkback.snapshot.checkpoints import KEY_SIZE, Checkpoints, Manifest
 from forkback.snapshot.snapshot import Snapshot
+from forkback.store import chunks
 from forkback.store.objects import Batch
 from forkback.trace.commit import Commit, decode
 from forkback.trace.history import check_branch_name, subagent_prefix
@@ -117,18 +121,38 @@ class Incoming:
             if sizes[object_id] not in (None, size):
                 raise RefusedError("a file has a wrong size")
 
-        missing, unflushed = [], 0
+        objects, whole, cut = self._store.objects, [], {}
         for object_id in sizes:
-            if (size := self._store.objects.size(object_id)) is None:
-                missing.append((Kind.data, object_id))
-            else:
+            if (size := objects.size(object_id)) is not None:
                 check(object_id, size)
-        for (_, object_id), data, _ in self._remote.packs.read(missing):
-            check(object_id, len(data))
+            elif self._remote.packs.holder(key := (Kind.chunk_list, object_id)):
+                cut[object_id] = chunks.decode(self._read(key).data)
+            else:
+                whole.append(object_id)
+        for object_id, size in self._download(whole, batch):
+            check(object_id, size)
+        chunk_ids = {extent.chunk_id for extents in cut.values() for extent in extents}
+        for _, size in self._download(filterfalse(objects.is_whole, chunk_ids), batch):
+            if size > chunks.LARGEST_CHUNK:
+                raise RefusedError("a chunk of a file is too large")
+        for block_id, extents in cut.items():
+            check(block_id, len(block := objects.assemble(extents)))
+            if not extents or sha256(block).digest() != block_id:
+                raise RefusedError("the chunks of a file do not match its hash")
+            batch.put_chunk_list(block_id, extents)
+
+    def _download(self, object_ids: Iterable[bytes], batch: Batch) -> Iterator[tuple[bytes, int]]:
+        """Store objects, and give the id and the size of each before it is stored."""
+        unflushed = 0
+        for (_, object_id), data, _ in self._remote.packs.read(
+            (Kind.data, object_id) for object_id in object_ids
+        ):
+            yield object_id, len(data)
             batch.put(data)
             if (unflushed := unflushed + len(data)) >= _FLUSH_SIZE:
-                batch.flush()  # So that a pull which is cut short need not begin again.
+                batch.flush()  # A pull that is cut short then need not begin again.
                 unflushed = 0
+        batch.flush()
 
     def _admit(self, arrivals: list[_Arrival], snapshots: dict[bytes, bytes]) -> None:
         mover = Mover(self._core, trust=self._trust)

@@ -11,6 +11,7 @@ from forkback.repo.transfer.packs import Item, Key, Kind
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.snapshot.checkpoints import Checkpoints, Manifest, chunks_in
 from forkback.snapshot.tree import EMPTY
+from forkback.store import chunks
 from forkback.store.objects import BLOCK_SIZE
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.conversation import ModelSaid, SubagentStarted, paused_subagents
@@ -136,9 +137,18 @@ class Outgoing:
         if size <= BLOCK_SIZE:
             self._want((Kind.data, content_id))
         elif self._lacks(key := (Kind.listing, content_id)):
-            for chunk_id in self._store.objects.block_ids(content_id, size):
-                self._want((Kind.data, chunk_id))
+            for block_id in self._store.objects.block_ids(content_id, size):
+                self._add_block(block_id)
             self._missing[key] = None
+
+    def _add_block(self, block_id: bytes) -> None:
+        """A block that is cut here travels as its chunks, most of which the remote may have."""
+        whole, cut = (Kind.data, block_id), (Kind.chunk_list, block_id)
+        if self._lacks(whole) and self._lacks(cut):
+            extents = self._store.objects.chunk_list(block_id)
+            for extent in extents:
+                self._want((Kind.data, extent.chunk_id))
+            self._missing[cut if extents else whole] = None
 
     def _add_checkpoint(self, name: str, head: Commit) -> bytes | None:
         if not (key := self._store.as_recorded(head.snapshot).checkpoint):
@@ -172,6 +182,8 @@ class Outgoing:
                 return Item(key, self._history.body(commit), self._history.written_on(commit))
             case Kind.checkpoint:
                 return Item(key, self._manifests[item_id])
+            case Kind.chunk_list:
+                return Item(key, chunks.encode(self._store.objects.chunk_list(item_id)))
             case Kind.memory:
                 return Item(key, self._checkpoints.chunk(item_id))
         return Item(key, self._store.objects.get(item_id))

@@ -5,7 +5,6 @@ An item is written after all that it names. So whoever finds one need not look b
 
 import re
 import threading
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +42,8 @@ class Kind(IntEnum):
     snapshot = 4
     commit = 5
     checkpoint = 6
+    chunk_list = 7
+    """It stands in for the `data` of the same id, and names the chunks that make that up."""
 
     @property
     def is_bulk(self) -> bool:
@@ -167,11 +168,9 @@ class Packs:
     def unpack(self, stored: tuple[Key, bytes]) -> Item:
         key, data = stored
         spot = self._spots[key]
-        try:
-            data = expand(data[:1], data[1:], MAX_ITEM)
-        except zlib.error:
-            data = b"damaged"
-        if sha256(data).digest() != key[1]:
+        data = expand(data[:1], data[1:], MAX_ITEM)
+        # A chunk list has its block's id, which can only be checked once the chunks are here.
+        if key[0] is not Kind.chunk_list and sha256(data).digest() != key[1]:
             raise BadRemoteError(self._place.url, f"packs/{spot.pack} does not match its hashes")
         return Item(key, data, spot.writer)
 
@@ -234,7 +233,7 @@ def _grouped(items: Iterable[Item]) -> Iterator[list[Item]]:
     for item in items:
         if len(item.data) > MAX_ITEM:
             raise ForkbackError(f"A step of over {MAX_ITEM >> 20} MB cannot be pushed. Revert it.")
-        group.append(item._replace(data=compress(item.data)))
+        group.append(item._replace(data=b"".join(compress(item.data))))
         size += len(group[-1].data)
         if size >= PACK_SIZE or len(group) == _MAX_ITEMS:
             yield group

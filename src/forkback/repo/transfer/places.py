@@ -8,7 +8,7 @@ from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
 from forkback.errors import UsageError
-from forkback.store.objects import sync_directory
+from forkback.store.packs import sync_directory
 
 Url = str | os.PathLike[str]
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")

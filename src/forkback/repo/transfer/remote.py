@@ -15,7 +15,8 @@ from forkback.repo.transfer.places import Place, Url, open_place
 from forkback.trace.events import Record
 from forkback.trace.history import BRANCH_NAME
 
-_FORMAT, _MARKER = b"1\n", "forkback-remote"
+_MARKER = "forkback-remote"
+_FORMAT_1, _FORMAT = b"1\n", b"2\n"
 _MAX_RECORD = 16 << 20
 _NUMBER = re.compile(r"[0-9]{12}")
 _Value = TypeVar("_Value")
@@ -92,20 +93,22 @@ class Remote:
         found = self._place.read(_MARKER, 0, 64)
         if found is None and not create:
             raise ForkbackError(f"Nothing was pushed to {self.url}. Check the URL.")
-        if found not in (None, _FORMAT):
+        if found not in (None, _FORMAT_1, _FORMAT):
             raise ForkbackError(f"{self.url} has a newer format. Upgrade Forkback.")
-        self._is_marked = found is not None
+        self._format = found
 
     def prepare(self) -> None:
-        """Call it before the first write."""
-        if self._is_marked:
+        """Call it before the first write. It upgrades a remote of format 1, by its marker alone."""
+        if self._format == _FORMAT:
             return
-        if all(self._place.write("probe", _FORMAT, replace=False) for _ in range(2)):
+        writes = (self._place.write("probe", _FORMAT, replace=False) for _ in range(2))
+        if self._format is None and all(writes):
             raise ForkbackError(
                 f"{self.url} ignores If-None-Match, so one push could overwrite another. "
                 "Use a store that has conditional writes."
             )
-        self._is_marked = self._place.write(_MARKER, _FORMAT, replace=True)
+        self._place.write(_MARKER, _FORMAT, replace=True)
+        self._format = _FORMAT
 
     def register(self, topic: str, name: str, kind: type[_Value]) -> Register[_Value]:
         return Register(self._place, f"{topic}/{sha256(name.encode()).hexdigest()[:32]}", kind)

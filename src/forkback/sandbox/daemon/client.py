@@ -9,7 +9,6 @@ import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 from forkback import settings
@@ -31,7 +30,13 @@ _DAEMON_VARIABLES = ("HOME", "TMPDIR", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD
 class DaemonDriver:
     name: str
     """Also the package whose `launch.main` becomes the daemon."""
-    packages: tuple[str, ...] = ("forkback", "msgspec")
+    packages: tuple[str, ...] = (
+        "forkback",
+        "msgspec",
+        "zstandard",
+        "pyfastcdc",
+        "typing_extensions",
+    )
     """All that its daemon imports."""
 
     def __init__(self, store: Store, workspace: str) -> None:
@@ -129,7 +134,7 @@ class DaemonDriver:
             try:
                 with open(f"{path}/{KEY}", "wb") as key:
                     key.write(os.urandom(KEY_SIZE))
-                with socket.socket(socket.AF_UNIX) as listener, _socket_address(path) as address:
+                with socket.socket(socket.AF_UNIX) as listener, socket_address(path) as address:
                     with suppress(FileNotFoundError):
                         os.unlink(address)
                     listener.bind(address)
@@ -278,7 +283,7 @@ def _umask() -> int:
 
 
 @contextmanager
-def _socket_address(store_path: str) -> Iterator[str]:
+def socket_address(store_path: str) -> Iterator[str]:
     """A name for the socket that fits in about 100 bytes, however long the store's path is."""
     if sys.platform != "linux":
         from tempfile import TemporaryDirectory
@@ -298,7 +303,7 @@ def _connect(store_path: str) -> Wire | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(None)
-        with _socket_address(store_path) as address:
+        with socket_address(store_path) as address:
             connection.connect(address)
         (wire := Wire(connection)).send_key(read_key(store_path))
         greeting, failure, *driver = wire.receive()
@@ -315,10 +320,21 @@ def _connect(store_path: str) -> Wire | None:
     )
 
 
+def _home_of(module: str) -> str:
+    """The entry of `sys.path` that holds a module. It is not imported, as some are slow to."""
+    from importlib.util import find_spec
+
+    spec = find_spec(module)
+    if not (spec and spec.origin):
+        raise ForkbackError(f"The package {module} is missing. Install Forkback again.")
+    folder = os.path.dirname(spec.origin)
+    return os.path.dirname(folder) if spec.submodule_search_locations else folder
+
+
 def _spawn_daemon(
     driver: DaemonDriver, store_path: str, workspace: str, listener: int, lock: int
 ) -> None:
-    homes = [os.path.dirname(import_module(each).__path__[0]) for each in driver.packages]
+    homes = dict.fromkeys(map(_home_of, driver.packages))
     log = f"{store_path}/daemon.log"
     with ExitStack() as stack:
         moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 5) for each in (listener, lock)]

@@ -162,7 +162,7 @@ class Mirror:
             position = 0
             for digest in group:
                 end = position + missing[digest][1]
-                if batch.put(data[position:end]) != digest:
+                if batch.put_block(data[position:end]) != digest:
                     raise self._link.garbled("a file's content does not fit its hash")
                 position = end
             self.moved += len(data)
