@@ -6,6 +6,7 @@ The shell lines keep to what both GNU and BSD tools have.
 import os
 import re
 import signal
+import sys
 import threading
 
 import pytest
@@ -14,6 +15,7 @@ from forkback import ForkbackError, Repo, create_deep_agent
 from forkback.sandbox.protocol import OUTPUT_LIMIT
 from tests.support.agents import DONE, Recording, results, use
 from tests.support.files import sh, state, write
+from tests.support.metadata import LINKS_AND_XATTRS, SET_XATTR
 from tests.support.waiting import unique_sleep, wait_until
 
 DESCRIBE = """python3 -ISc '
@@ -121,6 +123,27 @@ class Contract:
         assert sorted(os.listdir(workspace)) == (
             [".gitignore", "README.md", "by-hand", "shared", "theirs"]
         )
+
+    @pytest.mark.skipif(sys.platform != "linux", reason="Attributes are kept only on Linux.")
+    def test_hard_links_attributes_and_sockets_are_kept(self, repo, main, workspace):
+        made = main.exec(
+            f"""set -e; echo 1 > a; ln a b; ln a src/c; echo 1 > same; ln README.md read
+            {SET_XATTR} a user.colour red; {SET_XATTR} src user.kind source
+            python3 -ISc 'import socket; socket.socket(socket.AF_UNIX).bind("s")'
+            """
+        )
+        first = "README.md read\na b src/c user.colour=red\nsrc user.kind=source\n"
+        fork = repo.fork(main, "fork")
+        assert sh(fork, f"test -S s && {LINKS_AND_XATTRS}") == first
+        assert sh(fork, "echo 2 >> a; cat b src/c same") == "1\n2\n1\n2\n1\n"
+        sh(fork, f"rm a; mv src lib; cp read new; mv new read; {SET_XATTR} b user.colour blue")
+        later = "b lib/c user.colour=blue\nlib user.kind=source\n"
+        assert sh(repo.fork(fork, "later"), LINKS_AND_XATTRS) == later
+        fork.revert(made.commit)
+        assert sh(fork, LINKS_AND_XATTRS) == first
+        repo.stop()
+        assert sh(main, f"echo 3 >> b; cat a; {LINKS_AND_XATTRS}") == "1\n3\n" + first
+        assert not repo.fsck().problems
 
     def test_a_branch_outlives_a_stop_a_gc_and_its_repo(self, repo, main, workspace):
         sh(main, "echo kept > note")

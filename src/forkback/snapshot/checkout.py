@@ -5,12 +5,35 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 
-from forkback.snapshot import files
+from forkback.snapshot import files, refusals
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, join, node_of
 
 Shortcut = Callable[[int, bytes, bytes, Entry], bool]
 """Takes a parent, a name, a path and an entry, and says whether it has created that itself."""
+
+
+class Linker:
+    """Makes the later names of a file links to the first, while one tree is written."""
+
+    def __init__(self, root: int) -> None:
+        self._root = root
+        self._first_paths: dict[Entry, bytes] = {}
+
+    def link(self, parent: int, name: bytes, path: bytes, entry: Entry) -> bool:
+        """Return whether it made the name. If not, the caller must write the file there."""
+        if not entry.hard_link or (first := self._first_paths.setdefault(entry, path)) == path:
+            return False
+        place, first_name = os.path.split(first)
+        try:
+            with files.directory_below(self._root, place) as source:
+                os.link(
+                    first_name, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False
+                )
+        except OSError:
+            refusals.note("hard links")
+            return False
+        return True
 
 
 def patch_directory(
@@ -21,16 +44,19 @@ def patch_directory(
     *,
     shortcut: Shortcut | None = None,
     path: bytes = b"",
+    linker: Linker | None = None,
 ) -> None:
     """Make a directory that shows one node show another. What neither names is left alone."""
-    # Removals first: where case is ignored, a name that goes may stand for one that comes.
+    linker = linker or Linker(parent)
+    # Removals come first, because where case is ignored a new name may equal a removed one.
     changes = sorted(store.trees.differing(old_id, new_id), key=lambda each: each.new is not None)
     for name, old, new in changes:
+        place = join(path, name)
         if new is None or not new.is_dir:
             files.remove(name, parent)
-            if new is None or new == WHITEOUT:
+            if new is None or new == WHITEOUT or linker.link(parent, name, place, new):
                 continue
-            if not (shortcut and shortcut(parent, name, join(path, name), new)):
+            if not (shortcut and shortcut(parent, name, place, new)):
                 files.write_entry(store.objects, parent, name, new)
             continue
         afresh = new.opaque and not (old and old.opaque)
@@ -46,7 +72,7 @@ def patch_directory(
         with files.directory(name, parent) as child:
             shown = EMPTY if afresh else node_of(old)
             patch_directory(
-                store, child, shown, new.content, shortcut=shortcut, path=join(path, name)
+                store, child, shown, new.content, shortcut=shortcut, path=place, linker=linker
             )
             with suppress(OSError):  # It may be on a mount that is read-only at this level.
                 files.set_attributes(child, new)

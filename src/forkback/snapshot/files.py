@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
 
-from forkback.snapshot import xattrs
+from forkback.snapshot import refusals, xattrs
 from forkback.snapshot.tree import Entry
 from forkback.store.objects import BLOCK_SIZE, Batch, Objects
 
@@ -85,6 +85,11 @@ def entry_from(
     return Entry(status.st_mode, content, size, status.st_mtime_ns, *owner, xattrs=found)
 
 
+def directory_entry(descriptor: int, node_id: bytes, status: os.stat_result | None = None) -> Entry:
+    """The entry of an open directory, whose children are in that node."""
+    return entry_from(status or os.stat(descriptor), node_id, descriptor=descriptor)
+
+
 def read_entry(batch: Batch, parent: int, name: bytes, status: os.stat_result) -> Entry:
     """Store anything but a directory."""
     if stat.S_ISLNK(status.st_mode):
@@ -117,7 +122,8 @@ def write_entry(objects: Objects, parent: int, name: bytes, entry: Entry) -> Non
         elif stat.S_ISFIFO(entry.mode):
             os.mkfifo(name, dir_fd=parent)
         else:
-            return  # There only `bind` makes a socket's file, and one with no server is of no use.
+            refusals.note("sockets")  # Outside Linux, only `bind` can make a socket's file.
+            return
         os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=parent)
     if _CAN_CHOWN:
         with suppress(OSError):
@@ -142,7 +148,8 @@ def set_attributes(descriptor: int, entry: Entry) -> None:
     if _CAN_CHOWN and (entry.uid, entry.gid) != _OWNER:
         with suppress(OSError):  # The root of a user namespace may not know that owner.
             os.chown(descriptor, entry.uid, entry.gid)
-    xattrs.write(descriptor, entry.xattrs)
+    for name in xattrs.write(descriptor, entry.xattrs):
+        refusals.note(repr(name.decode(errors="replace")))
     os.chmod(descriptor, stat.S_IMODE(entry.mode))
     os.utime(descriptor, ns=(entry.mtime, entry.mtime))
 

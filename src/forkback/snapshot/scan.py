@@ -8,7 +8,7 @@ import msgspec
 
 from forkback.errors import ForkbackError
 from forkback.settings import MAX_BYTES, MAX_FILES
-from forkback.snapshot import files
+from forkback.snapshot import files, hardlinks
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor, join
 from forkback.store.database import Notes
@@ -36,7 +36,7 @@ def scan_workspace(
     with store.edit() as editor:
         scan = Scan(editor, known, os.stat(store.stores), quota, progress)
         with files.directory(path) as root:
-            tree = files.entry_from(os.stat(root), scan.directory(root))
+            tree = scan.tree(root)
     if scan.learned or known:
         with store.database.transaction():
             notes.update(scan.learned)
@@ -124,9 +124,19 @@ class Scan:
         self._progress = progress
         self.learned: dict[bytes, bytes] = {}
         self.skipped: dict[bytes, str] = {}
+        self._names_by_inode: dict[tuple[int, int], list[bytes]] = {}
+
+    def tree(self, root: int, status: os.stat_result | None = None) -> Entry:
+        """The whole of an open directory. A file whose other names lie outside it is no link.
+
+        The records hold no tags, since a directory's tags depend on what lies outside it.
+        """
+        tree = files.directory_entry(root, self.directory(root), status)
+        linked = (paths for paths in self._names_by_inode.values() if len(paths) > 1)
+        return hardlinks.link(self._editor, tree, linked)
 
     def directory(self, descriptor: int, path: bytes = b"") -> bytes:
-        """The id of the node for an open directory."""
+        """The id of the node for an open directory, with each hard link as a separate file."""
         record = self._known.pop(path, None)
         node_id, old_marks = decode_record(record) if record else (EMPTY, {})
         marks: _Marks = {}
@@ -136,6 +146,9 @@ class Scan:
             try:
                 status = os.lstat(name, dir_fd=descriptor)
                 mark = files.fingerprint(status)
+                if status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
+                    inode = (status.st_dev, status.st_ino)
+                    self._names_by_inode.setdefault(inode, []).append(join(path, name))
                 if old_marks.get(name) == mark:
                     marks[name] = mark
                     size += status.st_size
@@ -183,7 +196,7 @@ class Scan:
             self.skipped[path] = f"nested more than {files.MAX_DEPTH} deep"
             return None
         with files.directory(name, parent) as descriptor:
-            return files.entry_from(status, self.directory(descriptor, path))
+            return files.directory_entry(descriptor, self.directory(descriptor, path), status)
 
     def _advance(self, count: int, size: int) -> None:
         if self._quota:

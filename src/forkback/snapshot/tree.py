@@ -5,7 +5,7 @@ hash of each name, which keeps one change to it cheap too.
 """
 
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,7 +44,7 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     hard_link: bytes = b""
     """For one of several names of a file, the tag of their group. See `hardlinks`."""
     has_hard_links: bool = False
-    """For a directory, whether any entry below it has a `hard_link`."""
+    """For a directory, whether any entry below it has a `hard_link`. Not kept for a root."""
 
     @property
     def is_dir(self) -> bool:
@@ -185,21 +185,20 @@ class TreeEditor(Trees):
             return node_id
         node = self.node(node_id)
         if isinstance(node, dict):
-            merged = {**node, **changes}
-            return self.build({name: entry for name, entry in merged.items() if entry}, depth)
+            flagged = {name: self._flagged(new, node.get(name)) for name, new in changes.items()}
+            merged = {**node, **flagged}
+            return self._build({name: entry for name, entry in merged.items() if entry}, depth)
         buckets = tuple(
             self.edit(bucket, share, depth + 1)
             for bucket, share in zip(node, _deal(changes, depth), strict=True)
         )
         if None in changes.values() and (few := self._gather_if_few(buckets)) is not None:
-            return self.build(few, depth)
+            return self._build(few, depth)
         return self._store(buckets)
 
-    def build(self, listing: Mapping[bytes, Entry], depth: int = 0) -> bytes:
+    def build(self, listing: Mapping[bytes, Entry]) -> bytes:
         """The id of the node with exactly these children."""
-        if len(listing) <= _LEAF_SIZE:
-            return self._store(dict(sorted(listing.items()))) if listing else EMPTY
-        return self._store(tuple(self.build(share, depth + 1) for share in _deal(listing, depth)))
+        return self.edit(EMPTY, listing)
 
     def edit_paths(self, root: Entry, changes: Mapping[bytes, Entry | None]) -> Entry:
         """A root with whole entries set or removed by path. Missing parents are made."""
@@ -218,15 +217,35 @@ class TreeEditor(Trees):
             elif any(below.values()):
                 made = replace(EMPTY_DIRECTORY, mtime=root.mtime, uid=root.uid, gid=root.gid)
                 direct[name] = self.edit_paths(made, below)
-        return self.edit_children(root, direct)
+        return replace(root, content=self.edit(root.content, direct))
 
-    def edit_children(self, directory: Entry, changes: Mapping[bytes, Entry | None]) -> Entry:
-        """Like `edit`, but for a directory's entry, whose `has_hard_links` it keeps true."""
-        node_id = self.edit(directory.content, changes)
-        linked = _any_hard_link(changes.values()) or (
-            directory.has_hard_links and _any_hard_link(self.listing(node_id).values())
-        )
-        return replace(directory, content=node_id, has_hard_links=linked)
+    def _build(self, listing: Mapping[bytes, Entry], depth: int) -> bytes:
+        if len(listing) <= _LEAF_SIZE:
+            return self._store(dict(sorted(listing.items()))) if listing else EMPTY
+        return self._store(tuple(self._build(share, depth + 1) for share in _deal(listing, depth)))
+
+    def _flagged(self, entry: Entry | None, old: Entry | None) -> Entry | None:
+        """Set a directory's `has_hard_links`, so that no caller has to keep it true."""
+        if not (entry and entry.is_dir):
+            return entry
+        if old and old.has_hard_links:
+            has_links = old.content == entry.content or self._has_links(entry.content, EMPTY)
+        else:
+            has_links = self._has_links(entry.content, node_of(old))
+        if has_links == entry.has_hard_links:
+            return entry
+        return replace(entry, has_hard_links=has_links)
+
+    def _has_links(self, node_id: bytes, without_links: bytes) -> bool:
+        """The buckets that a node shares with one that has no hard links need not be read."""
+        if node_id == without_links:
+            return False
+        node = self.node(node_id)
+        if isinstance(node, dict):
+            return any(entry.hard_link or entry.has_hard_links for entry in node.values())
+        known = self.node(without_links)
+        buckets = known if isinstance(known, tuple) else [EMPTY] * BUCKETS
+        return any(map(self._has_links, node, buckets))
 
     def _gather_if_few(self, buckets: tuple[bytes, ...]) -> Listing | None:
         """Equal directories must have equal ids, so one that shrinks goes back to one node."""
@@ -242,10 +261,6 @@ class TreeEditor(Trees):
         node_id = self.batch.put(encode(node), inline=True)
         self._remember(node_id, node)
         return node_id
-
-
-def _any_hard_link(entries: Iterable[Entry | None]) -> bool:
-    return any(entry and (entry.hard_link or entry.has_hard_links) for entry in entries)
 
 
 def _deal(items: Mapping[bytes, _Value], depth: int) -> list[dict[bytes, _Value]]:

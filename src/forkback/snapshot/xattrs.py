@@ -11,6 +11,7 @@ CAPABILITY = b"security.capability"
 ACCESS_ACL, DEFAULT_ACL = b"system.posix_acl_access", b"system.posix_acl_default"
 
 _REFUSALS = (errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EACCES, errno.E2BIG, errno.ERANGE)
+_SPARE_BLOCKS = 256
 
 
 def is_kept(name: bytes) -> bool:
@@ -52,10 +53,16 @@ def write(descriptor: int, wanted: Xattrs) -> list[bytes]:
         try:
             os.setxattr(descriptor, name, value)
         except OSError as error:
-            if error.errno not in _REFUSALS:
+            if not _is_refusal(error, descriptor):
                 raise
             refused.append(name)
     return refused
+
+
+def _is_refusal(error: OSError, descriptor: int) -> bool:
+    if error.errno == errno.ENOSPC:  # ext4 says so when a file's attributes outgrow one block.
+        return os.fstatvfs(descriptor).f_bavail > _SPARE_BLOCKS
+    return error.errno in _REFUSALS
 
 
 def _names(descriptor: int) -> list[bytes]:

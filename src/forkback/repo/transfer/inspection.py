@@ -7,7 +7,7 @@ from collections.abc import Callable
 from forkback import settings
 from forkback.repo.report import readable
 from forkback.repo.transfer.packs import Key, Kind
-from forkback.snapshot import xattrs
+from forkback.snapshot import hardlinks, xattrs
 from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.files import MAX_DEPTH
 from forkback.snapshot.snapshot import Process, Snapshot
@@ -24,7 +24,6 @@ _MAX_PROCESSES = 10_000
 _YEAR_9000 = 221_845_392_000
 _NODES_KEPT = 8192
 _MAX_XATTR_BYTES = 1 << 20
-_HARD_LINK_SIZE = 17
 
 
 class RefusedError(Exception):
@@ -137,7 +136,7 @@ class Inspection:
         is_sound = owners and 0 <= entry.mode < 1 << 16 and abs(entry.mtime) < 1 << 63
         _require(is_sound, "has an impossible mode, owner or time", path)
         self._xattrs(path, entry)
-        tag_sizes = (0,) if entry.is_dir else (0, _HARD_LINK_SIZE)
+        tag_sizes = (0,) if entry.is_dir else (0, hardlinks.TAG_SIZE)
         is_sound = len(entry.hard_link) in tag_sizes and (entry.is_dir or not entry.has_hard_links)
         _require(is_sound, "is a malformed hard link", path)
         if entry.is_file:

@@ -22,7 +22,7 @@ from forkback.sandbox.linux.processes.limits import Watchdog, has_limits
 from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import Completed, Job
 from forkback.sandbox.proxy import proxy_variables
-from forkback.snapshot import files, snapshot
+from forkback.snapshot import files, refusals, snapshot
 from forkback.snapshot.checkout import patch_directory
 from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.snapshot import Process, Snapshot
@@ -108,7 +108,10 @@ class Running:
         held = table.writers(table.tasks()).paths()
         places = {workspace: (old.workspace, new.workspace), "/": (old.system, new.system)}
         for path, trees in places.items():
-            with files.directory_below(self.container.root, os.fsencode(path)) as directory:
+            with (
+                refusals.collecting(self.container.overlays.refused),
+                files.directory_below(self.container.root, os.fsencode(path)) as directory,
+            ):
                 patch_directory(self._store, directory, *map(node_of, trees))
         return replaced_notices(held, self._store.trees, workspace, old, new)
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.portable.clone import Donor
 from forkback.sandbox.portable.paths import LARGEST_TEXT, Paths, is_text, ties_to_its_place
-from forkback.snapshot import files
+from forkback.snapshot import files, refusals
 from forkback.snapshot.checkout import patch_directory
 from forkback.snapshot.scan import Scan
 from forkback.snapshot.store import Store
@@ -38,13 +38,15 @@ class Mirror:
         self.known = known
         self.skipped: dict[bytes, str] = {}
         """What the last scan could not store."""
+        self.refused: set[str] = set()
+        """What files could not be given when they were written."""
 
     def show(self, tree: Entry, donors: Sequence[Donor] = ()) -> None:
         """Write the difference from what it shows."""
         if tree == (old := self.known.shown):
             return
         os.chmod(self.path, stat.S_IRWXU)
-        with files.directory(self.path) as root:
+        with refusals.collecting(self.refused), files.directory(self.path) as root:
             shortcut = partial(self._create, donors)
             patch_directory(self._store, root, old.content, tree.content, shortcut=shortcut)
             files.set_attributes(root, tree)
@@ -70,7 +72,7 @@ class Mirror:
             files.directory(self.path) as root,
         ):
             scan = _Scan(editor, unvisited, self._paths, writers, just_written)
-            tree = files.entry_from(status, scan.directory(root))
+            tree = scan.tree(root, status)
         kept = {path: each for path, each in self.known.records.items() if path not in unvisited}
         self.known, self.skipped = Knowledge(tree, tree, kept | scan.learned), scan.skipped
         return tree
@@ -114,7 +116,7 @@ class _Scan(Scan):
         settled = files.is_settled(status)
         settled &= not self._writers.may_change_unseen(parent, name, status)
         if not ties_to_its_place(path) and (entry := self._editor.find(self._written, path)):
-            return entry, settled
+            return replace(entry, hard_link=b""), settled
         with _readable(parent, name, status):
             if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_TEXT:
                 entry, _ = super()._file(parent, name, path, status)
@@ -122,8 +124,9 @@ class _Scan(Scan):
                 return replace(entry, content=content), settled
             with files.opened(name, parent) as descriptor:
                 data = os.read(descriptor, status.st_size)
-        told = self._outward(data) if is_text(data) else data
-        entry = files.entry_from(status, self._editor.batch.put_content(told), len(told))
+                told = self._outward(data) if is_text(data) else data
+                content = self._editor.batch.put_content(told)
+                entry = files.entry_from(status, content, len(told), descriptor=descriptor)
         return entry, settled and told == data  # One that differs must never be cloned.
 
     def _subdirectory(

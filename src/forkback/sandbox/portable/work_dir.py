@@ -15,7 +15,7 @@ from forkback.sandbox.portable.clone import Donor
 from forkback.sandbox.portable.mirror import Knowledge, Mirror
 from forkback.sandbox.portable.paths import Paths
 from forkback.sandbox.protocol import TEMPORARY
-from forkback.snapshot import files
+from forkback.snapshot import files, refusals
 from forkback.snapshot.scan import describe_skipped
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
@@ -107,7 +107,10 @@ class WorkDir:
         return bool(snapshot.disk)
 
     def notices(self) -> tuple[str, ...]:
-        return describe_skipped(self._files.skipped | self._temporary.skipped)
+        notices = describe_skipped(self._files.skipped | self._temporary.skipped)
+        for mirror in (self._files, self._temporary):
+            notices += refusals.take_notices(mirror.refused)
+        return notices
 
     def trees(self) -> list[Entry]:
         """Those that it needs the store to have."""
@@ -118,7 +121,7 @@ class WorkDir:
         return Donor(self._store.trees, self._files.path, self._files.known.records)
 
     def put_away(self) -> None:
-        is_touched = self.is_touched or bool(self.notices())
+        is_touched = self.is_touched or bool(self._files.skipped or self._temporary.skipped)
         label = _Label(self.owner, is_touched, self._files.known, self._temporary.known)
         with open(f"{self.root}/label", "wb") as file:
             file.write(msgspec.msgpack.encode(label))

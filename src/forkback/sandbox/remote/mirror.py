@@ -5,6 +5,7 @@ So diff, merge and apply need no machine, and the work outlives the vendor's sna
 
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from typing import Annotated, Any, TypeVar
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from forkback.sandbox.remote.guest.wire import as_bytes, as_text
 from forkback.sandbox.remote.link import Link
+from forkback.snapshot import hardlinks, xattrs
 from forkback.snapshot.files import MAX_DEPTH
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, node_of
@@ -25,6 +27,8 @@ _STEP_SIZE = 100
 
 _Item = TypeVar("_Item")
 _Bytes = Annotated[str, Meta(pattern=r"\A[\x01-\xff]*\Z")]
+_XattrName = Annotated[str, Meta(pattern=r"\A[\x01-\xff]{1,255}\Z")]
+_XattrValue = Annotated[str, Meta(pattern=r"\A[\x00-\xff]{0,65536}\Z")]
 _Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
@@ -38,6 +42,9 @@ class Row(Struct):
     chunks: tuple[_Digest, ...] = ()
     start: int = 0
     """Where the guest staged its content."""
+    xattrs: dict[_XattrName, _XattrValue] = {}
+    link: str = ""
+    """The names of one file have the same text here, and are always reported together."""
 
     @property
     def entry(self) -> Entry:
@@ -45,7 +52,9 @@ class Row(Struct):
         if stat.S_ISREG(self.mode):
             listing = bytes.fromhex("".join(self.chunks))
             content = listing if len(self.chunks) == 1 else sha256(listing).digest()
-        return Entry(self.mode, content, self.size, self.mtime)
+        found = sorted((as_bytes(name), as_bytes(value)) for name, value in self.xattrs.items())
+        kept = tuple((name, value) for name, value in found if xattrs.is_kept(name))
+        return Entry(self.mode, content, self.size, self.mtime, xattrs=kept)
 
 
 class Resident(Struct):
@@ -85,6 +94,8 @@ class Mirror:
         self._token = ""
         self.moved = 0
         """How many bytes have travelled."""
+        self.refused: set[str] = set()
+        """The extended attributes that the machine would not set."""
 
     def begin(self, tree: Entry) -> Scan:
         """Make a new machine's workspace show a tree, whatever its disk came with."""
@@ -99,9 +110,11 @@ class Mirror:
         wanted = {b"": _bare(tree)} | {p: _bare(e) for p, e in entries if not self._is_hidden(p)}
         for group in _batches((step, len(step[1]) + _STEP_SIZE) for step in self._steps(wanted)):
             data = b"".join(content for _, content in group)
-            self._link.tell(
-                "files.write", data, workspace=self._workspace, steps=[s for s, _ in group]
+            steps = [step for step, _ in group]
+            refused, _ = self._link.ask(
+                list[_XattrName], "files.write", data, workspace=self._workspace, steps=steps
             )
+            self.refused.update(map(repr, refused))
             self.moved += len(data)
         self._files = wanted
 
@@ -130,7 +143,7 @@ class Mirror:
             token=token,
             stage=stage,
         )
-        found = {as_bytes(path): row.entry for path, row in scan.rows.items()}
+        found = _entries(scan.rows)
         for path, entry in found.items():
             names = path.split(b"/")
             is_sound = len(names) <= MAX_DEPTH and not {b"", b".", b".."} & set(names)
@@ -170,6 +183,7 @@ class Mirror:
     def _steps(self, wanted: dict[bytes, Entry]) -> Iterator[tuple[list[Any], bytes]]:
         """What the guest's `write` must do, each step with its content."""
         touched = set()
+        first_names: dict[Entry, str] = {}
         for path in sorted(self._files.keys() | wanted.keys()):
             old, new, name = self._files.get(path), wanted.get(path), as_text(path)
             if old == new:
@@ -179,15 +193,19 @@ class Mirror:
                 yield ["remove", name], b""
             if new is None:
                 continue
-            if new.is_file:
+            if new.hard_link and (first := first_names.setdefault(new, name)) != name:
+                yield ["link", name, first], b""
+            elif new.is_file:
                 for chunk in self._store.objects.blocks(new.content, new.size):
                     yield ["append", name, len(chunk)], chunk
             elif new.is_link:
-                yield ["link", name, as_text(new.content)], b""
+                yield ["symlink", name, as_text(new.content)], b""
             else:
                 yield (["folder", name] if new.is_dir else ["node", name, new.mode]), b""
         for path in touched & wanted.keys():
-            yield ["attributes", as_text(path), wanted[path].mode, wanted[path].mtime], b""
+            entry = wanted[path]
+            values = {as_text(name): as_text(value) for name, value in entry.xattrs}
+            yield ["attributes", as_text(path), entry.mode, entry.mtime, values], b""
 
     def _is_hidden(self, path: bytes) -> bool:
         while self._rules and path:
@@ -205,13 +223,27 @@ class Mirror:
         return not self._is_hidden(path)
 
 
+def _entries(rows: dict[str, Row]) -> dict[bytes, Entry]:
+    entries = {as_bytes(path): row.entry for path, row in rows.items()}
+    linked = defaultdict(list)
+    for path, row in rows.items():
+        if row.link and not stat.S_ISDIR(row.mode):
+            linked[row.link].append(as_bytes(path))
+    for paths in linked.values():
+        tag = hardlinks.tag(paths)
+        entries |= {path: replace(entries[path], hard_link=tag) for path in paths}
+    return entries
+
+
 def _bare(entry: Entry) -> Entry:
-    return Entry(entry.mode, b"" if entry.is_dir else entry.content, entry.size, entry.mtime)
+    content = b"" if entry.is_dir else entry.content
+    return replace(entry, content=content, uid=0, gid=0, has_hard_links=False)
 
 
 def _in_place_of(old: Entry | None, new: Entry, root: Entry) -> Entry:
     """A directory keeps its children. The owner is the user, though in the machine it is root."""
-    owner, content = old or root, node_of(old) if new.is_dir else new.content
+    owner = old if old and not new.hard_link else root  # All names of a file have one owner.
+    content = node_of(old) if new.is_dir else new.content
     return replace(new, content=content, uid=owner.uid, gid=owner.gid)
 
 

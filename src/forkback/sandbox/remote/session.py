@@ -18,6 +18,7 @@ from forkback.sandbox.remote.guest import wire
 from forkback.sandbox.remote.link import Link
 from forkback.sandbox.remote.mirror import Mirror, Scan
 from forkback.sandbox.remote.vendor import LIFETIME, Machine, Order
+from forkback.snapshot import refusals
 from forkback.snapshot.files import MAX_DEPTH
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
@@ -131,6 +132,7 @@ class Session:
         if self.state != store.snapshot(self.at):
             self.state = replace(self.state, parent=self.at)
             self.at = store.put_snapshot(self.state)
+        self.notices += refusals.take_notices(self._mirror.refused)
         if scan.too_deep:
             self.notices.append(f"Folders more than {MAX_DEPTH} deep were left out.")
         known, self.pids = self.pids, {each.pid for each in scan.processes}

@@ -7,8 +7,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from forkback.sandbox.linux.files import stamps
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.snapshot import files
+from forkback.snapshot.checkout import Linker
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, join, node_of
 from forkback.store.objects import DamagedError
@@ -133,11 +135,20 @@ class Layers:
         self._record(layer)
         return layer
 
-    def _fill(self, parent: int, old_id: bytes, new_id: bytes, host: bytes | None) -> Iterator[int]:
+    def _fill(
+        self,
+        parent: int,
+        old_id: bytes,
+        new_id: bytes,
+        host: bytes | None,
+        path: bytes = b"",
+        linker: Linker | None = None,
+    ) -> Iterator[int]:
         """Write the difference of two nodes, and yield the weight of each entry.
 
         `host` is the host's directory that shows through here, if any does.
         """
+        linker = linker or Linker(parent)
         for name, old, new, content in self._changes(old_id, new_id):
             beneath = host and join(host, name)
             uncovers = new is None or (_hides(old) and not _hides(new))
@@ -152,15 +163,19 @@ class Layers:
                     if afresh:
                         os.setxattr(child, XATTR_PREFIX + "opaque", b"y")
                     shown = None if new.opaque else beneath
+                    below = EMPTY if afresh else node_of(old)
                     yield from self._fill(
-                        child, EMPTY if afresh else node_of(old), new.content, shown
+                        child, below, new.content, shown, join(path, name), linker
                     )
                     files.set_attributes(child, new)
-            elif content is not None:
-                with files.created(name, parent, new) as descriptor:
-                    files.write_all(descriptor, content)
-            else:
-                files.write_entry(self._store.objects, parent, name, new)
+            elif not linker.link(parent, name, join(path, name), new):
+                if content is None:
+                    files.write_entry(self._store.objects, parent, name, new)
+                else:
+                    with files.created(name, parent, new) as descriptor:
+                        files.write_all(descriptor, content)
+                if new.hard_link:
+                    stamps.put(parent, name, new)
             yield weigh(new.size if new else 0)
 
     def _changes(

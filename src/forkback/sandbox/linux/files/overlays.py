@@ -8,12 +8,14 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
+from forkback.notices import Notice
 from forkback.sandbox.daemon.writers import Writers
+from forkback.sandbox.linux.files import links
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers, stack_of
 from forkback.sandbox.linux.files.upper import Upper
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.table import within
-from forkback.snapshot import files
+from forkback.snapshot import files, refusals
 from forkback.snapshot.scan import describe_skipped
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
@@ -50,18 +52,15 @@ class Overlays:
         self.by_mount_point: dict[str, Overlay] = {}
         self.system: Entry | None = None
         self._mounted_system: Entry | None = None
+        self.refused: set[str] = set()
+        """What files could not be given when they were written for this sandbox."""
 
     def prepare_system(self, snapshot: Snapshot) -> None:
         self.system = self._mounted_system = snapshot.system
         for mount_point in self._mount_points:
             tree = self._share(snapshot.system, mount_point) or _as_on_host(mount_point)
             earlier = self._nodes(mount_point, self._ancestors(snapshot))
-            self._prepare(
-                mount_point,
-                mount_point,
-                tree,
-                self._layers.provide(mount_point, tree.content, earlier),
-            )
+            self._prepare(mount_point, mount_point, tree, earlier)
         self.make_upper(WORKSPACE)
 
     def remove_workspace(self) -> None:
@@ -77,8 +76,7 @@ class Overlays:
 
     def prepare_workspace(self, path: str, snapshot: Snapshot) -> Overlay:
         earlier = self._nodes(WORKSPACE, self._ancestors(snapshot))
-        lower = self._layers.provide(WORKSPACE, snapshot.workspace.content, earlier)
-        return self._prepare(WORKSPACE, path, snapshot.workspace, lower)
+        return self._prepare(WORKSPACE, path, snapshot.workspace, earlier)
 
     def make_upper(self, mount_point: str) -> str:
         name = self._mount_points.index(mount_point) if mount_point else "workspace"
@@ -126,9 +124,15 @@ class Overlays:
 
     def notices(self) -> tuple[str, ...]:
         skipped: dict[bytes, str] = {}
+        parted: list[bytes] = []
         for overlay in self.by_mount_point.values():
             skipped |= overlay.upper.skipped
-        return describe_skipped(skipped)
+            parted += overlay.upper.links.take_parted()
+        return (
+            describe_skipped(skipped)
+            + _describe_parted(parted)
+            + refusals.take_notices(self.refused)
+        )
 
     def catch_up(self, threshold: int) -> None:
         """For overlays that must stay mounted: keep steps on them, and forks of them, cheap."""
@@ -146,20 +150,25 @@ class Overlays:
         for overlay in self.by_mount_point.values():
             upper, node = overlay.upper, overlay.upper.tree.content
             if node not in (overlay.mounted.content, EMPTY) and not upper.skipped:
+                upper.links.stamp_all()
                 self._layers.adopt(
                     overlay.mount_point, node, upper.path, overlay.lower, upper.weight
                 )
                 sealed.append((overlay.mount_point, node))
         return sealed
 
-    def _prepare(self, mount_point: str, path: str, tree: Entry, lower: Layer | None) -> Overlay:
+    def _prepare(
+        self, mount_point: str, path: str, tree: Entry, earlier: Iterable[bytes]
+    ) -> Overlay:
         upper = self.make_upper(mount_point)
-        with files.directory(upper) as descriptor:
+        with refusals.collecting(self.refused), files.directory(upper) as descriptor:
+            lower = self._layers.provide(mount_point, tree.content, earlier)
+            written = links.write_few(self._store, descriptor, tree)
             files.set_attributes(descriptor, tree)
-            tree = replace(files.entry_from(os.stat(descriptor), tree.content), opaque=tree.opaque)
+            tree = replace(files.directory_entry(descriptor, tree.content), opaque=tree.opaque)
         host = None if mount_point == WORKSPACE else os.fsencode(mount_point)
         self.by_mount_point[mount_point] = Overlay(
-            mount_point, path, Upper(upper, host, tree), lower
+            mount_point, path, Upper(upper, host, tree, written), lower
         )
         return self.by_mount_point[mount_point]
 
@@ -208,6 +217,17 @@ class Overlays:
             if kept := editor.find(old, path):
                 tree = _plant(editor, tree, mount_point, path, kept)
         return _plant(editor, self.system or _as_on_host("/"), "/", place, tree) if place else tree
+
+
+def _describe_parted(paths: list[bytes]) -> tuple[Notice, ...]:
+    if not paths:
+        return ()
+    shown = ", ".join(path.decode(errors="replace")[:200] for path in sorted(paths)[:5])
+    text = (
+        "These were hard links, and are now separate files whose other names did not change with "
+        f"them: {shown}{' and more' if len(paths) > 5 else ''}. Use `ln -f` to join them again."
+    )
+    return (Notice("hard-links-parted", text),)
 
 
 def _plant(editor: TreeEditor, root: Entry, location: str, path: bytes, tree: Entry) -> Entry:

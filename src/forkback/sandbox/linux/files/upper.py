@@ -14,6 +14,7 @@ from forkback.sandbox.daemon.writers import (
     write_protect,
 )
 from forkback.sandbox.linux.files.layers import XATTR_PREFIX, weigh
+from forkback.sandbox.linux.files.links import Groups, Links, directories_of
 from forkback.sandbox.linux.files.watch import Dirty, Watcher
 from forkback.snapshot import files
 from forkback.snapshot.scan import Scan
@@ -34,8 +35,12 @@ class _Seen:
 class Upper:
     """A file is read again unless its fingerprint shows that nothing can have written to it."""
 
-    def __init__(self, path: str, host: bytes | None, tree: Entry) -> None:
-        """`host` is the host's directory that lies beneath the overlay, if one does."""
+    def __init__(self, path: str, host: bytes | None, tree: Entry, written: Groups) -> None:
+        """`host` is the host's directory that lies beneath the overlay, if one does.
+
+        `written` are the linked files of the tree that the upper directory starts with.
+        """
+        self.links = Links(path, host, tree, written)
         self.path = path
         self.tree = tree
         self.weight = 0
@@ -45,6 +50,8 @@ class Upper:
         self._writers = Writers()
         self._host = host
         self._lowest = tree
+        self._initial_weight = sum(weigh(file.size) * len(paths) for file, paths in written.items())
+        self._initial_weight += len(directories_of(written))
         self._seen = _Seen()
         self._watcher: Watcher | None = None
 
@@ -52,15 +59,19 @@ class Upper:
         """The tree as it is now. `root` leads to the root directory of the overlay's sandbox."""
         self._mounted_at = os.fsencode(mounted_at.rstrip("/"))
         self._merged, self._writers = os.fsencode(root + mounted_at), writers
-        dirty = self._watcher.changes() if self._watcher else None
-        with files.directory(self.path) as top:
-            node = self._directory(editor, top, b"", self.tree, self._seen, self._host, dirty)
-            self.tree = replace(files.entry_from(os.stat(top), node), opaque=self.tree.opaque)
+        before, is_first = self.tree, not self._seen.children
+        self._read(editor)
+        if self.links.rejoin(editor, self._merged, before, self.tree):
+            self._read(editor)
+        self.tree = self.links.retag(editor, before, self.tree)
+        if is_first:  # What it started with is no change, and a new one would start with it too.
+            self.weight = max(self.weight - self._initial_weight, 0)
         return self.tree
 
     def forget(self) -> None:
         """Start again from the mounted tree, because what the last read made was not stored."""
         self.close()
+        self.links.forget()
         self.tree, self._seen, self.weight = self._lowest, _Seen(), 0
 
     def watch(self) -> None:
@@ -71,6 +82,12 @@ class Upper:
         if self._watcher:
             self._watcher.close()
             self._watcher = None
+
+    def _read(self, editor: TreeEditor) -> None:
+        dirty = self._watcher.changes() if self._watcher else None
+        with files.directory(self.path) as top:
+            node = self._directory(editor, top, b"", self.tree, self._seen, self._host, dirty)
+            self.tree = replace(files.directory_entry(top, node), opaque=self.tree.opaque)
 
     def _directory(
         self,
@@ -114,6 +131,7 @@ class Upper:
                     changes[name] = WHITEOUT if hides else None
                 else:
                     changes[name] = files.read_entry(editor.batch, descriptor, name, status)
+                    self.links.note(join(path, name), status)
         return editor.edit(before.content, changes)
 
     def _follow(self, parent: int, name: bytes, path: bytes, status: os.stat_result) -> bool:
@@ -165,7 +183,7 @@ class Upper:
                     old = Entry(stat.S_IFDIR, EMPTY, opaque=opaque and bool(host))
             shown = None if old.opaque else host
             node = self._directory(editor, descriptor, path, old, seen, shown, dirty)
-            return replace(files.entry_from(os.stat(descriptor), node), opaque=old.opaque)
+            return replace(files.directory_entry(descriptor, node), opaque=old.opaque)
 
     def _moved(self, editor: TreeEditor, path: bytes) -> bytes:
         """A renamed directory keeps its contents in lower layers, so read it as commands see it."""

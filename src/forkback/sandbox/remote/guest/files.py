@@ -23,6 +23,7 @@ from forkback.sandbox.remote.guest.wire import CHUNK_SIZE, HOME, PROGRAM, as_byt
 _INDEX = f"{HOME}/index"
 _STAGED = f"{HOME}/staged"
 _UNSAVED = ("/proc", "/sys", "/dev", "/run", HOME, PROGRAM)
+_KEPT_XATTRS = ("user.", "system.posix_acl_", "security.capability")
 _MAX_DEPTH = 200
 _CLOCK_TICK = 20 * 10**6
 
@@ -41,22 +42,28 @@ def scan(workspace: str, since: str, token: str, stage: bool) -> tuple[object, b
     # A write through a mapping may leave no timestamp, so such files are read at every scan.
     mappings = {each["pid"]: shared_mappings(each["pid"]) for each in processes}
     mapped = {key for each in mappings.values() for key in (*each, *each.values())}
-    index, rows, too_deep = {}, {}, False
+    index, rows, unsettled, too_deep = {}, {}, set(), False
+    linked_rows: dict[str, dict[str, Any]] = {}
     with open(_STAGED, "wb") as staged:
-        for full, status in _walk(root, ()):
+        for full, status, link in _with_links(_walk(root, ())):
             path = as_text(full[len(root) :].lstrip(b"/"))
             if path.count("/") >= _MAX_DEPTH:
                 too_deep = True
                 continue
-            mark = _fingerprint(status)
-            is_settled = time.time_ns() - status.st_ctime_ns > _CLOCK_TICK
-            is_settled &= mapped.isdisjoint((full, status.st_ino))
+            mark = (*_fingerprint(status), link)
+            is_recent = time.time_ns() - status.st_ctime_ns <= _CLOCK_TICK
+            if is_recent or not mapped.isdisjoint((full, status.st_ino)):
+                unsettled.add(link or path)
             with suppress(FileNotFoundError):
                 if known.get(path) != mark:
-                    rows[path] = _row(full, status, staged if stage else None)
-                index[path] = mark if is_settled else None
+                    row = linked_rows.get(link) or _row(full, status, staged if stage else None)
+                    if link:
+                        linked_rows[link] = row = {**row, "link": link}
+                    rows[path] = row
+                index[path] = mark
     with open(_INDEX, "wb") as file:
-        marshal.dump((token, index), file)
+        marks = {p: None if (mark[-1] or p) in unsettled else mark for p, mark in index.items()}
+        marshal.dump((token, marks), file)
     return {
         "rows": rows,
         "removed": list(known.keys() - index.keys()) if known else None,
@@ -84,27 +91,35 @@ def unstage() -> tuple[object, bytes]:
 
 
 def write(workspace: str, steps: list[list[Any]], data: bytes = b"") -> tuple[object, bytes]:
-    """Each step is a verb, a path and what that verb needs. Contents lie end to end in `data`."""
-    position = 0
+    """Each step is a verb, a path and what that verb needs. Contents lie end to end in `data`.
+
+    It returns the names of the extended attributes that could not be set.
+    """
+    position, refused = 0, set()
     for verb, name, *rest in steps:
         path = os.path.join(as_bytes(workspace), as_bytes(name))
         if verb == "remove":
             _remove(path)
         elif verb == "folder":
             os.makedirs(path, exist_ok=True)
-        elif verb == "link":
+        elif verb == "symlink":
             os.symlink(as_bytes(rest[0]), path)
+        elif verb == "link":
+            first = os.path.join(as_bytes(workspace), as_bytes(rest[0]))
+            os.link(first, path, follow_symlinks=False)
         elif verb == "node":
             os.mknod(path, rest[0])
         elif verb == "append":
             with open(path, "ab") as file:
                 position += file.write(data[position : position + rest[0]])
         else:
-            mode, mtime = rest
+            mode, mtime, xattrs = rest
+            if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
+                refused |= _set_xattrs(path, xattrs)
             if not stat.S_ISLNK(mode):
                 os.chmod(path, stat.S_IMODE(mode))
             os.utime(path, ns=(mtime, mtime), follow_symlinks=False)
-    return None, b""
+    return sorted(refused), b""
 
 
 def _reset() -> None:
@@ -135,12 +150,52 @@ def _walk(top: bytes, skipped: Container[bytes]) -> Iterator[tuple[bytes, os.sta
                 pending += (os.path.join(path, name) for name in sorted(os.listdir(path)))
 
 
+def _with_links(
+    walk: Iterator[tuple[bytes, os.stat_result]],
+) -> Iterator[tuple[bytes, os.stat_result, str]]:
+    """The names of one file share its status and a digest of their paths, so they change as one."""
+    linked: dict[tuple[int, int], tuple[os.stat_result, list[bytes]]] = {}
+    for path, status in walk:
+        if status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
+            linked.setdefault((status.st_dev, status.st_ino), (status, []))[1].append(path)
+        else:
+            yield path, status, ""
+    for status, paths in linked.values():
+        link = sha256(b"\0".join(paths)).hexdigest() if len(paths) > 1 else ""
+        yield from ((path, status, link) for path in paths)
+
+
+def _xattrs(path: bytes) -> dict[str, str]:
+    found = {}
+    with suppress(OSError):  # The filesystem has no attributes, or the file was just removed.
+        for name in os.listxattr(path):
+            if name.startswith(_KEPT_XATTRS):
+                found[as_text(os.fsencode(name))] = as_text(os.getxattr(path, name))
+    return found
+
+
+def _set_xattrs(path: bytes, wanted: dict[str, str]) -> set[str]:
+    """Give a file exactly these attributes, and return the names that it refused."""
+    present, refused = _xattrs(path), set()
+    for name in present.keys() | wanted.keys():
+        try:
+            if name not in wanted:
+                os.removexattr(path, as_bytes(name))
+            elif wanted[name] != present.get(name):
+                os.setxattr(path, as_bytes(name), as_bytes(wanted[name]))
+        except OSError:
+            refused.add(name)
+    return refused
+
+
 def _fingerprint(status: os.stat_result) -> tuple[int, ...]:
     return (status.st_mode, status.st_size, status.st_ctime_ns, status.st_mtime_ns)
 
 
 def _row(path: bytes, status: os.stat_result, staged: BinaryIO | None) -> dict[str, Any]:
     row: dict[str, Any] = {"mode": status.st_mode, "mtime": status.st_mtime_ns}
+    if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+        row["xattrs"] = _xattrs(path)
     if stat.S_ISLNK(status.st_mode):
         row["target"] = as_text(os.readlink(path))
     elif stat.S_ISREG(status.st_mode):
