@@ -8,7 +8,8 @@ from pathlib import Path
 from random import Random
 
 from forkback import ConflictError, ForkbackError, Repo, create_deep_agent
-from forkback.agent.journal import Folder
+from forkback.agent.folds import Folds
+from forkback.repo.repo import core_of, existing
 from forkback.repo.steps import parent_steps
 from forkback.testing import ScriptedModel
 from tests.support.files import sh, write
@@ -82,7 +83,7 @@ class _Pair:
             layer.insert(0, change)
             lines.append(line)
         self._step(name, {"executed": {"changes": layer}})
-        branch = self._repo._existing(name)
+        branch = existing(self._repo, name)
         output = sh(branch, " && ".join([*lines, "find . -type f -exec grep -H '' {} +"]))
         self._commits.append(branch.head)
         seen = dict(line.removeprefix("./").split(":") for line in output.splitlines())
@@ -94,7 +95,7 @@ class _Pair:
         name, question, reply = self._branch(), next(self._texts), next(self._texts)
         self._step(name, {"userSaid": {"text": question}})
         self._step(name, {"modelSaid": {"text": reply}})
-        branch = self._repo._existing(name)
+        branch = existing(self._repo, name)
         create_deep_agent(ScriptedModel(lambda _: {"text": reply})).run(question, branch=branch)
         self._commits += reversed(branch.log()[:2])
 
@@ -106,12 +107,12 @@ class _Pair:
     def revert(self) -> None:
         number, name = self._commit(), self._branch()
         self._send({"revert": {"branch": name, "target": number}})
-        self._repo._existing(name).revert(self._commits[number])
+        existing(self._repo, name).revert(self._commits[number])
 
     def merge(self) -> None:
         number, name = self._commit(), self._branch()
         self._send({"merge": {"source": number, "branch": name}})
-        before = self._repo._existing(name).head
+        before = existing(self._repo, name).head
         self._repo.merge(self._commits[number], name)
         if (after := self._repo.resolve(name)) != before:
             self._commits.append(after)
@@ -140,13 +141,15 @@ class _Pair:
         self._agree("whether it is refused", model.refused, refused)
         heads = {branch.name: numbers.get(branch.head.id) for branch in repo.branches()}
         self._agree("the heads", model.heads, heads)
-        stored = {row[0].hex() for row in repo._store.database.rows("SELECT id FROM commits")}
+        stored = {
+            row[0].hex() for row in core_of(repo).store.database.rows("SELECT id FROM commits")
+        }
         self._agree("the commits", set(model.commits), {numbers[c] for c in stored & set(numbers)})
         for number, expected in model.commits.items():
             commit = repo.resolve(self._commits[number].id)
             held = {
                 "parents": [numbers[parent] for parent in parent_steps(repo, commit)],
-                "messages": list(map(_message, Folder(repo, {}).state_at(commit).messages)),
+                "messages": list(map(_message, Folds(repo, {}).state_at(commit).messages)),
                 "files": _files(repo, commit),
             }
             self._agree(f"commit {number}", expected, held)
@@ -203,7 +206,7 @@ def _message(message) -> dict | str:
 
 
 def _files(repo: Repo, commit) -> dict[str, str]:
-    store = repo._store
+    store = core_of(repo).store
     return {
         path.decode(): store.objects.content(entry.content, entry.size).decode()
         for path, _, entry in store.trees.changes(None, store.snapshot(commit.snapshot).workspace)
