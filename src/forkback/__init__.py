@@ -1,5 +1,14 @@
 """Run AI agents so that any step can be forked, reverted or replayed."""
 
+import os
+import sys
+
+if sys.platform == "win32":
+    _USE_WSL = "Forkback needs Linux or macOS. On Windows, run `wsl --install` and use it in WSL 2."
+    # The command's user gets the one line, and a program gets an error that it can catch.
+    _is_command = os.path.basename(sys.argv[0]).startswith("forkback")
+    raise SystemExit(_USE_WSL) if _is_command else ImportError(_USE_WSL)
+
 
 def __getattr__(name: str) -> object:
     """The public names are listed in `__init__.pyi`."""

@@ -28,6 +28,7 @@ _MODULES = {
     "ui": ("ui",),
     "serve": ("serve",),
     "upkeep": ("gc", "fsck", "doctor"),
+    "setup": ("setup",),
     "demo": ("demo",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

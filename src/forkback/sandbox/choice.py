@@ -7,12 +7,14 @@ from contextlib import suppress
 from importlib import import_module
 
 from forkback.errors import UsageError
+from forkback.sandbox.apparmor import python_command
 from forkback.sandbox.protocol import Check, Driver
 from forkback.sandbox.remote import VENDORS
 from forkback.snapshot.store import Store
+from forkback.store.location import forkback_home
 
 _TRIAL = "import sys; sys.path.append(sys.argv[1]); import forkback.sandbox.trial as t; t.main()"
-_RETRY_SECONDS = 60
+_RECORD, _RETRY_SECONDS = "driver-trial", 60
 _working_devices: set[int] = set()
 _flag: str | None = None
 
@@ -52,6 +54,12 @@ def explain_choice(store: Store, name: str) -> Check:
     return Check("driver", "warning" if sys.platform == "linux" else "ok", detail)
 
 
+def forget_trial() -> None:
+    """Have the next choice try the machine again, as the user may just have changed it."""
+    with suppress(FileNotFoundError):
+        os.unlink(f"{forkback_home()}/{_RECORD}")
+
+
 def _best(store: Store) -> str:
     return "portable" if _obstacle(store) else "linux"
 
@@ -67,7 +75,7 @@ def _obstacle(store: Store) -> str:
             key = f"{boot.read().strip()} {os.geteuid()} {os.readlink('/proc/self/ns/mnt')}\n"
     except OSError:
         return "It needs /proc, and a kernel with namespaces."
-    record = f"{os.path.dirname(store.stores)}/driver-trial"
+    record = f"{forkback_home()}/{_RECORD}"
     obstacle = _recall(record, key)
     if obstacle is None:
         obstacle = _try_linux(store)
@@ -91,7 +99,7 @@ def _try_linux(store: Store) -> str:
     import subprocess
 
     home = os.path.dirname(os.path.abspath(import_module("forkback").__path__[0]))
-    command = [sys.executable, "-ISc", _TRIAL, home, store.path]
+    command = [*python_command(), "-ISc", _TRIAL, home, store.path]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode == 0:
         return ""

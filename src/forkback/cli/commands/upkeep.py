@@ -9,6 +9,7 @@ from forkback.cli.options import directory_option, json_option, open_repo, works
 from forkback.cli.terminal import notify, print_json, safe
 from forkback.repo.gc import KEEP_DAYS
 from forkback.repo.report import Report
+from forkback.sandbox.protocol import Check
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 _AFTER_DAMAGE = (
@@ -54,7 +55,11 @@ def doctor(as_json: bool) -> None:
     if as_json:
         print_json(checks)
     else:
-        for check in checks:
-            status = click.style(f"{check.status:8}", fg=_COLOURS[check.status])
-            click.echo(f"{status} {check.name}: {safe(check.detail)}")
+        print_checks(checks)
     sys.exit(1 if any(check.status == "failed" for check in checks) else 0)
+
+
+def print_checks(checks: list[Check]) -> None:
+    for check in checks:
+        status = click.style(f"{check.status:8}", fg=_COLOURS[check.status])
+        click.echo(f"{status} {check.name}: {safe(check.detail)}")

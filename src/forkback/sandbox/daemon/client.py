@@ -13,6 +13,7 @@ from typing import Any
 
 from forkback import settings
 from forkback.errors import BusyError, ForkbackError
+from forkback.sandbox.apparmor import python_command
 from forkback.sandbox.daemon.request import Context, Unsaved
 from forkback.sandbox.daemon.wire import GREETING, KEY, KEY_SIZE, SOCKET, Wire, read_key
 from forkback.sandbox.environment import harmless_variables, host_proxies
@@ -340,10 +341,11 @@ def _spawn_daemon(
         moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 5) for each in (listener, lock)]
         for each in moved:
             stack.callback(os.close, each)
+        python = python_command()
         pid = os.posix_spawn(
-            sys.executable,
+            python[0],
             [
-                sys.executable,
+                *python,
                 "-IS",
                 "-c",
                 _LAUNCH.format(driver.name),

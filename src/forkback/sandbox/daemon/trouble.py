@@ -5,9 +5,9 @@ import errno
 from forkback.errors import ForkbackError
 
 _NO_NAMESPACES = (
-    "Forkback needs Linux 5.12 or later with namespaces allowed. As a plain user, check that "
-    "user.max_user_namespaces is above 0, and on Ubuntu that "
-    "kernel.apparmor_restrict_unprivileged_userns is 0. A container must be privileged."
+    "Forkback needs Linux 5.12 or later with user namespaces, which AppArmor or "
+    "user.max_user_namespaces can forbid. `forkback setup` prints the commands that allow them. "
+    "A container must be privileged."
 )
 _NO_OVERLAY = (
     "The store must be on a filesystem that can hold overlay layers, such as ext4, XFS or Btrfs, "

@@ -6,18 +6,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 
 from forkback.cli.commands.demo import project
 from forkback.cli.terminal import notify, print_table, safe
+from forkback.cli.throwaway import throwaway_repo
 from forkback.cli.views.steps import Steps
 from forkback.errors import ForkbackError
 from forkback.repo.repo import Branch, Repo, core_of
-from forkback.snapshot import files
 
 _MAX_STEPS = 30
 
@@ -37,24 +35,8 @@ def demo(model: str | None) -> None:
         resolve_model(model)  # So that a bad name or a missing key stops it before it begins.
     who = f"The model is {model}" if model else "The model is scripted, so no key is needed"
     click.echo(f"{who}. The tools, the sandbox and the times are real.")
-    with _throwaway_repo() as repo:
+    with throwaway_repo(project.FILES) as repo:
         _Demo(repo, model).play()
-
-
-@contextmanager
-def _throwaway_repo() -> Iterator[Repo]:
-    with TemporaryDirectory(prefix="forkback-demo-") as directory:
-        for name, text in project.FILES.items():
-            Path(directory, name).write_text(text)
-        repo = Repo.open(directory)
-        try:
-            with repo:
-                try:
-                    yield repo
-                finally:
-                    repo.stop()
-        finally:
-            files.remove(core_of(repo).store.path)
 
 
 class _Demo:

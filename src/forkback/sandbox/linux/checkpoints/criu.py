@@ -19,10 +19,7 @@ from forkback.sandbox.linux.link import Descriptors
 from forkback.snapshot import files
 from forkback.snapshot.checkpoints import NoCheckpointError
 
-HOW_TO_GET = (
-    "Install CRIU 4.2.1 or later, or run scripts/get-criu from Forkback's source, and put it on "
-    "PATH or in FORKBACK_CRIU"
-)
+HOW_TO_GET = "Run `forkback setup`, or put CRIU 4.2.1 or later on PATH or in FORKBACK_CRIU"
 NO_RINGS = Path(__file__).with_name("no_rings.c")
 """Code to preload into commands, which keeps them from what CRIU cannot dump."""
 _HOST, _CHECKPOINTS, _WORK, _RUNTIME, _CONFIG = (

@@ -22,7 +22,7 @@ from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.init import Init
 from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import Snapshot
-from forkback.snapshot.tree import Trees
+from forkback.snapshot.store import Store
 
 _SURROUNDINGS = "forkback.msgpack"
 _PRIVATE_MEMORY = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+) kB")
@@ -44,9 +44,10 @@ class _Surroundings(Struct):
     watched_paths: list[bytes] = []
 
 
-def choose_criu(context: Context, trees: Trees, snapshot: Snapshot) -> Criu:
-    criu = Criu(context.criu, context.variables.get("PATH", os.defpath))
-    if trees.find(snapshot.system, b"etc/ld.so.preload"):
+def choose_criu(context: Context, store: Store, snapshot: Snapshot) -> Criu:
+    from_setup = f"{os.path.dirname(store.stores)}/criu/bin"
+    criu = Criu(context.criu, f"{from_setup}:{context.variables.get('PATH', os.defpath)}")
+    if store.trees.find(snapshot.system, b"etc/ld.so.preload"):
         raise NoCheckpointError(
             "the branch's /etc/ld.so.preload would run with CRIU's capabilities"
         )

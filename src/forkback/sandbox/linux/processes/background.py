@@ -94,7 +94,7 @@ class BackgroundProcesses:
             return
         try:
             dumping.check_dumpable(self._container, self._table.tasks(), context.checkpoint_budget)
-            criu = dumping.choose_criu(context, self._store.trees, snapshot)
+            criu = dumping.choose_criu(context, self._store, snapshot)
             for process in snapshot.processes:
                 if why := obstacle(self._table, process.pid):
                     self.left_out.add(self._container, snapshot.processes, process, why)
@@ -130,7 +130,7 @@ class BackgroundProcesses:
             self.left_out = LeftOut.load(directory)
             if self.left_out.pids and (strict or context.strict):
                 raise NoCheckpointError(self.left_out.reason)
-            criu = dumping.choose_criu(context, self._store.trees, snapshot)
+            criu = dumping.choose_criu(context, self._store, snapshot)
             try:
                 dumping.restore(criu, self._container, directory)
             except NoCheckpointError as error:
