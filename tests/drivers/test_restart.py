@@ -160,4 +160,5 @@ def test_a_nested_sandbox_hears_nothing_of_the_preloaded_libraries(repo, main):
         line += "; chroot jail /bin/echo inside"
     else:
         line = f"{needs('bwrap')} --ro-bind / / --dev /dev sh -c '/bin/echo inside'"
+        line += "; unshare -rm bash -c 'mount -t tmpfs none /dev; /bin/true; exit'"
     assert sh(main, line) == "inside\n"

@@ -10,13 +10,10 @@ typedef unsigned long word;
 void *mmap(void *, word, int, int, int, long);
 char *getcwd(char *, word);
 unsigned umask(unsigned);
-int getpid(void), access(const char *, int), strncmp(const char *, const char *, word);
-int execve(const char *, char **, char **), execvpe(const char *, char **, char **);
-char *strstr(const char *, const char *);
-extern char **environ;
+int getpid(void);
 const char *gnu_get_libc_version(void) __attribute__((weak));
 
-enum { READABLE = 4, READ_AND_WRITE = 3, PRIVATE_AND_ANONYMOUS = 0x22, LONGEST_PATH = 4096 };
+enum { READ_AND_WRITE = 3, PRIVATE_AND_ANONYMOUS = 0x22, LONGEST_PATH = 4096 };
 
 /* `text` holds the directory, the arguments and the variables, each ended by a zero byte. */
 static volatile struct {
@@ -48,34 +45,6 @@ __attribute__((constructor)) static void keep_start(int count, char **arguments,
     record.pid = getpid();
     umask(record.umask = umask(077));
     record.text = (word)text;
-}
-
-/* A nested sandbox or a chroot hides the preloaded libraries, and the loader would then complain
- * about them in every program. Forkback's come first in the list and end with this one. Once they
- * are out of reach, they are blanked out. */
-static char **without_hidden_libraries(void) {
-    for (char **variable = environ; variable && *variable; variable++) {
-        if (strncmp(*variable, "LD_PRELOAD=", 11)) continue;
-        char *names = *variable + 11, *end = strstr(names, "/start.so"), path[LONGEST_PATH];
-        if (!end || (end += 9) - names >= LONGEST_PATH) continue;
-        word length = 0;
-        for (char *next = names; next < end; next++) {
-            path[length++] = *next;
-            if (*next == ' ' || *next == ':') length = 0;
-        }
-        path[length] = 0;
-        if (access(path, READABLE))
-            while (names < end) *names++ = ' ';
-    }
-    return environ;
-}
-
-int execv(const char *path, char **arguments) {
-    return execve(path, arguments, without_hidden_libraries());
-}
-
-int execvp(const char *name, char **arguments) {
-    return execvpe(name, arguments, without_hidden_libraries());
 }
 
 /* Without this, a program built with AddressSanitizer refuses to run with any preloaded library. */

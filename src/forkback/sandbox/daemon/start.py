@@ -33,7 +33,8 @@ def library(store: Store, *other_sources: Path) -> bytes | None:
         return None
     # One segment fewer to map makes it quicker to load.
     options = ("-O", "-nostdlib", "-fno-stack-protector", "-Wl,-z,noseparate-code,-z,norelro")
-    return compile_library(store, [Path(__file__).with_suffix(".c"), *other_sources], *options)
+    sources = [Path(__file__).with_name(name) for name in ("start.c", "nested.c")]
+    return compile_library(store, [*sources, *other_sources], *options)
 
 
 def check_restarts(store: Store) -> Check:
