@@ -1,6 +1,7 @@
 """What the commands and file tools of a branch may touch."""
 
 import os
+import sys
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -10,6 +11,14 @@ from msgspec.structs import force_setattr, replace
 from forkback.errors import UsageError
 from forkback.settings import quantity
 
+_LINUX_BROWSERS = (".config/BraveSoftware", ".config/microsoft-edge", "snap/firefox")
+_MACOS_BROWSERS = (
+    *("Library/Safari", "Library/Containers/com.apple.Safari", "Library/Cookies"),
+    *(
+        f"Library/Application Support/{name}"
+        for name in ("Google", "Chromium", "Firefox", "BraveSoftware", "Microsoft Edge", "Arc")
+    ),
+)
 CREDENTIALS = (
     *(".ssh", ".gnupg", ".netrc", ".git-credentials", ".pgpass", ".pypirc", ".vault-token"),
     *(".aws", ".azure", ".kube", ".docker/config.json", ".oci", ".s3cfg", ".boto", ".modal.toml"),
@@ -18,6 +27,7 @@ CREDENTIALS = (
     *(".gem/credentials", ".terraform.d/credentials.tfrc.json", ".cache/huggingface/token"),
     *(".password-store", ".local/share/keyrings", "Library/Keychains"),
     *(".mozilla", ".config/google-chrome", ".config/chromium"),
+    *(_MACOS_BROWSERS if sys.platform == "darwin" else _LINUX_BROWSERS),
     *(".claude/.credentials.json", ".codex/auth.json", ".deepagents/.env", ".config/forkback"),
 )
 """What is hidden under home unless it is named as read-only or read-write."""

@@ -1,6 +1,8 @@
 """The text of the macOS profile."""
 
 import re
+import subprocess
+import sys
 
 from forkback import Permissions
 from forkback.sandbox.portable.paths import Paths
@@ -63,3 +65,25 @@ def test_the_network_is_the_loopback_or_only_the_proxy():
     assert allowed(text_for(Permissions())) == ["localhost:*"]
     assert allowed(closed := text_for(Permissions(network="none"), {4000})) == ["localhost:4000"]
     assert "mDNSResponder" not in closed
+
+
+def test_what_differs_on_macos():
+    """The browsers and the variables are chosen when their modules are imported."""
+    program = """if True:
+        import sys, ctypes, msgspec; sys.platform = "darwin"
+        from forkback.sandbox.portable.paths import Paths
+        from forkback.trace.permissions import Permissions
+        print(Permissions().access("/Users/me/Library/Application Support/Google/Chrome").name)
+        print(Paths("/app", "/root", "/link").variables["DIRHELPER_USER_DIR_SUFFIX"])"""
+    said = subprocess.check_output([sys.executable, "-c", program], env={"HOME": "/Users/me"})
+    browser, suffix = said.decode().split()
+    assert browser == "hidden"
+
+    text = text_for(Permissions())
+    assert '(allow process-exec (with no-sandbox) (literal "/bin/ps"))' in text
+    scratch = re.compile("|".join(re.findall(r'\(regex #"(.*?)"\)', text)))
+    folders = "/private/var/folders/ab/cdef"
+    assert scratch.match(f"{folders}/C/{suffix}/clang/ModuleCache")
+    assert scratch.match(f"{folders}/T/{suffix}")
+    assert not scratch.match(f"{folders}/C/clang/ModuleCache")
+    assert not scratch.match(f"{folders}/T/{suffix}-demo-1")

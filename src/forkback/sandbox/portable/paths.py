@@ -6,8 +6,10 @@ on the way into a sandbox, and put back on the way out.
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 
+from forkback.sandbox.portable import seatbelt
 from forkback.sandbox.protocol import TEMPORARY
 
 LARGEST_TEXT = 1 << 20
@@ -65,6 +67,8 @@ class Paths:
         plain = root if re.fullmatch(r"[\w./-]+", root, re.ASCII) else shortcut
         files = f"{plain}/files/{name}"
         self.variables = _cache_variables(f"{plain}/cache") | {"TMPDIR": f"{shortcut}/tmp"}
+        if sys.platform == "darwin":
+            self.variables |= seatbelt.VARIABLES
         inward = {workspace: files, TEMPORARY: f"{shortcut}/tmp", root: root, shortcut: shortcut}
         self.inward = Substitution(inward, _NOT_WITHIN_A_PATH)
         spelt = dict.fromkeys(_shell_spellings(workspace), files)

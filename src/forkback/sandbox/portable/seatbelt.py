@@ -5,14 +5,20 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 
 _READ_ONLY, _READ_WRITE = 1, 2
+# Seatbelt refuses setuid programs. `ps` is one, and Homebrew and many servers call it.
 _START = r"""(version 1)
 (allow default)
 (deny appleevent-send lsopen job-creation)
 (deny signal)
-(allow signal (target same-sandbox))"""
+(allow signal (target same-sandbox))
+(allow process-exec (with no-sandbox) (literal "/bin/ps"))"""
+VARIABLES = {"DIRHELPER_USER_DIR_SUFFIX": "forkback"}
+"""Apple's tools and Java ignore TMPDIR, and ask the system for the user's temporary and cache
+folders. This moves them to subfolders, so that commands cannot harm other programs' files there."""
 _SYSTEM_SCRATCH = r"""(allow file-write*
   (regex #"^/dev/(null|zero|tty|ptmx|dtracehelper|ttys[0-9]+|fd/[0-9]+)$")
   (regex #"^/private/(var/)?tmp/sh-thd")
+  (regex #"^/private/var/folders/[^/]+/[^/]+/[0CT]/forkback(/|$)")
   (regex #"^/private/var/folders/[^/]+/[^/]+/T/(tmp\.|xcrun_db)"))"""
 
 
