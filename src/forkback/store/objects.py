@@ -254,9 +254,9 @@ class Batch:
         )
 
     def _add(self, object_id: bytes, codec: bytes, stored: bytes, size: int) -> None:
-        if self._inline_size + len(stored) <= _INLINE_BUDGET:
+        if self._inline_size + size <= _INLINE_BUDGET:
             self._inline[object_id] = (codec, stored, size)
-            self._inline_size += len(stored)
+            self._inline_size += size
             return
         self._pack = self._pack or Pack(self._objects.database, self._objects.pack_directory)
         self._pack.add(object_id, codec, stored, size)
