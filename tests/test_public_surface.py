@@ -40,7 +40,7 @@ INTERNAL = {
     "ToolRuntime": ("files", "run", "step"),
     "StoreBackend": ("database",),
     "Files": ("run_shell",),
-    "Scope": ("cancelled", "changes", "files", "workspace", "writer"),
+    "Scope": ("changes", "files", "interrupt", "interrupted_by", "workspace", "writer"),
     "Tool": (
         *("function", "needs", "order", "parse", "runtime_parameter", "schema"),
         *("undo", "undo_record"),

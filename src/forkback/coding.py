@@ -11,7 +11,7 @@ from forkback.agent.agent import Agent, definition_of
 from forkback.agent.tools import Tool
 from forkback.backends.composite import CompositeBackend
 from forkback.backends.filesystem import FilesystemBackend
-from forkback.backends.protocol import Entry, Files, Scope, os_error
+from forkback.backends.protocol import Files, Scope
 from forkback.defaults import Defaults, config_folder
 from forkback.errors import UsageError
 from forkback.harness import AgentSpec
@@ -19,6 +19,8 @@ from forkback.middleware.memory import GLOBAL
 from forkback.models import Model
 from forkback.models.endpoint import keyed_models
 from forkback.models.resolve import resolve_model
+from forkback.sandbox.file_server import os_error
+from forkback.sandbox.files import Entry
 from forkback.trace.conversation import Recipe
 
 _PROMPT = """\

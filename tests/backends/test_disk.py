@@ -2,8 +2,8 @@
 
 import os
 import resource
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,6 +11,7 @@ from forkback import FilesystemBackend, LocalShellBackend
 from forkback.backends import operations as tools
 from forkback.backends.protocol import FileError, Files, Scope
 from forkback.errors import UsageError
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(params=["local-shell", "sandbox"])
@@ -45,14 +46,14 @@ def test_grep_goes_through_many_files(files):
     assert len(list(files.scan(files.cwd, lambda path: True, [b"x"]))) == 600
 
 
-def test_a_find_that_lacks_the_options_is_not_taken_for_an_empty_result(
-    workspace, bound, monkeypatch
-):
-    (workspace / "find").write_text("#!/bin/sh\necho 'find: unrecognized' >&2; exit 1")
-    (workspace / "find").chmod(0o755)
+def test_the_tools_need_none_of_the_branchs_programs(workspace, bound, monkeypatch):
+    for program in ("find", "grep", "tar", "cat", "head"):
+        (workspace / program).write_text("#!/bin/sh\necho unrecognized >&2; exit 1")
+        (workspace / program).chmod(0o755)
     monkeypatch.setenv("PATH", f"{workspace}:{os.environ['PATH']}")
-    with pytest.raises(FileError, match="needs GNU find"):
-        tools.glob(bound("sandbox"), "*")
+    files = bound("sandbox")
+    tools.write_file(files, "note", "needle")
+    assert tools.grep(files, "needle") == tools.glob(files, "*") == f"{files.cwd}/note"
 
 
 def test_nothing_leads_out_of_a_virtual_root(root, tmp_path):
@@ -145,6 +146,7 @@ def test_a_timeout_ends_the_command_but_earlier_background_work_lives_on(root):
 
 def test_a_cancelled_call_ends_its_command(root):
     scope = Scope()
-    threading.Timer(0.1, scope.cancelled.set).start()
-    done = LocalShellBackend(root).bind(scope).run_shell("sleep 100", None)
-    assert (done.exit_code, done.timed_out) == (137, False)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(LocalShellBackend(root).bind(scope).run_shell, "sleep 100", None)
+        wait_until(lambda: scope.interrupt() or running.done())
+    assert (running.result().exit_code, running.result().timed_out) == (130, False)

@@ -8,11 +8,15 @@ import re
 import signal
 import sys
 import threading
+import time
+from contextlib import closing
 
 import pytest
 
 from forkback import ForkbackError, Repo, create_deep_agent
-from forkback.sandbox.protocol import OUTPUT_LIMIT
+from forkback.repo.repo import core_of, writer_of
+from forkback.sandbox.process import OUTPUT_LIMIT, Exit, Size
+from forkback.sandbox.protocol import Job
 from tests.support.agents import DONE, Recording, results, use
 from tests.support.files import sh, state, write
 from tests.support.metadata import LINKS_AND_XATTRS, SET_XATTR
@@ -47,6 +51,19 @@ def act(branch, *turns) -> list[str]:
 
 def is_running(branch, command: str) -> bool:
     return branch.exec(f"pgrep -fx '{command}'").exit_code == 0
+
+
+def read_until(process, text: bytes | None):
+    """Give the output up to a text, or with None, the exit."""
+    output, deadline = b"", time.monotonic() + 60
+    while text is None or text not in output:
+        assert time.monotonic() < deadline, output
+        event = process.read(1)
+        if isinstance(event, Exit):
+            assert text is None, (event, output)
+            return event
+        output += event.data if event else b""
+    return output
 
 
 class Contract:
@@ -181,6 +198,74 @@ class Contract:
         [page] = act(repo.fork(main, "side"), use("read_file", file_path=path, offset=99_990))
         assert "99999" in page
 
+    def test_an_edit_changes_no_other_byte_and_is_replayed(self, repo, main, workspace):
+        start = main.head
+        sh(main, "printf 'old\\n' > paths; pwd -P | rev >> paths; pwd -P >> paths; ln paths twin")
+        act(main, use("edit_file", file_path="paths", old_string="old", new_string=f"{workspace}"))
+        with writer_of(main) as writer, writer.files() as files:
+            first, reversed_path, path = files.read(f"{workspace}/twin").splitlines()
+        assert (first, reversed_path[::-1]) == (bytes(workspace), path)
+        main.revert(start)
+        act(
+            main,
+            use("write_file", file_path="a/b", content=""),
+            use("delete", file_path="src/app.py"),
+        )
+        assert not repo.replay("main", verify=True).differs
+
+    def test_files_are_exact_bytes_whatever_programs_the_branch_has(self, main, workspace):
+        data, path = bytes(range(256)) * 5000 + bytes(workspace), f"{workspace}/-x/\udcff \n'$HOME"
+        with writer_of(main) as writer, writer.files() as files:
+            files.write(path, data)
+            assert files.read(path) == data
+            assert files.entries(f"{workspace}/-x") == [(path, False, len(data))]
+            assert list(files.scan(str(workspace), bool, [b"\xfe\xff\0"])) == [(path, data)]
+            with pytest.raises(NotADirectoryError):
+                files.write(f"{path}/below", b"")
+            files.delete(path)
+            with pytest.raises(FileNotFoundError):
+                files.read(path)
+
+    def test_a_spawned_process_takes_input_and_signals_while_others_run(self, repo, main):
+        line = """trap 'echo caught' USR1; read a; echo $a > note; echo ready
+            until read b; do :; done; cat; exit 3"""
+        sandbox, at = core_of(repo).driver.sandbox("main"), main.head.snapshot
+        with closing(sandbox.spawn(at, Job(line, interactive=True))) as process:
+            process.write(b"typed\n")
+            read_until(process, b"ready")
+            assert sh(main, "cat note") == "typed\n"
+            assert main.exec(unique_sleep(), timeout=0.2).timed_out
+            process.signal(signal.SIGUSR1)
+            read_until(process, b"caught\n")
+            process.write(b"skipped\nthe rest")
+            process.write(b"")
+            assert read_until(process, b"the rest") == b"the rest"
+            assert read_until(process, None).status == 3
+
+    def test_a_terminal_has_a_size_and_takes_ctrl_c(self, repo, main):
+        line = 'while read _; do echo "$(stty size </dev/tty)"; done'
+        sandbox, at = core_of(repo).driver.sandbox("main"), main.head.snapshot
+        with closing(sandbox.spawn(at, Job(line, terminal=Size(11, 22)))) as process:
+            process.write(b"\n")
+            read_until(process, b"11 22")
+            process.resize(Size(33, 44))
+            process.write(b"\n")
+            read_until(process, b"33 44")
+            process.write(b"\x03")
+            assert read_until(process, None).status == 130
+
+    def test_a_capture_need_not_wait_for_a_job_and_an_interrupt_gives_130(self, repo, main):
+        sandbox, at, seen = core_of(repo).driver.sandbox("main"), main.head.snapshot, []
+
+        def capture_and_interrupt(*_):
+            seen.append(sandbox.capture(at).snapshot)
+            sandbox.interrupt()
+
+        job = Job(f"echo early > note; echo began; {unique_sleep()}")
+        assert sandbox.run(at, job, capture_and_interrupt).exit_code == 130
+        store = core_of(repo).store
+        assert store.trees.find(store.snapshot(seen[0]).workspace, b"note").size == 6
+
     def test_doctor_says_what_is_captured_and_enforced(self, repo):
         checks = {check.name: check for check in repo.doctor()}
         assert {"captured", "enforced"} <= checks.keys()
@@ -219,6 +304,34 @@ class ProcessContract:
         wait_until(lambda: not repo.ps())
         repo.stop()
         assert sh(repo.fork(main, "side"), "ls late") == "late\n"
+
+    def test_a_fork_has_the_background_processes_and_not_the_running_job(self, repo, main):
+        server, job = unique_sleep(), unique_sleep()
+        sandbox, at = core_of(repo).driver.sandbox("main"), main.head.snapshot
+        line = f"({server} &); echo once >> log; echo began; {job}; true"
+        with closing(sandbox.spawn(at, Job(line, concurrent=True))) as process:
+            read_until(process, b"began")
+            sh(main, "true")
+            has_memory = sandbox.capabilities.memory and "FORKBACK_CRIU" in os.environ
+            side = repo.fork(main, "side", strict=has_memory)
+            assert [each.command for each in repo.ps() if each.branch == "side"] == [server]
+            assert sh(side, "cat log") == "once\n"
+            assert is_running(main, job)
+
+    def test_a_revert_ends_a_job_that_runs_beside_the_others(self, repo, main):
+        sandbox, before, sleep = core_of(repo).driver.sandbox("main"), main.head, unique_sleep()
+        first, second = (
+            sandbox.spawn(before.snapshot, Job(f"echo began; {line}", concurrent=True))
+            for line in (unique_sleep(), sleep)
+        )
+        with closing(first), closing(second):
+            read_until(second, b"began")
+            first.kill()
+            assert read_until(first, None).status == 137
+            wait_until(lambda: is_running(main, sleep))
+            main.revert(before)
+            assert read_until(second, None).status == 137
+        assert not is_running(main, sleep)
 
     def test_the_process_tools(self, main):
         [started] = act(main, use("start_process", command="exec python3 -ISq"))

@@ -14,6 +14,7 @@ from forkback import (
     tool,
 )
 from forkback.repo.writer import Writer
+from forkback.sandbox.protocol import Job, Sandbox
 from tests.support.agents import DONE, Recording, call, die, killed, results, steps, turn, use
 from tests.support.waiting import wait_until
 
@@ -100,8 +101,9 @@ def test_ctrl_c_ends_the_command_and_keeps_what_it_wrote(repo, main):
 
 
 def test_an_interrupted_read_is_not_taken_for_a_bad_file(main, monkeypatch):
-    # A read is too quick to interrupt, unless it is held up.
-    monkeypatch.setattr("forkback.backends.branch._EXISTS", "sleep 60")
+    # A read is too quick to interrupt, so a slow command takes the file server's place.
+    run = Sandbox.run
+    monkeypatch.setattr(Sandbox, "run", lambda self, at, job: run(self, at, Job("sleep 60")))
     agent = create_deep_agent(Recording(DONE), memory=True)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(agent.run, "go", branch=main)
@@ -123,11 +125,10 @@ def test_the_model_is_told_what_a_person_did_between_turns(repo, main, workspace
 
 
 def test_notices_reach_the_model(main, monkeypatch):
-    def warned(writer, *args, run=Writer.run, **options):
-        writer._notices.append("The server was restarted.")
-        return run(writer, *args, **options)
+    def warned(*args, run=Sandbox.run):
+        return run(*args)._replace(notices=("The server was restarted.",))
 
-    monkeypatch.setattr(Writer, "run", warned)
+    monkeypatch.setattr(Sandbox, "run", warned)
     result = create_deep_agent(Recording(use("ls"), DONE)).run("go", branch=main)
     assert "The server was restarted." in results(result)[0]
 

@@ -125,7 +125,7 @@ print(*db.execute(os.environ["SQL"]).fetchone())\''
 
 def test_python_repl_with_variables(repo, main):
     with main._writer() as writer:
-        pid = int(writer.run(Job(f"{sys.executable} -q", terminal=True)).output)
+        pid = int(writer.run(Job(f"{sys.executable} -q", detached=True)).output)
 
     def type_in(branch, text):
         with branch._writer() as writer:

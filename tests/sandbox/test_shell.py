@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from forkback import ForkbackError
-from forkback.sandbox.protocol import OUTPUT_LIMIT, Job
+from forkback.sandbox.process import OUTPUT_LIMIT
+from forkback.sandbox.protocol import Job
 from tests.support.files import sh
 from tests.support.waiting import host_processes, unique_sleep, wait_until
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from forkback.backends.branch import BranchBackend
 from forkback.backends.flat import as_prefix
-from forkback.backends.protocol import Backend, Entry, Files, Scope, os_error
+from forkback.backends.protocol import Backend, Files, Scope
 from forkback.backends.state import StateBackend
 from forkback.errors import UsageError
+from forkback.sandbox.file_server import os_error
+from forkback.sandbox.files import Entry
 
 
 class CompositeBackend:

@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from forkback.backends import undo
-from forkback.backends.protocol import Entry, Files, Scope, check_size, os_error
+from forkback.backends.protocol import Files, Scope
 from forkback.errors import UsageError
+from forkback.sandbox import file_server
+from forkback.sandbox.file_server import os_error
+from forkback.sandbox.files import Entry
 
 
 class FilesystemBackend:
@@ -70,20 +73,8 @@ class _DiskFiles(Files):
 
     def walk(self, path: str) -> list[str]:
         top = self._real(path)
-        if not stat.S_ISDIR(top.stat().st_mode):
-            return [path]
-        found, pending = [], [(path, str(top))]
-        while pending:
-            shown, real = pending.pop()
-            with suppress(OSError), os.scandir(real) as children:
-                for child in children:
-                    name = os.path.join(shown, child.name)
-                    if child.is_dir(follow_symlinks=False):
-                        if child.name != ".git" and child.path not in ("/proc", "/sys"):
-                            pending.append((name, child.path))
-                    elif child.is_file(follow_symlinks=False) or self._leads_to_file(name):
-                        found.append(name)
-        return found
+        names = map(os.fsdecode, file_server.walk(bytes(top), self._leads_to_file))
+        return [os.path.join(path, name) if name else path for name in names]
 
     def _real(self, path: str) -> Path:
         real = Path(os.path.realpath(self._root / path.lstrip("/")))
@@ -100,11 +91,9 @@ class _DiskFiles(Files):
             return Entry(path, is_dir=True)
         return Entry(path, size=status.st_size)
 
-    def _leads_to_file(self, path: str) -> bool:
-        try:
-            return self._real(path).is_file()
-        except OSError:
-            return False
+    def _leads_to_file(self, link: bytes) -> bool:
+        real = Path(os.fsdecode(os.path.realpath(link)))
+        return real.is_relative_to(self._root) and os.path.isfile(real)
 
     def _record(self, real: Path, **arguments: object) -> None:
         undo.record(self._scope, restore, path=str(real), **arguments)
@@ -139,11 +128,7 @@ def _version(real: Path, data: bytes | None) -> str | None:
 
 
 def _read(real: Path) -> bytes:
-    status = real.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise os_error(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL)
-    check_size(status.st_size)
-    return real.read_bytes()
+    return file_server.read(bytes(real))
 
 
 def _content(real: Path) -> bytes | None:

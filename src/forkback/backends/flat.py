@@ -4,7 +4,9 @@ import errno
 from abc import abstractmethod
 from pathlib import PurePosixPath
 
-from forkback.backends.protocol import Entry, Files, os_error
+from forkback.backends.protocol import Files
+from forkback.sandbox.file_server import os_error
+from forkback.sandbox.files import Entry
 
 
 class FlatFiles(Files):

@@ -9,8 +9,9 @@ from typing import Literal
 
 from forkback.backends.flat import as_prefix
 from forkback.backends.patterns import matcher, split_fixed
-from forkback.backends.protocol import Entry, FileError, Files, MissingFileError
+from forkback.backends.protocol import FileError, Files, MissingFileError
 from forkback.backends.text import Document, decode, printable, spellings
+from forkback.sandbox.files import Entry
 from forkback.trace.messages import Image
 
 PAGE_LINES = 1000

@@ -1,18 +1,16 @@
 """What the file tools need from the place where files are kept."""
 
-import errno
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from forkback.errors import ForkbackError
 from forkback.repo.writer import Writer
-from forkback.sandbox.protocol import Completed
+from forkback.sandbox.files import Entry
+from forkback.sandbox.process import Completed
 from forkback.trace.events import Effect, Undo
-
-MAX_FILE_BYTES = 32 << 20
 
 Shell = Callable[[str, float | None], Completed]
 """Runs a shell line, with a timeout in seconds."""
@@ -26,27 +24,11 @@ class MissingFileError(FileError):
     """There is nothing at the path."""
 
 
-def os_error(code: int) -> OSError:
-    """The error that a real filesystem would raise, such as FileNotFoundError for ENOENT."""
-    return OSError(code, os.strerror(code))
-
-
-def check_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise OSError(errno.EFBIG, f"Over the file tools' limit of {MAX_FILE_BYTES >> 20} MB")
-
-
 @dataclass(frozen=True)
 class User:
     """The context of a run on a server. With it, stores and `/global/` are this user's alone."""
 
     user_id: str
-
-
-class Entry(NamedTuple):
-    path: str
-    is_dir: bool = False
-    size: int = 0
 
 
 class Scope:
@@ -68,8 +50,23 @@ class Scope:
         """The files that are kept in the trace, as they were before the call."""
         self.changes: dict[str, bytes | None] = {}
         """What the call did to those. None is a deletion."""
-        self.cancelled = threading.Event()
-        """Set it to end a command that runs on the host."""
+        self._stop: Callable[[], None] | None = None
+        self._stop_lock = threading.Lock()
+
+    def interrupt(self) -> None:
+        """End the command that the call is running outside its own branch, if there is one."""
+        with self._stop_lock:
+            if self._stop:
+                self._stop()
+
+    @contextmanager
+    def interrupted_by(self, stop: Callable[[], None]) -> Iterator[None]:
+        self._stop = stop
+        try:
+            yield
+        finally:
+            with self._stop_lock:  # Or a late call might end the next conversation's command.
+                self._stop = None
 
 
 class Files(Protocol):
@@ -80,7 +77,7 @@ class Files(Protocol):
     run_shell: Shell | None = None
 
     def read(self, path: str) -> bytes:
-        """The content of a file of up to MAX_FILE_BYTES."""
+        """The content of a file of up to 32 MB."""
 
     def write(self, path: str, data: bytes) -> None:
         """Create or replace a file, making the directories above it."""

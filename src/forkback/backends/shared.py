@@ -1,21 +1,20 @@
 """One branch's sandbox as the backend of many conversations."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from forkback.backends.branch import BranchBackend
-from forkback.backends.protocol import Entry, Files, Scope
+from forkback.backends.protocol import Files, Scope
 from forkback.errors import UsageError
 from forkback.repo.execute import execute
 from forkback.repo.repo import Branch, core_of, writer_of
 from forkback.repo.report import readable
 from forkback.repo.writer import Writer
-from forkback.sandbox.protocol import Completed, Job
+from forkback.sandbox.files import Entry
+from forkback.sandbox.process import Completed
+from forkback.sandbox.protocol import Job
 from forkback.trace.conversation import ToolOutcome
 from forkback.trace.messages import Text, ToolMessage
-
-_POLL = 0.05
 
 
 class SharedBackend:
@@ -92,21 +91,8 @@ class _SharedFiles(Files):
 
     def _execute(self, command: str, timeout: float | None) -> Completed:
         self._scope.effect = "irreversible"
-        finished = threading.Event()
-
-        def pass_on_cancel() -> None:
-            while not finished.wait(_POLL):
-                if self._scope.cancelled.is_set():
-                    self._branch.interrupt()
-
-        with self._turn() as (writer, _):
-            watcher = threading.Thread(target=pass_on_cancel, daemon=True)
-            watcher.start()
-            try:
-                done, cut_short = execute(writer, Job(command, timeout=timeout), None)
-            finally:
-                finished.set()
-                watcher.join()  # Or it might interrupt the next conversation's command.
+        with self._turn() as (writer, _), self._scope.interrupted_by(self._branch.interrupt):
+            done, cut_short = execute(writer, Job(command, timeout=timeout), None)
         if cut_short:
             raise cut_short
         output = done.output + "".join(f"\n[{notice}]" for notice in done.notices)

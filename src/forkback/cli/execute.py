@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from forkback.cli.opening import open_branch, open_workspace
 from forkback.cli.terminal import INTERRUPTED, notify
 from forkback.errors import ForkbackError, UsageError
-from forkback.sandbox.protocol import Stream
+from forkback.sandbox.process import Stream
 from forkback.trace.permissions import Permissions
 
 _OWN_FAILURE = 125

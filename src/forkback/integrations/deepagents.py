@@ -14,7 +14,8 @@ from forkback.errors import UsageError
 from forkback.repo.repo import Branch, core_of, writer_of
 from forkback.repo.report import explained, listed
 from forkback.repo.writer import Writer
-from forkback.sandbox.protocol import OUTPUT_LIMIT, Job
+from forkback.sandbox.process import OUTPUT_LIMIT
+from forkback.sandbox.protocol import Job
 
 try:
     from deepagents.backends import protocol as their

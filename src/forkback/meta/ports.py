@@ -43,4 +43,4 @@ async def crowding(fork: Branch) -> tuple[str, ...]:
 
 def _shares_ports(repo: Repo) -> bool:
     driver = core_of(repo).driver
-    return driver is not None and driver.name == "portable"
+    return driver is not None and not driver.capabilities.own_ports

@@ -12,7 +12,7 @@ from forkback.sandbox.protocol import Job
 @built_in("writes", needs="sandbox")
 def start_process(runtime: ToolRuntime[Any], command: str) -> str:
     """Start an interactive program, such as a REPL, in the background on a terminal."""
-    done = runtime.run.conversation.owner.writer.run(Job(command, terminal=True))
+    done = runtime.run.conversation.owner.writer.run(Job(command, detached=True))
     if done.exit_code:
         raise ToolError(f"It could not be started: {done.text}")
     return f"Started as process {done.text.strip()}."

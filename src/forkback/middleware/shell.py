@@ -24,7 +24,7 @@ async def execute(
     """Run a shell command and get its output. It is ended after `timeout` seconds, or 120."""
     shell, sandbox, seconds = runtime.files.run_shell, runtime.run.sandbox, timeout or _TIMEOUT
     assert shell
-    stop = sandbox.interrupt if sandbox else runtime.step.scope.cancelled.set
+    stop = sandbox.interrupt if sandbox else runtime.step.scope.interrupt
     done = await in_thread(partial(shell, command, seconds), stop)
     lines = [done.text.removesuffix("\n") or "(no output)"]
     if done.timed_out:

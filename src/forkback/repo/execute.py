@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo.report import explained, readable
 from forkback.repo.writer import Writer
-from forkback.sandbox.protocol import Job, OnOutput, Sandbox, Stream
+from forkback.sandbox.process import OnOutput, Stream
+from forkback.sandbox.protocol import Job, Sandbox
 from forkback.trace.commit import Commit
 from forkback.trace.events import ExecIntent, ExecOutcome, Outcome
 

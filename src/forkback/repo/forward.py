@@ -23,6 +23,8 @@ def forward(
         raise UsageError("A port is a number from 1 to 65535. A host port of 0 picks a free one.")
     if core.driver is None:
         raise UsageError("A branch in memory has no ports. Use a branch of Repo.open(path).")
+    if not core.driver.capabilities.forwards_ports:
+        raise UsageError(f"The {core.driver.name} driver cannot forward ports. Use a local driver.")
     try:
         listener = socket.create_server(("127.0.0.1", host_port))
     except OSError as error:

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from forkback.errors import BusyError
+from forkback.errors import BusyError, ForkbackError
 from forkback.snapshot.store import Store
 from forkback.store.locks import branch_lock
 
@@ -48,8 +48,9 @@ class BranchLocks:
             yield BranchLock(name)
 
     def _remove_if_gone(self, name: str) -> None:
-        if not self._exists(name):
-            self._store.locks.remove(branch_lock(name))
+        with suppress(ForkbackError):  # The Repo may have been closed meanwhile.
+            if not self._exists(name):
+                self._store.locks.remove(branch_lock(name))
 
 
 def _busy(name: str) -> BusyError:

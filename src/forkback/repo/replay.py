@@ -9,7 +9,8 @@ from forkback.repo.core import Core
 from forkback.repo.processes import scratch_sandbox
 from forkback.repo.report import listed
 from forkback.repo.writer import run_and_digest
-from forkback.sandbox.protocol import INTERRUPTED_STATUS, Job, Sandbox
+from forkback.sandbox.process import INTERRUPTED_STATUS
+from forkback.sandbox.protocol import Job, Sandbox
 from forkback.trace.commit import Commit
 from forkback.trace.events import Action, ExecOutcome, Outcome
 
@@ -73,6 +74,8 @@ class _Scratch:
 
     def _run(self, action: Action, patience: float) -> str:
         stdin = action.stdin and self._store.objects.content(action.stdin, action.stdin_size)
+        if action.path:
+            return self._put_file(action, action.path, stdin)
         timeout = action.timeout or patience
         job = Job(
             action.line,
@@ -81,7 +84,7 @@ class _Scratch:
             stdin,
             timeout,
             network=False,
-            terminal=action.terminal,
+            detached=action.terminal,
         )
         on_output = (lambda stream, data: None) if action.streamed else None
         done, digest = run_and_digest(self._sandbox, self._at, job, on_output)
@@ -89,6 +92,13 @@ class _Scratch:
             return f"Its exit status was {action.exit_code} and is now {done.exit_code}."
         # All that a job on a terminal prints is its process id.
         return "" if action.terminal or digest == action.output_digest else "Its output differs."
+
+    def _put_file(self, action: Action, path: str, data: bytes | None) -> str:
+        try:
+            self._sandbox.files(self._at).put(path, data)
+        except OSError as error:
+            return "" if action.exit_code else f"It could not change {path}: {error.strerror}."
+        return f"It failed to change {path}, and now succeeds." if action.exit_code else ""
 
     def _compare_files(self, commit: Commit) -> str:
         with self._store.pinned():

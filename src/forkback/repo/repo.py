@@ -25,7 +25,8 @@ from forkback.repo.report import Report, explained
 from forkback.repo.start import start
 from forkback.repo.writer import Writer
 from forkback.sandbox.choice import explain_choice
-from forkback.sandbox.protocol import Check, Job, OnOutput
+from forkback.sandbox.process import OnOutput
+from forkback.sandbox.protocol import Check, Job
 from forkback.snapshot.scan import Progress
 from forkback.trace.commit import Commit
 from forkback.trace.events import Event, Noted

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
@@ -13,11 +13,15 @@ from forkback.errors import ForkbackError, UsageError
 from forkback.repo.enforcement import check_enforced
 from forkback.repo.locks import BranchLock
 from forkback.sandbox.output import Output
-from forkback.sandbox.protocol import Captured, Completed, Driver, Job, OnOutput, Sandbox, Stream
+from forkback.sandbox.process import INTERRUPTED_STATUS, Completed, OnOutput, Stream
+from forkback.sandbox.protocol import Captured, Driver, Job, Sandbox
 from forkback.snapshot.store import Store
 from forkback.trace.commit import Commit
 from forkback.trace.events import Action, Background, Event, Intent, Outcome
 from forkback.trace.history import History
+
+if TYPE_CHECKING:
+    from forkback.sandbox.files import Files
 
 _Outcome = TypeVar("_Outcome", bound=Outcome)
 _DURATION = re.compile(rb"(?<!\d)\d++(?:\.\d++)? ?(?:[mn]?s|seconds?)\b")
@@ -96,18 +100,10 @@ class Writer:
         with self._lock:
             return self._commit(event, self.head.snapshot)
 
-    def run(
-        self, job: Job, on_output: OnOutput | None = None, *, changes: bool = True
-    ) -> Completed:
-        """Run a job for the next `settle` to record. One that `changes` nothing is not replayed."""
-        if self.sandbox is None:
-            raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
-        with self.turn() as at:
-            if self._unchecked:
-                permissions = self._store.snapshot(at).permissions
-                self._notices += check_enforced(self._unchecked, permissions)
-                self._unchecked = None
-            done, digest = run_and_digest(self.sandbox, at, job, on_output)
+    def run(self, job: Job, on_output: OnOutput | None = None) -> Completed:
+        """Run a job for the next `settle` to record."""
+        with self._sandbox_turn() as (sandbox, at):
+            done, digest = run_and_digest(sandbox, at, job, on_output)
             action = Action(
                 line=job.line,
                 exit_code=done.exit_code,
@@ -116,13 +112,37 @@ class Writer:
                 env=job.env,
                 timeout=job.timeout,
                 streamed=on_output is not None,
-                terminal=job.terminal,
+                terminal=job.detached,
             )
             with self._lock:
                 self._notices += done.notices
-                if changes:
-                    self._ran.append((action, job.stdin))
+                self._ran.append((action, job.stdin))
             return done
+
+    @contextmanager
+    def files(self) -> Iterator["Files"]:
+        """The sandbox's files, for reading. A change goes through `put_file`, to be replayed."""
+        with self._sandbox_turn() as (sandbox, at):
+            files = sandbox.files(at)
+            try:
+                yield files
+            finally:
+                with self._lock:
+                    self._notices += files.notices
+
+    def put_file(self, path: str, data: bytes | None) -> None:
+        """Write a file, or with None delete it, for the next `settle` to record."""
+        status = INTERRUPTED_STATUS
+        with self.files() as files:
+            try:
+                files.put(path, data)
+                status = 0
+            except OSError as error:
+                status = error.errno or status
+                raise
+            finally:
+                with self._lock:
+                    self._ran.append((Action("", status, b"", path=path), data))
 
     def settle(self, outcome: Outcome) -> Commit:
         """Capture the sandbox, and commit the outcome with all that happened there."""
@@ -154,6 +174,17 @@ class Writer:
             commit = self._commit(self._complete(outcome, captured), captured.snapshot, *merged)
             self._ran, self._notices = [], []
             return commit
+
+    @contextmanager
+    def _sandbox_turn(self) -> Iterator[tuple[Sandbox, bytes]]:
+        if self.sandbox is None:
+            raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
+        with self.turn() as at:
+            if self._unchecked:
+                permissions = self._store.snapshot(at).permissions
+                self._notices += check_enforced(self._unchecked, permissions)
+                self._unchecked = None
+            yield self.sandbox, at
 
     def _check_open(self) -> None:
         if self._closed:

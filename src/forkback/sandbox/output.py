@@ -1,5 +1,7 @@
 """Output held in bounded memory."""
 
+from __future__ import annotations
+
 
 class Output:
     """Keeps the start and the end of a stream, and counts what it leaves out between them."""
@@ -8,6 +10,10 @@ class Output:
         self._start_size, self._end_size = start_size, end_size
         self._start, self._end = bytearray(), bytearray()
         self.total = 0
+
+    @classmethod
+    def within(cls, limit: int) -> Output:
+        return cls(limit // 2, limit - limit // 2)
 
     def add(self, data: bytes) -> None:
         self.total += len(data)
@@ -19,6 +25,11 @@ class Output:
     @property
     def cut(self) -> int:
         return self.total - len(self._start) - len(self._end)
+
+    @property
+    def kept(self) -> bytes:
+        """The start and the end, with no mark between them."""
+        return bytes(self._start + self._end)
 
     def since(self, total: int) -> bytes:
         """What has come since `total` bytes had, as far as the kept end reaches."""

@@ -1,23 +1,39 @@
 """What a branch needs from the place where its commands run."""
 
-from collections.abc import Callable, Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from functools import partial
 from socket import socket
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from forkback.errors import UsageError
-from forkback.snapshot.snapshot import Process
+from forkback.sandbox.process import OUTPUT_LIMIT, Completed, OnOutput, Process, Size, Supervisor
+from forkback.snapshot.snapshot import Process as ProcessRecord
 from forkback.trace.permissions import Permissions
 
-OUTPUT_LIMIT = 1 << 20
-TIMEOUT_STATUS = 124
-INTERRUPTED_STATUS = 130
+if TYPE_CHECKING:
+    from forkback.sandbox.files import Files
+
 TEMPORARY = "/tmp/forkback"
 """What a branch's own temporary directory goes by, under every driver."""
 
-Stream = Literal["stdout", "stderr"]
-OnOutput = Callable[[Stream, bytes], None]
+
+class Capabilities(Struct, frozen=True, kw_only=True):
+    """What a driver can do. Callers ask this, and never for a driver's name."""
+
+    memory: bool
+    """A fork's processes can be restored with their memory."""
+    own_ports: bool
+    """Two branches can listen on the same port."""
+    own_paths: bool
+    """Commands find the workspace at its own path, so nothing is translated."""
+    forwards_ports: bool
+    """The host can connect to a branch's ports."""
+    logs_connections: bool
+    """Every connection to the outside is recorded in its step."""
 
 
 class Job(Struct, frozen=True):
@@ -33,8 +49,23 @@ class Job(Struct, frozen=True):
     output_limit: int = OUTPUT_LIMIT
     """Past this many bytes, the middle of the output is cut and the cut is stated in it."""
     network: bool = True
-    terminal: bool = False
-    """Start it in the background on a terminal of its own. The output is its process id."""
+    streamed: bool = False
+    """Its output is wanted as it comes, with the two streams apart."""
+    concurrent: bool = False
+    """Other shell lines may start while it runs. This costs a millisecond or two."""
+    interactive: bool = False
+    """Its input comes from `Process.write`, in place of `stdin`."""
+    terminal: Size | None = None
+    """Run it on a terminal of this size, which is then its input and its one output stream."""
+    detached: bool = False
+    """Start it in the background, on a terminal in the sandbox. The output is its process id."""
+    serves_files: bool = False
+    """Run Forkback's file server in place of the line. `stdin` is the call."""
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether a driver may make the next shell line wait for its exit."""
+        return not (self.concurrent or self.interactive or self.terminal or self.serves_files)
 
     def check(self) -> None:
         if self.timeout is not None and not 0 < self.timeout < float("inf"):
@@ -48,20 +79,6 @@ class Job(Struct, frozen=True):
                     f"{text[:80]!r} holds a zero byte or is not UTF-8. In a shell line, write such "
                     r"bytes as $'\xff'."
                 )
-
-
-class Completed(Struct, frozen=True):
-    exit_code: int
-    output: bytes
-    """Both streams, in the order they were read."""
-    timed_out: bool = False
-    cut: int = 0
-    """How many bytes of output were left out."""
-    notices: tuple[str, ...] = ()
-
-    @property
-    def text(self) -> str:
-        return self.output.decode(errors="replace")
 
 
 class Captured(Struct, frozen=True):
@@ -78,67 +95,97 @@ class Check(Struct, frozen=True):
     detail: str
 
 
-class Sandbox(Protocol):
+class Sandbox(ABC):
     """The files and processes of one branch. It starts on demand and is thread-safe.
 
     `at` is the id of the snapshot at the branch's head. A sandbox that is already running carries
     on from where it is, so whoever moves a branch by other means calls `drop` first.
     """
 
+    def __init__(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self._supervisor = Supervisor()
+
     def run(self, at: bytes, job: Job, on_output: OnOutput | None = None) -> Completed:
-        """Run a job to its end. Jobs run one at a time."""
+        """Spawn a job, and wait for its end or its timeout."""
+        job.check()
+        spawn = partial(self.spawn, at, replace(job, streamed=on_output is not None))
+        return self._supervisor.run(spawn, job.timeout, job.output_limit, on_output)
 
     def interrupt(self) -> None:
-        """End the running job, if any, with all that it started. Its `run` then returns."""
+        """End whatever `run` is waiting for, with all that it started."""
+        self._supervisor.interrupt()
 
+    def files(self, at: bytes) -> "Files":
+        from forkback.sandbox.files import REPLY_LIMIT, TIMEOUT, Files  # `exec` has no use for it.
+
+        server = Job("", timeout=TIMEOUT, output_limit=REPLY_LIMIT, serves_files=True)
+        return Files(lambda call: self.run(at, replace(server, stdin=call)))
+
+    @abstractmethod
+    def spawn(self, at: bytes, job: Job) -> Process:
+        """Start a job. It may first wait for an exclusive one. The caller closes the process."""
+
+    @abstractmethod
     def capture(self, at: bytes) -> Captured:
-        """Store the present state. If nothing changed, its snapshot is `at`."""
+        """Store the present state, even while a job runs. With no change, the snapshot is `at`."""
 
+    @abstractmethod
     def update(self, at: bytes, target: bytes) -> Captured:
         """Change the files from `at`, just captured, to `target`, keep processes, and capture."""
 
+    @abstractmethod
     def wake(self, at: bytes, *, strict: bool = False) -> tuple[str, ...]:
         """Bring back the snapshot's processes now, not at the next job, and say how that went.
 
         With `strict`, it is an error if they cannot be restored with their memory.
         """
 
-    def processes(self, at: bytes) -> tuple[Process, ...]:
+    @abstractmethod
+    def processes(self, at: bytes) -> tuple[ProcessRecord, ...]:
         """The background processes, woken if need be."""
 
-    def parked(self, at: bytes) -> tuple[Process, ...]:
+    @abstractmethod
+    def parked(self, at: bytes) -> tuple[ProcessRecord, ...]:
         """The processes that the next job would wake. It starts nothing."""
 
+    @abstractmethod
     def read_process(self, at: bytes, pid: int) -> bytes:
         """The latest output of a background process."""
 
+    @abstractmethod
     def write_process(self, at: bytes, pid: int, text: bytes) -> bytes:
         """Type into the terminal of a background process, and give what it prints in reply."""
 
+    @abstractmethod
     def stop_process(self, at: bytes, pid: int) -> None:
         """End a background process and its descendants."""
 
     def connect(self, at: bytes, port: int) -> socket:
-        """A connection to a port on the sandbox's loopback, for the caller to close."""
+        """A connection to a port on the sandbox's loopback, if the driver `forwards_ports`."""
+        raise NotImplementedError
 
+    @abstractmethod
     def park(self) -> tuple[str, ...]:
         """As `drop`, once the last capture's memory is stored. It says if memory was lost."""
 
+    @abstractmethod
     def drop(self) -> None:
-        """End the processes and forget whatever was not captured."""
+        """End the processes, running jobs too, and forget whatever was not captured."""
 
 
 class Driver(Protocol):
     """All the sandboxes of one store. Each obeys the permissions in the snapshot it is at."""
 
     name: str
+    capabilities: Capabilities
 
     def unenforced(self, permissions: Permissions) -> tuple[str, ...]:
         """Each stated permission that would not hold here, as "memory, as there is no cgroup"."""
 
     def sandbox(self, name: str) -> Sandbox: ...
 
-    def running(self) -> dict[str, tuple[Process, ...]]:
+    def running(self) -> dict[str, tuple[ProcessRecord, ...]]:
         """The live processes of each sandbox that has any."""
 
     def snapshots_in_use(self) -> set[bytes]:

@@ -38,6 +38,9 @@ class Action(Record, frozen=True):
     streamed: bool = False
     """Whether stdout and stderr were read apart."""
     terminal: bool = False
+    """Whether it was started in the background, on a terminal."""
+    path: str | None = None
+    """A file tool has no line. It wrote `stdin` to this path, or with none, deleted the file."""
 
 
 class Event(Record, frozen=True, kw_only=True, tag_field="type"):

@@ -15,7 +15,7 @@ for name in usr etc bin sbin lib lib64; do
 done
 mkdir -p proc tmp root dev/pts
 mount -t proc proc proc
-for name in null zero urandom; do : > dev/$name; mount --bind /dev/$name dev/$name; done
+for name in null zero urandom tty; do : > dev/$name; mount --bind /dev/$name dev/$name; done
 mount -t devpts -o ptmxmode=666 devpts dev/pts
 ln -sf pts/ptmx dev/ptmx
 exec chroot . sh -c 'echo ready; read never'

@@ -14,11 +14,13 @@ from typing import Any
 from forkback import settings
 from forkback.errors import BusyError, ForkbackError
 from forkback.sandbox.apparmor import python_command
+from forkback.sandbox.child import READ_SIZE, Input, readable
 from forkback.sandbox.daemon.request import Context, Unsaved
 from forkback.sandbox.daemon.wire import GREETING, KEY, KEY_SIZE, SOCKET, Wire, read_key
 from forkback.sandbox.environment import harmless_variables, host_proxies
-from forkback.sandbox.protocol import Captured, Check, Completed, Job, OnOutput
-from forkback.snapshot.snapshot import Process
+from forkback.sandbox.process import Chunk, Exit, Process, Size
+from forkback.sandbox.protocol import Capabilities, Captured, Check, Job, Sandbox
+from forkback.snapshot.snapshot import Process as ProcessRecord
 from forkback.snapshot.store import Store
 from forkback.store.locks import DAEMON
 
@@ -31,6 +33,7 @@ _DAEMON_VARIABLES = ("HOME", "TMPDIR", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD
 class DaemonDriver:
     name: str
     """Also the package whose `launch.main` becomes the daemon."""
+    capabilities: Capabilities
     packages: tuple[str, ...] = (
         "forkback",
         "msgspec",
@@ -51,7 +54,7 @@ class DaemonDriver:
             name, DaemonSandbox(self, name)
         )
 
-    def running(self) -> dict[str, tuple[Process, ...]]:
+    def running(self) -> dict[str, tuple[ProcessRecord, ...]]:
         return self.call(None, "running", start=False) or {}
 
     def snapshots_in_use(self) -> set[bytes]:
@@ -148,32 +151,19 @@ class DaemonDriver:
         raise _daemon_ended(path)
 
 
-class DaemonSandbox:
+class DaemonSandbox(Sandbox):
     def __init__(self, driver: DaemonDriver, name: str) -> None:
+        super().__init__(driver.capabilities)
         self._driver = driver
         self._name = name
-        self._running: set[Wire] = set()
-        self._running_lock = threading.Lock()
 
-    def run(self, at: bytes, job: Job, on_output: OnOutput | None = None) -> Completed:
-        job.check()
-        context = self._context(at)
-        with self._driver.wire() as wire:
+    def spawn(self, at: bytes, job: Job) -> "_RelayedProcess":
+        with ExitStack() as stack:
+            wire = stack.enter_context(self._driver.wire())
             assert wire
-            try:
-                with self._running_lock:
-                    wire.send(self._name, "run", (at, context, job, on_output is not None))
-                    self._running.add(wire)
-                done: Completed = reply(wire, on_output)
-                return done
-            finally:
-                with self._running_lock:
-                    self._running.discard(wire)
-
-    def interrupt(self) -> None:
-        with self._running_lock, suppress(OSError):
-            while self._running:
-                self._running.pop().send(None, "interrupt", ())
+            wire.send(self._name, "spawn", (at, self._context(at), job))
+            keys = wire.receive_descriptor() if reply(wire) else None
+            return _RelayedProcess(wire, Input(keys), stack.pop_all())
 
     def capture(self, at: bytes) -> Captured:
         captured: Captured | None = self._driver.call(self._name, "capture", at, start=False)
@@ -191,10 +181,10 @@ class DaemonSandbox:
             return ()
         return tuple(self._call("wake", at, strict))
 
-    def processes(self, at: bytes) -> tuple[Process, ...]:
+    def processes(self, at: bytes) -> tuple[ProcessRecord, ...]:
         return tuple(self._call("processes", at))
 
-    def parked(self, at: bytes) -> tuple[Process, ...]:
+    def parked(self, at: bytes) -> tuple[ProcessRecord, ...]:
         store = self._driver.store
         left_over = Unsaved(store).get(self._name, at) or Captured(at)
         processes = store.snapshot(left_over.snapshot).processes
@@ -216,7 +206,7 @@ class DaemonSandbox:
             assert wire
             wire.send(self._name, "connect", (at, self._context(at), port))
             reply(wire)
-            return wire.receive_socket()
+            return socket.socket(fileno=wire.receive_descriptor())
 
     def park(self) -> tuple[str, ...]:
         notices: tuple[str, ...] | None = self._driver.call(self._name, "park", start=False)
@@ -235,22 +225,78 @@ class DaemonSandbox:
         return _context(self._driver.store.snapshot(at).permissions.env or ())
 
 
+class _RelayedProcess(Process):
+    """A job whose output the daemon passes on. Its input goes to it directly."""
+
+    def __init__(self, wire: Wire, keys: Input, borrowed: ExitStack) -> None:
+        """`borrowed` gives the connection back to the driver, or closes it on an error."""
+        self._wire = wire
+        self._keys = keys
+        self._borrowed = borrowed
+        self._sending = threading.Lock()
+        self._is_over = False
+
+    def read(self, timeout: float | None = None) -> Chunk | Exit | None:
+        if timeout is not None and not readable([self._wire.socket.fileno()], timeout):
+            return None
+        try:
+            event: Chunk | Exit = reply(self._wire)
+        except BaseException:
+            self._abandon()
+            with self._borrowed:
+                raise
+        if isinstance(event, Exit):
+            with self._sending:
+                self._is_over = True
+            self._borrowed.close()
+        return event
+
+    def write(self, data: bytes) -> None:
+        self._keys.write(data)
+
+    def resize(self, size: Size) -> None:
+        self._keys.resize(size)
+
+    def signal(self, number: int) -> None:
+        self._send("signal", number)
+
+    def kill(self) -> None:
+        self._send("kill")
+
+    def close(self) -> None:
+        self._keys.close()
+        if not self._is_over:
+            self.kill()
+            with suppress(ForkbackError):
+                while not isinstance(self.read(), Exit):
+                    pass
+
+    def _send(self, method: str, *arguments: object) -> None:
+        with self._sending, suppress(OSError):
+            if not self._is_over:
+                self._wire.send(None, method, arguments)
+
+    def _abandon(self) -> None:
+        """Wait until the daemon has ended the job. A message may be half read, so parse none."""
+        with self._sending, suppress(OSError):
+            self._is_over = True
+            self._wire.socket.shutdown(socket.SHUT_WR)
+            while self._wire.socket.recv(READ_SIZE):
+                pass
+
+
 class _DaemonGoneError(Exception):
     pass
 
 
-def reply(wire: Wire, on_output: OnOutput | None = None) -> Any:
-    while True:
-        try:
-            kind, value = wire.receive()
-        except (EOFError, ConnectionError):
-            raise _DaemonGoneError from None
-        if kind == "result":
-            return value
-        if kind == "error":
-            raise value
-        if on_output:
-            on_output(kind, value)
+def reply(wire: Wire) -> Any:
+    try:
+        kind, value = wire.receive()
+    except (EOFError, ConnectionError):
+        raise _DaemonGoneError from None
+    if kind == "error":
+        raise value
+    return value
 
 
 def shut_down(store_path: str) -> None:

@@ -1,30 +1,17 @@
-"""How a job is waited for and reported, whichever way its shell was started."""
+"""A job's shell and its processes, as the two local drivers see them."""
 
 import os
-import select
 import sys
-import time
-from collections.abc import Callable, Iterable
 
-from forkback.sandbox.daemon.request import Caller
-from forkback.sandbox.output import Output
-from forkback.sandbox.protocol import INTERRUPTED_STATUS, TIMEOUT_STATUS, Completed, Job
+from forkback.sandbox.child import Child
+from forkback.sandbox.daemon.tasks import BaseTable, Task, descendants
+from forkback.sandbox.process import KILLED_STATUS, Stream
 
 SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
-INTERRUPTED, KILLED = INTERRUPTED_STATUS, 137
-READ_SIZE = 1 << 16
-KEPT_OUTPUT = 1 << 15
-"""How much of a background process's latest output can be read."""
 
 _ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON_A_TERMINAL)))
 """The start of the arguments of a process that holds a terminal for its child."""
-
-_READS_TO_EMPTY = 17
-"""A pipe can be made to hold 1 MB. One more read learns whether it still has a writer."""
-
-Receive = Callable[[int], bool]
-"""Reads a pipe once, and says whether anything still writes to it."""
 
 
 def on_a_terminal(line: bytes) -> list[bytes]:
@@ -33,36 +20,49 @@ def on_a_terminal(line: bytes) -> list[bytes]:
     return [*TERMINAL, SHELL, b"-c", plain + b'; exec "$0" -c "$1"', SHELL, line]
 
 
-def output_for(job: Job) -> Output:
-    return Output(job.output_limit // 2, job.output_limit - job.output_limit // 2)
+class LocalChild(Child):
+    """A job on this machine. Its status comes as a number in text."""
 
+    def __init__(
+        self, table: BaseTable, readers: dict[int, Stream], ended: int, keys: int | None = None
+    ) -> None:
+        """Make it before the job starts, so that it knows which processes are not the job's."""
+        super().__init__(readers, ended, keys)
+        self.session = 0
+        """The id of its first process, where the driver knows that."""
+        self.is_latest = True
+        """No other shell line has started since, so every newer process is this job's."""
+        self._table = table
+        self._older = table.tasks()
 
-def read_until_end(
-    job: Job, caller: Caller, readers: Iterable[int], receive: Receive, status_pipe: int
-) -> int | None:
-    """Give `status_pipe` or the caller's interrupt once it is readable, or None for a timeout."""
-    poller = select.poll()
-    for descriptor in (*readers, status_pipe, caller.interrupt):
-        if descriptor is not None:
-            poller.register(descriptor, select.POLLIN)
-    deadline = None if job.timeout is None else time.monotonic() + job.timeout
-    while deadline is None or (left := deadline - time.monotonic()) > 0:
-        for descriptor, _ in poller.poll(None if deadline is None else min(left, 3600) * 1000):
-            if descriptor in (status_pipe, caller.interrupt):
-                return descriptor
-            if not receive(descriptor):
-                poller.unregister(descriptor)
-    return None
+    def signal(self, number: int) -> None:
+        if self.status is None:
+            tasks = self._table.tasks()
+            self._table.send(self._in_session(tasks) if self.session else self._own(tasks), number)
 
+    def kill(self) -> None:
+        if self.status is None:
+            self._table.kill(self._own)
 
-def read_rest(reader: int, receive: Receive) -> bool:
-    """Empty a pipe after its job, and say whether a background process still holds it."""
-    return all(receive(reader) for _ in range(_READS_TO_EMPTY))
+    def first_process(self, tasks: dict[int, Task]) -> int:
+        """Every job leads a session, and whatever else does was started after it."""
+        leaders = (pid for pid in self._own(tasks) if tasks[pid].session == pid)
+        return self.session or min(leaders, default=0)
 
+    def _read_status(self) -> int:
+        if (reported := os.read(self._ended, 64).strip()).isdigit():
+            return int(reported)
+        self._table.kill(self._own)  # The process that waited for the job has been killed.
+        return KILLED_STATUS
 
-def completed(job: Job, status: int | None, output: Output) -> Completed:
-    """No status means a timeout."""
-    if status is None:
-        notice = f"The command timed out after {job.timeout:g} s, and was ended."
-        return Completed(TIMEOUT_STATUS, bytes(output), True, output.cut, (notice,))
-    return Completed(status, bytes(output), cut=output.cut)
+    def _own(self, tasks: dict[int, Task]) -> list[int]:
+        """Parents come first, since a shell that outlived its child would report the death."""
+        if not self.is_latest:
+            return descendants(tasks, self._in_session(tasks))
+        sessions = {task.session for task in self._older.values()}
+        older = (pid for pid in tasks if pid in self._older or tasks[pid].session in sessions)
+        spared = set(descendants(tasks, older))
+        return [pid for pid in tasks if pid not in spared]
+
+    def _in_session(self, tasks: dict[int, Task]) -> list[int]:
+        return [pid for pid, task in tasks.items() if task.session == self.session]

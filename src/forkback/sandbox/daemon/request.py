@@ -1,12 +1,10 @@
 """What the driver and the daemon share, besides the protocol's own types."""
 
-from typing import NamedTuple
-
 import msgspec
 from msgspec import Struct
 
 from forkback.notices import as_text
-from forkback.sandbox.protocol import Captured, OnOutput
+from forkback.sandbox.protocol import Captured
 from forkback.snapshot.store import Store
 from forkback.store.database import Notes
 
@@ -24,16 +22,6 @@ class Context(Struct, frozen=True):
     checkpoint_budget: float
     park_after: float
     strict: bool
-
-
-class Caller(NamedTuple):
-    """Who waits for a job."""
-
-    on_output: OnOutput | None = None
-    interrupt: int | None = None
-    """A descriptor that becomes readable when the job should end."""
-    umask: int = 0o022
-    largest_file: int | None = None
 
 
 class Unsaved:

@@ -13,14 +13,15 @@ import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Generic, NoReturn, TypeVar
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.daemon.request import Caller
-from forkback.sandbox.daemon.session import BaseSession
+from forkback.sandbox.child import readable
+from forkback.sandbox.daemon.session import BaseSession, SessionJob
 from forkback.sandbox.daemon.trouble import explain_kernel_error
 from forkback.sandbox.daemon.wire import GREETING, Wire, read_key
+from forkback.sandbox.process import Exit
 from forkback.snapshot.snapshot import Process
 from forkback.snapshot.store import Store
 
@@ -133,7 +134,7 @@ class Daemon(ABC, Generic[_Session]):
                 name, method, arguments = wire.receive()
                 if method == "shut_down":
                     self._shut_down(wire)
-                if method != "interrupt":  # It has done its work by making the socket readable.
+                if method not in ("kill", "signal"):  # These were for a job that has since ended.
                     with self._keeping(name):
                         self._answer(wire, name, method, arguments)
         with self._door:
@@ -142,19 +143,20 @@ class Daemon(ABC, Generic[_Session]):
     def _answer(
         self, wire: Wire, name: str | None, method: str, arguments: tuple[Any, ...]
     ) -> None:
-        if method == "run":
-            *arguments_list, streams = arguments
-            caller = Caller(_forwarder(wire) if streams else None, wire.socket.fileno())
-            arguments = (*arguments_list, caller)
         try:
             result = getattr(self if name is None else self._sessions[name], method)(*arguments)
+            if isinstance(result, SessionJob):
+                with closing(result):
+                    result = _relay(result, wire)
+        except _CallerGoneError:
+            raise EOFError from None
         except Exception as error:
             wire.send("error", explain(error))
             return
         if isinstance(result, socket.socket):
             with result:
                 wire.send("result", None)
-                wire.send_socket(result)
+                wire.send_descriptor(result.fileno())
         else:
             wire.send("result", result)
         self._after_answer(wire, name, method)
@@ -183,12 +185,36 @@ def refuse(listener: socket.socket, error: Exception) -> NoReturn:
     os._exit(1)
 
 
-def _forwarder(wire: Wire) -> Any:
-    def forward(stream: str, data: bytes) -> None:
-        with suppress(OSError):  # A caller who has gone shows as an interrupt.
-            wire.send(stream, data)
+class _CallerGoneError(Exception):
+    pass
 
-    return forward
+
+def _relay(job: SessionJob, wire: Wire) -> Exit:
+    """Pass a job's output to its caller, and the caller's signals to the job, until it exits."""
+    keys, caller = job.child.input, wire.socket.fileno()
+    with _talking():
+        wire.send("result", keys.descriptor is not None)
+        if keys.descriptor is not None:
+            wire.send_descriptor(keys.descriptor)
+            keys.close()  # The job must see the end of its input when the caller closes that.
+    while not isinstance(event := job.read(wake=caller), Exit):
+        if event:
+            with _talking():
+                wire.send("result", event)
+        elif readable([caller], 0):
+            with _talking():
+                _, method, arguments = wire.receive()
+            getattr(job, method)(*arguments)
+    return event
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    """Tell a caller who has hung up from a failure of the sandbox."""
+    try:
+        yield
+    except (EOFError, OSError):
+        raise _CallerGoneError from None
 
 
 def explain(error: Exception) -> ForkbackError:

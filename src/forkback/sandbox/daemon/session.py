@@ -5,18 +5,19 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Generic, Protocol, TypeVar
-
-from msgspec.structs import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.daemon.console import BaseConsole
-from forkback.sandbox.daemon.request import Caller, Context, Unsaved
-from forkback.sandbox.daemon.tasks import Task
-from forkback.sandbox.protocol import Captured, Completed, Job
+from forkback.sandbox.daemon.jobs import LocalChild
+from forkback.sandbox.daemon.request import Context, Unsaved
+from forkback.sandbox.daemon.tasks import BaseTable, Task
+from forkback.sandbox.process import Chunk, Completed, Exit, Process, Size, Supervisor
+from forkback.sandbox.protocol import Captured, Job
 from forkback.sandbox.proxy import Proxy
-from forkback.snapshot.snapshot import Process
+from forkback.snapshot.snapshot import Process as ProcessRecord
 from forkback.snapshot.store import Store
 
 _BUSY_TICKS = 3
@@ -29,13 +30,19 @@ class Up(Protocol):
     context: Context
     proxy: Proxy
 
-    def run(self, job: Job, caller: Caller) -> Completed: ...
+    @property
+    def table(self) -> BaseTable: ...
+
+    def spawn(self, job: Job) -> LocalChild: ...
+
+    def review(self, status: int, output: bytes) -> tuple[str, ...]:
+        """Take note that a job has exited, with this latest output, and give the notices."""
 
     def capture(self) -> tuple[str, ...]: ...
 
     def connect(self, port: int) -> socket.socket: ...
 
-    def live_processes(self) -> tuple[Process, ...]: ...
+    def live_processes(self) -> tuple[ProcessRecord, ...]: ...
 
 
 _Running = TypeVar("_Running", bound=Up)
@@ -52,6 +59,10 @@ class BaseSession(ABC, Generic[_Running]):
         self._store = store
         self._unsaved = Unsaved(store)
         self._lock = threading.Lock()
+        self._launching = threading.Lock()
+        """Held to start a shell line, and by an exclusive one until it exits. Take it first."""
+        self._children: set[LocalChild] = set()
+        """The jobs that are running. They hold no lock, so a capture need not wait for them."""
         self._head = b""
         """The snapshot that the caller last named or was last given."""
         self._known: set[bytes] = set()
@@ -60,11 +71,28 @@ class BaseSession(ABC, Generic[_Running]):
         self._last_used = self._ticks = 0.0
         self.running: _Running | None = None
 
-    def run(self, at: bytes, context: Context, job: Job, caller: Caller) -> Completed:
-        with self._using(at):
-            done = self._start(at, context).run(job, caller)
-            notices, self._notices = (*self._notices, *done.notices), []
-            return replace(done, notices=notices)
+    def spawn(self, at: bytes, context: Context, job: Job) -> "SessionJob":
+        with ExitStack() as launch, ExitStack() as held:
+            if not job.serves_files:
+                (held if job.is_exclusive else launch).enter_context(self._launching)
+            with self._using(at):
+                running = self._start(at, context)
+                child = running.spawn(job)
+                running.table.jobs.add(child.first_process)
+                for other in self._children:
+                    other.is_latest &= job.serves_files
+                self._children.add(child)
+            held.callback(self._finish, job, child)
+            return SessionJob(self, child, held.pop_all())
+
+    def run(self, at: bytes, context: Context, job: Job) -> Completed:
+        """Run a job of the daemon's own to its end."""
+        return Supervisor().run(partial(self.spawn, at, context, job), job.timeout)
+
+    def take_notices(self) -> tuple[str, ...]:
+        with self._lock:
+            notices, self._notices = self._notices, []
+        return tuple(notices)
 
     def capture(self, at: bytes) -> Captured:
         with self._using(at):
@@ -73,7 +101,7 @@ class BaseSession(ABC, Generic[_Running]):
             self._notices += self.running.capture()
             return self._deliver(self.running)
 
-    def processes(self, at: bytes, context: Context) -> tuple[Process, ...]:
+    def processes(self, at: bytes, context: Context) -> tuple[ProcessRecord, ...]:
         with self._using(at):
             return self._start(at, context).live_processes()
 
@@ -90,7 +118,7 @@ class BaseSession(ABC, Generic[_Running]):
             self._console(self._start(at, context), pid).stop()
 
     def connect(self, at: bytes, context: Context, port: int) -> socket.socket:
-        # A running sandbox is reached without its lock, which a long job may hold.
+        # A running sandbox is reached without its lock, which a long capture may hold.
         if not (running := self.running):
             with self._using(at):
                 running = self._start(at, context)
@@ -98,9 +126,13 @@ class BaseSession(ABC, Generic[_Running]):
         return running.connect(port)
 
     def drop(self) -> bool:
-        with self._using(None):
+        with self.settled():
             self._drop()
         return True
+
+    def settled(self) -> AbstractContextManager[None]:
+        """Hold the sandbox, with no dump under way."""
+        return self._using(None)
 
     def is_up(self) -> bool:
         return self.running is not None
@@ -109,7 +141,7 @@ class BaseSession(ABC, Generic[_Running]):
         """Whether it is down, with nothing left to clear away. Then it holds nothing of value."""
         return not (self.running or self._lock.locked())
 
-    def live_processes(self) -> tuple[Process, ...]:
+    def live_processes(self) -> tuple[ProcessRecord, ...]:
         """Asked without the lock, so the sandbox may end while it is read."""
         if not (running := self.running):
             return ()
@@ -126,16 +158,23 @@ class BaseSession(ABC, Generic[_Running]):
         if not (self.running and self._lock.acquire(blocking=False)):
             return
         try:
-            if (running := self.running) and self._is_due(running, alone):
+            if (running := self.running) and not self._children and self._is_due(running, alone):
                 self._leave(running)
         except (ForkbackError, OSError):
             self._last_used = time.monotonic()  # Its changes stay until they can be stored.
         finally:
             self._lock.release()
 
-    @abstractmethod
     def end(self) -> None:
-        """End the sandbox, if it is up, and keep nothing of it."""
+        """End the sandbox, if it is up, with its jobs, and keep nothing of it."""
+        while self._children:
+            self._children.pop().close()
+        if self.running:
+            self.running.table.jobs.clear()
+        self._end()
+
+    @abstractmethod
+    def _end(self) -> None: ...
 
     @abstractmethod
     def _start(self, at: bytes, context: Context, strict: bool = False) -> _Running:
@@ -154,6 +193,15 @@ class BaseSession(ABC, Generic[_Running]):
 
     def _settle(self, running: _Running) -> None:
         """Before each request, finish what the last one left going on."""
+
+    def _finish(self, job: Job, child: LocalChild) -> None:
+        with self.settled():
+            child.close()
+            if child in self._children and self.running:
+                self._children.remove(child)
+                self.running.table.jobs.remove(child.first_process)
+                output = b"" if job.serves_files else child.latest.since(0)
+                self._notices += self.running.review(child.status or 0, output)
 
     @contextmanager
     def _using(self, at: bytes | None) -> Iterator[None]:
@@ -200,6 +248,40 @@ class BaseSession(ABC, Generic[_Running]):
         if self._ticks - ticks >= _BUSY_TICKS or running.proxy.is_busy:
             self._last_used = now
         return 0 < running.context.park_after < now - self._last_used
+
+
+class SessionJob(Process):
+    """A running job, which takes its session's lock for whatever a capture must not meet."""
+
+    def __init__(self, session: BaseSession[Any], child: LocalChild, held: ExitStack) -> None:
+        """Closing `held` tells the session that the job is over."""
+        self.child = child
+        self._session = session
+        self._held = held
+
+    def read(self, timeout: float | None = None, wake: int | None = None) -> Chunk | Exit | None:
+        event = self.child.read(timeout, wake)
+        if isinstance(event, Exit):
+            self.close()
+            return event._replace(notices=self._session.take_notices())
+        return event
+
+    def write(self, data: bytes) -> None:
+        self.child.write(data)
+
+    def resize(self, size: Size) -> None:
+        self.child.resize(size)
+
+    def signal(self, number: int) -> None:
+        with self._session.settled():
+            self.child.signal(number)
+
+    def kill(self) -> None:
+        with self._session.settled():
+            self.child.kill()
+
+    def close(self) -> None:
+        self._held.close()
 
 
 def not_restored(reason: object) -> ForkbackError:

@@ -21,6 +21,18 @@ class Task(NamedTuple):
 class BaseTable(ABC):
     """The processes of one sandbox."""
 
+    def __init__(self) -> None:
+        self.jobs: set[Callable[[dict[int, Task]], int]] = set()
+        """For each job that is running, what finds its first process among the tasks."""
+
+    def foreground(self, tasks: dict[int, Task]) -> set[int]:
+        """The processes of running jobs. They are their callers', so no snapshot holds them."""
+        return set(descendants(tasks, [find(tasks) for find in list(self.jobs)]))
+
+    def background(self, tasks: dict[int, Task]) -> dict[int, Task]:
+        foreground = self.foreground(tasks)
+        return {pid: task for pid, task in tasks.items() if pid not in foreground}
+
     @abstractmethod
     def tasks(self) -> dict[int, Task]:
         """The live processes, parents before their children."""
@@ -36,18 +48,6 @@ class BaseTable(ABC):
             return not chosen
 
         wait_until(none_left, 5.0)
-
-    def kill_newer(self, older: dict[int, Task]) -> None:
-        """Kill what a job started: all but the `older` processes and those that came from them."""
-        sessions = {task.session for task in older.values()}
-
-        def newer(tasks: dict[int, Task]) -> list[int]:
-            """Parents first, or a shell would report its child's death."""
-            roots = (pid for pid in tasks if pid in older or tasks[pid].session in sessions)
-            spared = set(descendants(tasks, roots))
-            return [pid for pid in tasks if pid not in spared]
-
-        self.kill(newer)
 
 
 def wait_until(condition: Callable[[], object], patience: float) -> bool:

@@ -11,7 +11,7 @@ import socket
 import struct
 from typing import Any
 
-GREETING = b"forkback keeper 2"
+GREETING = b"forkback daemon 3"
 SOCKET, KEY = "keeper.sock", "keeper.key"
 KEY_SIZE = 16
 _LENGTH = struct.Struct("Q")
@@ -48,13 +48,13 @@ class Wire:
         poller.register(self.socket, select.POLLIN)
         return any(events == select.POLLIN for _, events in poller.poll(within * 1000))
 
-    def send_socket(self, other: socket.socket) -> None:
-        socket.send_fds(self.socket, [b"s"], [other.fileno()])
+    def send_descriptor(self, descriptor: int) -> None:
+        socket.send_fds(self.socket, [b"s"], [descriptor])
 
-    def receive_socket(self) -> socket.socket:
+    def receive_descriptor(self) -> int:
         _, (descriptor,), _, _ = socket.recv_fds(self.socket, 1, 1)
         os.set_inheritable(descriptor, False)
-        return socket.socket(fileno=descriptor)
+        return descriptor
 
     def _exactly(self, size: int) -> bytes:
         data = self.socket.recv(size, socket.MSG_WAITALL)

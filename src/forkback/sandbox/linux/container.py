@@ -95,7 +95,7 @@ class Container:
         self._close_host_sockets()
         self.table = ProcessTable(proc)
         self.pipes = Pipes(self.control, reactor)
-        self.shell = Shell(self.pipes, self.table, self._start_shell)
+        self.shell = Shell(self.pipes, self.root, self.table, self._start_shell)
         self.has_preload = preload[rename.NAME] is not None
         self.libraries: list[str] = []
         """The paths of the libraries that commands preload."""

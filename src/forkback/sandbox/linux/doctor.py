@@ -5,7 +5,7 @@ import shlex
 import sys
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.start import check_restarts
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.checkpoints.criu import HOW_TO_GET
@@ -51,7 +51,7 @@ def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list
     try:
         with pool.store.pinned(queue=False):
             empty = pool.store.put_snapshot(Snapshot())
-            started = original.run(empty, context, Job(_START_TRIAL, timeout=30), Caller())
+            started = original.run(empty, context, Job(_START_TRIAL, timeout=30))
             if started.exit_code or not original.running:
                 detail = f"a trial command ended with status {started.exit_code}: {started.text}"
                 return [Check("sandbox", "failed", f"{detail}. It needs /bin/sh and setsid.")]
@@ -89,7 +89,7 @@ def _processes(fork: Session, at: bytes, context: Context) -> Check:
     try:
         fork.wake(at, context, strict=True)
         for failure, line in _NEW_WORK.items():
-            if fork.run(at, context, Job(line, timeout=10), Caller()).exit_code:
+            if fork.run(at, context, Job(line, timeout=10)).exit_code:
                 return Check("processes", "warning", failure)
         detail = "CRIU restored a program under home in a fork, with its Unix socket"
         return Check("processes", "ok", detail)

@@ -1,11 +1,15 @@
 """The Linux driver, as a Repo sees it."""
 
 from forkback.sandbox.daemon.client import DaemonDriver
+from forkback.sandbox.protocol import Capabilities
 from forkback.trace.permissions import Permissions
 
 
 class LinuxDriver(DaemonDriver):
     name = "linux"
+    capabilities = Capabilities(
+        memory=True, own_ports=True, own_paths=True, forwards_ports=True, logs_connections=True
+    )
 
     def unenforced(self, permissions: Permissions) -> tuple[str, ...]:
         return ("hiding /, as commands need the system's programs",) * ("/" in permissions.hidden)

@@ -7,6 +7,7 @@ When its link to the daemon closes it exits, and the kernel ends everything in i
 import errno
 import fcntl
 import os
+import resource
 import signal
 import socket
 import stat
@@ -14,6 +15,7 @@ import struct
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from forkback.sandbox import file_server
 from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner, terminals
 from forkback.sandbox.linux.children import Program, execute, until_exec, waiting_for_children
@@ -143,6 +145,24 @@ class Init:
                 with suppress(OSError):  # A limit on processes also limits their ids.
                     self._next_pid(max(first_pid, _FIRST_PID))
                 _become_shell(self._shell)
+        return pid
+
+    def serve_files(self, umask: int, largest_file: int | None, pipes: Descriptors) -> int:
+        """Fork a file server that may do what a command may, and give its id.
+
+        The pipes carry its call, its reply and its exit status.
+        """
+        if not (pid := os.fork()):
+            with until_exec():
+                for number, descriptor in enumerate(pipes):
+                    os.dup2(descriptor, number)
+                os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+                os.chdir("/")
+                os.umask(umask)
+                if largest_file is not None:
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+                kernel.drop_to(_ROOT_KEEPS if IS_ROOT else ())
+                os.write(2, b"%d" % file_server.serve(0, 1))
         return pid
 
     def end_all(self) -> None:

@@ -19,7 +19,7 @@ _PICK_DESCRIPTOR, _SET_FLAG, _RECONFIGURE = 9, 0, 7
 _SIGCHLD, _SYS_ADMIN = 17, 21
 _AT_FDCWD, _AT_NO_AUTOMOUNT, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x800, 0x1000, 0x8000
 _CLONE_TREE, _MOVE_DESCRIPTOR, _FOLLOW_TARGET = 1, 4, 0x10
-_DETACH = 2
+_DETACH, _SET_DUMPABLE = 2, 4
 _DROP_BOUND, _SET_SUBREAPER, _NO_NEW_PRIVILEGES, _AMBIENT, _AMBIENT_RAISE = 24, 36, 38, 47, 2
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
 
@@ -136,6 +136,17 @@ def keep_only(capabilities: Collection[int]) -> None:
                     raise
                 break
     _prctl(_NO_NEW_PRIVILEGES, 1)
+
+
+def drop_to(capabilities: Collection[int]) -> None:
+    """Give up all other capabilities now, in a process that goes on without an `exec`."""
+    _prctl(_SET_DUMPABLE, 0)  # Or a command could trace it, and reach the host's Python from there.
+    high, low = divmod(sum(1 << capability for capability in capabilities), 1 << 32)
+    sets = (ctypes.c_uint32 * 6)()
+    header = ctypes.create_string_buffer(_CAPABILITY_HEADER)
+    checked(libc.capget(header, sets), "reading capabilities")
+    sets[:] = [sets[1] & low, sets[1] & low, 0, sets[4] & high, sets[4] & high, 0]
+    checked(libc.capset(header, sets), "setting capabilities")
 
 
 def pass_on(capabilities: Collection[int]) -> None:

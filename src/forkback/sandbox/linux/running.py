@@ -7,7 +7,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from forkback.notices import Notice
-from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.daemon.jobs import LocalChild
+from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.daemon.writers import replaced_notices
 from forkback.sandbox.gate import Gate
@@ -18,9 +19,10 @@ from forkback.sandbox.linux.files.layers import WORKSPACE
 from forkback.sandbox.linux.init import PROXY_PORT
 from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.processes.background import BackgroundProcesses
+from forkback.sandbox.linux.processes.file_server import FileServer
 from forkback.sandbox.linux.processes.limits import Watchdog, has_limits
 from forkback.sandbox.preload import with_libraries
-from forkback.sandbox.protocol import Completed, Job
+from forkback.sandbox.protocol import Job
 from forkback.sandbox.proxy import proxy_variables
 from forkback.snapshot import files, refusals, snapshot
 from forkback.snapshot.checkout import patch_directory
@@ -45,7 +47,7 @@ class Running:
         self._store = store
         self.is_touched = False
         """A job has run since the last capture."""
-        self.container, self.proxy = container, container.proxy
+        self.container, self.proxy, self.table = container, container.proxy, container.table
         self.snapshot_id, self.snapshot = at, store.snapshot(at)
         """What the container held when it was last captured."""
         self.background = BackgroundProcesses(
@@ -69,29 +71,30 @@ class Running:
         self.context = context
         self.container.proxy.upstream = context.proxies
 
-    def run(self, job: Job, caller: Caller) -> Completed:
-        container = self.container
+    def spawn(self, job: Job) -> LocalChild:
+        container, umask = self.container, self.context.umask
+        if not job.serves_files and container.shell.was_killed_idle():
+            container.end_all()
+        container.refresh(self.context.pid)
+        self.is_touched = True
+        largest_file = self._watchdog.begin_job() if self._watchdog else None
+        if job.serves_files:
+            return FileServer(container, job.stdin, umask, largest_file)
         variables = {**self.context.variables, **_NETWORK, **job.env}
         variables = with_libraries(variables, container.libraries)
         workspace = container.overlays.by_mount_point[WORKSPACE].path
         cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace
         container.proxy.is_open = job.network
-        if container.shell.was_killed_idle():
-            container.end_all()
-        container.refresh(self.context.pid)
-        self.is_touched = True
         self.background.registry.note_job(job.line, variables)
-        largest_file = self._watchdog.begin_job() if self._watchdog else None
-        caller = caller._replace(umask=self.context.umask, largest_file=largest_file)
-        done = container.shell.run(job, cwd, variables, caller)
+        return container.shell.start(job, cwd, variables, umask, largest_file)
+
+    def review(self, status: int, output: bytes) -> tuple[str, ...]:
+        self.is_touched = True  # A capture may have come while the job ran.
         if self._watchdog:
-            self._watchdog.end_job(done.exit_code, done.output)
-        hints = (
-            rename.explain_failure(done.output, preloaded=container.has_preload)
-            if done.exit_code
-            else ()
-        )
-        return replace(done, notices=done.notices + hints + self._refusals())
+            self._watchdog.end_job(status, output)
+        preloaded = self.container.has_preload
+        hints = rename.explain_failure(output, preloaded=preloaded) if status else ()
+        return hints + self._refusals()
 
     def connect(self, port: int) -> socket.socket:
         self.background.hears_from_host = True
@@ -120,7 +123,7 @@ class Running:
     ) -> tuple[str, ...]:
         """Bring `snapshot` up to date, and give the notices. A template supplies its origin."""
         background, template = self.background, template or self.snapshot
-        tasks = self.container.table.tasks()
+        tasks = self.table.tasks()
         if not tasks:
             if self.is_touched or self.snapshot.processes:
                 self._record(template, tasks, None)
@@ -129,8 +132,9 @@ class Running:
         if stay_frozen or not self._capture_files_alone(template, tasks):
             background.freeze()
             try:
-                tasks = self.container.table.tasks()
-                self._record(template, tasks, os.urandom(KEY_SIZE) if tasks else None)
+                tasks = self.table.tasks()
+                key = os.urandom(KEY_SIZE) if self.table.background(tasks) else None
+                self._record(template, tasks, key)
                 background.capture(
                     self.snapshot, self.context, None if stay_frozen else self._files_differ
                 )
@@ -152,13 +156,14 @@ class Running:
             return False
         with suppress(FileNotFoundError, NotADirectoryError):
             self._record(template, tasks, self.snapshot.checkpoint)
-        return self.background.are_as_captured(self.container.table.tasks())
+        return self.background.are_as_captured(self.table.tasks())
 
     def _record(self, template: Snapshot, tasks: dict[int, Task], checkpoint: bytes | None) -> None:
         overlays = self.container.overlays
         with overlays.editing() as editor:
-            workspace, system = overlays.read(editor, self.container.table.writers(tasks))
-            processes = self.background.registry.take(self.container.table, tasks, editor.batch)
+            workspace, system = overlays.read(editor, self.table.writers(tasks))
+            recorded = self.table.background(tasks)
+            processes = self.background.registry.take(self.table, recorded, editor.batch)
             old, new_id = self.snapshot, self.snapshot_id
             state = {"workspace": workspace, "system": system, "processes": processes}
             new = replace(old, **state, origin=template.origin, checkpoint=checkpoint)
@@ -172,7 +177,7 @@ class Running:
             overlays.catch_up(_CATCH_UP_WEIGHT)
 
     def _files_differ(self) -> bool:
-        table, overlays = self.container.table, self.container.overlays
+        table, overlays = self.table, self.container.overlays
         with self._store.pinned(queue=False), overlays.editing() as editor:
             now = overlays.read(editor, table.writers(table.tasks()))
         return now != (self.snapshot.workspace, self.snapshot.system)

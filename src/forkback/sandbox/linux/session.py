@@ -47,7 +47,7 @@ class Session(BaseSession[Running]):
             return tuple(self._notices) or ((restored,) if names else ())
 
     def park(self) -> tuple[str, ...]:
-        with self._using(None):
+        with self.settled():
             checkpoint = self.running.snapshot.checkpoint if self.running else None
             reason = self._checkpoints.why_not_stored(checkpoint) if checkpoint else None
             if self.running and not reason:
@@ -63,7 +63,7 @@ class Session(BaseSession[Running]):
     def stand_by(self) -> None:
         if self.running and self._lock.acquire(blocking=False):
             with suppress(ForkbackError, OSError):
-                if self.running and not self.running.snapshot.processes:
+                if self.running and not (self._children or self.running.snapshot.processes):
                     self.running.container.shell.stand_by()
             self._lock.release()
 
@@ -73,7 +73,7 @@ class Session(BaseSession[Running]):
             running and not running.snapshot.processes and not running.container.overlays.weight
         )
 
-    def end(self) -> None:
+    def _end(self) -> None:
         self._release(seal=False)
 
     def _console(self, running: Running, pid: int) -> Console:
@@ -116,7 +116,8 @@ class Session(BaseSession[Running]):
 
     def _deliver(self, running: Running) -> Captured:
         captured = super()._deliver(running)
-        if not running.snapshot.processes and running.container.overlays.weight > _SEAL_WEIGHT:
+        is_quiet = not (self._children or running.snapshot.processes)
+        if is_quiet and running.container.overlays.weight > _SEAL_WEIGHT:
             self._release(seal=True)
         return captured
 

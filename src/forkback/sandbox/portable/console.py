@@ -4,10 +4,11 @@ import os
 import time
 from contextlib import suppress
 
+from forkback.sandbox.child import KEPT_OUTPUT
 from forkback.sandbox.daemon.console import BaseConsole
-from forkback.sandbox.daemon.jobs import KEPT_OUTPUT
+from forkback.sandbox.output import Output
 from forkback.sandbox.portable.running import Running
-from forkback.sandbox.portable.shell import Streams
+from forkback.sandbox.portable.shell import Leftover
 from forkback.snapshot import files
 
 
@@ -18,24 +19,24 @@ class Console(BaseConsole):
         self._outward = running.work_dir.paths.outward
 
     def read(self) -> bytes:
-        return self._outward(self._log() or self._streams().output.since(0))
+        return self._outward(self._log() or self._leftover().output.since(0))
 
     def write(self, text: bytes) -> bytes:
-        streams = self._streams()
-        before = streams.output.total
-        self._type(streams.keys, self._running.work_dir.paths.inward(text))
+        leftover = self._leftover()
+        before = leftover.output.total
+        self._type(leftover.keys, self._running.work_dir.paths.inward(text))
         self._running.wait_for_quiet(0.03, 5.0)
         time.sleep(0.005)  # For the thread that reads its output.
-        return self._outward(streams.output.since(before))
+        return self._outward(leftover.output.since(before))
 
-    def _streams(self) -> Streams:
-        """Empty ones, if its job's pipes are all closed."""
+    def _leftover(self) -> Leftover:
+        """An empty one, if its job's pipes are all closed."""
         for pid in self._ancestry():
             mark = self._running.table.mark_of(pid)
-            for streams in self._running.shell.background:
-                if streams.session == self._tasks[pid].session or streams.mark == mark:
-                    return streams
-        return Streams("", 0)
+            for leftover in self._running.shell.background:
+                if leftover.session == self._tasks[pid].session or leftover.mark == mark:
+                    return leftover
+        return Leftover("", 0, Output(0, 0))
 
     def _log(self) -> bytes:
         """The end of the file that it writes to. The daemon is not confined, so no link counts."""

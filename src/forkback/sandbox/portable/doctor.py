@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.start import check_restarts
 from forkback.sandbox.portable import landlock, policy
 from forkback.sandbox.portable.clone import clone
@@ -29,7 +29,7 @@ def diagnose(pool: WorkDirPool, context: Context) -> list[Check]:
             empty = pool.store.put_snapshot(Snapshot())
             # The folder above a branch's files is in the store, and closed to it.
             job = Job("echo inside > trial && { ! echo outside > ../trial || rm ../trial; }")
-            done = session.run(empty, context, job, Caller())
+            done = session.run(empty, context, job)
         if done.exit_code or not session.running:
             detail = f"a trial command ended with status {done.exit_code}: {done.text}"
             return [Check("sandbox", "failed", detail)]

@@ -1,12 +1,16 @@
 """The portable driver, as a Repo sees it."""
 
 from forkback.sandbox.daemon.client import DaemonDriver
+from forkback.sandbox.protocol import Capabilities
 from forkback.snapshot.store import Store
 from forkback.trace.permissions import Permissions
 
 
 class PortableDriver(DaemonDriver):
     name = "portable"
+    capabilities = Capabilities(
+        memory=False, own_ports=False, own_paths=False, forwards_ports=True, logs_connections=False
+    )
     packages = (*DaemonDriver.packages, "psutil")
 
     def __init__(self, store: Store, workspace: str) -> None:

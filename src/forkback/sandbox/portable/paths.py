@@ -82,7 +82,9 @@ class Paths:
 class OutputFilter:
     """Translates a stream as it comes, until a zero byte shows that it is not text."""
 
-    def __init__(self, substitution: Substitution) -> None:
+    def __init__(self, substitution: Substitution, *, holds_back: bool = True) -> None:
+        """With `holds_back`, what may be the start of a path waits for the rest of it."""
+        self._holds_back = holds_back
         self._substitution = substitution
         self._held = b""
         self._is_text = True
@@ -92,7 +94,7 @@ class OutputFilter:
         self._is_text = self._is_text and is_text(data)
         if not self._is_text:
             return data
-        ready = len(data) - self._substitution.unfinished(data)
+        ready = len(data) - (self._substitution.unfinished(data) if self._holds_back else 0)
         self._held = data[ready:]
         return self._substitution(data[:ready])
 

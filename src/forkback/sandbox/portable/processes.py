@@ -25,6 +25,7 @@ class ProcessTable(BaseTable):
     known by its session, its `MARK` or its parent, and one that sheds all three is lost."""
 
     def __init__(self, subreaper: int, mark: str, *, adopts: bool) -> None:
+        super().__init__()
         self._subreaper = psutil.Process(subreaper)
         self._mark = mark
         self._adopts = adopts

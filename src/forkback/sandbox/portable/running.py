@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from forkback.errors import ForkbackError
 from forkback.notices import Notice
 from forkback.sandbox.daemon import start
+from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.registry import ProcessRegistry
-from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.restart import Restarts, command_for
 from forkback.sandbox.daemon.sighting import Sighting
 from forkback.sandbox.daemon.tasks import wait_until
@@ -29,7 +30,7 @@ from forkback.sandbox.portable.shell import Shell
 from forkback.sandbox.portable.spawner import Spawner
 from forkback.sandbox.portable.work_dir import WorkDir
 from forkback.sandbox.preload import with_libraries
-from forkback.sandbox.protocol import Completed, Job
+from forkback.sandbox.protocol import Job
 from forkback.sandbox.proxy import Proxy, proxy_variables
 from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import Process, Snapshot
@@ -85,19 +86,23 @@ class Running:
         self.context = context
         self.proxy.upstream = context.proxies
 
-    def run(self, job: Job, caller: Caller) -> Completed:
+    def spawn(self, job: Job) -> LocalChild:
         inward = self.work_dir.paths.inward
         given = {name: inward.text(value) for name, value in self.context.variables.items()}
         own = {name: inward.text(value) for name, value in job.env.items()}
         cwd = inward(os.fsencode(os.path.join(self._workspace, job.cwd or "")))
-        self._registry.note_job(job.line, self.context.variables | job.env)
-        self.proxy.is_open = job.network
+        if not job.serves_files:
+            self._registry.note_job(job.line, self.context.variables | job.env)
+            self.proxy.is_open = job.network
         self.work_dir.keep_shortcut()
         self.work_dir.is_touched = True
         variables = with_libraries(given | self._variables() | own, self._libraries)
-        done = self.shell.run(job, cwd, variables, caller._replace(umask=self.context.umask))
-        hints = (_WHERE_TO_WRITE,) if done.exit_code and _REFUSED.search(done.output) else ()
-        return replace(done, notices=done.notices + hints + self.proxy.take_refusals())
+        return self.shell.start(job, cwd, variables, self.context.umask)
+
+    def review(self, status: int, output: bytes) -> tuple[str, ...]:
+        self.work_dir.is_touched = True  # A capture may have come while the job ran.
+        hints = (_WHERE_TO_WRITE,) if status and _REFUSED.search(output) else ()
+        return hints + self.proxy.take_refusals()
 
     def write(self, old: Snapshot, new: Snapshot) -> list[Notice]:
         """Change the files under the running processes, as an editor would."""
@@ -114,7 +119,7 @@ class Running:
         tasks, old = self.table.tasks(), self.snapshot
         if tasks or old.processes or self.work_dir.is_touched:
             with self._store.objects.batch() as batch:
-                processes = self._registry.take(self, tasks, batch)
+                processes = self._registry.take(self, self.table.background(tasks), batch)
             checkpoint = _LOST_CHECKPOINT if processes else None
             if checkpoint and not (checkpoints := Checkpoints(self._store)).why_lost(checkpoint):
                 checkpoints.mark_lost(checkpoint, NO_MEMORY)

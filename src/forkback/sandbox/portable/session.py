@@ -41,7 +41,7 @@ class Session(BaseSession[Running]):
         notice = f"The next command will restart the background processes, as {NO_MEMORY}."
         return (notice,) * had_processes
 
-    def end(self) -> None:
+    def _end(self) -> None:
         running, self.running = self.running, None
         if running:
             running.close()

@@ -2,7 +2,7 @@
 
 import marshal
 import os
-import select
+import signal
 import socket
 import subprocess
 import sys
@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.child import readable
+from forkback.sandbox.host import Streams
 from forkback.sandbox.portable.processes import ProcessTable, mark_of_store
 from forkback.sandbox.portable.subreaper import NUMBER
 
@@ -21,7 +23,7 @@ _LAUNCH = (
 
 class Spawner:
     def __init__(self, confinement: Mapping[str, object], store_path: str) -> None:
-        self.link, theirs = socket.socketpair()
+        self._link, theirs = socket.socketpair()
         self.mark = mark_of_store(store_path) + os.urandom(8).hex()
         with theirs:
             self._subreaper = subprocess.Popen(
@@ -35,41 +37,40 @@ class Spawner:
         self.table = ProcessTable(self._subreaper.pid, self.mark, adopts=sys.platform == "linux")
         self._told: set[int] = set()
         self._send(confinement)
-        if not (pid := self.receive()):
+        if not (pid := self._receive()):
             self.close()
             raise ForkbackError("The sandbox could not be confined. See the store's daemon.log.")
         self.table.spawner = pid
 
     @property
     def is_alive(self) -> bool:
-        """Only between jobs, when it has nothing to say."""
-        poller = select.poll()
-        poller.register(self.link, select.POLLIN)
-        return self._subreaper.poll() is None and not poller.poll(0)
+        """It says nothing unasked, so a readable link means that it has gone."""
+        return self._subreaper.poll() is None and not readable([self._link.fileno()], 0)
 
-    def start(self, descriptors: Sequence[int], **request: object) -> int:
-        """Give the id of a new process, or 0. `receive` then gives its status."""
-        self._send(request, descriptors)
-        if pid := self.receive() or 0:
+    def start(
+        self,
+        streams: Streams,
+        status_pipe: int,
+        argv: Sequence[bytes],
+        cwd: bytes,
+        env: dict[str, str],
+        umask: int,
+    ) -> int:
+        """Give the id of a new process, or 0. It takes over the pipe for the exit status."""
+        self.resume()
+        request = {"argv": list(argv), "cwd": cwd, "env": env, "umask": umask}
+        self._send(request, [status_pipe, *streams.theirs])
+        os.close(status_pipe)
+        streams.close_theirs()
+        if pid := self._receive():
             self.table.sessions.add(pid)
             self.tell_sessions()
         return pid
 
-    def receive(self) -> int | None:
-        """None once it has been killed."""
-        with suppress(ConnectionError):
-            if len(data := self.link.recv(NUMBER.size, socket.MSG_WAITALL)) == NUMBER.size:
-                return int(NUMBER.unpack(data)[0])
-        return None
-
-    def skip_status(self) -> None:
-        """For a job that was killed. A spawner that it had stopped would never answer."""
-        self.link.settimeout(2.0)
-        try:
-            self.receive()
-        except TimeoutError:
-            self.link.shutdown(socket.SHUT_RDWR)
-        self.link.settimeout(None)
+    def resume(self) -> None:
+        """A command may have stopped the spawner, which would then never answer."""
+        if self.table.spawner and self.is_alive:
+            self.table.send([self.table.spawner], signal.SIGCONT)
 
     def tell_sessions(self) -> None:
         """Where orphans cannot be adopted, this is how the subreaper would find them."""
@@ -83,13 +84,20 @@ class Spawner:
         self.table.spawner = 0
         self._subreaper.poll()  # If it was killed, the table must look for them elsewhere.
         self.table.kill(list)
-        self.link.close()
+        self._link.close()
         self._subreaper.kill()
         self._subreaper.communicate()
+
+    def _receive(self) -> int:
+        """It gives 0 once the spawner has been killed."""
+        with suppress(ConnectionError):
+            if len(data := self._link.recv(NUMBER.size, socket.MSG_WAITALL)) == NUMBER.size:
+                return int(NUMBER.unpack(data)[0])
+        return 0
 
     def _send(self, message: Mapping[str, object], descriptors: Sequence[int] = ()) -> None:
         data = marshal.dumps(dict(message))
         with suppress(ConnectionError):
             if descriptors:
-                socket.send_fds(self.link, [NUMBER.pack(len(data))], descriptors)
-            self.link.sendall(data if descriptors else NUMBER.pack(len(data)) + data)
+                socket.send_fds(self._link, [NUMBER.pack(len(data))], descriptors)
+            self._link.sendall(data if descriptors else NUMBER.pack(len(data)) + data)

@@ -4,20 +4,24 @@ The subreaper itself is not confined. It adopts orphans, and ends them all if th
 child, the spawner, is confined once and starts every command, so these can signal one another.
 """
 
+import errno
 import marshal
 import os
 import signal
 import socket
 import struct
 import sys
-from subprocess import Popen
+from contextlib import suppress
 from typing import Any, NoReturn
 
+from forkback.sandbox import file_server
+from forkback.sandbox.child import readable
+from forkback.sandbox.host import shell_status, start
 from forkback.sandbox.portable import landlock
+from forkback.sandbox.process import NOT_STARTED_STATUS
 
 NUMBER = struct.Struct("i")
-"""All that the spawner ever sends, as commands could take it over."""
-NOT_STARTED = 125
+"""The spawner sends nothing but numbers, since a command could take it over."""
 FOURTH = 9
 """The number under which a command gets a descriptor beyond its three standard ones."""
 _SHRUGGED_OFF = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
@@ -47,18 +51,47 @@ def main() -> NoReturn:
 
 def _be_spawner(link: socket.socket) -> NoReturn:
     try:
-        os.open(os.devnull, os.O_RDONLY)  # So that no descriptor that arrives is a standard one.
+        # These keep a descriptor that arrives from taking a number that has a meaning.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), FOURTH)
         _confine(**_receive(link)[0])
         os.dup2(0, 2)
         link.sendall(NUMBER.pack(os.getpid()))
-        while True:
-            _start(link, *_receive(link))
+        _serve(link)
     except EOFError:
         pass
     except OSError as error:
         print(f"Cannot confine a sandbox: {error}", file=sys.stderr, flush=True)
     finally:
         os._exit(0)
+
+
+def _serve(link: socket.socket) -> NoReturn:
+    """Answer each request with the new process's id, or 0. Its status follows on its own pipe."""
+    status_pipes: dict[int, int] = {}
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        if woken in readable([woken, link.fileno()], None):
+            os.read(woken, 1024)
+            with suppress(ChildProcessError):
+                while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    if pipe := status_pipes.pop(ended[0], None):
+                        _report(pipe, shell_status(os.waitstatus_to_exitcode(ended[1])))
+            continue
+        request, (status_pipe, *descriptors) = _receive(link)
+        if pid := _start(descriptors, **request):
+            status_pipes[pid] = status_pipe
+        else:
+            _report(status_pipe, NOT_STARTED_STATUS)
+        link.sendall(NUMBER.pack(pid))
+
+
+def _report(status_pipe: int, status: int) -> None:
+    with suppress(BrokenPipeError):
+        os.write(status_pipe, b"%d" % status)
+    os.close(status_pipe)
 
 
 def _confine(profile: str, rules: dict[str, int], interface: int, offline: bool) -> None:
@@ -71,7 +104,7 @@ def _confine(profile: str, rules: dict[str, int], interface: int, offline: bool)
 
 
 def _receive(link: socket.socket) -> tuple[Any, list[int]]:
-    header, descriptors, _, _ = socket.recv_fds(link, NUMBER.size, 4)
+    header, descriptors, _, _ = socket.recv_fds(link, NUMBER.size, 5)
     if not header:
         raise EOFError
     data, (size,) = b"", NUMBER.unpack(header)
@@ -84,49 +117,32 @@ def _receive(link: socket.socket) -> tuple[Any, list[int]]:
     return marshal.loads(data), descriptors
 
 
-def _start(link: socket.socket, request: dict[str, Any], descriptors: list[int]) -> None:
-    """Send the new process's id, or 0, and then its status. One in the background has 0 at once."""
-    if not request.pop("background"):
-        process = _spawn(link, descriptors, **request)
-        status = process.wait() if process else NOT_STARTED
-    elif child := os.fork():
-        _close(descriptors)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+def _start(
+    descriptors: list[int], argv: list[bytes], cwd: bytes, env: dict[str, str], umask: int
+) -> int:
+    """With no arguments, start the file server."""
+    streams = descriptors[:3]
+    passed = [os.dup2(each, FOURTH) for each in descriptors[3:]]
+    if not argv:
+        pid = _fork_file_server(streams, umask)
+    elif process := start(argv, cwd, env, streams, passed, umask):
+        pid, process.returncode = process.pid, 0  # This stops `subprocess` from reaping it.
     else:
-        os._exit(0 if _spawn(link, descriptors, **request) else NOT_STARTED)
-    link.sendall(NUMBER.pack(status if status >= 0 else 128 - status))
-
-
-def _spawn(
-    link: socket.socket,
-    descriptors: list[int],
-    argv: list[bytes],
-    cwd: bytes,
-    env: dict[str, str],
-    umask: int,
-) -> Popen[bytes] | None:
-    stdin, stdout, stderr, *more = descriptors
-    passed = [os.dup2(each, FOURTH) for each in more]
-    try:
-        process = Popen(
-            argv,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            pass_fds=passed,
-            cwd=cwd,
-            env=env,
-            umask=umask,
-            start_new_session=True,
-        )
-    except OSError as error:
-        process, cause = None, os.fsdecode(error.filename or argv[0])
-        os.write(stderr, os.fsencode(f"{cause}: {error.strerror}\n"))
-    _close([*descriptors, *passed])
-    link.sendall(NUMBER.pack(process.pid if process else 0))
-    return process
-
-
-def _close(descriptors: list[int]) -> None:
+        pid = 0
     for descriptor in descriptors:
         os.close(descriptor)
+    if passed:
+        os.dup2(0, FOURTH)
+    return pid
+
+
+def _fork_file_server(streams: list[int], umask: int) -> int:
+    if pid := os.fork():
+        return pid
+    status = errno.EIO
+    try:
+        os.setsid()
+        os.umask(umask)
+        status = file_server.serve(streams[0], streams[1])
+    finally:
+        os._exit(status)

@@ -7,7 +7,7 @@ from forkback.errors import ForkbackError
 from forkback.sandbox.protocol import Check
 from forkback.sandbox.remote.disks import Disks
 from forkback.sandbox.remote.fleet import Fleet
-from forkback.sandbox.remote.sandbox import RemoteSandbox
+from forkback.sandbox.remote.sandbox import CAPABILITIES, RemoteSandbox
 from forkback.sandbox.remote.session import Site
 from forkback.snapshot.snapshot import Process
 from forkback.snapshot.store import Store
@@ -26,6 +26,8 @@ _ENFORCED = (
 
 class RemoteDriver:
     """It loads no SDK and needs no key until a command has to run."""
+
+    capabilities = CAPABILITIES
 
     def __init__(self, name: str, store: Store, workspace: str) -> None:
         self.name = name

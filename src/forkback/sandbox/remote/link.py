@@ -23,6 +23,7 @@ _Reply = TypeVar("_Reply")
 _REPLY = re.compile(rf"^{wire.MARK}(\S*)", re.MULTILINE)
 _UNCHECKED_BYTECODE = MAGIC_NUMBER + b"\1".ljust(12, b"\0")
 _PACKAGES = ("forkback", "forkback/sandbox", "forkback/sandbox/remote")
+_SHARED_MODULES = ("child", "file_server", "host", "output", "process")
 
 
 class Link:
@@ -82,7 +83,8 @@ def _program() -> bytes:
     sandbox, packed = files("forkback.sandbox"), io.BytesIO()
     sources = {f"{package}/__init__.py": b"" for package in _PACKAGES}
     sources["__main__.py"] = b"from forkback.sandbox.remote.guest.main import main; main()"
-    sources["forkback/sandbox/output.py"] = (sandbox / "output.py").read_bytes()
+    for name in _SHARED_MODULES:
+        sources[f"forkback/sandbox/{name}.py"] = (sandbox / f"{name}.py").read_bytes()
     for module in (sandbox / "remote" / "guest").iterdir():
         if module.name.endswith(".py"):
             sources[f"{_PACKAGES[-1]}/guest/{module.name}"] = module.read_bytes()

@@ -1,59 +1,42 @@
 """A branch's sandbox at a vendor. It rents a machine for the first job, not for a fork."""
 
-import os
 import threading
-from contextlib import suppress
-from socket import socket
 
 from forkback.errors import ForkbackError, UsageError
-from forkback.sandbox.protocol import Captured, Completed, Job, OnOutput
+from forkback.sandbox.protocol import Capabilities, Captured, Job, Sandbox
 from forkback.sandbox.remote.guest.wire import as_bytes
 from forkback.sandbox.remote.mirror import Resident
-from forkback.sandbox.remote.session import KILLED_STATUS, Session, Site
-from forkback.sandbox.remote.vendor import begin
+from forkback.sandbox.remote.process import RemoteProcess
+from forkback.sandbox.remote.session import Session, Site
 from forkback.snapshot.snapshot import Process
 
+CAPABILITIES = Capabilities(
+    memory=False, own_ports=True, own_paths=True, forwards_ports=False, logs_connections=False
+)
 
-class RemoteSandbox:
+
+class RemoteSandbox(Sandbox):
     def __init__(self, site: Site) -> None:
+        super().__init__(CAPABILITIES)
         self._site = site
         self._name = site.fleet.name
-        self._turn = threading.RLock()
-        self._job = self._interrupted = ""
+        self._lock = threading.RLock()
         self._notices: list[str] = []
         self.session: Session | None = None
 
-    def run(self, at: bytes, job: Job, on_output: OnOutput | None = None) -> Completed:
-        job.check()
-        with self._turn:
-            self._job = job_id = os.urandom(8).hex()
-            try:
-                session = self._started(at, job)
-                if self._interrupted == job_id:
-                    return Completed(KILLED_STATUS, b"")
-                return session.run(job_id, job, on_output)
-            except BaseException:
-                self.interrupt()
-                raise
-            finally:
-                self._job = ""
-
-    def interrupt(self) -> None:
-        job_id = self._job
-        if job_id and self._interrupted != job_id:
-            self._interrupted = job_id
-            if session := self.session:
-                begin(self._name, lambda: self._send_interrupt(session, job_id))
+    def spawn(self, at: bytes, job: Job) -> RemoteProcess:
+        with self._lock:
+            return self._started(at, job).spawn(job)
 
     def capture(self, at: bytes) -> Captured:
-        with self._turn:
+        with self._lock:
             session = self._live(at)
             captured = session.capture() if session else Captured(at)
             notices, self._notices = self._notices, []
             return Captured(captured.snapshot, (*notices, *captured.notices))
 
     def update(self, at: bytes, target: bytes) -> Captured:
-        with self._turn:
+        with self._lock:
             session = self._live(at)
             if session and session.state.disk == self._site.store.snapshot(target).disk:
                 session.push(target)
@@ -98,9 +81,6 @@ class RemoteSandbox:
     def stop_process(self, at: bytes, pid: int) -> None:
         self._find(at, pid)[0].link.tell("processes.stop", pid=pid)
 
-    def connect(self, at: bytes, port: int) -> socket:
-        raise UsageError(f"The {self._name} driver cannot forward ports. Use a local driver.")
-
     def park(self) -> tuple[str, ...]:
         had_processes = self.session and self.session.pids
         self.drop()
@@ -129,12 +109,6 @@ class RemoteSandbox:
         if offline and not session.offline:
             raise UsageError(f"A running {self._name} sandbox cannot go offline. Use a fork.")
         return session
-
-    def _send_interrupt(self, session: Session, job_id: str) -> None:
-        with suppress(ForkbackError):
-            session.link.tell("jobs.interrupt", job=job_id)
-            return
-        self._interrupted = ""  # So that the next call tries again.
 
     def _residents(self, at: bytes) -> list[Resident]:
         session = self.session

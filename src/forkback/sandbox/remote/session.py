@@ -3,27 +3,25 @@
 import os
 from contextlib import suppress
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from forkback import settings
 from forkback.errors import ForkbackError
 from forkback.sandbox.daemon.writers import replaced_notices
-from forkback.sandbox.output import Output
-from forkback.sandbox.protocol import TIMEOUT_STATUS, Captured, Completed, Job, OnOutput
+from forkback.sandbox.protocol import Captured, Job
 from forkback.sandbox.remote.disks import Disks
 from forkback.sandbox.remote.fleet import Fleet
 from forkback.sandbox.remote.guest import wire
 from forkback.sandbox.remote.link import Link
 from forkback.sandbox.remote.mirror import Mirror, Scan
+from forkback.sandbox.remote.process import RemoteProcess
 from forkback.sandbox.remote.vendor import LIFETIME, Machine, Order
 from forkback.snapshot import refusals
 from forkback.snapshot.files import MAX_DEPTH
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 
-KILLED_STATUS = 137
 _TWIN_AFTER = 4 << 20
 """Once this many bytes have travelled, a snapshot is cheaper than sending them to each fork."""
 
@@ -41,12 +39,6 @@ class Site(Struct, frozen=True):
         """The vendor's id of a snapshot's disk, if it has one here."""
         vendor, _, disk = snapshot.disk.partition(":")
         return disk if vendor == self.fleet.name else ""
-
-
-class _End(Struct):
-    status: int
-    timed_out: bool
-    cut: int
 
 
 class Session:
@@ -72,6 +64,7 @@ class Session:
             self.end()
             raise
         self._held: list[tuple[int, bytes]] = []
+        self._open_jobs: set[str] = set()
         self.pids: set[int] = set()
         """The background processes at the last capture."""
 
@@ -81,40 +74,12 @@ class Session:
     def is_alive(self) -> bool:
         return self._site.fleet.call(self.machine.is_alive)
 
-    def run(self, job_id: str, job: Job, on_output: OnOutput | None) -> Completed:
+    def spawn(self, job: Job) -> RemoteProcess:
         named = self.state.permissions.env or ()
-        streamed, position, pending = on_output is not None, 0, b""
-        output = Output(job.output_limit // 2, job.output_limit // 2)
-        whole = bytearray()
-        goes_on, data = self.link.ask(
-            bool,
-            "jobs.start",
-            job.stdin or b"",
-            job=job_id,
-            streamed=streamed,
-            line=wire.as_text(job.line.encode()),
-            cwd=wire.as_text(os.fsencode(job.cwd or self._site.workspace)),
-            env={name: os.environ[name] for name in named if name in os.environ} | job.env,
-            limit=job.output_limit,
-            timeout=job.timeout,
-            terminal=job.terminal,
-        )
-        while goes_on:
-            position += len(data)
-            frames, pending = _frames(pending + data)
-            for kind, piece in frames:
-                if kind == wire.END:
-                    return self._completed(job, piece, bytes(whole or output), output.cut)
-                if not on_output:
-                    whole += piece  # The guest has cut it already.
-                elif piece:
-                    output.add(piece)
-                    on_output("stderr" if kind == wire.STDERR else "stdout", piece)
-            goes_on, data = self.link.ask(
-                bool, "jobs.follow", job=job_id, streamed=streamed, position=position
-            )
-        lost = "The process that watched the command was killed, so its result is unknown."
-        return Completed(KILLED_STATUS, bytes(output), notices=(lost,))
+        env = {name: os.environ[name] for name in named if name in os.environ} | job.env
+        # The file tools must still work after a command has removed the workspace.
+        cwd = "/" if job.serves_files else os.path.join(self._site.workspace, job.cwd or "")
+        return RemoteProcess(self.link, replace(job, cwd=cwd, env=env), self._open_jobs)
 
     def push(self, target: bytes) -> None:
         store, workspace = self._site.store, self._site.workspace
@@ -159,7 +124,7 @@ class Session:
         if not has_changed and self._mirror.moved < _TWIN_AFTER:
             return
         try:
-            self.link.tell("files.unstage")
+            self.link.tell("files.unstage", open_jobs=list(self._open_jobs))
             disk = site.disks.save(self.machine)
         except ForkbackError as error:
             if has_changed:
@@ -173,25 +138,3 @@ class Session:
         else:
             site.disks.set_twin(site.disk_of(self.state) or site.image, disk)
         self._outside, self._mirror.moved = scan.outside, 0
-
-    def _completed(self, job: Job, report: bytes, output: bytes, cut: int) -> Completed:
-        try:
-            end = msgspec.json.decode(report, type=_End)
-        except msgspec.DecodeError as error:
-            raise self.link.garbled(error) from None
-        if not end.timed_out:
-            return Completed(end.status, output, cut=cut + end.cut)
-        notice = f"The command timed out after {job.timeout:g} s, and was ended."
-        return Completed(TIMEOUT_STATUS, output, True, cut + end.cut, (notice,))
-
-
-def _frames(data: bytes) -> tuple[list[tuple[int, bytes]], bytes]:
-    """The whole frames, and what is left."""
-    frames, start = [], 0
-    while (body := start + wire.FRAME.size) <= len(data):
-        kind, size = wire.FRAME.unpack_from(data, start)
-        if body + size > len(data):
-            break
-        frames.append((kind, data[body : body + size]))
-        start = body + size
-    return frames, data[start:]

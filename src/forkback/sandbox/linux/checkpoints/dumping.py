@@ -84,7 +84,11 @@ def dump(
         shell=container.table.shell,
         frozen=[pid for pid in frozen if pid not in left_out],
         last_pid=container.table.last_pid(),
-        pipes={name: output.get(name) for name in container.pipes.names() if "." in name},
+        pipes={
+            name: None if name.endswith(".keys") else output.get(name, b"")
+            for name in container.pipes.names()
+            if "." in name
+        },
         clocks=container.clocks(),
         locks={pid: locks for pid in descriptors if (locks := table.locks(pid))},
         keyed_memory={

@@ -9,7 +9,7 @@ from contextlib import suppress
 from forkback.errors import ForkbackError
 from forkback.notices import Notice
 from forkback.sandbox.daemon.registry import ProcessRegistry
-from forkback.sandbox.daemon.request import Caller, Context
+from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.restart import Restarts, command_for, names_of
 from forkback.sandbox.daemon.tasks import Task, wait_until
 from forkback.sandbox.linux.checkpoints import dumping
@@ -19,7 +19,6 @@ from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.processes.partial import LeftOut, blamed_by_criu, obstacle
 from forkback.sandbox.linux.processes.shell import quote
 from forkback.sandbox.output import Output
-from forkback.sandbox.protocol import Job
 from forkback.snapshot.checkpoints import Checkpoints, NoCheckpointError
 from forkback.snapshot.snapshot import Process, Snapshot
 from forkback.snapshot.store import Store
@@ -91,9 +90,11 @@ class BackgroundProcesses:
         """
         self._at_rest, self._failure, self.left_out = None, "", LeftOut()
         if not snapshot.checkpoint:
+            self.thaw()
             return
         try:
-            dumping.check_dumpable(self._container, self._table.tasks(), context.checkpoint_budget)
+            tasks = self._table.background(self._table.tasks())
+            dumping.check_dumpable(self._container, tasks, context.checkpoint_budget)
             criu = dumping.choose_criu(context, self._store, snapshot)
             for process in snapshot.processes:
                 if why := obstacle(self._table, process.pid):
@@ -157,7 +158,7 @@ class BackgroundProcesses:
         line = shell.launcher(argv, terminal=process.holds_terminal)
         *_, output = self._container.pipes.background.values()
         setup = b"cd %s || exit" % quote(process.cwd)
-        printed = shell.run_line(setup, line, Job("", timeout=30), Caller()).output
+        printed = shell.run_line(setup, line).output
         if printed.strip().isdigit():
             return int(printed), output
         output.add(printed)
@@ -206,9 +207,10 @@ class BackgroundProcesses:
     def _dump_what_can_be(self, criu: Criu, processes: tuple[Process, ...], directory: str) -> None:
         """Dump again without each process that CRIU blames for a failure."""
         container, left_out = self._container, self.left_out
+        jobs = self._table.foreground(self._table.tasks())
         while True:
             try:
-                dumping.dump(criu, container, self._frozen or [], directory, left_out.pids)
+                dumping.dump(criu, container, self._frozen or [], directory, left_out.pids | jobs)
             except NoCheckpointError as error:
                 culprit = blamed_by_criu(container, processes)
                 if not culprit or culprit.pid in left_out.pids:

@@ -3,8 +3,8 @@
 import os
 import time
 
+from forkback.sandbox.child import KEPT_OUTPUT
 from forkback.sandbox.daemon.console import BaseConsole
-from forkback.sandbox.daemon.jobs import KEPT_OUTPUT
 from forkback.sandbox.daemon.sighting import log_of
 from forkback.sandbox.daemon.tasks import descendants
 from forkback.sandbox.linux.container import Container

@@ -3,8 +3,10 @@
 Cgroups would be exact, but a plain user rarely has one, and they know nothing of disk space.
 """
 
+import errno
 import os
 import re
+import signal
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -24,7 +26,8 @@ _OWN_SHARE = re.compile(rb"Pss_(?:Anon|Shmem):\s+(\d+) kB")
 _THREADS = re.compile(rb"Threads:\s+(\d+)")
 _WRITTEN = re.compile(rb"wchar: (\d+)")
 _FILE_TOO_LARGE = (b"File size limit exceeded", b"File too large")
-_FILE_TOO_LARGE_STATUS = 128 + 25
+_FILE_TOO_LARGE_STATUSES = (128 + signal.SIGXFSZ, errno.EDQUOT)
+"""That of a command, and that of the file server."""
 
 Tasks = dict[int, Task]
 
@@ -58,7 +61,9 @@ class Watchdog:
     def end_job(self, status: int, output: bytes) -> None:
         self._is_in_a_job = False
         self._check()
-        was_refused = status == _FILE_TOO_LARGE_STATUS or any(m in output for m in _FILE_TOO_LARGE)
+        was_refused = status in _FILE_TOO_LARGE_STATUSES or any(
+            m in output for m in _FILE_TOO_LARGE
+        )
         if self._disk and was_refused:
             self._report("disk", self._disk, "a write was refused")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from forkback.sandbox.daemon.jobs import KEPT_OUTPUT
+from forkback.sandbox.child import KEPT_OUTPUT
 from forkback.sandbox.linux.reactor import Reactor
 from forkback.sandbox.output import Output
 from forkback.snapshot.files import write_all
@@ -39,11 +39,8 @@ class Pipes:
             os.close(descriptor)
 
     @contextmanager
-    def file(self, name: str, data: bytes | None) -> Iterator[None]:
-        """A file that lasts as long as the block, unless there is no data."""
-        if data is None:
-            yield
-            return
+    def file(self, name: str, data: bytes) -> Iterator[None]:
+        """A file that lasts as long as the block."""
         try:
             self.put_file(name, data)
             yield

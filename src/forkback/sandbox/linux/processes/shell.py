@@ -4,23 +4,28 @@ Every command descends from one small `sh`, which adopts whatever they leave beh
 sandbox's processes form one tree with no connection to the outside, which is what CRIU can capture.
 
 Starting a shell is most of what a short command costs, so the next one is started ahead of its job.
+
+The parent shell waits for one job at a time. A job that must let others start gets a small shell of
+its own to wait for it.
 """
 
 import os
 import re
-import select
 import signal
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 
-from forkback.sandbox.daemon import jobs
-from forkback.sandbox.daemon.jobs import READ_SIZE, SHELL
-from forkback.sandbox.daemon.request import Caller
-from forkback.sandbox.daemon.tasks import Task
+from forkback.errors import ForkbackError
+from forkback.sandbox.child import READ_SIZE, readable
+from forkback.sandbox.daemon.jobs import SHELL, LocalChild, on_a_terminal
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.processes.pipes import Pipes
+from forkback.sandbox.linux.processes.streams import NamedStreams
 from forkback.sandbox.linux.processes.table import ProcessTable
-from forkback.sandbox.protocol import Completed, Job, Stream
+from forkback.sandbox.output import Output
+from forkback.sandbox.process import KILLED_STATUS, Completed, Supervisor
+from forkback.sandbox.protocol import Job
 
 _SETSID = "/usr/bin/setsid" if os.path.exists("/usr/bin/setsid") else "setsid"
 _LINE = "BASH_EXECUTION_STRING"
@@ -50,10 +55,20 @@ PARENT = (
 )
 """Its arguments and variables. For each line, it starts a job's shell and reports its status."""
 
+# It reports its id in eight characters, and then its job's status. Opening a terminal as `$0`
+# makes that the one that Ctrl-C comes from, and the trap lets it outlive such signals.
+_WAITER = (
+    'trap : HUP INT QUIT TERM USR1 USR2; exec <"$0"; printf %8d $$ >&3; "$@" 3>&-; echo $? >&3'
+)
+_PATIENCE = 30.0
+
 
 class Shell:
-    def __init__(self, pipes: Pipes, table: ProcessTable, start: Callable[[], int]) -> None:
+    def __init__(
+        self, pipes: Pipes, root: int, table: ProcessTable, start: Callable[[], int]
+    ) -> None:
         self._pipes = pipes
+        self._root = root
         self._table = table
         self._start = start
         self._jobs = pipes.make("jobs", os.O_RDWR)
@@ -63,7 +78,8 @@ class Shell:
     def stand_by(self) -> None:
         """Start the next job's shell. Only where nothing else runs, as a dump must not meet it."""
         if not self._table.is_standing_by and not self._table.tasks():
-            self._start_job_shell()
+            self._ensure_parent()
+            os.write(self._jobs, b"\n")
             self._table.is_standing_by = True
 
     def forget_all(self) -> None:
@@ -73,26 +89,30 @@ class Shell:
 
     def was_killed_idle(self) -> bool:
         """Between jobs. Whether the shell that stood by, or its parent, was killed from outside."""
-        poller = select.poll()
-        poller.register(self._results, select.POLLIN)
-        if not (self._table.shell and poller.poll(0)):
+        if not (self._table.shell and readable([self._results], 0)):
             return False
         if not self._table.is_standing_by:
-            self._status()  # The next job then starts a new parent, and the others live on.
+            self.take_status()  # The next job then starts a new parent, and the others live on.
         return self._table.is_standing_by
 
-    def run(self, job: Job, cwd: str, env: dict[str, str], caller: Caller) -> Completed:
+    def start(
+        self, job: Job, cwd: str, env: dict[str, str], umask: int, largest_file: int | None
+    ) -> LocalChild:
         variables = b" ".join(quote(f"{name}={value}") for name, value in env.items())
         unset = " ".join({"OLDPWD", *_LOCALE} - env.keys()).encode()
-        setup = b"umask %o; export %s; " % (caller.umask, variables)
-        if caller.largest_file is not None:
-            blocks = caller.largest_file // (1024 if SHELL == b"/bin/bash" else 512)
+        setup = b"umask %o; export %s; " % (umask, variables)
+        if largest_file is not None:
+            blocks = largest_file // (1024 if SHELL == b"/bin/bash" else 512)
             setup += b"ulimit -c 0; ulimit -f %d; " % blocks
         setup += b"cd %s || exit 125; unset %s" % (quote(cwd), unset)
         line = os.fsencode(job.line)
-        if job.terminal:
-            line = self.launcher(jobs.on_a_terminal(line), terminal=True)
-        return self.run_line(setup, line, job, caller)
+        if job.detached:
+            line = self.launcher(on_a_terminal(line), terminal=True)
+        return self._start_line(setup, line, job)
+
+    def run_line(self, setup: bytes, line: bytes) -> Completed:
+        """Run a short line of the driver's own."""
+        return Supervisor().run(partial(self._start_line, setup, line, Job("")), _PATIENCE)
 
     def launcher(self, argv: Sequence[str | bytes], *, terminal: bool) -> bytes:
         """A line that starts a program in the background, on its own pipes, and prints its id."""
@@ -107,92 +127,107 @@ class Shell:
         words = [_SETSID, "-f", "/bin/sh", "-c", 'echo $$ >&3; exec "$@" 3>&-', "sh", *argv]
         return b'echo "$(%s %s)"' % (b" ".join(map(quote, words)), streams.encode())
 
-    def run_line(self, setup: bytes, line: bytes, job: Job, caller: Caller) -> Completed:
-        name = os.urandom(6).hex()
-        streams: dict[str, Stream] = {f"{name}.out": "stdout"}
-        errors = "&1"  # One pipe keeps the two streams in order.
-        if caller.on_output:
-            streams[f"{name}.err"], errors = "stderr", f"{CONTROL}/{name}.err"
-        stdin = "/dev/null" if job.stdin is None else f"{CONTROL}/stdin"
-        redirect = f"exec <{stdin} >{CONTROL}/{name}.out 2>{errors}".encode()
-        script = b"%s\n%s\n%s=%s" % (redirect, setup, _LINE.encode(), quote(line))
-        if SHELL == b"/bin/bash" and (simple := _SIMPLE_COMMAND.fullmatch(line)):
-            # As `bash -c` does, let the program take the shell's place. A builtin is never hashed.
-            in_place = b'\nif hash %s && hash -t %s; then %s="exec $%s"; fi >/dev/null 2>&1'
-            script += in_place % (simple[1], simple[1], _LINE.encode(), _LINE.encode())
-        output = jobs.output_for(job)
-        readers = {self._pipes.make(pipe): pipe for pipe in streams}
-
-        def receive(descriptor: int) -> bool:
-            try:
-                data = os.read(descriptor, READ_SIZE)
-            except BlockingIOError:
-                return True
-            output.add(data)
-            if data and caller.on_output:
-                caller.on_output(streams[readers[descriptor]], data)
-            return bool(data)
-
-        try:
-            with self._pipes.file("job", script), self._pipes.file("stdin", job.stdin):
-                status = self._attend(job, caller, readers, receive)
-            for descriptor in list(readers):
-                if jobs.read_rest(descriptor, receive):
-                    self._pipes.keep_reading(readers.pop(descriptor), bytes(output))
-        finally:
-            for pipe in readers.values():
-                self._pipes.remove(pipe)
-        return jobs.completed(job, status, output)
-
-    def _start_job_shell(self) -> None:
-        if not self._table.shell:
-            # The pipe that the last one held now reads as ended.
-            self._pipes.remove("results")
-            self._results = self._pipes.make("results")
-            self._table.shell = self._start()
-        os.write(self._jobs, b"\n")
-
-    def _attend(
-        self, job: Job, caller: Caller, readers: Iterable[int], receive: jobs.Receive
-    ) -> int | None:
-        """Start a job, read its output, and give its status, or None for a timeout."""
-        older = self._table.tasks()
-        if not self._table.is_standing_by:
-            self._start_job_shell()
-        self._table.is_standing_by = False
-        os.write(self._go, b"\n")
-        ready = jobs.read_until_end(job, caller, readers, receive, self._results)
-        is_over = ready == self._results
-        if is_over and (status := self._status()) is not None:
-            return status
-        self._end_job(older)
-        return None if ready is None else jobs.KILLED if is_over else jobs.INTERRUPTED
-
-    def _status(self) -> int | None:
+    def take_status(self) -> int | None:
         """What the parent shell reports, or None if a command has killed it."""
         reported = os.read(self._results, 64)
         if reported != b"0\n":
             self._drain_requests()  # The job's shell may have ended before it read its signal.
         if reported:
-            return int(reported) if reported.strip().isdigit() else jobs.KILLED
+            return int(reported) if reported.strip().isdigit() else KILLED_STATUS
         self._table.shell = 0
         return None
+
+    def _start_line(self, setup: bytes, line: bytes, job: Job) -> LocalChild:
+        streams = NamedStreams(self._pipes, self._root, job)
+        with ExitStack() as undo:
+            undo.callback(streams.release, set(), Output(0, 0))
+            start = self._start_exclusive if job.is_exclusive else self._start_concurrent
+            child = start(streams, _script(setup, line))
+            undo.pop_all()
+        return child
+
+    def _start_exclusive(self, streams: NamedStreams, script: bytes) -> LocalChild:
+        redirect = f"exec <{streams.stdin} {streams.redirection}\n".encode()
+        streams.files.enter_context(self._pipes.file("job", redirect + script))
+        self._ensure_parent()
+        child = _ExclusiveJob(self, self._table, streams, self._results)
+        if not self._table.is_standing_by:
+            os.write(self._jobs, b"\n")
+        self._table.is_standing_by = False
+        os.write(self._go, b"\n")
+        return child
+
+    def _start_concurrent(self, streams: NamedStreams, script: bytes) -> LocalChild:
+        file, report = f"{streams.name}-job", f"{streams.name}.status"
+        redirect = f"exec {streams.redirection}\n".encode()
+        streams.files.enter_context(self._pipes.file(file, redirect + script))
+        status_pipe = self._pipes.make(report)
+        streams.files.callback(self._pipes.remove, report)
+        child = _Job(self._table, streams, status_pipe)
+        job = [SHELL.decode(), "-c", f'. {CONTROL}/{file} && eval "${_LINE}"']
+        words = [_SETSID, "-f", "/bin/sh", "-c", _WAITER, streams.stdin, *job]
+        outputs = f" 3>{CONTROL}/{report} >/dev/null 2>&1".encode()
+        self.run_line(b"", b"exec " + b" ".join(map(quote, words)) + outputs)
+        waiter = os.read(status_pipe, 8).strip() if readable([status_pipe], _PATIENCE) else b""
+        if not waiter.isdigit():
+            raise ForkbackError("The command could not be started. `forkback doctor` may say why.")
+        child.session = int(waiter)
+        streams.forget_input()
+        return child
+
+    def _ensure_parent(self) -> None:
+        if not self._table.shell:
+            # The pipe that the last one held now reads as ended.
+            self._pipes.remove("results")
+            self._results = self._pipes.make("results")
+            self._table.shell = self._start()
 
     def _drain_requests(self) -> None:
         for pipe in (self._jobs, self._go):
             with suppress(BlockingIOError):
                 os.read(pipe, READ_SIZE)
 
-    def _end_job(self, older: dict[int, Task]) -> None:
-        poller = select.poll()
-        poller.register(self._results, select.POLLIN)
-        for attempt in range(1000):  # The job may not have begun yet, or the shell may be stopped.
-            self._table.kill_newer(older)
-            if not self._table.shell:
-                return
-            if poller.poll(5):
-                self._status()
-                self._table.kill_newer(older)
-                return
+
+class _Job(LocalChild):
+    def __init__(self, table: ProcessTable, streams: NamedStreams, status_pipe: int) -> None:
+        super().__init__(table, streams.readers, status_pipe, streams.keys)
+        self._streams = streams
+
+    def _release(self, held: set[int]) -> None:
+        self._streams.release(held, self.latest)
+
+
+class _ExclusiveJob(_Job):
+    """A job that the parent shell itself waits for."""
+
+    _table: ProcessTable
+
+    def __init__(
+        self, shell: Shell, table: ProcessTable, streams: NamedStreams, results: int
+    ) -> None:
+        super().__init__(table, streams, results)
+        self._shell = shell
+
+    def kill(self) -> None:
+        # The job may not have begun yet, or it may have stopped the parent shell.
+        for attempt in range(1000):
+            super().kill()
+            if self.status is not None or readable([self._ended], 0.005):
+                break
             if attempt == 100:
                 self._table.send([self._table.shell], signal.SIGKILL)
+        super().kill()
+
+    def _read_status(self) -> int:
+        if (status := self._shell.take_status()) is None:
+            self._table.kill(self._own)
+        return KILLED_STATUS if status is None else status
+
+
+def _script(setup: bytes, line: bytes) -> bytes:
+    script = b"%s\n%s=%s" % (setup, _LINE.encode(), quote(line))
+    if SHELL == b"/bin/bash" and (simple := _SIMPLE_COMMAND.fullmatch(line)):
+        # As `bash -c` does, let the program take the shell's place. A builtin is never hashed.
+        in_place = b'\nif hash %s && hash -t %s; then %s="exec $%s"; fi >/dev/null 2>&1'
+        script += in_place % (simple[1], simple[1], _LINE.encode(), _LINE.encode())
+    return script

@@ -23,6 +23,7 @@ class ProcessTable(BaseTable):
     """Ids are those seen inside. Init and the parent shell are Forkback's, and are left out."""
 
     def __init__(self, proc: int) -> None:
+        super().__init__()
         self._proc = proc
         self.shell = 0
         self.is_standing_by = False

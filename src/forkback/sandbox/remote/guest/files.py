@@ -83,10 +83,10 @@ def fetch(ranges: list[list[int]]) -> tuple[object, bytes]:
         return None, b"".join(os.pread(staged.fileno(), size, start) for start, size in ranges)
 
 
-def unstage() -> tuple[object, bytes]:
+def unstage(open_jobs: list[str]) -> tuple[object, bytes]:
     """Keep copies, and the input and output of ended jobs, out of a snapshot."""
     os.truncate(_STAGED, 0)
-    forget_ended()
+    forget_ended(but=open_jobs)
     return None, b""
 
 

@@ -1,4 +1,7 @@
-"""Running a shell line under a supervisor that outlives the vendor's call, which may be short."""
+"""Runs a job under a relay: a process that outlives the vendor's call, which may be short.
+
+The relay passes on what the job prints, and what the host sends. The host supervises the job.
+"""
 
 from __future__ import annotations
 
@@ -6,57 +9,63 @@ import ctypes
 import fcntl
 import json
 import os
-import select
 import shutil
-import subprocess
+import sys
+import threading
 import time
 from contextlib import suppress
 from typing import Any
 
+from forkback.sandbox.host import LONGEST_ARGUMENT, HostChild, Streams
 from forkback.sandbox.output import Output
+from forkback.sandbox.process import Chunk, Exit, Size
 from forkback.sandbox.remote.guest import wire
 from forkback.sandbox.remote.guest.processes import (
     JOBS,
     descendants,
     forget_ended,
-    is_supervised,
+    is_relayed,
     kill,
     read,
+    save,
 )
 
-_PATIENCE = 10.0
 _POLL = 0.01
 _WINDOW = 8 << 20
 """The most output that waits for the host."""
-_LOG_SIZE = 64 << 10
-_LONGEST_ARGUMENT = 100_000
-_CANNOT_START = 125
 _SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
+_FILE_SERVER = (
+    f"import sys; sys.path.append({wire.PROGRAM!r}); "
+    "from forkback.sandbox.file_server import serve; sys.exit(serve(0, 1))"
+)
+_DETACHED_SIZE = Size(50, 200)
 
 
-def start(job: str, streamed: bool, data: bytes = b"", **options: Any) -> tuple[object, bytes]:
+def start(
+    job: str, streamed: bool, wait: float, others: list[str], data: bytes = b"", **options: Any
+) -> tuple[object, bytes]:
     """Start a job, unless this call is a repeat, and follow it. `data` is its standard input."""
-    forget_ended(but=job)
-    os.makedirs(f"{JOBS}/{job}", exist_ok=True)
+    forget_ended(but=[job, *others])
+    os.makedirs(f"{JOBS}/{job}/inbox", exist_ok=True)
     with suppress(FileExistsError), open(f"{JOBS}/{job}/lock", "x") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if os.fork() == 0:
             try:
-                _Supervisor(job, streamed).run(stdin=data, **options)
+                _Relay(job, streamed).run(stdin=data, **options)
             finally:
                 os._exit(0)
-    return follow(job, streamed, 0)
+    return follow(job, streamed, wait, 0)
 
 
-def follow(job: str, streamed: bool, position: int) -> tuple[object, bytes]:
+def follow(job: str, streamed: bool, wait: float, position: int) -> tuple[object, bytes]:
     """Wait a while for frames past `position`. It also says whether more can come."""
     with open(f"{JOBS}/{job}/position", "w") as file:
         file.write(str(position))
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + wait
     with open(f"{JOBS}/{job}/frames", "a+b") as frames:
         frames.seek(position)
         while True:
-            is_alive, data = is_supervised(job), frames.read(_WINDOW)
+            is_alive, data = is_relayed(job), frames.read(_WINDOW)
             if data and streamed:
                 time.sleep(_POLL)  # The end is often just behind, and saves a call.
                 data += frames.read(_WINDOW)
@@ -65,12 +74,12 @@ def follow(job: str, streamed: bool, position: int) -> tuple[object, bytes]:
             time.sleep(_POLL)
 
 
-def interrupt(job: str) -> tuple[object, bytes]:
-    os.makedirs(f"{JOBS}/{job}/interrupted", exist_ok=True)  # It may not have started yet.
+def end(job: str) -> tuple[object, bytes]:
+    os.makedirs(f"{JOBS}/{job}/killed", exist_ok=True)  # It may not have started yet.
     return None, b""
 
 
-class _Supervisor:
+class _Relay:
     def __init__(self, job: str, streamed: bool) -> None:
         os.setsid()
         for descriptor in range(3):  # Or the vendor's call would wait for them to close.
@@ -79,123 +88,108 @@ class _Supervisor:
         prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         prctl(_SET_NAME, b"forkback", 0, 0, 0)
         os.chdir(f"{JOBS}/{job}")
-        _save("supervisor", b"%d" % os.getpid())
+        save("relay", b"%d" % os.getpid())
         self._streamed = streamed
         self._sent = 0
-        self._sources: dict[int, int] = {}
-        self._keys: tuple[int, int] | None = None
 
-    def run(self, limit: int, timeout: float | None, terminal: bool, **command: Any) -> None:
-        self._output = Output(limit // 2, limit // 2)
-        try:
-            shell = self._spawn(terminal, **command)
-        except OSError as error:
-            self._keep(wire.STDERR, f"{error.filename}: {error.strerror}\n".encode())
-            self._finish(_CANNOT_START)
-            return
-        if terminal:
-            self._keep(wire.STDOUT, b"%d\n" % shell.pid)
-            self._finish(0)
+    def run(self, limit: int, detached: bool, **command: Any) -> None:
+        child = self._spawn(detached, **command)
+        threading.Thread(target=_obey_inbox, args=(child,), daemon=True).start()
+        if detached and child.pid:
+            self._send(_frame(wire.STDOUT, b"%d\n" % child.pid) + _end_frame(0))
+            threading.Thread(target=_read_to_exit, args=(child,), daemon=True).start()
         else:
-            self._finish(*self._wait(shell, timeout))
-        self._keep_log()
+            self._pass_on(child, Output.within(limit))
+            child.close()
+        _keep_log(child)
 
     def _spawn(
-        self, terminal: bool, line: str, cwd: str, env: dict[str, str], stdin: bytes
-    ) -> subprocess.Popen[bytes]:
-        script = wire.as_bytes(line)
-        if len(script) > _LONGEST_ARGUMENT:
-            _save("line", script)
+        self,
+        detached: bool,
+        line: str | None,
+        cwd: str,
+        env: dict[str, str],
+        stdin: bytes,
+        interactive: bool,
+        terminal: list[int] | None,
+    ) -> HostChild:
+        """With no line, start the file server."""
+        script = wire.as_bytes(line or "")
+        if len(script) > LONGEST_ARGUMENT:
+            save("line", script)
             script = b'eval "$(cat %s/line)"' % os.getcwdb()
-        _save("stdin", stdin)
-        if terminal:
-            screen, device = os.openpty()
-            os.mkfifo("keys")
-            self._keys = (os.open("keys", os.O_RDWR), screen)
-            self._sources, ends = {screen: wire.STDOUT}, [device] * 3
-        else:
-            out = os.pipe()
-            err = os.pipe() if self._streamed else out
-            self._sources = {err[0]: wire.STDERR, out[0]: wire.STDOUT}
-            ends = [os.open("stdin", os.O_RDONLY), out[1], err[1]]
-        shell = subprocess.Popen(
-            ["bash" if shutil.which("bash") else "sh", "-c", script],
-            stdin=ends[0],
-            stdout=ends[1],
-            stderr=ends[2],
-            cwd=wire.as_bytes(cwd),
-            env={**os.environ, **env},
-            start_new_session=True,
-            # Opening a terminal by name makes it the one that Ctrl-C comes from.
-            preexec_fn=(lambda: open(os.ttyname(0)).close()) if terminal else None,
+        argv = [b"bash" if shutil.which("bash") else b"sh", b"-c", script]
+        if line is None:
+            argv = [os.fsencode(sys.executable), b"-ISc", _FILE_SERVER.encode()]
+        size = _DETACHED_SIZE if detached else Size(*terminal) if terminal else None
+        streams = Streams(
+            stdin, interactive=interactive, apart=self._streamed, terminal=size, scratch="."
         )
-        for descriptor in set(ends):
-            os.close(descriptor)
-        if terminal:
-            _save("terminal", b"%d %s" % (shell.pid, script))
-        return shell
+        child = HostChild(argv, wire.as_bytes(cwd), {**os.environ, **env}, streams)
+        if detached:
+            save("terminal", b"%d %s" % (child.pid, script))
+        return child
 
-    def _wait(self, shell: subprocess.Popen[bytes], timeout: float | None) -> tuple[int, bool]:
-        deadline, timed_out = time.monotonic() + (timeout or float("inf")), False
-        while shell.poll() is None:
-            timed_out = time.monotonic() > deadline
-            if timed_out or os.path.exists("interrupted"):
-                while remaining := descendants(os.getpid()):
-                    kill(*remaining)
-                break
+    def _pass_on(self, child: HostChild, unsent: Output) -> None:
+        """Output that nobody watches is cut here, so that the part in the middle never travels."""
+        event: Chunk | Exit | None = None
+        while not isinstance(event, Exit):
+            while os.path.exists("killed") and (remaining := descendants(os.getpid())):
+                kill(*remaining)
             if self._sent - int(read("position") or 0) > _WINDOW:
                 time.sleep(_POLL)
-                continue
-            for kind, data in self._ready(_POLL):
-                self._keep(kind, data)
-        for kind, data in self._ready(0):  # One read empties a pipe.
-            self._keep(kind, data)
-        status = shell.wait()
-        return (status if status >= 0 else 128 - status), timed_out
-
-    def _ready(self, wait: float) -> list[tuple[int, bytes]]:
-        pieces = []
-        for source in select.select([*self._sources, *(self._keys or ())[:1]], [], [], wait)[0]:
-            data = b""
-            with suppress(OSError):  # How a terminal says that it was closed.
-                data = os.read(source, 1 << 20)
-            if self._keys and source == self._keys[0]:
-                os.write(self._keys[1], data)
-            elif data:
-                pieces.append((self._sources[source], data))
-            else:
-                del self._sources[source]
-        return pieces
-
-    def _keep(self, kind: int, data: bytes) -> None:
-        if self._streamed:
-            self._send(_frame(kind, data))
-        else:
-            self._output.add(data)
-
-    def _finish(self, status: int, timed_out: bool = False) -> None:
-        end = json.dumps({"status": status, "timed_out": timed_out, "cut": self._output.cut})
-        self._send(_frame(wire.STDOUT, bytes(self._output)) + _frame(wire.END, end.encode()))
+            elif isinstance(event := child.read(_POLL), Chunk):
+                if self._streamed:
+                    kind = wire.STDERR if event.stream == "stderr" else wire.STDOUT
+                    self._send(_frame(kind, event.data))
+                else:
+                    unsent.add(event.data)
+        self._send(_frame(wire.STDOUT, unsent.kept) + _end_frame(event.status, unsent.cut))
 
     def _send(self, frames: bytes) -> None:
         with open("frames", "ab") as file:
             self._sent += file.write(frames)
 
-    def _keep_log(self) -> None:
-        """Until the last background process ends. With no reader, their writes would fail."""
-        log = b""
-        with suppress(ChildProcessError):
-            while True:
-                if os.waitpid(-1, os.WNOHANG)[0] == 0 and (pieces := self._ready(10 * _POLL)):
-                    log = (log + b"".join(data for _, data in pieces))[-_LOG_SIZE:]
-                    _save("log", log)
+
+def _obey_inbox(child: HostChild) -> None:
+    """Letters are emptied and not deleted, so that one which the host sends twice counts once."""
+    done: set[str] = set()
+    while True:
+        for name in sorted(set(filter(str.isdigit, os.listdir("inbox"))) - done):
+            header, data = wire.unpack(read(f"inbox/{name}"))
+            verb, *numbers = json.loads(header)
+            if verb == "write":
+                child.write(data)
+            elif verb == "resize":
+                child.resize(Size(*numbers))
+            else:
+                child.signal(*numbers)
+            done.add(name)
+            os.truncate(f"inbox/{name}", 0)
+        time.sleep(_POLL)
+
+
+def _read_to_exit(child: HostChild) -> None:
+    while not isinstance(child.read(), Exit):
+        pass
+    child.close()
+
+
+def _keep_log(child: HostChild) -> None:
+    """Stay until the last background process ends. With no reader, their writes would fail."""
+    saved = 0
+    with suppress(ChildProcessError):
+        while True:
+            if child.latest.total != saved:
+                saved = child.latest.total
+                save("log", child.latest.since(0))
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                time.sleep(5 * _POLL)
 
 
 def _frame(kind: int, data: bytes) -> bytes:
     return wire.FRAME.pack(kind, len(data)) + data
 
 
-def _save(name: str, data: bytes) -> None:
-    with open(f"{name}.new", "wb") as file:
-        file.write(data)
-    os.replace(file.name, name)
+def _end_frame(status: int, skipped: int = 0) -> bytes:
+    return _frame(wire.END, json.dumps([status, skipped]).encode())

@@ -1,4 +1,4 @@
-"""What jobs left running. Each such process descends from its job's supervisor."""
+"""What jobs left running. Each such process descends from its job's relay."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ import shutil
 import signal
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Any
 
-from forkback.sandbox.remote.guest.wire import HOME, as_text
+from forkback.sandbox.remote.guest.wire import HOME, as_text, pack
 
 JOBS = f"{HOME}/jobs"
 _REPLY_WAIT = 2.0
 _QUIET = 0.2
 
 
-def is_supervised(job: str) -> bool:
+def is_relayed(job: str) -> bool:
     with suppress(FileNotFoundError), open(f"{JOBS}/{job}/lock") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -28,9 +28,10 @@ def is_supervised(job: str) -> bool:
     return False
 
 
-def forget_ended(but: str = "") -> None:
+def forget_ended(but: Container[str]) -> None:
+    """`but` names the jobs whose output the host has yet to read."""
     for job in os.listdir(JOBS):
-        if job != but and not is_supervised(job):
+        if job not in but and not is_relayed(job):
             shutil.rmtree(f"{JOBS}/{job}", ignore_errors=True)
 
 
@@ -63,18 +64,32 @@ def read(path: str) -> bytes:
     return b""
 
 
+def save(path: str, data: bytes) -> None:
+    """A reader sees the whole of the old content or the whole of the new."""
+    with open(f"{path}.new", "wb") as file:
+        file.write(data)
+    os.replace(file.name, path)
+
+
+def post(job: str, number: int, order: list[object], data: bytes = b"") -> tuple[object, bytes]:
+    """Leave input, a size or a signal for a job's relay, which takes them by their numbers."""
+    os.makedirs(f"{JOBS}/{job}/inbox", exist_ok=True)
+    save(f"{JOBS}/{job}/inbox/{number:020}", pack(order, data))
+    return None, b""
+
+
 def listing() -> tuple[list[dict[str, Any]], bytes]:
     rows = []
-    for job in filter(is_supervised, os.listdir(JOBS)):
-        supervisor = int(read(f"{JOBS}/{job}/supervisor") or -1)
+    for job in filter(is_relayed, os.listdir(JOBS)):
+        relay = int(read(f"{JOBS}/{job}/relay") or -1)
         on_terminal, _, line = read(f"{JOBS}/{job}/terminal").partition(b" ")
-        for pid, parent in descendants(supervisor).items():
+        for pid, parent in descendants(relay).items():
             has_terminal = on_terminal == b"%d" % pid
             argv = [line] if has_terminal else read(f"/proc/{pid}/cmdline").split(b"\0")[:-1]
             rows.append(
                 {
                     "pid": pid,
-                    "parent": 0 if parent == supervisor else parent,
+                    "parent": 0 if parent == relay else parent,
                     "argv": [*map(as_text, argv)],
                     "job": job,
                     "has_terminal": has_terminal,
@@ -103,8 +118,7 @@ def talk(job: str, data: bytes = b"") -> tuple[object, bytes]:
     before = latest = read(log)
     if not data:
         return None, latest
-    with open(os.open(f"{JOBS}/{job}/keys", os.O_RDWR), "wb") as keys:
-        keys.write(data)
+    post(job, time.time_ns(), ["write"], data)
     deadline = time.monotonic() + _REPLY_WAIT
     while time.monotonic() < deadline:
         time.sleep(_QUIET)

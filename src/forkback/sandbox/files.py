@@ -1,0 +1,85 @@
+"""A sandbox's files as exact bytes, with no shell and no translation in between."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator, Sequence
+from posixpath import join
+from typing import NamedTuple
+
+from forkback.errors import ForkbackError
+from forkback.sandbox.file_server import LARGEST_FILE, os_error, pack, unpack
+from forkback.sandbox.process import INTERRUPTED_STATUS, Completed
+
+TIMEOUT = 60
+REPLY_LIMIT = 3 * LARGEST_FILE
+_SEARCHED_AT_ONCE = 4096
+
+
+class Entry(NamedTuple):
+    path: str
+    is_dir: bool = False
+    size: int = 0
+
+
+class Files:
+    """Paths are absolute, and a failure is the OSError that a command would have met."""
+
+    def __init__(self, call: Callable[[bytes], Completed]) -> None:
+        """`call` runs the file server in the sandbox, with the given input."""
+        self._run_server = call
+        self.notices: list[str] = []
+        """What the sandbox had to say, as when it restarted processes to serve a call."""
+
+    def read(self, path: str) -> bytes:
+        return b"".join(self._call(b"read", path))
+
+    def write(self, path: str, data: bytes) -> None:
+        """Create or overwrite a file, making the directories above it."""
+        self._call(b"write", path, data)
+
+    def delete(self, path: str) -> None:
+        self._call(b"delete", path)
+
+    def put(self, path: str, data: bytes | None) -> None:
+        """Write a file, or with None, delete it."""
+        if data is None:
+            self.delete(path)
+        else:
+            self.write(path, data)
+
+    def entries(self, path: str) -> list[Entry]:
+        fields = self._call(b"entries", path)
+        return [
+            Entry(_below(path, name), is_dir=not size, size=int(size or 0))
+            for name, size in zip(fields[::2], fields[1::2], strict=True)
+        ]
+
+    def walk(self, path: str) -> list[str]:
+        return [_below(path, name) for name in self._call(b"walk", path)]
+
+    def scan(
+        self, path: str, wanted: Callable[[str], bool], hints: Sequence[bytes]
+    ) -> Iterator[tuple[str, bytes]]:
+        """Each wanted file that has one of the hints in it, with its content."""
+        names = sorted(name for name in self._call(b"walk", path) if wanted(_below(path, name)))
+        while names:
+            *found, seen = self._call(b"search", path, pack(hints), *names[:_SEARCHED_AT_ONCE])
+            for name, data in zip(found[::2], found[1::2], strict=True):
+                yield _below(path, name), data
+            del names[: max(int(seen), 1)]
+
+    def _call(self, verb: bytes, path: str, *arguments: bytes) -> list[bytes]:
+        done = self._run_server(pack((verb, os.fsencode(path), *arguments)))
+        self.notices += () if done.timed_out else done.notices
+        if done.timed_out or done.cut:
+            code = errno.ETIMEDOUT if done.timed_out else errno.E2BIG
+            raise OSError(code, "Too much to go through; name a narrower path")
+        if done.exit_code == INTERRUPTED_STATUS:
+            raise ForkbackError(f"The work on {path} was interrupted. Check it, and try again.")
+        if done.exit_code:
+            raise os_error(done.exit_code if done.exit_code in errno.errorcode else errno.EIO)
+        return unpack(done.output)
+
+
+def _below(path: str, name: bytes) -> str:
+    return join(path, os.fsdecode(name)) if name else path
