@@ -84,3 +84,32 @@ def test_a_sync_that_conflicts_changes_nothing(main, workspace):
     with pytest.raises(ConflictError, match=r"README\.md"):
         main.sync()
     assert main.head == head
+
+
+def test_text_merges_by_line_in_ignored_files_and_outside_the_workspace(repo, tmp_path):
+    write(tmp_path, {"app/host": "".join(f"{number}\n" for number in range(1, 10))})
+    places = f"a.log {tmp_path}/app/host {tmp_path}/app/made"
+    main = repo.branch()
+    sh(main, f"seq 9 | tee a.log {tmp_path}/app/made")
+    side = repo.fork(main, "side")
+    sh(main, f"sed -i s/1/one/ {places}")
+    sh(side, f"sed -i s/9/nine/ {places}")
+    assert repo.merge(side, main).notices == ()
+    assert sh(main, f"cat {places}").split() == ["one", *"2345678", "nine"] * 3
+
+
+def test_a_mode_that_is_not_merged_is_a_notice(repo, main, side):
+    sh(main, "chmod 600 numbers")
+    sh(side, "chmod 755 numbers")
+    [notice] = repo.merge(side, main).notices
+    assert notice.code == "attributes-not-merged" and "numbers" in notice
+
+
+def test_a_directory_that_the_source_emptied_outside_the_workspace_is_emptied(repo, tmp_path):
+    write(tmp_path, {"host/old": "x"})
+    main = repo.branch()
+    side = repo.fork(main, "side")
+    sh(main, f"touch {tmp_path}/host/ours")
+    sh(side, f"cd {tmp_path}; rm -r host; mkdir host; touch host/new")
+    repo.merge(side, main)
+    assert sh(main, f"ls {tmp_path}/host").split() == ["new", "ours"]

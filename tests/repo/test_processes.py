@@ -2,11 +2,14 @@
 
 import socket
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from forkback import ForkbackError
 from forkback.errors import BusyError, UsageError
+from forkback.repo.repo import writer_of
 from tests.support.files import sh, write
 from tests.support.programs import needs
 from tests.support.waiting import wait_until
@@ -92,3 +95,24 @@ def test_a_bare_stop_leaves_a_busy_branch_alone(repo, main):
     with main._writer(), pytest.raises(BusyError, match="every branch but main"):
         repo.stop()
     assert [each.state for each in repo.ps()] == ["running", "parked"]
+
+
+def test_readers_that_save_background_writes_never_make_a_command_fail(repo, main):
+    sh(main, "(while sleep 0.01; do echo more >> out; done) &")
+    wait_until(lambda: repo.diff(main).patch.count(b"+more") > 3)
+    finished = threading.Event()
+
+    def read():
+        while not finished.is_set():
+            repo.diff("main")
+
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(read)
+        try:
+            for _ in range(5):
+                sh(main, "true")
+        finally:
+            finished.set()
+    reading.result()
+    with writer_of(main):
+        assert [notice.code for notice in repo.diff(main).notices] == ["branch-at-work"]

@@ -2,33 +2,44 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 
 import msgspec
 from msgspec.structs import replace
 
+from forkback.notices import Notice
+from forkback.repo import in_use
 from forkback.repo.core import Core, Revision
-from forkback.repo.report import Report, conflict, count, decoded, listed
+from forkback.repo.report import Report, conflict, count, decoded, listed, overruled
 from forkback.repo.workspace import Applied, Rewrite, changed_paths
 from forkback.sandbox.protocol import TEMPORARY
-from forkback.snapshot.ignore import Selection
+from forkback.snapshot import hardlinks
+from forkback.snapshot.directory import INHERITED, Links
+from forkback.snapshot.ignore import Selection, is_git
+from forkback.snapshot.merge import Merge, real_changes
+from forkback.snapshot.metadata import metadata_changes
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import node_of
+from forkback.snapshot.tree import Entry, join, node_of
+from forkback.snapshot.xattrs import CAPABILITY
 from forkback.trace.operations import Operation
 
 
 def apply(core: Core, revision: Revision, *, ignored: bool) -> Report:
     store, workspace = core.store, core.workspace
     workspace.require()
-    with workspace.locked() as notices, store.pinned():
+    notices = core.save_background(revision)
+    with workspace.locked() as mended, store.pinned():
         source = core.locate(revision)
-        snapshot = store.snapshot(source.commit.snapshot)
+        snapshot = core.snapshot(source.commit)
         origin = snapshot.origin
         base, owed = workspace.agreement(origin, source.applied)
-        chosen = workspace.select(base, snapshot.workspace, ignored=ignored, earlier=origin.tree)
-        notices += (*skipped(chosen), *_outside(store, snapshot))
+        chosen = workspace.select(base, snapshot.workspace, ignored=ignored, origin=origin)
+        notices += (*mended, *skipped(chosen), *_outside(store, snapshot))
+        notices += tuple(_attributes_alone(store, base, snapshot.workspace))
         if chosen.tree == base and not owed:
             return Report(f"Nothing to apply: {source.label} has no new changes.", (), notices)
         if chosen.blocked:
@@ -37,23 +48,30 @@ def apply(core: Core, revision: Revision, *, ignored: bool) -> Report:
                 chosen.blocked,
                 "Move those directories away and sync, or replace ignored files with --all.",
             )
-        rewrite, conflicts = workspace.plan(base, chosen.tree, owed)
-        if conflicts:
+        rewrite, merge = workspace.plan(base, chosen.tree, owed)
+        if merge.conflicts:
             raise conflict(
                 f"{source.label} and the workspace",
-                conflicts,
+                merge.conflicts,
                 f"Compare them with `forkback diff {source.label}`, make the two sides agree on "
                 "those lines, and apply again.",
+                databases=merge.kept_databases,
             )
-        record = Applied(base, chosen.tree, time.time(), source.applied, origin)
-        applied = store.put_record(record)
-        written = store.put_record(replace(rewrite, applied=applied))
+        _refuse_files_in_use(core, source.label, rewrite, merge)
+        applied = store.put_record(Applied(base, chosen.tree, time.time(), source.applied, origin))
+        groups = _changing_groups(store, base, snapshot.workspace)
+        rewrite = Rewrite(rewrite.before, _as_users_files(store, rewrite), applied, groups)
+        written = store.put_record(rewrite)
         title = f"apply {source.label}"
-        with workspace.rewriting(rewrite), core.unlocked_transaction(title, source.branch) as tx:
+        with (
+            workspace.rewriting(rewrite) as links,
+            core.unlocked_transaction(title, source.branch) as tx,
+        ):
             tx.set_applied(applied)
             tx.written = written
     paths = decoded(changed_paths(store.trees, rewrite.before, rewrite.after))
     summary = f"Applied {source.label}: {count(len(paths), 'file')} changed in the workspace."
+    notices += (*overruled("the workspace", merge.overruled), *_describe_links(links))
     return Report(summary, paths, notices)
 
 
@@ -64,17 +82,81 @@ def turning(core: Core, operation: Operation, *, back: bool) -> Iterator[tuple[s
     assert operation.written
     done = load_rewrite(store, operation.written)
     old, new = (done.after, done.before) if back else (done.before, done.after)
-    rewrite, conflicts = workspace.plan(old, new)
-    if conflicts:
+    label = f"{'undoing' if back else 'redoing'} `{operation.title}`"
+    rewrite, merge = workspace.plan(old, new)
+    if merge.conflicts:
         raise conflict(
-            f"{'undoing' if back else 'redoing'} `{operation.title}` and your later edits",
-            conflicts,
+            f"{label} and your later edits",
+            merge.conflicts,
             "Set your edits of those lines aside, and try again.",
+            databases=merge.kept_databases,
         )
+    _refuse_files_in_use(core, label, rewrite, merge)
+    after = rewrite.after if back else _as_users_files(store, rewrite)
+    rewrite = replace(rewrite, after=after, hard_links=done.hard_links)
     _, applied = next(workspace.applies(done.applied))
     with workspace.rewriting(rewrite), core.unlocked_transaction(None, operation.branch) as tx:
         tx.set_applied(applied.previous if back else done.applied)
         yield decoded(changed_paths(store.trees, rewrite.before, rewrite.after))
+
+
+def _as_users_files(store: Store, rewrite: Rewrite) -> Entry:
+    """The tree to write, in which a branch grants no rights and removes no attributes."""
+    edits = {}
+    with store.edit() as editor:
+        for path, old, new in real_changes(editor, rewrite.before, rewrite.after):
+            if new is None or (new.is_dir and old and old.is_dir):
+                continue
+            given = {name: value for name, value in new.xattrs if name.startswith(b"user.")}
+            owner = (INHERITED, INHERITED)
+            if old and old.is_file and new.is_file:
+                owner, given = (old.uid, old.gid), dict(old.xattrs) | given
+                given.pop(CAPABILITY, None)  # The kernel drops it on any write, like set-id bits.
+            edits[path] = replace(
+                new,
+                mode=new.mode & ~0o7000 if new.is_file else new.mode,
+                uid=owner[0],
+                gid=owner[1],
+                xattrs=tuple(sorted(given.items())),
+            )
+        return editor.edit_paths(rewrite.after, edits)
+
+
+def _changing_groups(store: Store, old: Entry, new: Entry) -> tuple[tuple[bytes, ...], ...]:
+    """The names of each file with hard links that differs between two trees, as each has them."""
+    groups = defaultdict(list)
+    for path, *versions in hardlinks.changes(store.trees, old, new):
+        for side, entry in enumerate(versions):
+            if entry and entry.hard_link:
+                groups[side, entry.hard_link].append(path)
+    return tuple(map(tuple, groups.values()))
+
+
+def _refuse_files_in_use(core: Core, label: str, rewrite: Rewrite, merge: Merge) -> None:
+    trees, before, root = core.store.trees, rewrite.before, os.fsencode(core.workspace.path)
+    parts = set()
+    for path in (path for database in merge.taken_databases for path in database.paths):
+        if entry := trees.find(before, path):
+            below = trees.changes(None, entry, path)
+            parts |= {path, *(inner for inner, _, found in below if found and found.is_file)}
+    changes = real_changes(trees, before, rewrite.after)
+    paths = parts | {path for path, old, _ in changes if old and old.is_file}
+    whole = {join(root, path): path for path in paths}
+    if found := in_use.writers(whole, {join(root, path) for path in parts}):
+        raise conflict(
+            f"{label} and a running program",
+            [whole[path] for path in found],
+            f"In use by {listed(sorted(set(found.values())))}. Stop that, and try again.",
+        )
+
+
+def _describe_links(links: Links) -> Iterator[str]:
+    if links.followed:
+        text = f"The other hard links to these changed with them: {listed(links.followed)}."
+        yield Notice("hard-links-followed", text)
+    if links.parted:
+        text = f"These no longer share a file with their other hard links: {listed(links.parted)}."
+        yield Notice("hard-links-parted", text)
 
 
 def load_rewrite(store: Store, object_id: bytes) -> Rewrite:
@@ -88,6 +170,19 @@ def skipped(chosen: Selection) -> Iterator[str]:
         yield f"Skipped Git's own files: {listed(chosen.git)}."
     if chosen.special:
         yield f"Skipped sockets, pipes and devices: {listed(chosen.special)}."
+
+
+def _attributes_alone(store: Store, old: Entry, new: Entry) -> Iterator[str]:
+    """An attribute that is missing does not count, as a sandbox drops those that it cannot hold."""
+
+    def attributes(root: Entry, path: bytes) -> set[tuple[bytes, bytes]]:
+        entry = store.trees.find(root, path)
+        return set(entry.xattrs if entry else ())
+
+    changed = filterfalse(is_git, metadata_changes(store.trees, old, new))
+    if paths := [path for path in changed if attributes(new, path) - attributes(old, path)]:
+        text = f"Skipped changes to extended attributes alone: {listed(paths)}."
+        yield Notice("skipped-attributes", text)
 
 
 def _outside(store: Store, snapshot: Snapshot) -> Iterator[str]:

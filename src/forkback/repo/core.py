@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import NamedTuple, Protocol, Self
 
-from forkback.errors import UsageError
+from forkback.errors import BusyError, UsageError
+from forkback.notices import Notice
 from forkback.repo.execute import close_intent
 from forkback.repo.locks import BranchLock, BranchLocks
 from forkback.repo.report import explained
@@ -160,6 +161,26 @@ class Core:
             close_intent(writer)
             with closing(writer):
                 yield writer
+
+    def save_background(self, *revisions: Revision | None) -> tuple[str, ...]:
+        """Commit what the processes of each branch that is named here wrote since its last step.
+
+        Call it before a pin. A revision that names a commit, or an earlier step, is left as it is.
+        """
+        notices: tuple[str, ...] = ()
+        for name in (getattr(revision, "name", revision) for revision in revisions):
+            if not (self.driver and isinstance(name, str) and self.exists(name)):
+                continue
+            snapshot = self.snapshot(self.head(name))
+            if not (snapshot.processes or snapshot.disk):  # A remote snapshot lists no processes.
+                continue
+            try:
+                with self._locks.hold_briefly(name) as lock, self.writer(lock) as writer:
+                    notices += writer.save_background()
+            except BusyError:
+                text = f"{name} is at work, so what it wrote since its last step is left out."
+                notices += (Notice("branch-at-work", text),)
+        return notices
 
     @contextmanager
     def transaction(

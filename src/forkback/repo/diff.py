@@ -30,21 +30,22 @@ def compared(
     store, workspace, source = core.store, core.workspace, core.locate(first)
     snapshot = store.snapshot(source.commit.snapshot)
     if second is None:
-        old, earlier = workspace.base(snapshot.origin, source.applied), snapshot.origin.tree
-        return old, workspace.select(old, snapshot.workspace, ignored=ignored, earlier=earlier)
+        origin = snapshot.origin
+        old = workspace.base(origin, source.applied)
+        return old, workspace.select(old, snapshot.workspace, ignored=ignored, origin=origin)
     other = core.locate(second).commit
     old, new = snapshot.workspace, store.snapshot(other.snapshot).workspace
     return old, workspace.select(old, new, ignored=ignored)
 
 
 def diff(core: Core, first: Revision, second: Revision | None, *, ignored: bool) -> Diff:
-    store = core.store
+    store, notices = core.store, list(core.save_background(first, second))
     with store.pinned():
         old, chosen = compared(core, first, second, ignored=ignored)
         changes = real_changes(store.trees, old, chosen.tree)
         sections = {change.path: patch(store.objects, change) for change in changes}
         paths = changed_paths(store.trees, old, chosen.tree)
-        notices = [*skipped(chosen), *(_given_back(core, first) if second is None else ())]
+        notices += (*skipped(chosen), *(_given_back(core, first) if second is None else ()))
     if unsaid := [path for path in paths if not sections[path]]:
         notices.append(f"A patch cannot hold these empty directories or modes: {listed(unsaid)}.")
     return Diff(b"".join(sections.values()), decoded(paths), tuple(notices))

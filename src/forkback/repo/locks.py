@@ -10,6 +10,8 @@ from forkback.errors import BusyError, ForkbackError
 from forkback.snapshot.store import Store
 from forkback.store.locks import branch_lock
 
+_BRIEF = "brief"
+
 
 class BranchLock(NamedTuple):
     """Proof that its holder has locked the branch."""
@@ -34,6 +36,23 @@ class BranchLocks:
 
     @contextmanager
     def hold(self, name: str) -> Iterator[BranchLock]:
+        """Raise `BusyError` if the branch has a writer, but wait for one who holds it briefly."""
+        with ExitStack() as stack:
+            try:
+                lock = stack.enter_context(self._try(name))
+            except BusyError:
+                with self._store.locks.hold(_BRIEF):
+                    lock = stack.enter_context(self._try(name))
+            yield lock
+
+    @contextmanager
+    def hold_briefly(self, name: str) -> Iterator[BranchLock]:
+        """For a reader such as `diff`, which must never make a writer fail."""
+        with self._store.locks.hold(_BRIEF), self._try(name) as lock:
+            yield lock
+
+    @contextmanager
+    def _try(self, name: str) -> Iterator[BranchLock]:
         with ExitStack() as stack:
             with self._guard:
                 if name in self._held:

@@ -1,22 +1,34 @@
 """Bringing another commit's files, or the user's own edits, into a branch."""
 
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from forkback.repo.core import Core
-from forkback.repo.report import Report, conflict, count, decoded, listed
+from forkback.notices import Notice
+from forkback.repo.core import Core, Revision
+from forkback.repo.report import Report, conflict, count, decoded, listed, overruled
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Captured
+from forkback.snapshot import files
 from forkback.snapshot.ignore import is_git
-from forkback.snapshot.merge import Merge, same
+from forkback.snapshot.merge import LINE_MERGE_LIMIT, Merge, same
+from forkback.snapshot.metadata import metadata_changes
 from forkback.snapshot.snapshot import Origin, Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
 from forkback.trace.commit import Commit
 from forkback.trace.events import Merged, Outcome, Synced
+
+
+def merge_revision(core: Core, revision: Revision, into: str, *, logged: bool) -> Report:
+    saved = core.save_background(revision)
+    source = core.locate(revision)
+    with core.writer(into) as writer:
+        report = merge(core, writer, source.commit, source.label, logged=logged)
+    return replace(report, notices=saved + report.notices)
 
 
 def merge(core: Core, writer: Writer, source: Commit, label: str, *, logged: bool = True) -> Report:
@@ -58,7 +70,8 @@ def sync(core: Core, writer: Writer) -> Report:
             core, writer.name, "the workspace", Snapshot(base), ours, theirs
         )
         origin = _without(store, origin, refused, base)
-        if same(store.trees, base, origin.tree) and not owed:
+        is_same = same(store.trees, base, origin.tree)
+        if is_same and not owed and not metadata_changes(store.trees, base, origin.tree):
             rest = "the rest" if refused else "all"
             summary = f"Nothing to sync: {writer.name} has {rest} of the workspace."
             return Report(summary, (), mended + unread + notices)
@@ -80,33 +93,74 @@ def _up_to_date(writer: Writer) -> Iterator[None]:
 def _combine(
     core: Core, name: str, label: str, base: Snapshot, ours: Snapshot, theirs: Snapshot
 ) -> tuple[Snapshot, list[bytes], tuple[str, ...]]:
-    """Our snapshot with their changes, the workspace's paths where ours won, and notices."""
-    store, ignores = core.store, core.workspace.ignores()
-
-    def can_conflict(path: bytes) -> bool:
-        holders = (s.workspace for s in (ours, theirs) if store.trees.find(s.workspace, path))
-        return not is_git(path) and not all(ignores.ignored(tree, path) for tree in holders)
-
+    """Return our snapshot with their changes, the workspace's paths where ours won, and notices."""
+    store, ignores, now = core.store, core.workspace.ignores(), time.time_ns()
     with store.edit() as editor:
-        inside = Merge(store.objects, editor, by_line=can_conflict, now=time.time_ns())
-        outside = Merge(store.objects, editor, by_line=lambda path: False)
-        merged = replace(
-            ours, workspace=inside.trees(base.workspace, ours.workspace, theirs.workspace)
-        )
-        if theirs.system and theirs.system != base.system:
-            own = ours.system or replace(theirs.system, content=EMPTY_DIRECTORY.content)
-            system = outside.trees(base.system or EMPTY_DIRECTORY, own, theirs.system)
-            merged = replace(merged, system=system)
-    if conflicts := [path for path in inside.conflicts if can_conflict(path)]:
+        inside = Merge(store.objects, editor, by_line=_merges_by_line, now=now)
+        tree = inside.trees(base.workspace, ours.workspace, theirs.workspace)
+    databases = inside.kept_databases
+
+    def must_agree(path: bytes) -> bool:
+        key_file = databases[path].key_file if path in databases else path
+        holders = (s.workspace for s in (ours, theirs) if store.trees.find(s.workspace, key_file))
+        return not is_git(path) and not all(ignores.ignored(root, key_file) for root in holders)
+
+    if conflicts := list(filter(must_agree, inside.conflicts)):
         remedy = "Make the two sides agree on those lines, and try again."
-        raise conflict(f"{name} and {label}", conflicts, remedy)
-    kept = [*inside.conflicts, *(b"/" + path for path in outside.conflicts)]
+        raise conflict(f"{name} and {label}", conflicts, remedy, databases=databases)
+    system, kept, modes = _merge_system(store, base.system, ours.system, theirs.system, now)
+    merged, kept = replace(ours, workspace=tree, system=system), inside.conflicts + kept
     if ours.disk == base.disk:
         merged = replace(merged, disk=theirs.disk)
     elif theirs.disk not in (base.disk, ours.disk):
         kept.append(b"all that is outside the workspace")
-    notice = f"Both sides changed these, and {name} keeps its own: {listed(kept)}."
-    return merged, inside.conflicts, (notice,) if kept else ()
+    notices = overruled(name, inside.overruled + modes)
+    if kept:
+        text = f"Both sides changed these, and {name} keeps its own: {listed(kept)}."
+        notices = (Notice("changes-not-merged", text), *notices)
+    side_files = [path for database in databases.values() for path in database.paths[1:]]
+    return merged, inside.conflicts + side_files, notices
+
+
+def _merges_by_line(path: bytes) -> bool:
+    """Git's own files are text that only Git can merge."""
+    return not is_git(path)
+
+
+def _merge_system(
+    store: Store, base: Entry | None, ours: Entry | None, theirs: Entry | None, now: int
+) -> tuple[Entry | None, list[bytes], list[bytes]]:
+    """Merge what was written outside the workspace, and list the files and modes where ours won."""
+    if theirs is None or theirs == base:
+        return ours, [], []
+    ours = ours or replace(theirs, content=EMPTY_DIRECTORY.content)
+    with store.edit() as editor:
+        merge = Merge(store.objects, editor, by_line=_merges_by_line, now=now, over_host=True)
+        merged = merge.trees(base or EMPTY_DIRECTORY, ours, theirs)
+    # A file that each side was the first to write has its common version on the host.
+    find, joined = store.trees.find, {}
+    with store.edit() as editor:
+        again = Merge(store.objects, editor, by_line=_merges_by_line, now=now)
+        for path in merge.conflicts:
+            own, other = find(ours, path), find(theirs, path)
+            if find(base, path) or path in merge.kept_databases or not (own and other):
+                continue
+            if (common := _host_file(store, path)) and (
+                new := again.file(path, common, own, other)
+            ):
+                joined[path] = new
+        merged = editor.edit_paths(merged, joined)
+    kept = [b"/" + path for path in merge.conflicts if path not in joined]
+    return merged, kept, [b"/" + path for path in merge.overruled + again.overruled]
+
+
+def _host_file(store: Store, path: bytes) -> Entry | None:
+    directory, name = os.path.split(b"/" + path)
+    with suppress(OSError), files.directory(directory) as parent, store.objects.batch() as batch:
+        status = os.lstat(name, dir_fd=parent)
+        if status.st_size <= LINE_MERGE_LIMIT:
+            return files.read_entry(batch, parent, name, status)
+    return None
 
 
 def _without(store: Store, origin: Origin, refused: list[bytes], earlier: Entry) -> Origin:
@@ -122,18 +176,28 @@ def _without(store: Store, origin: Origin, refused: list[bytes], earlier: Entry)
 
 
 def _with_origin(core: Core, target: Snapshot, origin: Origin, behind: Snapshot) -> Snapshot:
-    """Give the target a later origin, and the files that `behind` removed while they were ignored.
+    """Give the target a later origin, whose rules may no longer ignore what `behind` changed.
 
-    Only those that are no longer ignored come back: the next apply would delete the user's copies.
+    The next apply must not harm the user's copies of those paths. So what `behind` removed comes
+    back, and what it rewrote stays protected.
     """
-    workspace, files, earlier = core.workspace, target.workspace, behind.origin.tree
-    if origin.tree != earlier:
-        guarded = workspace.select(origin.tree, behind.workspace, earlier=earlier)
+    workspace, tree, trees = core.workspace, target.workspace, core.store.trees
+    if origin.tree != behind.origin.tree or behind.origin.protected:
+        guarded = workspace.select(origin.tree, behind.workspace, origin=behind.origin)
         if guarded.ignored:
-            exposed = workspace.select(origin.tree, behind.workspace)
+            exposed = workspace.select(origin.tree, behind.workspace, origin=origin)
+            rewritten = {
+                path
+                for path in set(guarded.ignored) - set(exposed.ignored)
+                if trees.find(behind.workspace, path)
+                and not same(trees, trees.find(origin.tree, path), trees.find(tree, path))
+            }
+            if rewritten:
+                origin = replace(origin, protected=tuple(sorted({*origin.protected, *rewritten})))
+                exposed = workspace.select(origin.tree, behind.workspace, origin=origin)
             _refuse_replaced(guarded.blocked, set(guarded.ignored) - set(exposed.ignored))
-            files, _ = workspace.merge(exposed.tree, files, guarded.tree)
-    return replace(target, workspace=files, origin=origin)
+            tree, _ = workspace.merge(exposed.tree, tree, guarded.tree)
+    return replace(target, workspace=tree, origin=origin)
 
 
 def _refuse_replaced(directories: list[bytes], returning: set[bytes]) -> None:

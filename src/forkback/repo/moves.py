@@ -26,6 +26,7 @@ def fork(
     logged: bool,
 ) -> tuple[str, ...]:
     """Make the branch, and give notices of how its processes came back."""
+    saved = core.save_background(revision)
     source = core.locate(revision)
     head = source.commit
     narrowed = confine.narrowed(core, head, wanted) if wanted else None
@@ -46,7 +47,7 @@ def fork(
             if core.driver:
                 core.driver.sandbox(name).drop()
             raise
-    return notices
+    return saved + notices
 
 
 def branch_off(

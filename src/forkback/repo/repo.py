@@ -264,9 +264,7 @@ class Repo:
     @explained()
     def merge(self, revision: Revision, into: Branch | str, *, logged: bool = True) -> Report:
         """Bring a revision's changes to files into a branch, or raise `ConflictError`."""
-        source = self._core.locate(revision)
-        with self._core.writer(existing(self, into).name) as writer:
-            return merge.merge(self._core, writer, source.commit, source.label, logged=logged)
+        return merge.merge_revision(self._core, revision, existing(self, into).name, logged=logged)
 
     @explained()
     def discard(self, branch: Branch | str, *, logged: bool = True) -> Report:

@@ -2,12 +2,13 @@
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec import Struct
 
 from forkback.errors import ConflictError, ForkbackError
+from forkback.notices import Notice
 
 _LISTED = 5
 _NO_ROOM = "Nothing recorded is lost. Free some space, or run `forkback gc`, and try again."
@@ -49,7 +50,21 @@ def listed(paths: Sequence[str | bytes]) -> str:
     return ", ".join(map(readable, paths[:_LISTED])) + more
 
 
-def conflict(sides: str, paths: Sequence[bytes], remedy: str) -> ConflictError:
+def overruled(winner: str, paths: Sequence[bytes]) -> tuple[str, ...]:
+    if not paths:
+        return ()
+    text = f"Both sides changed the mode or an attribute of these, and {winner} keeps its own: "
+    return (Notice("attributes-not-merged", f"{text}{listed(sorted(set(paths)))}."),)
+
+
+def conflict(
+    sides: str, paths: Sequence[bytes], remedy: str, *, databases: Collection[bytes] = ()
+) -> ConflictError:
+    if whole := [path for path in paths if path in databases]:
+        remedy += (
+            f" A database ({listed(whole)}) moves whole, with its side files, so only one side may "
+            "change it: put the other side's back as it was."
+        )
     rows = "".join(f"\n  {readable(path)}" for path in sorted(paths))
     message = f"Nothing was changed, because {sides} conflict in:{rows}\n{remedy}"
     return ConflictError(message, decoded(sorted(paths)))

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo.report import count, explained
-from forkback.snapshot.directory import Directory
+from forkback.snapshot.directory import Directory, Links
 from forkback.snapshot.ignore import Ignores, Selection
 from forkback.snapshot.merge import Merge, real_changes, same
+from forkback.snapshot.overwrite import is_torn
 from forkback.snapshot.scan import SMALL_WORKSPACE, Progress, scan_workspace, scanned_size
 from forkback.snapshot.snapshot import Origin
 from forkback.snapshot.store import Store
@@ -45,6 +47,8 @@ class Rewrite(Record, frozen=True):
     after: Entry
     applied: bytes | None = None
     """The id of the `Applied` that it carried out."""
+    hard_links: tuple[tuple[bytes, ...], ...] = ()
+    """The names of each file that gains or loses one, so that a name comes back as a link."""
 
 
 def changed_paths(trees: Trees, old: Entry, new: Entry) -> list[bytes]:
@@ -91,9 +95,9 @@ class Workspace:
         return None
 
     def select(
-        self, old: Entry, new: Entry, *, ignored: bool = False, earlier: Entry | None = None
+        self, old: Entry, new: Entry, *, ignored: bool = False, origin: Origin | None = None
     ) -> Selection:
-        return Selection(self._store, None if ignored else self.ignores(), old, new, earlier)
+        return Selection(self._store, None if ignored else self.ignores(), old, new, origin)
 
     def ignores(self) -> Ignores:
         return Ignores(self._store, self.path)
@@ -145,29 +149,30 @@ class Workspace:
         """Where the workspace differs from a base, outside `.git` and what Git ignores."""
         return changed_paths(self._store.trees, base, self.select(base, present).tree)
 
-    def merge(self, base: Entry, ours: Entry, theirs: Entry) -> tuple[Entry, list[bytes]]:
+    def merge(
+        self, base: Entry, ours: Entry, theirs: Entry, *, whole_databases: bool = True
+    ) -> tuple[Entry, Merge]:
+        """The merged tree, and the merge, which lists what it could not bring in."""
         with self._store.edit() as editor:
-            merge = Merge(self._store.objects, editor)
-            return merge.trees(base, ours, theirs), merge.conflicts
+            merge = Merge(self._store.objects, editor, whole_databases=whole_databases)
+            return merge.trees(base, ours, theirs), merge
 
-    def plan(
-        self, old: Entry, new: Entry, owed: Sequence[Rewrite] = ()
-    ) -> tuple[Rewrite, list[bytes]]:
-        """How to make the change from `old` to `new` around the user's edits, and the conflicts."""
+    def plan(self, old: Entry, new: Entry, owed: Sequence[Rewrite] = ()) -> tuple[Rewrite, Merge]:
+        """How to make the change from `old` to `new` around the user's edits."""
         before = self.scan()[0].tree if owed else self._directory.read(old, new)
-        after, conflicts = self.merge(old, self.giving_back(owed, before), new)
-        return Rewrite(before, after), conflicts
+        after, merge = self.merge(old, self.giving_back(owed, before), new)
+        return Rewrite(before, after), merge
 
     @contextmanager
-    def rewriting(self, rewrite: Rewrite) -> Iterator[None]:
+    def rewriting(self, rewrite: Rewrite) -> Iterator[Links]:
         """Write the files, then run the block in a transaction. Both happen, or neither."""
         database = self._store.database
         self._journal.update({_JOURNAL: msgspec.msgpack.encode(rewrite)})
         database.sync()
         try:
-            self._directory.rewrite(rewrite.before, rewrite.after)
+            links = self._directory.rewrite(rewrite.before, rewrite.after, rewrite.hard_links)
             with database.transaction():
-                yield
+                yield links
                 self._journal.remove([_JOURNAL])
         except BaseException:
             self._roll_back()
@@ -212,8 +217,21 @@ class Workspace:
         if unfinished is None:
             return 0
         self._directory.remove_staged(unfinished.before, unfinished.after)
-        back, _ = self.plan(unfinished.after, unfinished.before)
-        self._directory.remove_staged(back.before, back.after)
-        self._directory.rewrite(back.before, back.after)
+        present = self._directory.read(unfinished.after, unfinished.before)
+        written = self._with_torn_files(unfinished, present)
+        # A database may be half written, so each of its files goes back on its own.
+        restored, _ = self.merge(written, present, unfinished.before, whole_databases=False)
+        self._directory.remove_staged(present, restored)
+        self._directory.rewrite(present, restored, unfinished.hard_links)
         self._journal.remove([_JOURNAL])
-        return len(changed_paths(self._store.trees, back.before, back.after))
+        return len(changed_paths(self._store.trees, present, restored))
+
+    def _with_torn_files(self, unfinished: Rewrite, present: Entry) -> Entry:
+        """What the rewrite wrote, so that a file that it tore is not taken for the user's edit."""
+        store, torn = self._store, {}
+        for path, old, new in real_changes(store.trees, unfinished.before, unfinished.after):
+            found = store.trees.find(present, path)
+            if found and old and new and is_torn(store.objects, found, old, new):
+                torn[path] = replace(new, content=found.content, size=found.size)
+        with store.edit() as editor:
+            return editor.edit_paths(unfinished.after, torn)

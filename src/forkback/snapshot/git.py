@@ -25,7 +25,7 @@ class Worktree:
         while prefix:
             files.append((prefix, b"../" * prefix.count(b"/") + b".gitignore"))
             prefix = prefix.partition(b"/")[2]
-        return [(way, self.parse(self._read(name))) for way, name in files]
+        return [(way, self.parse(self.read(name))) for way, name in files]
 
     def parse(self, text: bytes) -> list[Pattern]:
         return patterns.parse(text, ignore_case=self._ignores_case) if text else []
@@ -51,7 +51,7 @@ class Worktree:
                 path = path.rpartition(b"/")[0]
         return paths
 
-    def _read(self, name: bytes) -> bytes:
+    def read(self, name: bytes) -> bytes:
         try:
             with open(os.path.join(self._directory, name), "rb") as file:
                 return file.read()

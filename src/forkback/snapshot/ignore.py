@@ -1,17 +1,19 @@
 """Which paths of a workspace tree are a person's work, and which are Git's or ignored by it."""
 
 import os
+import stat
 from functools import cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from forkback.snapshot import patterns
+from forkback.snapshot import databases, patterns
 from forkback.snapshot.git import Worktree
 from forkback.snapshot.merge import same
 from forkback.snapshot.patterns import Pattern
+from forkback.snapshot.snapshot import Origin
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import EMPTY, Entry, TreeEditor, join, node_of
+from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, join, node_of
 
 
 def is_git(path: bytes) -> bool:
@@ -29,47 +31,63 @@ class _Scope(NamedTuple):
 
 
 class Ignores:
-    """Git's rules for the trees of one workspace. Each tree brings its own `.gitignore` files."""
+    """Git's rules for the trees of one workspace. Each tree brings its own `.gitignore` files.
+
+    In place of a tree, None stands for the workspace itself as it is now.
+    """
 
     def __init__(self, store: Store, workspace: str) -> None:
         self._store = store
-        self._worktree = cache(lambda top: Worktree(os.path.join(os.fsencode(workspace), top)))
+        self._workspace = os.fsencode(workspace)
+        self._worktree = cache(lambda top: Worktree(os.path.join(self._workspace, top)))
         self._scope = cache(self._find_scope)
-        self._index = cache(lambda root, top: self._read(root, join(top, b".git/index")))
+        self._index = cache(lambda root, top: root and self._read(root, join(top, b".git/index")))
 
-    def ignored(self, root: Entry, path: bytes) -> bool:
+    def ignored(self, root: Entry | None, path: bytes) -> bool:
         """Whether Git ignores a path of this tree. A directory with a tracked file is not."""
         directory, _, name = path.rpartition(b"/")
-        entry = self._store.trees.find(root, path)
         scope = self._scope(root, directory)
-        if not _excludes(scope, name, bool(entry and entry.is_dir)):
+        if not _excludes(scope, name, stat.S_ISDIR(self.mode(root, path))):
             return False
-        return not self._tracked(root, scope.top, path)
+        return not self.tracked(root, path)
 
-    def _tracked(self, root: Entry, top: bytes, path: bytes) -> bool:
+    def tracked(self, root: Entry | None, path: bytes) -> bool:
+        """Whether a path is in the user's index, or in this tree's."""
+        top = self._scope(root, os.path.dirname(path)).top
         inside = path[len(top) :].lstrip(b"/")
         indexes = (None, self._index(root, top))
         return any(inside in self._worktree(top).tracked(index) for index in indexes)
 
-    def _find_scope(self, root: Entry, directory: bytes) -> _Scope:
+    def mode(self, root: Entry | None, path: bytes) -> int:
+        """The type and permissions of a path, or 0 if there is no such path."""
+        if root:
+            entry = self._store.trees.find(root, path)
+            return entry.mode if entry else 0
+        try:
+            return os.lstat(join(self._workspace, path)).st_mode
+        except OSError:
+            return 0
+
+    def _find_scope(self, root: Entry | None, directory: bytes) -> _Scope:
         scope = None
         if directory:
             parent, _, name = directory.rpartition(b"/")
             outer = self._scope(root, parent)
             lists = tuple((way + name + b"/", each) for way, each in outer.lists)
             scope = _Scope(outer.top, lists, _excludes(outer, name, True))
-        if scope is None or self._store.trees.find(root, join(directory, b".git")):
+        if scope is None or self.mode(root, join(directory, b".git")):
             scope = _Scope(directory, tuple(self._worktree(directory).outer_patterns))
         own = self._worktree(scope.top).parse(
             self._read(root, join(directory, b".gitignore")) or b""
         )
         return scope._replace(lists=(*scope.lists, (b"", own))) if own else scope
 
-    def _read(self, root: Entry, path: bytes) -> bytes | None:
-        entry = self._store.trees.find(root, path)
-        if entry is None or not entry.is_file:
+    def _read(self, root: Entry | None, path: bytes) -> bytes | None:
+        if not stat.S_ISREG(self.mode(root, path)):
             return None
-        return self._store.objects.content(entry.content, entry.size)
+        if entry := self._store.trees.find(root, path):
+            return self._store.objects.content(entry.content, entry.size)
+        return self._worktree(b"").read(path)
 
 
 def _excludes(scope: _Scope, name: bytes, is_dir: bool) -> bool:
@@ -77,12 +95,19 @@ def _excludes(scope: _Scope, name: bytes, is_dir: bool) -> bool:
     return scope.excluded or next((found for found in verdicts if found is not None), False)
 
 
+def _is_protected(origin: Origin, path: bytes) -> bool:
+    """A database's key file stands for its folder and its side files too."""
+    return any(
+        part in origin.protected for part in (os.path.dirname(path), *databases.family(path))
+    )
+
+
 class Selection:
     """The old tree with only those changes of the new one that may leave a branch.
 
-    A removed path is judged by the old tree's rules, so that deleting `.gitignore` does not expose
-    `.env` to deletion too, and by those of an `earlier` tree, which still hold once that deletion
-    has been applied. Any other path is judged by the new tree's.
+    A removed path is judged by the old tree's rules, and any other by the new tree's. The parts of
+    a database share one verdict. Given the branch's `origin`, a path that the user has is also
+    judged by the user's own rules, then and now, so nothing that the branch did can expose it.
     """
 
     def __init__(
@@ -91,38 +116,50 @@ class Selection:
         ignores: Ignores | None,
         old: Entry,
         new: Entry,
-        earlier: Entry | None = None,
+        origin: Origin | None = None,
     ) -> None:
         self._ignores = ignores
-        self._trees = store.trees
+        self._objects, self._trees = store.objects, store.trees
         self._old, self._new = old, new
-        self._earlier = None if earlier == old else earlier
+        self._origin = origin
         self.git: list[bytes] = []
         self.ignored: list[bytes] = []
         self.special: list[bytes] = []
         self.blocked: list[bytes] = []
         """Directories that became files, although they hold something that is to be skipped."""
         with store.edit() as editor:
-            self.tree = replace(old, content=self._children(editor, b"", old, new))
+            self.tree = replace(old, content=self._children(editor, b"", old, new, None))
 
     def _children(
-        self, editor: TreeEditor, path: bytes, old: Entry | None, new: Entry | None
+        self,
+        editor: TreeEditor,
+        path: bytes,
+        old: Entry | None,
+        new: Entry | None,
+        key_file: bytes | None,
     ) -> bytes:
-        chosen = {
-            name: self._entry(editor, join(path, name), was, now)
-            for name, was, now in sorted(editor.differing(node_of(old), node_of(new)))
-        }
+        """Inside a database's folder, its `key_file` is judged in place of each path."""
+        chosen = {}
+        for name, was, now in sorted(editor.differing(node_of(old), node_of(new))):
+            change = Change(join(path, name), was, now)
+            if not same(editor, was, now):
+                key = key_file or self._key_file(change, old, new)
+                chosen[name] = self._entry(editor, change, key)
         return editor.edit(node_of(old), chosen)
 
-    def _entry(
-        self, editor: TreeEditor, path: bytes, old: Entry | None, new: Entry | None
-    ) -> Entry | None:
-        if same(editor, old, new):
-            return old
-        if (skipped := self._skipped_as(path, old, new)) is not None:
+    def _key_file(self, change: Change, *parents: Entry | None) -> bytes | None:
+        path, old, new = change
+        if not (databases.is_side_file(path) or (old and old.is_dir) or (new and new.is_dir)):
+            return None
+        database = databases.find(self._objects, self._trees, path, parents)
+        return database.key_file if database else None
+
+    def _entry(self, editor: TreeEditor, change: Change, key_file: bytes | None) -> Entry | None:
+        path, old, new = change
+        if (skipped := self._skipped_as(change, key_file)) is not None:
             skipped.append(path)
             return old
-        below = self._children(editor, path, old, new)
+        below = self._children(editor, path, old, new, key_file)
         if new and new.is_dir:
             holds_only_skipped = below == EMPTY != new.content
             return None if holds_only_skipped and old is None else replace(new, content=below)
@@ -132,13 +169,24 @@ class Selection:
             self.blocked.append(path)
         return new
 
-    def _skipped_as(self, path: bytes, old: Entry | None, new: Entry | None) -> list[bytes] | None:
+    def _is_ignored(self, ignores: Ignores, path: bytes) -> bool:
+        if ignores.ignored(self._new if ignores.mode(self._new, path) else self._old, path):
+            return True
+        if (origin := self._origin) is None:
+            return False
+        if not ignores.mode(origin.tree, path) and (
+            ignores.mode(self._old, path) or not ignores.mode(None, path)
+        ):
+            return False  # The user has no such file, or has it only from an earlier apply.
+        if _is_protected(origin, path) and not ignores.tracked(None, path):
+            return True
+        return ignores.ignored(origin.tree, path) or ignores.ignored(None, path)
+
+    def _skipped_as(self, change: Change, key_file: bytes | None) -> list[bytes] | None:
+        path, old, new = change
         if is_git(path):
             return self.git
-        judges = [self._new if new else self._old]
-        if not new and self._earlier and self._trees.find(self._earlier, path):
-            judges.append(self._earlier)
-        if self._ignores and any(self._ignores.ignored(tree, path) for tree in judges):
+        if self._ignores and self._is_ignored(self._ignores, key_file or path):
             return self.ignored
         if any(each and not (each.is_file or each.is_dir or each.is_link) for each in (old, new)):
             return self.special

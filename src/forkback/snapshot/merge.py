@@ -1,17 +1,17 @@
 """Three-way merging of trees. Times and owners never count as a change."""
 
+import os
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from forkback.snapshot import lines
+from forkback.snapshot import databases, lines
+from forkback.snapshot.databases import Database
+from forkback.snapshot.metadata import merge_metadata
 from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, Trees, join, node_of
 from forkback.store.objects import Objects
 
-_LINE_MERGE_LIMIT = 64 << 20
-
-_Value = TypeVar("_Value")
+LINE_MERGE_LIMIT = 64 << 20
 
 
 def alike(one: Entry | None, other: Entry | None) -> bool:
@@ -32,14 +32,12 @@ def same(trees: Trees, one: Entry | None, other: Entry | None) -> bool:
     return alike(one, other) and not any(real_changes(trees, one, other))
 
 
-def _pick(base: _Value, ours: _Value, theirs: _Value) -> _Value:
-    return theirs if ours == base else ours
-
-
 class Merge:
     """Brings their changes into our tree. Where that cannot be done, ours stays and is listed.
 
-    Only the paths that differ between the base and theirs are looked up in ours.
+    Only the paths that differ between the base and theirs are looked up in ours. A database is
+    taken whole from one side, unless `whole_databases` is off. With `over_host`, the trees hold
+    only what was written over the host's root directory.
     """
 
     def __init__(
@@ -49,26 +47,74 @@ class Merge:
         *,
         by_line: Callable[[bytes], bool] = lambda path: True,
         now: int = 0,
+        whole_databases: bool = True,
+        over_host: bool = False,
     ) -> None:
         self._objects = objects
         self._editor = editor
         self._by_line = by_line
         self._now = now
         """The mtime for a file that is changed, so that build tools notice."""
+        self._whole_databases = whole_databases
+        self._over_host = over_host
         self.conflicts: list[bytes] = []
+        self.overruled: list[bytes] = []
+        """The paths where both sides changed the mode or one attribute, and ours stays."""
+        self.kept_databases: dict[bytes, Database] = {}
+        """Those that conflict, each under its path in `conflicts`."""
+        self.taken_databases: list[Database] = []
 
     def trees(self, base: Entry, ours: Entry, theirs: Entry) -> Entry:
-        return replace(ours, content=self._children(b"", base, ours, theirs))
+        merged = replace(ours, content=self._children(b"", base, ours, theirs))
+        merged, overruled = merge_metadata(self._editor, base, ours, theirs, merged)
+        self.overruled += overruled
+        return merged
 
     def _children(
         self, path: bytes, base: Entry | None, ours: Entry | None, theirs: Entry | None
     ) -> bytes:
-        changed = {}
+        merged: dict[bytes, Entry | None] = {}
         for name, was, now in sorted(self._editor.differing(node_of(base), node_of(theirs))):
-            own = self._editor.child(ours, name)
-            if (merged := self._entry(join(path, name), was, own, now)) != own:
-                changed[name] = merged
+            if name in merged:
+                continue
+            place = join(path, name)
+            if database := self._database_at(place, base, ours, theirs):
+                merged |= self._database(database, base, ours, theirs)
+            else:
+                merged[name] = self._entry(place, was, self._editor.child(ours, name), now)
+        changed = {
+            name: new for name, new in merged.items() if new != self._editor.child(ours, name)
+        }
         return self._editor.edit(node_of(ours), changed)
+
+    def _database_at(self, path: bytes, *parents: Entry | None) -> Database | None:
+        if not self._whole_databases:
+            return None
+        return databases.find(self._objects, self._editor, path, parents, over_host=self._over_host)
+
+    def _database(self, database: Database, *parents: Entry | None) -> dict[bytes, Entry | None]:
+        """The entries of all its parts by name, from whichever side changed it."""
+        names = [os.path.basename(path) for path in database.paths]
+        base, ours, theirs = ({n: self._editor.child(p, n) for n in names} for p in parents)
+
+        def agree(*sides: dict[bytes, Entry | None]) -> bool:
+            return all(
+                same(self._editor, *(side[name] for side in sides))
+                for name in names
+                if any(databases.holds_data(name, side[name]) for side in sides)
+            )
+
+        if agree(base, theirs) or agree(ours, theirs):
+            return ours
+        if not agree(base, ours):
+            self.conflicts.append(database.paths[0])
+            self.kept_databases[database.paths[0]] = database
+            return ours
+        self.taken_databases.append(database)
+        return {
+            name: self._entry(path, ours[name], ours[name], theirs[name])
+            for name, path in zip(names, database.paths, strict=True)
+        }
 
     def _entry(
         self, path: bytes, base: Entry | None, ours: Entry | None, theirs: Entry | None
@@ -88,8 +134,8 @@ class Merge:
         if base and survivor and base.is_dir:
             added = self._children(path, base, None, survivor)
             return None if added == EMPTY else replace(survivor, content=added)
-        if base and ours and theirs and (merged := self._file(path, base, ours, theirs)):
-            return self._touched(merged)
+        if base and ours and theirs and (merged := self.file(path, base, ours, theirs)):
+            return merged
         self.conflicts.append(path)
         return ours
 
@@ -97,8 +143,8 @@ class Merge:
         before = base if base and base.is_dir else theirs
         return replace(
             ours,
-            mode=_pick(before.mode, ours.mode, theirs.mode),
-            opaque=_pick(before.opaque, ours.opaque, theirs.opaque),
+            mode=self._mode(path, before, ours, theirs),
+            opaque=theirs.opaque if ours.opaque == bool(base and base.opaque) else ours.opaque,
             content=self._children(path, base, ours, theirs),
         )
 
@@ -114,23 +160,28 @@ class Merge:
         self.conflicts.append(path)
         return ours
 
-    def _file(self, path: bytes, base: Entry, ours: Entry, theirs: Entry) -> Entry | None:
+    def file(self, path: bytes, base: Entry, ours: Entry, theirs: Entry) -> Entry | None:
+        """One file with the changes of both sides, or None if they conflict."""
         versions = (base, ours, theirs)
         if not all(version.is_file for version in versions):
             return None
-        mode = _pick(base.mode, ours.mode, theirs.mode)
+        mode = self._mode(path, base, ours, theirs)
         if theirs.content in (base.content, ours.content):
-            return replace(ours, mode=mode)
+            return self._touched(replace(ours, mode=mode))
         if ours.content == base.content:
-            return replace(theirs, mode=mode)
-        if max(each.size for each in versions) > _LINE_MERGE_LIMIT or not self._by_line(path):
+            return self._touched(replace(theirs, mode=mode))
+        if max(each.size for each in versions) > LINE_MERGE_LIMIT or not self._by_line(path):
             return None
         text = lines.merge(*(self._objects.content(each.content, each.size) for each in versions))
         if text is None:
             return None
-        return replace(
-            ours, mode=mode, content=self._editor.batch.put_content(text), size=len(text)
-        )
+        content = self._editor.batch.put_content(text)
+        return self._touched(replace(ours, mode=mode, content=content, size=len(text)))
+
+    def _mode(self, path: bytes, base: Entry, ours: Entry, theirs: Entry) -> int:
+        if len({base.mode, ours.mode, theirs.mode}) == 3:
+            self.overruled.append(path)
+        return theirs.mode if ours.mode == base.mode else ours.mode
 
     def _touched(self, entry: Entry) -> Entry:
         return replace(entry, mtime=max(entry.mtime, self._now))

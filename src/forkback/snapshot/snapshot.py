@@ -58,6 +58,8 @@ class Origin(Record, frozen=True):
     path: bytes = b""
     home: bytes = b""
     """Where it and its user's home are, so that a pull can move the paths that name them."""
+    protected: tuple[bytes, ...] = ()
+    """The user's paths that the branch changed while Git ignored them, which it no longer does."""
 
 
 class BaseImage(Record, frozen=True):

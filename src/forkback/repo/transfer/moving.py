@@ -45,7 +45,9 @@ class Mover:
             view = replace(
                 recorded,
                 system=self._system(editor, recorded),
-                origin=replace(here, tree=there.tree, time=min(there.time, here.time)),
+                origin=replace(
+                    there, path=here.path, home=here.home, time=min(there.time, here.time)
+                ),
                 processes=tuple(self._process(editor, paths, each) for each in recorded.processes),
                 parent=recorded.parent if recorded.parent in known else None,
                 permissions=paths.permissions(recorded.permissions),

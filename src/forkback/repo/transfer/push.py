@@ -15,6 +15,7 @@ from forkback.trace.commit import Commit
 def push(core: Core, url: Url, branch: str | None, *, yes: bool) -> Report:
     core.workspace.require()
     remote = Remote(url, create=True)
+    saved = core.save_background(*([branch] if branch else core.history.tips()))
     with core.store.pinned():
         heads = _chosen(core, branch)
         registers = {name: remote.branch(name) for name in heads}
@@ -34,9 +35,11 @@ def push(core: Core, url: Url, branch: str | None, *, yes: bool) -> Report:
                 raise _diverged(remote, [ref.name])
             moved.append(ref.name)
     if not moved:
-        return Report(f"{remote.url} is up to date.", (), tuple(outgoing.notices))
+        return Report(f"{remote.url} is up to date.", (), (*saved, *outgoing.notices))
     sent = f"{count(len(outgoing.commits), 'new commit')}, {size / 1e6:,.1f} MB"
-    return Report(f"Pushed {listed(moved)} to {remote.url}: {sent}.", (), tuple(outgoing.notices))
+    return Report(
+        f"Pushed {listed(moved)} to {remote.url}: {sent}.", (), (*saved, *outgoing.notices)
+    )
 
 
 def _chosen(core: Core, branch: str | None) -> dict[str, Commit]:

@@ -1,0 +1,91 @@
+"""Recognises databases in a tree, whose files are only sound together.
+
+One version's log beside another version's main file is a corrupt database. So a file with its side
+files, or a server's whole data folder, is compared and moved as one unit.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forkback.snapshot import lines
+from forkback.snapshot.tree import Entry, Trees, join
+from forkback.store.objects import Objects
+
+_LOCKS = (b"-shm", b"-lock")
+"""These side files only coordinate the processes that have the database open."""
+_SIDE_FILES = (b"-wal", b"-journal", b".wal", *_LOCKS)
+_FOLDER_MARKERS = (
+    (b"PG_VERSION",),
+    (b"ibdata1",),  # MySQL and MariaDB
+    (b"WiredTiger",),  # MongoDB
+    (b"CURRENT", b"LOCK"),  # LevelDB and RocksDB
+    (b"appendonly.aof.manifest",),  # Redis
+)
+
+
+class Database(NamedTuple):
+    paths: tuple[bytes, ...]
+    """Its data folder, or its main file and then each side file that it may have."""
+    key_file: bytes
+    """The file that stands for all of it, as when one asks whether Git ignores it."""
+
+
+def is_side_file(name: bytes) -> bool:
+    return name.endswith(_SIDE_FILES)
+
+
+def holds_data(name: bytes, entry: Entry | None) -> bool:
+    """Merely opening a database makes a lock file and an empty log, which are not a change."""
+    return bool(entry and not (is_side_file(name) and (name.endswith(_LOCKS) or not entry.size)))
+
+
+def family(name: bytes) -> tuple[bytes, ...]:
+    """The names of the main file and the side files, if this name were one of them."""
+    main = next((name[: -len(end)] for end in _SIDE_FILES if name[1:].endswith(end)), name)
+    return main, *(main + end for end in _SIDE_FILES)
+
+
+def folder_marker(
+    trees: Trees, versions: Sequence[Entry | None], on_host: bytes | None = None
+) -> bytes | None:
+    """The name that shows a directory to be a data folder, in any version of it or on the host."""
+
+    def has(name: bytes) -> bool:
+        is_on_host = on_host is not None and os.path.lexists(join(on_host, name))
+        return is_on_host or any(trees.child(version, name) for version in versions)
+
+    return next((names[0] for names in _FOLDER_MARKERS if all(map(has, names))), None)
+
+
+def find(
+    objects: Objects,
+    trees: Trees,
+    path: bytes,
+    parents: Sequence[Entry | None],
+    *,
+    over_host: bool = False,
+) -> Database | None:
+    """The database that a path is a part of, in any version of its parent directory.
+
+    With `over_host`, the trees hold only what was written over the host's root directory.
+    """
+
+    def versions(of: bytes) -> list[Entry]:
+        return [entry for parent in parents if (entry := trees.child(parent, of))]
+
+    directory, name = os.path.split(path)
+    if folders := [entry for entry in versions(name) if entry.is_dir]:
+        marker = folder_marker(trees, folders, b"/" + path if over_host else None)
+        return Database((path,), join(path, marker)) if marker else None
+    main, *sides = names = family(name)
+    if any(map(versions, sides)) and any(_is_data(objects, entry) for entry in versions(main)):
+        return Database(tuple(join(directory, each) for each in names), join(directory, main))
+    return None
+
+
+def _is_data(objects: Objects, entry: Entry) -> bool:
+    """Two texts that happen to be called `work` and `work-journal` are no database."""
+    if not entry.is_file:
+        return False
+    return not entry.size or lines.is_binary(next(objects.blocks(entry.content, entry.size)))
