@@ -167,6 +167,19 @@ def rivals():
     return {"a": change("Sings"), "b": change("Shouts")}
 
 
+def test_edits_outside_the_workspace_are_joined_or_reported(main, tmp_path):
+    (tmp_path / "f").write_text("".join(f"{number}\n" for number in range(1, 41)))
+    team = {
+        name: worker(sh(f"cd {tmp_path}; sed -i '{line}s/.*/{name}/' f; echo {name} > g"), DONE)
+        for name, line in (("a", 1), ("b", 40))
+    }
+    result = supervise(team, allow, branch=main)
+    assert main.exec(f"grep -h '[ab]' {tmp_path}/f {tmp_path}/g").output == "a\nb\na\n"
+    [notice] = result.notices
+    assert notice.endswith(f"{tmp_path}/g.")
+    assert steps(result.decisions, "note")[-1].event.text == f"merge b: {notice}"
+
+
 def test_an_overlap_is_told_once_and_a_conflict_loses_no_work(main):
     seen = []
     result = supervise(rivals(), seen.append, branch=main, skip=["execute"])

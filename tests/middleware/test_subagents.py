@@ -75,6 +75,14 @@ def test_parallel_subagents_edit_one_file(branch, isolated):
     assert branch.repo._store.database.value("SELECT count(*) FROM operations") == 0
 
 
+def test_the_parent_hears_what_the_merge_of_a_subagent_left_out(main):
+    team = [spec("helper", write("a.log", "theirs\n"), isolated=True)]
+    ours = call("write_file", file_path="a.log", content="ours\n")
+    model = Recording(turn(task("helper"), ours), DONE)
+    told = results(create_deep_agent(model, subagents=team).run("go", branch=main))
+    assert told[0] == "report\n\nBoth sides changed these, and main keeps its own: a.log."
+
+
 def test_an_isolated_subagent_that_conflicts_or_fails_changes_nothing(branch):
     failing = spec("failing", isolated=True) | {"model": Recording(write("f", "broken"))}
     team = [spec("slow", write("f", "theirs\n"), isolated=True), failing]

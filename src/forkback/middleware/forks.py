@@ -15,15 +15,20 @@ Files = Mapping[str, bytes]
 
 async def merge_back(
     home: Conversation, head: Commit, label: str, base: Files, theirs: Files
-) -> None:
-    """All or nothing. `base` and `theirs` are the files that are kept in the trace."""
+) -> tuple[str, ...]:
+    """Merge all or nothing, and return the notices, which the caller must pass on.
+
+    `base` and `theirs` are the files that are kept in the trace.
+    """
+    notices: tuple[str, ...] = ()
     async with home.changing:
         files = _merged_files(base, home.state.files, theirs)
         if home.writer.sandbox:
             sides = (home.core, home.writer, head, label)
-            await home.write(partial(merge, *sides, logged=False), slow=True)
+            notices = (await home.write(partial(merge, *sides, logged=False), slow=True)).notices
         if files:
             await home.write(partial(home.record, Updated(files=files)))
+    return notices
 
 
 def _merged_files(base: Files, ours: Files, theirs: Files) -> dict[str, bytes | None]:

@@ -92,14 +92,13 @@ class _Task:
                     raise Pause(*(replace(i, subagent=self.name) for i in child.state.interrupts))
                 if status == "limit":
                     raise ToolError(f"{self.name} reached its step limit, on branch {branch.name}.")
-                if isolated:
-                    await self._merge(child)
+                notices = await self._merge(child) if isolated else ()
             finally:
                 parent.usage += child.usage
                 if isolated and writer.sandbox:
                     await to_the_end(writer.park)
         self._remember(None)
-        return child.state.answer or ""
+        return "\n\n".join(filter(None, [child.state.answer, *notices]))
 
     def _remember(self, record: Mapping[str, str] | None) -> None:
         self.runtime.update(**{SUBAGENTS: {self.key: record}})
@@ -139,12 +138,12 @@ class _Task:
             return Decided(decisions={key: answers[key] for key in waiting})
         return None
 
-    async def _merge(self, child: Run) -> None:
+    async def _merge(self, child: Run) -> tuple[str, ...]:
         branch, state = child.conversation.branch, child.state
         started = child.conversation.core.history.commit(state.root).event
         assert isinstance(started, SubagentStarted)
         try:
-            await merge_back(
+            return await merge_back(
                 self.parent.conversation, branch.head, branch.name, started.files, state.files
             )
         except ConflictError as error:

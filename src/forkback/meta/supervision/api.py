@@ -23,6 +23,8 @@ class Supervision:
     workers: Mapping[str, Worker]
     decisions: Branch
     """Its log holds every decision, and the conversation of a supervisor that is an agent."""
+    notices: tuple[str, ...] = ()
+    """What the merges left out, as when two workers changed one line outside the workspace."""
 
 
 async def asupervise(
@@ -58,7 +60,7 @@ async def asupervise(
     team = Team(branch.head, max_steps, frozenset(skip), context)
     coordinator = Coordinator(team, branch, supervisor, timeout, on_failure)
     await coordinator.run(agents)
-    return Supervision(team.workers, coordinator.decisions)
+    return Supervision(team.workers, coordinator.decisions, coordinator.notices)
 
 
 supervise = blocking(asupervise)

@@ -39,6 +39,7 @@ class Coordinator:
         self.name = side_name(branch, "team")
         self.team = team
         self.runners: dict[str, WorkerRunner] = {}
+        self.notices: tuple[str, ...] = ()
         self._conflicts_told: set[tuple[str, ...]] = set()
 
     async def run(self, tasks: Tasks) -> None:
@@ -138,18 +139,19 @@ class Coordinator:
         done = [each for each in self.team.workers.values() if each.status == "done"]
         if not done:
             return True
-        repo, left_out = self.repo, {}
+        repo, left_out, notices = self.repo, {}, {}
         trial = await to_the_end(repo.fork, self.branch, f"{self.name}.merged", logged=False)
         for worker in done:
             try:
-                await to_the_end(repo.merge, worker.branch, trial, logged=False)
+                report = await to_the_end(repo.merge, worker.branch, trial, logged=False)
+                notices[worker] = report.notices
             except ConflictError as error:
                 left_out[worker] = error
                 if await self._mend(worker, error, done):
                     await to_the_end(repo.discard, trial, logged=False)
                     return False
         try:
-            await to_the_end(repo.merge, trial, self.branch)
+            report = await to_the_end(repo.merge, trial, self.branch)
         except ForkbackError as error:
             error.add_note(f"The workers' merged work is on the branch {trial.name}.")
             raise
@@ -158,7 +160,10 @@ class Coordinator:
             worker.error = left_out.get(worker)
             worker.status = "conflict" if worker.error else "merged"
             verb = "leave_out" if worker.error else "merge"
-            self._note(verb, worker.name, "", {"at": worker.branch.head.id})
+            told = notices.get(worker, ())
+            self._note(verb, worker.name, " ".join(told), {"at": worker.branch.head.id})
+            self.notices += told
+        self.notices += report.notices
         return True
 
     async def _mend(self, worker: Worker, conflict: ConflictError, done: list[Worker]) -> bool:

@@ -73,13 +73,14 @@ class Helper:
         else:
             undo.record(scope, cancel_there, url=spec.url, variable=spec.token_variable, run=run.id)
 
-    async def merge(self, runtime: Runtime[Any], home: str, run: Run, since: str | None) -> None:
-        """Bring in what it changed after `since`, the last of its commits that was merged."""
+    async def merge(
+        self, runtime: Runtime[Any], home: str, run: Run, since: str | None
+    ) -> tuple[str, ...]:
+        """Bring in what it changed after `since`, its last merged commit, and return notices."""
         if self.agent is None:
             client = self.client(Parent.of(runtime), home)
-            return await _apply(
-                runtime, await client.call(RunService.diff, run.id, since, run.head)
-            )
+            await _apply(runtime, await client.call(RunService.diff, run.id, since, run.head))
+            return ("A server sends no ignored files, and none from outside the workspace.",)
         repo = runtime.branch.repo
         folds, head = Folds(repo, definition_of(self.agent).reducers), repo.resolve(run.head)
         theirs = folds.state_at(head)

@@ -116,11 +116,11 @@ class AsyncSubagents(Middleware):
         if merge and run.status in UNFINISHED:
             lines.append("Nothing was merged, as it is still at work.")
         elif merge:
-            await self._helper(task["subagent"]).merge(
+            notices = await self._helper(task["subagent"]).merge(
                 runtime, task["home"], run, task.get("merged")
             )
             _remember(runtime, task_id, merged=run.head)
-            lines.append("Its changes are merged.")
+            lines += (*notices, "Its changes are merged.")
         return "\n".join(filter(None, lines))
 
     async def update_async_task(self, runtime: ToolRuntime[Any], task_id: str, message: str) -> str:
