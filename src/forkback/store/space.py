@@ -11,6 +11,21 @@ from forkback.store.database import Database, Notes
 
 _LEAST_RESERVE, _RESERVE = 1 << 20, 8 << 20
 _BLOCK = 64 << 10
+_CACHE_SIZE = "size"
+
+
+def record_cache_size(directory: str, size: int) -> None:
+    """Tell the quota how large a driver's directory in `cache/` is, as counting would be slow.
+
+    The number is a symlink's target, which needs no free block and is read whole in one call.
+    """
+    path = f"{directory}/{_CACHE_SIZE}"
+    with suppress(OSError):
+        if os.readlink(path) == str(size):
+            return
+    with suppress(OSError):
+        os.symlink(str(size), spare := f"{path}.{os.urandom(4).hex()}")
+        os.replace(spare, path)
 
 
 class Quota:
@@ -24,13 +39,22 @@ class Quota:
 
     def check(self) -> None:
         quota = STORE_QUOTA.read()
-        used = self._database.size() + self._size_of_packs()
+        used = self._database.size() + self._size_of_packs() + self._size_of_cache()
         if used > quota:
             raise ForkbackError(
-                f"The store holds {used / 2**20:,.1f}M, over its quota of {quota / 2**20:,.1f}M, "
-                "so this was not started. Every step is safe. Discard or revert what you do not "
-                f"need and run `forkback gc --keep-days 0`, or raise {STORE_QUOTA.name}."
+                f"The store holds {used / 2**20:,.1f}M with its cache, over its quota of "
+                f"{quota / 2**20:,.1f}M, so this was not started. Every step is safe. Discard or "
+                "revert what you do not need and run `forkback gc --keep-days 0`, or raise "
+                f"{STORE_QUOTA.name}."
             )
+
+    def _size_of_cache(self) -> int:
+        size, cache = 0, f"{os.path.dirname(self._pack_directory)}/cache"
+        with suppress(FileNotFoundError):
+            for name in os.listdir(cache):
+                with suppress(OSError):
+                    size += int(os.readlink(f"{cache}/{name}/{_CACHE_SIZE}"))
+        return size
 
     def _size_of_packs(self) -> int:
         """The count is shared through the store, so that no command pays for earlier packs."""

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import NoReturn
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.daemon.request import Context
+from forkback.sandbox.daemon.request import Context, Unsaved
 from forkback.sandbox.daemon.server import Daemon, refuse
 from forkback.sandbox.daemon.wire import Wire
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
@@ -17,6 +17,7 @@ from forkback.sandbox.linux.session import Session
 from forkback.sandbox.protocol import Check
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
+from forkback.trace.history import History
 
 _UNCHANGED_KEPT = 2
 
@@ -47,6 +48,7 @@ class LinuxDaemon(Daemon[Session]):
         super().__init__(store)
         self._pool = Pool(store, workspace, init_parent)
         self._checkpoints = CheckpointCache(store)
+        self._history = History(store.database)
         self._unchanged: list[Session] = []
 
     def snapshots_in_use(self) -> set[bytes]:
@@ -55,8 +57,8 @@ class LinuxDaemon(Daemon[Session]):
         return {*(each.snapshot_id for each in running if each), *mounted}
 
     def trim(self, keep: Collection[bytes]) -> None:
-        self._pool.trim(map(self._store.snapshot, keep))
         self._checkpoints.trim()
+        self._pool.trim(keep)
 
     def diagnose(self, context: Context) -> list[Check]:
         from forkback.sandbox.linux.doctor import diagnose
@@ -76,6 +78,7 @@ class LinuxDaemon(Daemon[Session]):
     def _tick(self) -> None:
         super()._tick()
         self._pool.shrink()
+        self._pool.tidy(self._heads)
 
     def _after_answer(self, wire: Wire, name: str | None, method: str) -> None:
         """Chores would slow the rest of a step, so they wait for its end or for a pause."""
@@ -84,6 +87,13 @@ class LinuxDaemon(Daemon[Session]):
         if name:
             self._restock(self._sessions[name])
         self._pool.refill()
+        self._pool.tidy(self._heads)
+
+    def _heads(self) -> set[bytes]:
+        """Each branch's latest snapshot. A session knows of one before it is committed."""
+        heads = {name: head.snapshot for name, head in self._history.heads().items()}
+        heads |= {name: each.head for name, each in list(self._sessions.items()) if each.head}
+        return {*heads.values(), *Unsaved(self._store).snapshots()}
 
     def _restock(self, used: Session) -> None:
         used.stand_by()

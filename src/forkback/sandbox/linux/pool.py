@@ -5,9 +5,9 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import ParamSpec
 
 from forkback.errors import ForkbackError
@@ -16,7 +16,8 @@ from forkback.sandbox.linux import link
 from forkback.sandbox.linux.checkpoints.cache import CHECKPOINTS
 from forkback.sandbox.linux.checkpoints.criu import NO_RINGS, Criu
 from forkback.sandbox.linux.container import Container
-from forkback.sandbox.linux.files.layers import WORKSPACE, Layers
+from forkback.sandbox.linux.files.eviction import Evictor
+from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers
 from forkback.sandbox.linux.files.overlays import Overlay, Overlays
 from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.mounts.host import Host, OverlayRefusedError
@@ -36,16 +37,14 @@ _Arguments = ParamSpec("_Arguments")
 
 
 class Pool:
-    """Ready containers show the system tree last asked for, as the next fork is likely to need it.
-
-    Whatever builds on layers holds a pin, which keeps `trim` away, as only `gc` calls that.
-    """
+    """Ready containers show the system tree last asked for, as the next fork likely needs it."""
 
     def __init__(self, store: Store, workspace: str, init_parent: socket.socket) -> None:
         self.store = store
         self._workspace = workspace
         self._init_parent = init_parent
         self._layers = Layers(store)
+        self._evictor = Evictor(self._layers, store.trees, self._overlays)
         self._reactor = Reactor()
         self._preload = {
             rename.NAME: rename.library(store),
@@ -53,6 +52,8 @@ class Pool:
         }
         self._numbers = itertools.count()
         self._lock = threading.Lock()
+        self._tidying = threading.Lock()
+        """Held while the janitor has `_tidy` in its queue."""
         self._containers: set[Container] = set()
         self._ready: dict[Container, float] = {}
         """Since when each has waited, the longest first."""
@@ -72,7 +73,7 @@ class Pool:
         """A container that shows a snapshot's files."""
         layout = self.host.layout()
         self._wanted = snapshot
-        with self.store.pinned(queue=False):
+        with self._building():
             container = self._take_ready(layout, snapshot) or self._build(layout, snapshot)
             try:
                 container.mount_workspace(self._workspace, snapshot)
@@ -94,8 +95,9 @@ class Pool:
                     self.discard(container)
 
     def seal(self, container: Container) -> None:
-        for mount_point, node in container.overlays.seal():
-            self.later(self._shorten, mount_point, node)
+        with self._layers.in_use():
+            for mount_point, node in container.overlays.seal():
+                self.later(self._shorten, mount_point, node)
 
     def discard(self, container: Container) -> None:
         self.later(self._dispose, container)
@@ -118,15 +120,13 @@ class Pool:
             tree for overlay in self._overlays() for tree in (overlay.mounted, overlay.upper.tree)
         ]
 
-    def trim(self, keep: Iterable[Snapshot]) -> None:
-        finder = Overlays(self.store, self._layers, self.host.layout(), "")
-        tops = [layer for snapshot in keep for layer in finder.cached_layers(snapshot)]
-        tops += (
-            each.lower
-            for container in list(self._containers)
-            for each in container.overlays.by_mount_point.values()
-        )
-        self._layers.keep_only(tops)
+    def trim(self, keep: Iterable[bytes]) -> None:
+        self._evictor.evict(lambda: self._layers_of(keep), all_spare=True)
+
+    def tidy(self, heads: Callable[[], Iterable[bytes]]) -> None:
+        """If it is time, evict in the background what those snapshots do not need."""
+        if self._evictor.has_work() and self._tidying.acquire(blocking=False):
+            self.later(self._tidy, heads)
 
     def close(self) -> None:
         self._wanted = None
@@ -136,6 +136,24 @@ class Pool:
             container.kill(wait=False)
         for container in self._containers:
             container.dispose()
+
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        """Keep `gc` from the trees, and eviction from the layers."""
+        with self.store.pinned(queue=False), self._layers.in_use():
+            yield
+
+    def _tidy(self, heads: Callable[[], Iterable[bytes]]) -> None:
+        self._tidying.release()
+        with self.store.pinned(queue=False):
+            if self._evictor.is_due():
+                self._evictor.evict(lambda: self._layers_of(heads()))
+
+    def _layers_of(self, snapshots: Iterable[bytes]) -> Iterator[Layer | None]:
+        finder = Overlays(self.store, self._layers, self.host.layout(), "")
+        for snapshot_id in snapshots:
+            with suppress(ForkbackError):  # One damaged branch must not stop eviction for all.
+                yield from finder.cached_layers(self.store.snapshot(snapshot_id))
 
     def _overlays(self) -> list[Overlay]:
         return [
@@ -159,7 +177,7 @@ class Pool:
 
     def _refill(self) -> None:
         while (wanted := self._wanted) and len(self._ready) < _FEWEST:
-            with self.store.pinned(queue=False):
+            with self._building():
                 container = self._build(self.host.layout(), wanted)
             with suppress(NoCheckpointError, OSError):
                 if wanted.checkpoint and self.criu:
@@ -190,7 +208,7 @@ class Pool:
         return container
 
     def _shorten(self, mount_point: str, node: bytes) -> None:
-        with self.store.pinned(queue=False):
+        with self._building():
             self._layers.shorten(mount_point, node)
 
     def _reuse(self, container: Container) -> None:

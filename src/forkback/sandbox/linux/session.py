@@ -26,6 +26,10 @@ class Session(BaseSession[Running]):
         self._pool = pool
         self._checkpoints = checkpoints
 
+    @property
+    def head(self) -> bytes:
+        return self._head
+
     def update(self, at: bytes, context: Context, target: bytes) -> Captured:
         with self._using(at):
             old, new = self._store.snapshot(at), self._store.snapshot(target)

@@ -62,6 +62,10 @@ class PortableDaemon(Daemon[Session]):
     def _new_session(self, name: str) -> Session:
         return Session(name, self._pool)
 
+    def _tick(self) -> None:
+        super()._tick()
+        self._pool.record_size()
+
     def _close(self) -> None:
         for session in list(self._sessions.values()):
             session.end()

@@ -27,7 +27,9 @@ class Knowledge(Struct):
     shown: Entry = EMPTY_DIRECTORY
     scanned: Entry = EMPTY_DIRECTORY
     records: dict[bytes, bytes] = {}
-    """From the scan that gave `scanned`."""
+    """What the scan that gave `scanned` learned of each directory."""
+    size: int = 0
+    """The bytes in its files at that scan."""
 
 
 class Mirror:
@@ -74,7 +76,8 @@ class Mirror:
             scan = _Scan(editor, unvisited, self._paths, writers, just_written)
             tree = scan.tree(root, status)
         kept = {path: each for path, each in self.known.records.items() if path not in unvisited}
-        self.known, self.skipped = Knowledge(tree, tree, kept | scan.learned), scan.skipped
+        self.known = Knowledge(tree, tree, kept | scan.learned, scan.size)
+        self.skipped = scan.skipped
         return tree
 
     def _create(
@@ -109,6 +112,10 @@ class _Scan(Scan):
         self._outward = paths.outward
         self._writers = writers
         self._written = written
+        self.size = 0
+
+    def _advance(self, count: int, size: int) -> None:
+        self.size += size
 
     def _file(
         self, parent: int, name: bytes, path: bytes, status: os.stat_result

@@ -15,6 +15,7 @@ from forkback.snapshot.scan import workspace_records
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry
+from forkback.store.space import record_cache_size
 from forkback.trace.history import History
 
 _MOST_IDLE = 8
@@ -36,7 +37,8 @@ class WorkDirPool:
         for each in os.scandir(os.path.dirname(self._top)):
             if each.name.startswith("portable-") and each.path != self._top:
                 files.remove(each.path)
-        found = sorted(os.scandir(self._top), key=lambda each: each.stat().st_mtime_ns)
+        found = [each for each in os.scandir(self._top) if each.is_dir(follow_symlinks=False)]
+        found.sort(key=lambda each: each.stat().st_mtime_ns)
         self._idle = [WorkDir(store, workspace, each.path) for each in found]
         """The one that has waited longest comes first."""
 
@@ -80,8 +82,13 @@ class WorkDirPool:
                 if self._is_orphan(work_dir) or not self._is_whole(work_dir):
                     self._idle.remove(work_dir)
                     work_dir.remove()
+        self.record_size()
+
+    def record_size(self) -> None:
+        record_cache_size(self._top, sum(each.size for each in (*self._idle, *self._busy)))
 
     def close(self) -> None:
+        self.record_size()
         for work_dir in self._idle:
             with suppress(OSError):
                 work_dir.put_away()

@@ -117,6 +117,10 @@ class WorkDir:
         known = (self._files.known, self._temporary.known)
         return [tree for each in known for tree in (each.shown, each.scanned)]
 
+    @property
+    def size(self) -> int:
+        return self._files.known.size + self._temporary.known.size
+
     def as_donor(self) -> Donor:
         return Donor(self._store.trees, self._files.path, self._files.known.records)
 

@@ -4,10 +4,14 @@ import itertools
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import msgspec
+
 from forkback.sandbox.linux.files import stamps
+from forkback.sandbox.linux.files.usage import Usage, is_large, measure
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.snapshot import files
 from forkback.snapshot.checkout import Linker
@@ -24,7 +28,11 @@ _BYTES_PER_WEIGHT = 64 * 1024
 _DEPTH_FOR_BRANCHES, _DEPTH_FOR_FORKS = 12, 24
 _FEWEST_TO_MERGE = 6
 _FILES_PER_READ = 128
+_PATIENCE_SECONDS = 5.0
 _JOURNAL = "layers/journal"
+_decode_line = msgspec.json.Decoder(
+    tuple[int, int, bytes, bytes, int, frozenset[bytes], Usage | None]
+).decode
 
 
 def weigh(size: int) -> int:
@@ -32,7 +40,7 @@ def weigh(size: int) -> int:
     return 1 + size // _BYTES_PER_WEIGHT
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Layer:
     """With the layers below it, shows the directory `node` of a mount point."""
 
@@ -41,6 +49,9 @@ class Layer:
     node: bytes
     below: "Layer | None"
     weight: int
+    holes: frozenset[bytes] = frozenset()
+    """The files that it shows empty, to save room. It is mounted only below one that fills them."""
+    usage: Usage | None = None
 
     @property
     def path(self) -> str:
@@ -65,12 +76,42 @@ class Layers:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._lock = threading.Lock()
+        self._users_changed = threading.Condition()
+        self._users = 0
+        self.added = 0
+        """How many layers this daemon has made."""
         self._all: dict[int, Layer] = {}
         self._by_node: dict[tuple[str, bytes], Layer] = {}
         self._latest: dict[str, Layer] = {}
         os.makedirs("layers/empty", exist_ok=True)
         self._load()
         self._numbers = itertools.count(max(self._all, default=0) + 1)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep eviction away. Hold this from finding a layer until a container lists it."""
+        with self._users_changed:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._users_changed:
+                self._users -= 1
+                self._users_changed.notify_all()
+
+    @contextmanager
+    def unused(self) -> Iterator[None]:
+        """Wait until nobody is `in_use`, and keep it so."""
+        with self._users_changed:
+            if not self._users_changed.wait_for(lambda: not self._users, _PATIENCE_SECONDS):
+                raise TimeoutError("The layers are in constant use.")
+            yield
+
+    def all(self) -> list[Layer]:
+        return list(self._all.values())
+
+    def latest(self, mount_point: str) -> Layer | None:
+        return self._latest.get(mount_point)
 
     def find(self, mount_point: str, node: bytes) -> Layer | None:
         return self._by_node.get((mount_point, node))
@@ -81,13 +122,24 @@ class Layers:
 
     def provide(self, mount_point: str, node: bytes, earlier: Iterable[bytes]) -> Layer | None:
         """The top of a stack that shows a node, built on the first earlier one that has a stack."""
+        found = self.find(mount_point, node)
+        if node == EMPTY or (found and not found.holes):
+            return found
+        return self._write(mount_point, node, _shallow(found or self._base(mount_point, earlier)))
+
+    def prepare(self, mount_point: str, node: bytes, earlier: Iterable[bytes]) -> None:
+        """Do most of `provide` ahead of a fork that may never come.
+
+        A large file that has just been rewritten, as a database is, will be rewritten again before
+        long. So it is left as a hole instead of being copied at every step.
+        """
         if node == EMPTY or self.find(mount_point, node):
-            return self.find(mount_point, node)
-        start = self.nearest(mount_point, earlier)
-        below = self.find(mount_point, start) if start else self._latest.get(mount_point)
-        if len(stack_of(below)) >= _DEPTH_FOR_FORKS:
-            below = _below_the_light_layers(below)
-        return self._write(mount_point, node, below)
+            return
+        holes: set[bytes] = set()
+        if below := self._base(mount_point, earlier):
+            with suppress(DamagedError):  # `gc` may have taken the tree that it shows.
+                holes = {*below.holes, *self._rewritten(below.node, node, b"")}
+        self._write(mount_point, node, _shallow(below), holes)
 
     def adopt(
         self, mount_point: str, node: bytes, upper: str, below: Layer | None, weight: int
@@ -104,36 +156,78 @@ class Layers:
         self._record(layer)
 
     def shorten(self, mount_point: str, node: bytes) -> None:
-        """If a node's stack has grown deep, give it a shallower one."""
+        """If a node's stack has grown deep, merge layers beneath its top one.
+
+        The top one stays, so that what has been stacked on it meanwhile gains too.
+        """
         top = self.find(mount_point, node)
-        if len(stack_of(top)) >= _DEPTH_FOR_BRANCHES:
-            self._write(mount_point, node, _below_the_light_layers(top))
+        if top and top.below and len(stack_of(top)) >= _DEPTH_FOR_BRANCHES:
+            usage = top.usage or measure(top.path)
+            holes = top.below.holes.union(() if usage.has_redirect else usage.large)
+            base = _below_the_light_layers(top.below)
+            top.below = self._write(mount_point, top.below.node, base, holes)
+            self.save()
 
-    def keep_only(self, tops: Iterable[Layer | None]) -> None:
-        kept = {layer.number: layer for top in tops for layer in stack_of(top)}
+    def keep_only(self, kept: Collection[Layer]) -> list[Layer]:
+        """Forget all others, and give them for the caller to remove."""
         with self._lock:
+            everything = self.all()
             self._all, self._by_node, self._latest = {}, {}, {}
-            for number in sorted(kept):
-                self._index(kept[number])
-            self._rewrite_journal()
+            for layer in everything:
+                if layer in kept:
+                    self._index(layer)
+        self.save()
+        return [layer for layer in everything if layer not in kept]
 
-    def _write(self, mount_point: str, node: bytes, below: Layer | None) -> Layer:
+    def save(self) -> None:
+        """Rewrite the journal in place, which works on a full disk. A lost line loses a layer."""
+        with self._lock, open(_JOURNAL, "wb") as journal:
+            journal.writelines(map(_journal_line, self._all.values()))
+
+    def _base(self, mount_point: str, earlier: Iterable[bytes]) -> Layer | None:
+        start = self.nearest(mount_point, earlier)
+        return self.find(mount_point, start) if start else self.latest(mount_point)
+
+    def _rewritten(self, old_id: bytes, new_id: bytes, path: bytes) -> Iterator[bytes]:
+        for name, old, new in self._store.trees.differing(old_id, new_id):
+            if old and new and old.is_dir and new.is_dir:
+                yield from self._rewritten(old.content, new.content, join(path, name))
+            elif old and new and is_large(new) and not new.hard_link:
+                yield join(path, name)
+
+    def _write(
+        self, mount_point: str, node: bytes, below: Layer | None, holes: Collection[bytes] = ()
+    ) -> Layer:
         number = next(self._numbers)
         path = f"layers/{number}"
         os.mkdir(path)
         try:
+            old, _ = self._with_holes(below.node, below.holes) if below else (EMPTY, None)
+            new, made = self._with_holes(node, holes)
             with files.directory(path) as root:
                 host = os.fsencode(mount_point) if mount_point != WORKSPACE else None
-                weight = sum(self._fill(root, below.node if below else EMPTY, node, host))
+                weight = sum(self._fill(root, old, new, host))
         except BaseException as error:
             files.remove(path)
-            # gc may have taken the tree that the layers below show.
+            # `gc` may have taken the tree that the layers below show.
             if below and isinstance(error, _UncoversHostError | DamagedError):
-                return self._write(mount_point, node, None)
+                return self._write(mount_point, node, None, holes)
             raise
-        layer = Layer(number, mount_point, node, below, weight)
+        layer = Layer(number, mount_point, node, below, weight, made)
         self._record(layer)
         return layer
+
+    def _with_holes(self, node: bytes, paths: Collection[bytes]) -> tuple[bytes, frozenset[bytes]]:
+        """A node with the files at those paths made empty, and the paths that did have one."""
+        tree = Entry(stat.S_IFDIR, node)
+        entries = {path: self._store.trees.find(tree, path) for path in paths}
+        holes = frozenset(path for path, entry in entries.items() if entry and entry.is_file)
+        if holes:
+            with self._store.edit() as editor:
+                # It differs from every real file, as none has this time.
+                hole = Entry(stat.S_IFREG, editor.batch.put(b""), mtime=-1)
+                tree = editor.edit_paths(tree, dict.fromkeys(holes, hole))
+        return tree.content, holes
 
     def _fill(
         self,
@@ -197,39 +291,40 @@ class Layers:
         with self._lock:
             with open(_JOURNAL, "ab", buffering=0) as journal:
                 journal.write(_journal_line(layer))
+            self.added += 1
             self._index(layer)
 
     def _index(self, layer: Layer) -> None:
-        self._all[layer.number] = layer
-        self._by_node[layer.mount_point, layer.node] = self._latest[layer.mount_point] = layer
+        self._all[layer.number] = self._latest[layer.mount_point] = layer
+        other = self.find(layer.mount_point, layer.node)
+        if not other or len(layer.holes) <= len(other.holes):
+            self._by_node[layer.mount_point, layer.node] = layer
 
     def _load(self) -> None:
+        """Take the layers whose whole stack is in the journal, and remove all others."""
+        layers: dict[int, tuple[Layer, int]] = {}
         with open(_JOURNAL, "a+b") as journal:
             journal.seek(0)
-            lines = journal.read().split(b"\n")[:-1]
+            lines = journal.readlines()
         for line in lines:
-            try:
-                number, below, weight, node, mount_point = line.decode().split(" ")
-                layer = Layer(
-                    int(number),
-                    os.fsdecode(bytes.fromhex(mount_point)),
-                    bytes.fromhex(node),
-                    self._all[int(below)] if int(below) else None,
-                    int(weight),
-                )
-            except (ValueError, KeyError):
-                continue  # A full disk tore this line, or that of a layer below.
-            self._index(layer)
-        self._rewrite_journal()
+            with suppress(msgspec.DecodeError):  # A full disk may have torn it.
+                number, below, mount_point, node, weight, holes, usage = _decode_line(line)
+                layer = Layer(number, os.fsdecode(mount_point), node, None, weight, holes, usage)
+                layers[number] = layer, below
+        for layer, below in layers.values():
+            layer.below = layers[below][0] if below in layers else None
+        for layer, _ in layers.values():
+            if layers[stack_of(layer)[-1].number][1] == 0:
+                self._index(layer)
+        if len(self._all) != len(lines):
+            self.save()
+        for name in set(os.listdir("layers")) - {"empty", "journal", *map(str, self._all)}:
+            files.remove(f"layers/{name}")
 
-    def _rewrite_journal(self) -> None:
-        """List the layers that are whole, and remove all others."""
-        present = set(os.listdir("layers")) - {"empty", "journal"}
-        if present != set(map(str, self._all)):
-            with open(_JOURNAL, "wb") as journal:
-                journal.writelines(map(_journal_line, self._all.values()))
-            for name in present - set(map(str, self._all)):
-                files.remove(f"layers/{name}")
+
+def _shallow(top: Layer | None) -> Layer | None:
+    """What to build on instead of a stack that has no room for another layer."""
+    return _below_the_light_layers(top) if len(stack_of(top)) >= _DEPTH_FOR_FORKS else top
 
 
 def _hides(entry: Entry | None) -> bool:
@@ -248,11 +343,5 @@ def _below_the_light_layers(top: Layer | None) -> Layer | None:
 
 def _journal_line(layer: Layer) -> bytes:
     below = layer.below.number if layer.below else 0
-    fields = (
-        layer.number,
-        below,
-        layer.weight,
-        layer.node.hex(),
-        os.fsencode(layer.mount_point).hex(),
-    )
-    return " ".join(map(str, fields)).encode() + b"\n"
+    place = (layer.number, below, os.fsencode(layer.mount_point), layer.node)
+    return msgspec.json.encode((*place, layer.weight, layer.holes, layer.usage)) + b"\n"

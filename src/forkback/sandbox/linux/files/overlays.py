@@ -32,13 +32,14 @@ class Overlay:
         self.path = path
         self.upper = upper
         self.lower = lower
+        self.stack = stack_of(lower)
         self.mounted = upper.tree
         self.cached_weight, self.cached_node = 0, upper.tree.content
         """The upper directory's weight and node when a layer last caught up with it."""
 
     @property
     def layer_paths(self) -> list[str]:
-        return [layer.path for layer in stack_of(self.lower)]
+        return [layer.path for layer in self.stack]
 
 
 class Overlays:
@@ -141,7 +142,8 @@ class Overlays:
             if upper.weight - overlay.cached_weight > threshold:
                 upper.watch()
                 earlier = [overlay.cached_node, overlay.mounted.content]
-                self._layers.provide(overlay.mount_point, upper.tree.content, earlier)
+                with self._layers.in_use():
+                    self._layers.prepare(overlay.mount_point, upper.tree.content, earlier)
                 overlay.cached_weight, overlay.cached_node = upper.weight, upper.tree.content
 
     def seal(self) -> list[tuple[str, bytes]]:
