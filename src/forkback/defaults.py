@@ -21,13 +21,13 @@ class Defaults(Struct, frozen=True):
     model: Annotated[str, Meta(min_length=1)] | None = None
     max_steps: Annotated[int, Meta(ge=1)] | None = None
     apply: bool = False
-    """Whether to write the changes to the workspace after every turn."""
+    """Whether to write the changes to the workspace each time the agent is done."""
     ask: tuple[str, ...] = ()
     """Patterns of the tools that wait for approval, whatever `allow` says."""
     allow: tuple[str, ...] = ()
     """Patterns of the irreversible tools that do not."""
     permissions: Permissions | None = None
-    """Those of a new branch."""
+    """The permissions that a new branch gets."""
 
     def permissions_with(self, flags: Permissions | None, workspace: str) -> Permissions | None:
         """A flag replaces the default for the same path or setting, and leaves the others."""
@@ -80,7 +80,7 @@ def _read(path: Path) -> Defaults:
     if not os.path.lexists(path):
         return Defaults()
     try:
-        if not path.is_file():  # Passing over it would drop its approvals and permissions.
+        if not path.is_file():  # Skipping it would silently drop its approvals and permissions.
             raise ValueError("it is no file, nor a link to one")
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -100,13 +100,13 @@ def _parse(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        if "\xa0" in text:  # It comes with text from a web page, and no editor shows it.
+        if "\xa0" in text:  # Text copied from a web page has these, and editors hide them.
             raise ValueError(f"{error}. Replace each no-break space with a plain one") from None
         raise
 
 
 def _check_keys(table: Any, shape: type[Struct]) -> None:
-    """A misspelt key would leave a tool unguarded, or a path open."""
+    """Refuse an unknown key, as a misspelt one would leave a tool unguarded or a path open."""
     known = shape.__struct_fields__
     for key in table if isinstance(table, dict) else ():
         if key not in known:

@@ -39,7 +39,7 @@ class Result(Generic[Output]):
     """The conversation as the model now sees it."""
     state: dict[str, Any] = field(repr=False)
     files: dict[str, bytes] = field(repr=False)
-    """The files that are kept in the trace, as StateBackend does."""
+    """The files that are kept in the trace, as those of a StateBackend are."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Agent(Generic[Output]):
 
     @property
     def arguments(self) -> Mapping[str, Any]:
-        """Those that `create_deep_agent` was given, by name."""
+        """The arguments that `create_deep_agent` was given, by name."""
         return dict(vars(self._spec))
 
     def override(self, **arguments: Any) -> "Agent[Any]":

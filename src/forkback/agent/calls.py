@@ -1,7 +1,6 @@
 """Running the tool calls of one model turn."""
 
 import asyncio
-import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -10,12 +9,12 @@ from typing import Any
 from msgspec.structs import replace
 from pydantic_core import to_json
 
+from forkback.agent import threads
 from forkback.agent.middleware import EffectGuard, Middleware, ToolCallRequest, chain
 from forkback.agent.run import Run
 from forkback.agent.runtime import Pause, ToolRuntime
-from forkback.agent.threads import cancel, in_thread, is_async, to_the_end
 from forkback.agent.tools import Order, Tool, ToolError
-from forkback.agent.transcript import storable
+from forkback.agent.transcript import describe_error, storable
 from forkback.errors import BusyError, ForkbackError
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Paused, ToolIntent, ToolOutcome, Updated, label
@@ -48,7 +47,7 @@ async def run_calls(calls: Sequence["Call"]) -> None:
         for task in tasks:
             task.result()
     finally:
-        await cancel(tasks)
+        await threads.cancel(tasks)
 
 
 def as_result(call: ToolCall, value: object) -> ToolMessage:
@@ -58,8 +57,7 @@ def as_result(call: ToolCall, value: object) -> ToolMessage:
     if isinstance(value, Image):
         return ToolMessage(call.id, call.name, (value,))
     if isinstance(value, BaseException):
-        kind = "" if isinstance(value, ForkbackError) else f"{type(value).__name__}: "
-        return ToolMessage(call.id, call.name, (Text(storable(f"Error: {kind}{value}")),), True)
+        return ToolMessage(call.id, call.name, (Text(f"Error: {describe_error(value)}"),), True)
     if not isinstance(value, str):
         try:
             value = "" if value is None else to_json(value, fallback=str).decode()
@@ -176,7 +174,6 @@ class Call:
     async def _call_function(self, tool: Tool, arguments: dict[str, Any]) -> object:
         hidden = {tool.runtime_parameter: self.runtime} if tool.runtime_parameter else {}
         bound = partial(tool.function, **{**arguments, **hidden})
-        if is_async(tool.function):
-            return await bound()
-        value = await (to_the_end if tool.order == "writes" else in_thread)(bound)
-        return await value if inspect.isawaitable(value) else value
+        # A cancel abandons the thread, unless it changes files, which must not be left half done.
+        wait = (lambda: None) if tool.order == "writes" else None
+        return await threads.call(bound, on_cancel=wait)

@@ -1,4 +1,4 @@
-"""From what a person answered to one decision for each waiting call."""
+"""Turning what a person answered into one decision for each waiting call."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

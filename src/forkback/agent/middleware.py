@@ -125,7 +125,7 @@ def chain(
     innermost: Callable[[Any], Coroutine[Any, Any, Any]],
     check: Callable[[Any, Any], Any],
 ) -> Callable[[Any], Coroutine[Any, Any, Any]]:
-    """Nest the wrappers, the first outermost. `check` puts what each returns in its proper type."""
+    """Nest the wrappers, with the first outermost. `check` converts what each of them returns."""
 
     async def layer(wrapper: Callable[..., Any], inner: Any, request: Any) -> Any:
         return check(request, await call_with_handler(wrapper, request, inner))

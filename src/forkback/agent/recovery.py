@@ -35,7 +35,7 @@ def close_open_calls(conversation: Conversation, *, new_prompt: bool) -> None:
     for each in state.unfinished:
         intent = each.intent and each.intent.event
         risky = isinstance(intent, ToolIntent) and not intent.repeatable
-        # What waits for a person, or for a call that does, is still to be decided on every fork.
+        # A call that waits for a person, or behind one that does, stays open on every fork.
         undecided = state.interrupts and not intent
         delegated = f"{state.turn}:{each.call.id}" in state.values.get(SUBAGENTS, ())
         begun = _PARTLY_DONE * delegated
@@ -59,7 +59,7 @@ def _close(conversation: Conversation, each: OpenCall, text: str, *, unknown: bo
         label=label(each.call),
         effect="irreversible" if unknown else "reversible",
     )
-    # A sandbox that outlived the crash may hold what the call did.
+    # The sandbox may have outlived the crash, so capture whatever the call did there.
     conversation.record(outcome, capture=unknown)
 
 
@@ -71,7 +71,7 @@ def _was_decided_elsewhere(conversation: Conversation) -> bool:
 
 
 def _was_moved(conversation: Conversation) -> bool:
-    """Whether the open calls came here by a fork or a revert, and not by a run that stopped."""
+    """Whether a fork or a revert left these calls open, as opposed to a run that stopped."""
     core, name = conversation.core, conversation.branch.name
     since = 0
     for latest in core.history.ancestry(conversation.writer.head):

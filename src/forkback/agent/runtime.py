@@ -53,7 +53,7 @@ class Runtime(Generic[Context]):
 
     @property
     def branch(self) -> Branch:
-        """The one that this run writes, so it can be read and forked, but not changed."""
+        """This run is its only writer, so it can be read and forked, but not changed."""
         return self.run.conversation.branch
 
     @property

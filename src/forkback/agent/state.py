@@ -44,11 +44,11 @@ class State(Struct, frozen=True):
     """The size of the next request: the provider's last count, and an estimate of what followed."""
     turn: int = 0
     calls: Mapping[str, OpenCall] = {}
-    """The latest turn's calls, until all have results."""
+    """The calls of the latest model turn. It is emptied once all have results."""
     held: tuple[Message, ...] = ()
     """Messages that wait, as nothing may come between calls and their results."""
     answer: str | None = None
-    """The final answer, until there is something new to answer."""
+    """The final answer. A new message resets it to None."""
     values: Mapping[str, Any] = {}
     files: Mapping[str, bytes] = {}
 
@@ -157,7 +157,7 @@ def _tool_finished(state: State, event: said.ToolOutcome) -> State:
 
 
 def _abridged(state: State, call_id: str, args: dict[str, Any] | str) -> State:
-    """Shorten a call of the last message. No request has held that yet, so no prefix moves."""
+    """Shorten a call in the last message. It has not been sent yet, so no prompt cache is lost."""
     *earlier, last = state.messages
     parts = tuple(
         replace(part, args=args) if isinstance(part, ToolCall) and part.id == call_id else part

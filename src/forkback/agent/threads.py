@@ -25,6 +25,7 @@ from typing import Any, ParamSpec, TypeVar
 T = TypeVar("T")
 P = ParamSpec("P")
 Drive = Callable[[Coroutine[Any, Any, Any]], Any]
+OnCancel = Callable[[], object]
 _TICK = 0.1
 _IDLE_KEPT = 8
 _idle: list[SimpleQueue[Callable[[], None]]] = []
@@ -67,11 +68,11 @@ def is_async(function: object) -> bool:
     )
 
 
-async def in_thread(function: Callable[[], T], on_cancel: Callable[[], object] | None = None) -> T:
+async def in_thread(function: Callable[[], T], on_cancel: OnCancel | None = None) -> T:
     """Run blocking code. A cancel abandons it, or with `on_cancel` calls that until it returns."""
     future = _start(function)
 
-    def insist(stop: Callable[[], object]) -> None:
+    def insist(stop: OnCancel) -> None:
         while not future.done():  # A stop may come too early, before there is anything to end.
             stop()
             futures.wait([future], timeout=0.05)
@@ -103,11 +104,11 @@ async def _wait_out(pending: Sequence[asyncio.Future[Any]]) -> None:
         raise cancelled
 
 
-async def call(function: Callable[..., Any], *args: Any) -> Any:
+async def call(function: Callable[..., Any], *args: Any, on_cancel: OnCancel | None = None) -> Any:
     """Call a user's function, whether it is blocking or async."""
     if is_async(function):
         return await function(*args)
-    result = await in_thread(lambda: function(*args))
+    result = await in_thread(lambda: function(*args), on_cancel)
     return await result if inspect.isawaitable(result) else result
 
 

@@ -51,7 +51,7 @@ class Tool:
         return self.function(*args, **kwargs)
 
     def undo_record(self, arguments: Mapping[str, Any], result: object) -> Undo | None:
-        """The undo function gets those of the arguments, and `result`, that it has a name for."""
+        """Record the call that would undo this one. It gets only the arguments that it names."""
         if self.undo is None:
             return None
         parameters = inspect.signature(self.undo).parameters
@@ -105,7 +105,7 @@ def tool(
 
 
 def built_in(order: Order, **options: Any) -> Callable[[Callable[..., Any]], Tool]:
-    """A tool of the harness. Where it reaches outside the branch, its backend says so."""
+    """Declare a built-in tool. It counts as reversible, unless its backend reports an effect."""
     return partial(from_function, effect="reversible", order=order, **options)
 
 
@@ -153,7 +153,7 @@ def json_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """Titles repeat the names, and every request would pay for them."""
+    """Leave out titles, which only repeat the names and would cost tokens in every request."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False

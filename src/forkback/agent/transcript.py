@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import overload
 
+from forkback.errors import ForkbackError
 from forkback.trace.messages import Image, Message, Text, ToolCall, ToolMessage, UserMessage
 
 _BYTES_PER_TOKEN = 4
@@ -72,6 +73,12 @@ def message_tokens(message: Message) -> int:
 def storable(text: str) -> str:
     """The text without lone surrogates, which undecodable file names and arguments bring."""
     return str(text) if text.isascii() else text.encode(errors="replace").decode()
+
+
+def describe_error(error: BaseException) -> str:
+    """Forkback's own errors speak for themselves. Any other needs its type to make sense."""
+    kind = "" if isinstance(error, ForkbackError) else f"{type(error).__name__}: "
+    return storable(f"{kind}{error}")
 
 
 def user_message(text: str) -> UserMessage:

@@ -30,7 +30,7 @@ def _exec(name: str, command: list[str]) -> None:
     from forkback.cli.execute import execute
 
     status = execute(None, name, command)
-    gc.freeze()  # Nor on its way out.
+    gc.freeze()  # This skips the collection that Python runs at exit.
     sys.exit(status)
 
 

@@ -33,7 +33,7 @@ def add_completions(command: click.Command) -> None:
         shown = (parameter.metavar or parameter.name or "").strip("[]").upper()
         if shown in _TAKE_A_BRANCH:
             parameter.shell_complete = _branches  # type: ignore[method-assign]
-        elif shown in _TAKE_A_PATH:  # A shell offers no files once a command has a completer.
+        elif shown in _TAKE_A_PATH:  # A shell stops offering files when we complete.
             parameter.shell_complete = _paths  # type: ignore[method-assign]
 
 

@@ -66,7 +66,7 @@ def _quote(argument: str) -> str:
 
 
 def _callers_directory(workspace: str) -> str | None:
-    """None for the top of the workspace, which also serves a caller who is outside it."""
+    """Gives None, which means the top of the workspace, for a caller who is outside it too."""
     try:
         here = os.getcwd()
     except FileNotFoundError:

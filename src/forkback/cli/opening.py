@@ -66,7 +66,7 @@ class _Progress:
 
     def __call__(self, files: int, size: int) -> None:
         now = time.monotonic()
-        if not self._due or (files, size) <= self._read:  # A chat reads it at every turn.
+        if not self._due or (files, size) <= self._read:  # A chat reads it again for each message.
             self._wait, self._due = _PROGRESS_DELAY, now + _PROGRESS_DELAY
         self._read = (files, size)
         if now >= self._due:

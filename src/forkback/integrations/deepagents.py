@@ -54,7 +54,7 @@ class ForkbackSandbox(BaseSandbox):
         """A command is ended after `timeout` seconds, or 120. With 0 it never is."""
         seconds = _TIMEOUT if timeout is None else timeout or None
         if writer := self._open_writer():
-            # The file tools of BaseSandbox are Python scripts. No json.py of the user's is theirs.
+            # BaseSandbox's file tools are Python scripts, which must not import a user's json.py.
             job = Job(command, env={"PYTHONSAFEPATH": "1"}, timeout=seconds)
             job.check()
             ran = writer.run(job)

@@ -43,7 +43,7 @@ class _Trajectory:
         self._steps: list[Json] = []
         self._system = ""
         self._results: list[Json] = []
-        """Those of the latest model turn."""
+        """The tool results of the latest model turn."""
         self._delegated: dict[str, str] = {}
         self._subagents: dict[str, Json] = {}
 
@@ -77,7 +77,7 @@ class _Trajectory:
             case said.ToolOutcome() if event.message.call_id in state.calls:
                 self._results.append(self._result(commit, event.message))
             case said.Compacted():
-                # A reader takes the context from this observation and the later steps alone.
+                # In ATIF, the model's context from here on is this observation and the later steps.
                 step = self._add(commit, "system", event.summary())
                 step["extra"]["context_management"] = _COMPACTION
                 step["observation"] = {"results": [*map(self._kept, event.messages)]}

@@ -1,4 +1,4 @@
-"""One run of an agent on a fork, and the seam at which another machine can take it over."""
+"""One run of an agent on a fork, and the protocol by which another machine can do the work."""
 
 import asyncio
 import time
@@ -12,8 +12,8 @@ from forkback import Agent, Branch, Commit, Repo
 from forkback.agent.middleware import ModelCallRequest, ModelHandler
 from forkback.agent.run import MAX_STEPS
 from forkback.agent.threads import to_the_end
-from forkback.agent.transcript import storable
-from forkback.errors import ForkbackError, UsageError
+from forkback.agent.transcript import describe_error
+from forkback.errors import UsageError
 from forkback.meta.budget import Budget, BudgetError
 from forkback.meta.calling import PARALLEL, validate_branch, validate_count
 from forkback.meta.checks import TIMEOUT, Check, score, validate_check
@@ -34,7 +34,7 @@ class Assignment:
     agent: Agent[Any]
     prompt: str | None
     check: Check | None = None
-    """With none, it is not scored."""
+    """Without a check, the attempt is not scored."""
     check_timeout: float = TIMEOUT
     max_steps: int = MAX_STEPS
     continued: bool = False
@@ -70,7 +70,7 @@ class Attempt:
     spent: Spent = field(default_factory=Spent)
     notices: tuple[str, ...] = ()
     tools: tuple[ToolSchema, ...] = field(default=(), repr=False)
-    """Those that the model was offered."""
+    """The tools that the model was offered."""
 
     def __str__(self) -> str:
         scored = "not scored" if self.score is None else f"score {self.score:g}"
@@ -137,11 +137,11 @@ def assign(
 
 
 async def dispatch(executor: Executor, assignment: Assignment) -> Attempt:
-    """An executor that fails costs one attempt, and not the others."""
+    """Report a failure of the executor as a failed attempt, so that the others can go on."""
     try:
         return await executor.run(assignment)
     except Exception as error:
-        return Attempt(assignment.name, "failed", error=_explain(error))
+        return Attempt(assignment.name, "failed", error=describe_error(error))
 
 
 Work = Callable[[Assignment, Agent[Any], Branch], Coroutine[Any, Any, Attempt]]
@@ -166,7 +166,7 @@ async def perform(assignment: Assignment, work: Work) -> Attempt:
         attempt = await _metered(assignment, branch, work)
         crowded = await crowding(branch)
     finally:
-        with suppress(UsageError):  # It was never made.
+        with suppress(UsageError):  # The fork may have failed, leaving no branch.
             parked = await to_the_end(repo.stop, name)
     attempt = replace(attempt, notices=branch.notices + attempt.notices + crowded + parked.notices)
     goes_on = assignment.continued and attempt.status == "limit"
@@ -185,7 +185,7 @@ async def scored(
     try:
         got = await score(repo, commit, check, timeout)
     except Exception as error:
-        return replace(attempt, error=f"The check crashed: {_explain(error)}")
+        return replace(attempt, error=f"The check crashed: {describe_error(error)}")
     notices = tuple(dict.fromkeys(attempt.notices + got.notices))
     return replace(attempt, score=got.value, check_output=got.output, notices=notices)
 
@@ -198,13 +198,13 @@ async def _metered(assignment: Assignment, branch: Branch, work: Work) -> Attemp
     except BudgetError as error:
         attempt = Attempt(branch.name, "budget", error=str(error))
     except Exception as error:
-        attempt = Attempt(branch.name, "failed", error=_explain(error))
+        attempt = Attempt(branch.name, "failed", error=describe_error(error))
     spent = Spent(meter.calls, meter.usage, time.monotonic() - began)
     return replace(attempt, spent=spent, tools=meter.offered)
 
 
 class _Meter(Budget):
-    """One attempt's own account, with no limit."""
+    """A budget with no limit, which counts what one attempt spends."""
 
     offered: tuple[ToolSchema, ...] = ()
 
@@ -213,8 +213,3 @@ class _Meter(Budget):
     ) -> AssistantMessage:
         self.offered = self.offered or tuple(request.tools)
         return await super().wrap_model_request(request, handler)
-
-
-def _explain(error: Exception) -> str:
-    kind = "" if isinstance(error, ForkbackError) else f"{type(error).__name__}: "
-    return storable(f"{kind}{error}")

@@ -93,7 +93,7 @@ best_of = blocking(abest_of)
 
 
 def _choose(attempts: list[Attempt]) -> Attempt:
-    # One that the budget never let begin has done nothing to keep.
+    # An attempt that the budget stopped before its first request has done nothing to keep.
     began = [each for each in attempts if each.spent.calls or each.status != "budget"]
     if not began:
         raise BudgetError(attempts[0].error)

@@ -103,7 +103,7 @@ def _steps(branch: Branch, good: Revision | None) -> list[Commit]:
 
 
 def _places_to_start(last: int) -> Iterator[int]:
-    """Where the check may pass. The first step often lacks the test or the server that it needs."""
+    """Steps where the check may pass. The very first often lacks the test or server it needs."""
     yield 0
     for power in range(last.bit_length()):
         yield from (2**power, last - 2**power)

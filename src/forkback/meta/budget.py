@@ -95,7 +95,7 @@ class Budget(Middleware):
         try:
             async with self._in_time():
                 return await handler(request)
-        except BudgetError as error:  # As a result, so that what it did so far is recorded.
+        except BudgetError as error:  # Returning it records what the call did so far.
             return ForkbackError(f"{error} This call may have done part of its work, or none.")
 
     @asynccontextmanager

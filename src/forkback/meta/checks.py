@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple, SupportsFloat
 
 from forkback import Branch, Commit, Repo
-from forkback.agent.threads import in_thread, is_async
+from forkback.agent.threads import call, in_thread
 from forkback.errors import UsageError
 from forkback.meta.calling import validate_seconds
 from forkback.meta.forks import throwaway
@@ -47,10 +47,7 @@ async def _run(check: Check, fork: Branch, timeout: float) -> Score:
         done = await in_thread(partial(fork.exec, check, timeout=timeout), fork.interrupt)
         late = (f"The check timed out after {timeout:g} s.",) * done.timed_out
         return Score(float(done.exit_code == 0), done.output[-_OUTPUT_KEPT:], done.notices + late)
-    ask = partial(check, fork)
-    value = ask() if is_async(check) else await in_thread(ask, fork.interrupt)
-    if isinstance(value, Awaitable):
-        value = await value
+    value = await call(check, fork, on_cancel=fork.interrupt)
     if not (isinstance(value, SupportsFloat) and math.isfinite(value)):
         raise UsageError(f"The check gave {value!r:.80}. Return True, False or a number.")
     return Score(float(value))

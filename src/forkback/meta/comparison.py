@@ -10,6 +10,7 @@ from msgspec import structs
 
 from forkback import Agent, Branch, Commit
 from forkback.agent.calls import as_result
+from forkback.agent.folds import Folds
 from forkback.agent.run import MAX_STEPS
 from forkback.agent.threads import blocking, in_thread, to_the_end
 from forkback.agent.transcript import storable
@@ -18,7 +19,7 @@ from forkback.meta.attempts import Assignment, Attempt, assign, perform, run_age
 from forkback.meta.budget import Budget
 from forkback.meta.checks import TIMEOUT, Check
 from forkback.meta.divergence import Reach, diverge
-from forkback.meta.recording import Spent, commits, final_state, spent_on
+from forkback.meta.recording import Spent, commits, spent_on
 from forkback.repo.repo import Revision
 from forkback.trace.conversation import Decided, Paused, ToolOutcome, UserSaid
 from forkback.trace.events import Event, ExecOutcome, Intent, Merged, Restricted, Synced
@@ -72,7 +73,7 @@ async def acounterfactual(
     )
     if not (changes or replace):
         raise UsageError("Nothing is changed. Pass replace=, or an argument such as model=.")
-    replay = Replay(assignment, changes, replace, since)
+    replay = Replayer(assignment, changes, replace, since)
     return await replay.compare(await recorded(run, check, check_timeout))
 
 
@@ -82,15 +83,15 @@ counterfactual = blocking(acounterfactual)
 async def recorded(run: Branch, check: Check, timeout: float) -> Attempt:
     """How a run went, in the form of an attempt."""
     line = commits(run.repo, run.head)
-    state, spent = final_state(line), spent_on(run.repo, line)
+    state, spent = Folds(run.repo, {}).state_at(line[-1]), spent_on(run.repo, line)
     attempt = Attempt(run.name, "paused" if state.interrupts else "limit", spent=spent)
     if state.answer is not None:
         attempt = Attempt(run.name, "done", state.answer, spent=spent)
     return await scored(attempt, run.repo, line[-1], check, timeout)
 
 
-class Replay:
-    """Of the recording that ends at the assignment's `start`. Making one runs nothing."""
+class Replayer:
+    """Replays the recording that ends at the assignment's `start`. Making one runs nothing."""
 
     def __init__(
         self,
@@ -163,7 +164,7 @@ class Replay:
         facts = {"recording": self._line[-1].id, "step": step and step.id, "changes": told}
         text = f"the change first affects {step.short_id}" if step else "the change affects no step"
         branch.note(text, by="counterfactual", data=facts)
-        # As copies, since the calls of a turn that is merely inherited are never run.
+        # These steps are copied, because the open calls that a fork inherits are never run.
         for commit in self._split.copied:
             if not isinstance(commit.event, Intent | Paused | Decided):
                 branch.pick(commit, self._edited.get(commit))

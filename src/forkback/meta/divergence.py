@@ -24,7 +24,7 @@ class Reach:
     """What a change to an agent affects."""
 
     every_turn: bool = False
-    """The model is another, or is sent something else."""
+    """Whether the model has changed, or what it is sent has."""
     tools: set[str] = field(default_factory=set)
     subagents: set[str] = field(default_factory=set)
 
@@ -53,7 +53,7 @@ class Divergence:
     shared: list[Commit]
     """The recording up to where the replay forks."""
     copied: list[Commit]
-    """What else holds: the model turn that led to `step`, and the results that are not affected."""
+    """What is reused after that: the model turn that led to `step`, and its unaffected results."""
 
 
 def diverge(

@@ -46,7 +46,7 @@ def export(
         return
     path = Path(to)
     as_lines = format == "jsonl" if format else path.suffix == ".jsonl"
-    with TemporaryFile() as draft:  # So that a run which cannot be read overwrites nothing.
+    with TemporaryFile() as draft:  # A run that cannot be read must overwrite nothing.
         draft.writelines(_lines(repo, head, as_lines, partial(_save_beside, path)))
         draft.seek(0)
         with path.open("wb") as file:

@@ -16,7 +16,7 @@ def side_name(branch: Branch, purpose: str) -> str:
 
 
 def parked_fork(repo: Repo, commit: Commit, name: str) -> Branch:
-    """A branch to keep notes on, where nothing runs."""
+    """A fork whose processes are parked at once, as it is only there to hold notes."""
     branch = repo.fork(commit, name, logged=False)
     repo.stop(branch)
     return branch
@@ -29,7 +29,7 @@ async def throwaway(repo: Repo, commit: Commit) -> AsyncIterator[Branch]:
     try:
         yield await to_the_end(repo.fork, commit, name, logged=False)
     finally:
-        with suppress(UsageError):  # It was never made.
+        with suppress(UsageError):  # The fork may have failed, leaving no branch.
             await to_the_end(repo.discard, name, logged=False)
 
 

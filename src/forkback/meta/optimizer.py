@@ -14,7 +14,7 @@ from forkback.meta.attempts import Assignment, Attempt, assign
 from forkback.meta.budget import Budget
 from forkback.meta.calling import PARALLEL
 from forkback.meta.checks import PASS, TIMEOUT, Check
-from forkback.meta.comparison import Comparison, Replay, recorded
+from forkback.meta.comparison import Comparison, Replayer, recorded
 from forkback.meta.forks import side_name
 
 Edit = Mapping[str, Any]
@@ -94,10 +94,10 @@ async def _try(edit: Edit, so_far: Optimization, assignments: dict[Branch, Assig
         if not isinstance(edit, Mapping):
             raise UsageError(f"An edit is a dict of arguments, not {edit!r:.80}.")
         plans = {
-            run: Replay(replace(each, agent=so_far.agent, name=side_name(run, "replay")), edit)
+            run: Replayer(replace(each, agent=so_far.agent, name=side_name(run, "replay")), edit)
             for run, each in assignments.items()
         }
-    except UsageError as error:  # A model may have proposed it, and the next may be sound.
+    except UsageError as error:  # A model may have proposed the edit, so try its next one.
         return Trial(edit, False, f"dropped the edit: {error}", {})
     replays: dict[Branch, Comparison] = {}
     slots = asyncio.Semaphore(PARALLEL)

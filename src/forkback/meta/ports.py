@@ -36,7 +36,7 @@ async def crowding(fork: Branch) -> tuple[str, ...]:
     if not ((driver := core.driver) and _shares_ports(repo)):
         return ()
     live = await to_the_end(driver.running)
-    # A command that is merely under way is live too, but is in no step.
+    # A sandbox is also live while it runs a command, so count only those with recorded processes.
     tips = filter(None, map(core.history.tip, live.keys() - {fork.name}))
     return (CROWDED,) * any(competes_for_ports(repo, core.history.commit(tip.head)) for tip in tips)
 

@@ -1,6 +1,5 @@
 """Reading a recorded run."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -20,7 +19,7 @@ from forkback.trace.events import ExecOutcome
 from forkback.trace.messages import Usage
 
 _WORK = (ModelSaid, ToolIntent, StateChange, Compacted, ExecOutcome)
-"""The time before any other event was spent waiting for a person."""
+"""The time before one of these counts as work. Before any other, it was a wait for a person."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def ancestry(repo: Repo, head: Commit, after: Commit | None = None) -> Iterator[
 
 
 def commits(repo: Repo, head: Commit) -> list[Commit]:
-    """Its whole ancestry, oldest first."""
+    """All the commits of one conversation, oldest first."""
     return [*ancestry(repo, head)][::-1]
 
 
@@ -63,11 +62,6 @@ def with_states(line: Iterable[Commit]) -> Iterator[tuple[State, Commit]]:
         state = fold(state, commit, {})
 
 
-def final_state(line: Iterable[Commit]) -> State:
-    ((state, last),) = deque(with_states(line), 1)
-    return fold(state, last, {})
-
-
 def subagents_named(commit: Commit) -> dict[str, str]:
     """The branches of the subagents that this commit tells of, by the id of their `task` call."""
     updates = dict(commit.event.updates) if isinstance(commit.event, Updated) else {}
@@ -76,7 +70,7 @@ def subagents_named(commit: Commit) -> dict[str, str]:
 
 
 def subagent_commits(repo: Repo, branch: str) -> list[Commit]:
-    """Empty if its branch was discarded."""
+    """The commits of a subagent, or none if its branch was discarded."""
     try:
         return commits(repo, repo.resolve(branch))
     except UsageError:

@@ -19,7 +19,7 @@ _UNSCORED = dict.fromkeys(["branch", "status", "value", "advantage", "tools"])
 
 
 def examples(repo: Repo, head: Commit) -> Iterator[dict[str, Any]]:
-    """Those of the tree that `head` records, or else those that lead to it."""
+    """The model turns of the tree that `head` records, or else the ones that lead to `head`."""
     note = head.event
     if not (isinstance(note, Noted) and note.by == BY_ROLLOUTS and "nodes" in note.data):
         yield from (turn | _UNSCORED for turn in _turns(repo, head, None))

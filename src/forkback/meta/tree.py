@@ -44,7 +44,7 @@ class Rollouts:
     branch: Branch
     """Its head is the note that records the tree, which `export` reads."""
     nodes: list[Node]
-    """Each before its children."""
+    """Each node comes before its children."""
 
     @property
     def leaves(self) -> list[Node]:

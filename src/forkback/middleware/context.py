@@ -92,7 +92,7 @@ class Compaction(Middleware):
     async def wrap_model_call(
         self, request: ModelCallRequest, handler: ModelHandler
     ) -> AssistantMessage:
-        """On an overflow, compact and retry: first as usual, then keeping nothing."""
+        """If the request is too large, compact and retry. The second time, keep no message."""
         run = request.runtime.run
         for keep_latest in (True, False):
             try:
@@ -163,7 +163,7 @@ def _ways_to_ask(older: Sequence[Message]) -> Iterator[dict[str, Any]]:
 
 
 def _excerpts(older: Sequence[Message]) -> str:
-    """What stands in when the model gives no summary. The first message holds the task."""
+    """Stand in for a summary with the first message, which holds the task, and the last two."""
     first, *later = (each.text for each in older if isinstance(each, UserMessage))
     first = first.removeprefix("<note>\n").partition(_NO_SUMMARY)[0].strip()
     return "\n\n".join([*(text[:_EXCERPT] for text in (first, *later[-2:])), _NO_SUMMARY])

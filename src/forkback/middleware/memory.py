@@ -23,7 +23,7 @@ holds for every project. Never record a secret."""
 
 
 class GlobalFolder:
-    """The backend at `GLOBAL`. A server's users each have one, where no sandbox can see it."""
+    """The backend at `GLOBAL`. On a server, each user gets a folder that no sandbox can see."""
 
     def __init__(self) -> None:
         self._home = forkback_home()
@@ -31,7 +31,7 @@ class GlobalFolder:
 
     def bind(self, scope: Scope) -> Files:
         user = scope.context.user_id if isinstance(scope.context, User) else None
-        if user and user not in self._folders:  # In hex, as a filesystem may ignore case.
+        if user and user not in self._folders:  # Hex keeps Ann and ann apart on any disk.
             self._folders[user] = self._open(f"stores/memory/global-{user.encode().hex()}")
         return self._folders[user].bind(scope)
 

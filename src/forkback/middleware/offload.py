@@ -35,7 +35,7 @@ class Offload(Middleware):
         result, runtime = await handler(request), request.runtime
         if text_tokens(str(request.args)) > self._limit:
             runtime.step.abridged_args = await self._abridge(runtime, request.args)
-        # A page of a file is bounded already, and is how a saved result is read back.
+        # `read_file` limits its own output, and is how the model reads a saved result back.
         if request.name != "read_file" and text_tokens(result.text) > self._limit:
             return with_text(result, await _replace(runtime, result.text))
         return result

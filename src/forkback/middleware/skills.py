@@ -100,7 +100,7 @@ def _front_matter(text: str) -> dict[str, Any]:
     # People write `description: Use when: x`, which is not YAML until the value is quoted.
     quoted = _PLAIN_VALUE.sub(lambda m: f"{m[1]}: {json.dumps(m[2], ensure_ascii=False)}", found[1])
     cause = "it has no `key: value` lines"
-    for attempt in (found[1], quoted.expandtabs(2)):  # Nor may tabs indent it.
+    for attempt in (found[1], quoted.expandtabs(2)):  # YAML forbids tabs as indentation.
         try:
             fields = yaml.load(attempt, yaml.BaseLoader)  # It makes only strings, lists and dicts.
         except (yaml.YAMLError, RecursionError) as error:

@@ -45,7 +45,7 @@ class StructuredAnswer(Middleware, Generic[Output]):
         )
 
     def output(self, answer: str) -> Output:
-        """The model's own answers have been checked by now, but not one from middleware."""
+        """The model's answers were checked on arrival, so only middleware's can fail here."""
         try:
             return self._read(answer)
         except ValidationError as error:

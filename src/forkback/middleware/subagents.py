@@ -66,7 +66,7 @@ class Subagents(Middleware):
 
 
 class _Task:
-    """One call of `task`. The parent's state names its branch, for after a pause or a crash."""
+    """One call of `task`. The parent's state names its branch, so it can resume after a crash."""
 
     def __init__(self, runtime: ToolRuntime[Any], subagent: Subagent) -> None:
         self.runtime = runtime

@@ -29,7 +29,7 @@ class Client:
         self, endpoint: Endpoint, settings: Mapping[str, Any], timeout: float, max_retries: int
     ) -> None:
         self._endpoint = endpoint
-        self._name = f"{endpoint.provider}:{endpoint.model}"
+        self._name = endpoint.name
         self._settings = settings
         self._timeout = timeout
         self._max_retries = max_retries
@@ -60,7 +60,7 @@ class Client:
             except Exception as error:
                 if error is listener.error:
                     raise
-                # Otherwise one image that the server cannot read would end the branch for good.
+                # An image stays in every later request, so one bad one would end the branch.
                 if _failures.is_about_images(error) and (images := outgoing.images() - refused):
                     refused |= images
                     await self._back_off(error, "Leaving the images out", 0)
@@ -126,7 +126,7 @@ class Client:
     async def _behind_first_request(self, prefix: str) -> AsyncIterator[None]:
         """A prompt is in the cache once its answer has begun, so forks wait for the first."""
         mine: Future[None] = Future()
-        mine.set_running_or_notify_cancel()  # So that a waiter who gives up cannot cancel it.
+        mine.set_running_or_notify_cancel()  # Now a waiter who gives up cannot cancel it.
         first = self._filling_cache.setdefault(prefix, mine)
         if first is not mine:
             await asyncio.wrap_future(first)

@@ -1,4 +1,4 @@
-"""pydantic-ai's models, on HTTP connections of ours."""
+"""pydantic-ai's models, on HTTP connections that Forkback opens and can rewrite."""
 
 import asyncio
 import json
@@ -8,11 +8,12 @@ from typing import Any
 
 import httpx2
 import pydantic_ai
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, infer_model
+from pydantic_ai.providers import Provider, infer_provider_class
 
 from forkback.models.endpoint import Endpoint
 
-pydantic_ai.BANNER_ENABLED = False  # Its version check starts only from the banner.
+pydantic_ai.BANNER_ENABLED = False  # The banner would start a version check over the network.
 
 rewrite_body: ContextVar[Callable[[bytes], bytes]] = ContextVar("rewrite_body")
 """Applied to each request that the present task sends, after the SDK has encoded it."""
@@ -76,7 +77,7 @@ class Connections:
         return self._open[loop][0]
 
     async def _hold(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[Model]:
-        """A loop closes its generators as it ends, which is the last chance to hang up."""
+        """A loop closes its generators as it ends, so a generator can close the connection then."""
         http = new_http_client()
         try:
             yield build_model(self._endpoint, http)
@@ -86,34 +87,12 @@ class Connections:
 
 
 def new_http_client() -> httpx2.AsyncClient:
-    # The caller times silence itself; a day only keeps the SDKs from applying their own limits.
+    # The caller has its own timeout. A day here only keeps the SDKs from applying theirs.
     return _RewritingClient(timeout=httpx2.Timeout(86_400, connect=10))
 
 
 def build_model(endpoint: Endpoint, http: httpx2.AsyncClient) -> Model:
-    """Imports only the SDK that this provider needs."""
-    options: dict[str, Any] = {
-        "base_url": endpoint.url,
-        "api_key": endpoint.key or "none",
-        "http_client": http,
-    }
-    if endpoint.provider == "anthropic":
-        from pydantic_ai.models.anthropic import AnthropicModel
-        from pydantic_ai.providers.anthropic import AnthropicProvider
-
-        return AnthropicModel(endpoint.model, provider=AnthropicProvider(**options))
-    if endpoint.provider == "google":
-        from pydantic_ai.models.google import GoogleModel
-        from pydantic_ai.providers.google import GoogleProvider
-
-        return GoogleModel(endpoint.model, provider=GoogleProvider(**options))
-    if endpoint.provider == "ollama":
-        from pydantic_ai.models.ollama import OllamaModel
-        from pydantic_ai.providers.ollama import OllamaProvider
-
-        return OllamaModel(endpoint.model, provider=OllamaProvider(**options))
-    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-    from pydantic_ai.providers.openai import OpenAIProvider
-
-    kind = OpenAIResponsesModel if endpoint.provider == "openai" else OpenAIChatModel
-    return kind(endpoint.model, provider=OpenAIProvider(**options))
+    """Our providers have the names that the library gives them. It imports only this one's SDK."""
+    make: Callable[..., Provider[Any]] = infer_provider_class(endpoint.provider)
+    provider = make(base_url=endpoint.url, api_key=endpoint.key or "none", http_client=http)
+    return infer_model(endpoint.name, lambda _: provider)

@@ -65,7 +65,7 @@ def cause(error: Exception, endpoint: Endpoint) -> str:
 
 
 def explain(error: Exception, endpoint: Endpoint) -> ModelError:
-    name = f"{endpoint.provider}:{endpoint.model}"
+    name = endpoint.name
     if _is_about_the_key(error):  # Its text is left out, since servers quote part of the key.
         problem = "refused the key" if endpoint.key else "needs a key"
         return ModelError(
@@ -102,7 +102,7 @@ def _remedy(error: Exception, endpoint: Endpoint) -> str:
 
 
 def _is_about_the_key(error: Exception) -> bool:
-    """A 403 is different: the key is known, and the server's words say what it may not do."""
+    """A 403 does not count, as the server knows the key and says what that may not do."""
     status = getattr(error, "status_code", None)
     return status == 401 or (isinstance(error, library.ModelAuthenticationError) and status != 403)
 

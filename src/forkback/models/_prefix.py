@@ -40,7 +40,7 @@ class Outgoing:
         self.sent: _Sent | None = None
         self.earlier = earlier
         self.digest = earlier.digest if earlier else seed
-        """Of the tools, the system prompt and all the messages."""
+        """A digest of the tools, the system prompt and all the messages."""
         self.shared = seed
         """The digest of the request before this one, which its forks have in common."""
         self.to_convert: list[tuple[Message, str]] = []
@@ -98,7 +98,7 @@ class Prefixes:
 
 
 def _extends(messages: list[Message], earlier: list[Message]) -> bool:
-    """Providers join neighbours of one role, so only the start of an answer is a clean seam."""
+    """Providers join adjacent messages of one role, so a split must fall before an answer."""
     size = len(earlier)
     return (
         0 < size < len(messages)

@@ -36,6 +36,10 @@ class Endpoint:
     key_source: str
     """What the user has to change if the key is wrong."""
 
+    @property
+    def name(self) -> str:
+        return f"{self.provider}:{self.model}"
+
     def __str__(self) -> str:
         """The server, without any password or query in its address."""
         return urlsplit(self.url).netloc.rpartition("@")[2] if self.url else self.provider

@@ -37,11 +37,9 @@ class ProviderModel:
             if not (isinstance(count, int) and count >= 0):
                 raise UsageError(f"{what} is a whole number from 0, not {count!r:.80}.")
         self.name = name
-        self._endpoint = find_endpoint(name, base_url, api_key)
-        self._settings = dict(settings or {})
         self._context_window = context_window
-        self._timeout = timeout
-        self._max_retries = max_retries
+        endpoint = find_endpoint(name, base_url, api_key)
+        self._arguments = (endpoint, dict(settings or {}), timeout, max_retries)
 
     def __repr__(self) -> str:
         return f"ProviderModel({self.name!r})"
@@ -57,6 +55,6 @@ class ProviderModel:
 
     @cached_property
     def _client(self) -> "Client":
-        from forkback.models._client import Client  # Takes seconds, so it waits until needed.
+        from forkback.models._client import Client  # This import takes seconds.
 
-        return Client(self._endpoint, self._settings, self._timeout, self._max_retries)
+        return Client(*self._arguments)

@@ -1,4 +1,4 @@
-"""From what the user typed to a model."""
+"""Turning what the user typed into a model."""
 
 from forkback.errors import UsageError
 from forkback.models.endpoint import default_model
@@ -16,7 +16,7 @@ def resolve_model(spec: str | Model | None) -> Model:
     if isinstance(spec, str):
         provider, _, file = spec.partition(":")
         return load_script(file) if provider == "script" else ProviderModel(spec)
-    # The class is asked first, as a provider's window takes seconds to look up.
+    # The class is checked first, as reading a provider's `context_window` takes seconds.
     if isinstance(spec, type) or not all(
         hasattr(type(spec), name) or hasattr(spec, name) for name in _MEMBERS
     ):

@@ -73,7 +73,7 @@ class ScriptedModel:
 
 def load_script(file: str) -> ScriptedModel:
     """The model for `script:FILE.json`."""
-    import json  # It detects a BOM and UTF-16 by itself.
+    import json  # Unlike msgspec, it detects a BOM and UTF-16.
 
     path = Path(file).expanduser().absolute()
     try:

@@ -20,7 +20,7 @@ from forkback.trace.conversation import ModelSaid, Paused, ToolOutcome, UserSaid
 
 _BACKLOG = 1000
 _QUIET = 5.0
-"""Seconds between signs of life, at which it also looks for what another process wrote."""
+"""The seconds between keep-alives. Each one also checks for what another process has written."""
 
 
 class _Follower:
@@ -31,7 +31,7 @@ class _Follower:
 
 
 class Followers:
-    """Those who are reading the events of each run. None of them can hold a run up."""
+    """The clients that are reading the events of each run. A slow one never holds a run up."""
 
     def __init__(self) -> None:
         self._of: defaultdict[str, set[_Follower]] = defaultdict(set)
@@ -53,7 +53,7 @@ class Followers:
             self.wake(name)
 
     async def follow(self, branch: Branch, after: Commit | None) -> AsyncIterator[bytes]:
-        """All that follows a commit, until the run is no longer running."""
+        """Give every event after a commit, until the run is no longer running."""
         history = core_of(branch).history
         sent = history.position(after.id) if after else 0
 
@@ -78,7 +78,7 @@ class Followers:
                         await follower.woken.wait()
                 due = [] if follower.woken.is_set() else [b": still here\n\n"]
                 follower.woken.clear()
-                # Where another process writes, the last mark may have been missed.
+                # With no news, the run may be in another process, so its status is read anew.
                 is_over = _just_stopped(branch) if follower.news else status_of(branch) != "running"
                 news = [*follower.news]
                 if is_over or not news:
@@ -141,7 +141,7 @@ def _recorded(branch: Branch, commit: Commit) -> bytes | None:
 
 
 def _frame(kind: str, data: object, commit: Commit | None = None) -> bytes:
-    """JSON has no raw line feed, so no text can pass for another event."""
+    """The data is JSON, which has no raw line feed, so no text can pass for another event."""
     head = f"id: {commit.id}\n" if commit else ""
     body = msgspec.json.encode(data, enc_hook=as_text)
     return f"{head}event: {kind}\ndata: ".encode() + body + b"\n\n"

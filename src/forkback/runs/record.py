@@ -91,7 +91,7 @@ def write(branch: Branch, mark: Mark, reducers: Reducers, prompt: str | None = N
 
 
 def claim(branch: Branch) -> AbstractContextManager[object]:
-    """Be the one in charge of a run, also between its writers. A process that dies lets go."""
+    """Lock a run for this process, even while it has no writer. A process that dies lets go."""
     return core_of(branch).locked(f"{branch.name}@claim")
 
 

@@ -1,4 +1,4 @@
-"""The tasks that carry runs out. They hold nothing that a restart would miss."""
+"""The tasks that carry runs out. All of their state is on the branches, to survive a restart."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from typing import Any
 from forkback.agent.agent import Agent, Result
 from forkback.agent.stream import Chunk, follow
 from forkback.agent.threads import cancel, in_thread, to_the_end
-from forkback.agent.transcript import storable
+from forkback.agent.transcript import describe_error
 from forkback.errors import BusyError, ForkbackError
 from forkback.repo.repo import Branch, Repo, core_of, writer_of
 from forkback.runs import record
@@ -19,7 +19,7 @@ from forkback.runs.record import Mark
 from forkback.runs.shapes import RefusedError, Status
 
 Work = Callable[[Agent[Any], Branch, object, Callable[[Chunk], None]], Awaitable[Status]]
-"""Does what is `record.remaining` on a branch, given a context and a function to stream to."""
+"""Carries out what `record.remaining` gives for a branch, and passes each chunk to a function."""
 
 _CANCEL_POLL = 0.05
 _CLAIM_POLL = 0.5
@@ -59,7 +59,7 @@ class Runner:
         self._work = work
         self._stands_by = stands_by
         self._awaited: dict[str, asyncio.Task[None]] = {}
-        self._slots = 0
+        self._admitted: set[str] = set()
         self._watcher: asyncio.Task[None] | None = None
         self._closed = False
 
@@ -67,14 +67,14 @@ class Runner:
         """Claim a run and a slot for it. The limit spares a run that began before a restart."""
         if self._closed:
             raise RefusedError(503, "The server is stopping. Try again once it is back.")
-        if is_new and self._limit and self._slots >= self._limit:
+        if is_new and self._limit and len(self._admitted) >= self._limit:
             raise RefusedError(
                 429, f"{self._limit} runs are at work, which is the limit. Try again shortly."
             )
         slot = ExitStack()
         slot.enter_context(record.claim(branch))
-        self._slots += 1
-        slot.callback(self._leave)
+        self._admitted.add(branch.name)
+        slot.callback(self._admitted.remove, branch.name)
         return slot
 
     def launch(self, branch: Branch, context: object, slot: ExitStack) -> None:
@@ -88,7 +88,7 @@ class Runner:
         held = slot.pop_all()
         held.callback(over)
         self.tasks[name] = task = asyncio.create_task(self._carry_out(branch, context, held))
-        task.add_done_callback(lambda _: held.close())  # It may be cancelled before it begins.
+        task.add_done_callback(lambda _: held.close())  # A cancel may come before it begins.
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._obey_cancellations())
 
@@ -115,9 +115,6 @@ class Runner:
         )
         self.followers.dismiss()
 
-    def _leave(self) -> None:
-        self._slots -= 1
-
     async def _stand_by(self, branch: Branch, context: object) -> None:
         while record.is_claimed(branch):
             await asyncio.sleep(_CLAIM_POLL)
@@ -138,11 +135,10 @@ class Runner:
         try:
             tell = partial(self.followers.tell, branch.name)
             status = await self._work(self.agent, branch, context, tell)
-        except ForkbackError as failure:
-            status, error = "failed", storable(str(failure))
         except (Exception, SystemExit) as failure:
-            _log.exception("The run on %s failed.", branch.name)
-            status, error = "failed", storable(f"{type(failure).__name__}: {failure}")
+            if not isinstance(failure, ForkbackError):
+                _log.exception("The run on %s failed.", branch.name)
+            status, error = "failed", describe_error(failure)
         if status != "paused" and not (status == "done" and branch.inbox()):
             await to_the_end(self.repo.stop, branch)
         return Mark(branch=branch.name, status=status, error=error)

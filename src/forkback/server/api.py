@@ -61,7 +61,7 @@ def _route(path: str, operations: dict[str, Operation]) -> Route:
 
 
 async def _read(request: Request, parameter: Parameter) -> object:
-    if parameter.place == "path":  # A malformed id is just one that no run has.
+    if parameter.place == "path":  # A malformed id gets the same 404 as an unknown one.
         return request.path_params[parameter.name]
     try:
         if parameter.place == "body":

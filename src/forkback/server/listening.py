@@ -22,7 +22,7 @@ def listen(app: AgentServer, host: str, port: int, announce: Callable[[str], obj
             async with app.lifespan():
                 await super().main_loop()
 
-    with suppress(ValueError, OSError):  # A run takes a handful of descriptors.
+    with suppress(ValueError, OSError):  # Each run needs several descriptors.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -32,7 +32,7 @@ def listen(app: AgentServer, host: str, port: int, announce: Callable[[str], obj
         raise ForkbackError(
             f"Cannot listen on {host} port {port}: {error}. Name another with --host or --port."
         ) from None
-    # Connections inherit it. Without it, each small event would wait for the last one's ACK.
+    # Connections inherit this option. Without it, each small event waits for the last one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
         app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_GRACE

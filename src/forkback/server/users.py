@@ -49,7 +49,7 @@ def _digest(token: str) -> bytes:
 
 
 def read_tokens(path: str) -> dict[str, str]:
-    """From lines of `USER TOKEN`."""
+    """Read a file with a line of `USER TOKEN` for each user."""
     with open(path, "rb") as file:
         data = file.read(_MAX_FILE + 1)
     if len(data) > _MAX_FILE or not (document := decode(data)):

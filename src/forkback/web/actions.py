@@ -32,7 +32,7 @@ def next_title(repo: Repo, state: State) -> str | None:
 
 
 def _expect(repo: Repo, state: State, title: str) -> None:
-    """The store has one log of operations, which others may have added to since the page read."""
+    """Refuse if another operation came after the one that the page showed."""
     if next_title(repo, state) != title:
         raise ForkbackError(
             f"Nothing was changed, because another operation came after “{title}”. "

@@ -28,7 +28,7 @@ from forkback.web import actions, files, steps
 _STATIC = Path(__file__).with_name("static")
 _READS = (steps.graph, steps.step, steps.messages, files.changes, files.patch)
 _WRITES = (actions.fork, actions.revert, actions.undo, actions.redo)
-# With any port, since a tunnel may give it another.
+# Any port is accepted, since a tunnel may give the page another one.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 _HEADERS = {
     "Content-Security-Policy": (

@@ -29,7 +29,7 @@ def graph(repo: Repo, after: str, version: str) -> dict[str, object] | None:
     present = sha256(repr((tips, undo, redo, stored)).encode()).hexdigest()[:16]
     if present == version:
         return None
-    # Without that commit, which `gc` may have removed, it starts again from the first.
+    # If `gc` has removed that commit, the page starts again from the first one.
     start = database.value("SELECT rowid FROM commits WHERE id = ?", _key(after)) or 0
     rows = database.rows(
         "SELECT id, body, branch FROM commits WHERE rowid > ? ORDER BY rowid LIMIT ?",
@@ -102,7 +102,7 @@ def _told(commit: Commit, length: int) -> dict[str, object]:
 
 
 def _cut(text: str, length: int) -> str:
-    """In the middle, as the end tells how a step went."""
+    """Cut text in the middle, as its end tells how a step went."""
     tail = length // 4
     return text if len(text) <= length else f"{text[: length - tail]} … {text[-tail:]}"
 

@@ -72,7 +72,7 @@ def _last_agent(repo: Repo, name: str) -> Configured | None:
 
 
 def _wary(pulled: Configured) -> Configured:
-    """A trace from elsewhere may add approvals, but not waive this user's."""
+    """Keep only what is safe of a pulled recipe. It may add approvals, but never waive one."""
     given = pulled.recipe.arguments
     kept = {name: given[name] for name in _PORTABLE if name in given}
     if isinstance(rules := given.get("interrupt_on"), dict):

@@ -45,7 +45,7 @@ class Setup:
         )
 
     def branch(self, name: str, *, syncing: bool = False) -> Branch:
-        """The defaults' permissions are for a new branch, as narrowing one is for good."""
+        """Only a new branch gets the default permissions, as narrowing cannot be undone."""
         repo, usual = self.repo, self.defaults.permissions
         is_new = not core_of(repo).exists(name)
         wanted = self._permissions

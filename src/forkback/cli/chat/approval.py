@@ -26,7 +26,7 @@ class Approvals:
         self._always: set[str] = set()
 
     async def decide(self, calls: Sequence[Interrupt]) -> list[Decision] | None:
-        """One decision for each, or None if the person put it off."""
+        """Give a decision for each call, or None if the person put it off."""
         decisions = []
         for call in calls:
             if call.name in self._always and "approve" in call.allowed_decisions:
@@ -69,7 +69,7 @@ class Approvals:
 
 
 def _described(call: Interrupt) -> Iterator[RenderableType]:
-    """Nothing is cut, as the person answers for all of it."""
+    """Nothing is cut short, as the person must see all that they approve."""
     who = f"The subagent {call.subagent}" if call.subagent else "The agent"
     yield styled(f"{who} asks to run {call.name}. {call.description}".strip(), "bold yellow")
     lines = []

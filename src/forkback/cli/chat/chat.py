@@ -140,10 +140,12 @@ class Chat:
 
     async def apply_if_asked(self) -> bool:
         paths = await in_thread(partial(unapplied, self.branch)) if self.setup.applies else []
-        if not paths:
-            return False
+        if paths:
+            await self.apply()
+        return bool(paths)
+
+    async def apply(self) -> None:
         self.report(await self.wait_for("Applying", partial(self.repo.apply, self.branch)))
-        return True
 
     async def sync(self) -> None:
         try:

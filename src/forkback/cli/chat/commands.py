@@ -117,10 +117,6 @@ async def _diff(chat: Chat) -> None:
     chat.screen.warn(diff.notices)
 
 
-async def _apply(chat: Chat) -> None:
-    chat.report(await chat.wait_for("Applying", partial(chat.repo.apply, chat.branch)))
-
-
 async def _continue(chat: Chat) -> None:
     if not chat.state.messages or chat.state.answer is not None:
         raise UsageError("The agent has nothing to go on with. Send it a message.")
@@ -188,7 +184,7 @@ COMMANDS = {
     ),
     "redo": ChatCommand(partial(undo_or_redo, back=False), "", "Take back the last undo."),
     "diff": ChatCommand(_diff, "", "Show the changes that are not applied."),
-    "apply": ChatCommand(_apply, "", "Write them to your files."),
+    "apply": ChatCommand(Chat.apply, "", "Write them to your files."),
     "fork": ChatCommand(_fork, "[NAME]", "Go on in a copy of this branch."),
     "new": ChatCommand(_new, "[NAME]", "Start another conversation, from your files."),
     "branches": ChatCommand(_branches, "[NAME]", "Go to another branch and its conversation."),

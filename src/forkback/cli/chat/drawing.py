@@ -17,7 +17,7 @@ from forkback.cli.terminal import PATCH_COLOURS, safe
 from forkback.repo.report import count
 
 _LONGEST_LINE = 500
-# Without HTML, or `List<String>` would be taken for a tag and dropped.
+# HTML is turned off, or `List<String>` would be taken for a tag and dropped.
 _parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _THEME = {"code": "cyan", "block_quote": "italic"} | {f"h{level}": "bold" for level in range(2, 7)}
 _console = Console(
@@ -26,7 +26,7 @@ _console = Console(
 
 
 def draw(picture: RenderableType, width: int) -> list[str]:
-    """All output passes through here. Markdown can spell a control code as an entity."""
+    """All output is made safe here, after rendering, as an entity can spell a control code."""
     options = _console.options.update(width=width, highlight=False)
     return [*map(_coloured, _console.render_lines(picture, options, pad=False))]
 
@@ -70,7 +70,7 @@ def patch_lines(patch: bytes, most: int | None = None) -> Text:
 
 
 def _readable_patch(lines: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Git's headers give way to one line a file."""
+    """Give each line with its style. Git's headers are replaced by one line for each file."""
     in_hunk = False
     for line in lines:
         if line.startswith("diff --git "):
@@ -100,7 +100,7 @@ def split_finished(text: str) -> tuple[str, str]:
 
 
 class _Trimmed:
-    """Without the blank lines around a list or a table, as blocks are printed one by one."""
+    """Drops the blank lines around a list or a table, as blocks are printed one by one."""
 
     def __init__(self, picture: RenderableType) -> None:
         self._picture = picture
@@ -119,7 +119,7 @@ class _Heading(Heading):
 
 
 class _Code(CodeBlock):
-    """With no margin, so that it can be copied."""
+    """A code block with no margin, so that it can be copied as it is."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)

@@ -157,7 +157,7 @@ class Screen:
             self._answered.set_result(self._answer.text)
 
     async def ask(self, question: str, text: str = "", picker: Picker | None = None) -> str | None:
-        """Gives None for Esc. It waits for a pause in typing, so that no key goes astray."""
+        """Gives None for Esc. It waits for a pause in typing, so that no key answers by mistake."""
         while self._draft.text and time.monotonic() - self._last_key < _TYPING_PAUSE:
             await asyncio.sleep(0.1)
         if not self._app.is_running:

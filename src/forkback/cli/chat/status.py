@@ -19,12 +19,12 @@ class Status:
     applies: bool = False
     processes: int = 0
     tasks: int = 0
-    """Those of async subagents that are at work."""
+    """How many tasks of async subagents are at work."""
     model: str = ""
     tokens: int = 0
     """The size of the conversation."""
     usage: Usage = field(default_factory=Usage)
-    """Since the chat began, with subagents and summaries. No rewind takes it back."""
+    """The total since the chat began, with subagents and summaries. No rewind lowers it."""
 
     def spend(self, commit: Commit) -> None:
         if isinstance(commit.event, ModelSaid):

@@ -44,7 +44,7 @@ def acp(models: Sequence[str], custom: str | None, ask: Sequence[str], trust_pro
 
     if custom and ask:
         raise click.UsageError("--agent brings its own approval rules: drop --ask.")
-    claim_stdio()  # Before the user's module loads, which may print.
+    claim_stdio()  # This comes first, as the user's module may print when it loads.
     setup = Setup(
         load_agent(custom) if custom else coding,
         models,

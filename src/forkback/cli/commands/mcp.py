@@ -42,7 +42,7 @@ def mcp(name: str) -> None:
 
 
 def open_served(repo: Repo, name: str, named: Permissions | None) -> Branch:
-    """As for the chat, the permissions in the TOML files are those of a new branch."""
+    """Open a branch. As in the chat, only a new one gets the permissions of the TOML files."""
     from forkback.defaults import load_defaults
 
     if not core_of(repo).exists(name):

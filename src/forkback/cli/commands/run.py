@@ -110,7 +110,7 @@ def _prompt(words: tuple[str, ...]) -> str:
 
 
 def _has_input(*, wait: bool) -> bool:
-    """A caller may leave us a pipe that it never writes to or closes."""
+    """The wait is limited, as a caller may leave us a pipe that it never writes to or closes."""
     if sys.stdin.isatty():
         return False
     if wait or select.select([sys.stdin], [], [], _INPUT_WAIT)[0]:

@@ -11,8 +11,6 @@ from forkback.cli.options import named_permissions, open_repo, permission_option
 from forkback.cli.terminal import notify
 from forkback.trace.permissions import Permissions
 
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
-
 
 @click.command()
 @click.argument("reference", metavar="MODULE:NAME", required=False)
@@ -52,6 +50,7 @@ def serve(
     from forkback.agent.run import MAX_STEPS
     from forkback.cli.agents.choice import load_agent
     from forkback.defaults import load_defaults
+    from forkback.runs.client import LOOPBACK
     from forkback.server.app import MAX_RUNS, AgentServer
     from forkback.server.listening import listen
     from forkback.server.users import read_tokens
@@ -73,7 +72,7 @@ def serve(
         max_runs=max_runs or MAX_RUNS,
         max_steps=max_steps or defaults.max_steps or MAX_STEPS,
     )
-    if host not in _LOOPBACK:
+    if host not in LOOPBACK:
         notify(["Tokens cross the network in the clear. Put a proxy with TLS in front."])
     with suppress(KeyboardInterrupt):
         listen(app, host, port, announce=click.echo)
@@ -86,8 +85,8 @@ def _new_token() -> str:
 
 
 def _hiding(path: str, permissions: Permissions | None) -> Permissions:
-    """Or any user could have the agent read out the others' tokens."""
+    """Hide the file of tokens, or any user could have the agent read out the others'."""
     given = permissions or Permissions()
-    if not os.path.isfile(path):  # A pipe, as from `<(...)`.
+    if not os.path.isfile(path):  # A pipe, as from `<(...)`, cannot be read a second time.
         return given
     return replace(given, hidden=(*given.hidden, os.path.realpath(path)))

@@ -123,7 +123,7 @@ class _View:
             self._line(namespace, f"  {commit.short_id} {event.summary()}")
         elif isinstance(event, ModelSaid) and not self._streams:
             said = event.message
-            if said.tool_calls and said.text.strip():  # A pipe gets only the answer.
+            if said.tool_calls and said.text.strip():  # Piped stdout gets only the answer.
                 click.echo(safe(said.text.strip()), err=True)
         notify(getattr(event, "notices", ()))
 

@@ -196,7 +196,7 @@ def _new_name() -> str:
 def _listed(cwd: str, repo: Repo) -> list[schema.SessionInfo]:
     found = []
     for branch in repo.branches():
-        if os.path.dirname(branch.name) + "/" == _PREFIX:  # Those below are its subagents.
+        if os.path.dirname(branch.name) + "/" == _PREFIX:  # Deeper names are subagents.
             said = [step.event for step in branch.log() if isinstance(step.event, UserSaid)]
             title = " ".join(said[-1].message.text.split())[:80] if said else None
             when = datetime.fromtimestamp(branch.head.time, UTC).isoformat()

@@ -30,7 +30,7 @@ class Setup:
     open_branch: Callable[[Repo, str], Branch] = Repo.branch
     trust_project: bool = False
     workspace: str | None = None
-    """In place of the editor's folder."""
+    """The workspace to use in place of the folder that the editor names."""
 
     def choices(self, defaults: Defaults) -> dict[str, str | Model]:
         """The models to offer, by name. The first is that of a new conversation."""

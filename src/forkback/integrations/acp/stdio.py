@@ -28,7 +28,7 @@ def claim_stdio() -> tuple[int, int]:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
-    sys.stdout.flush()  # What was printed earlier and is still buffered.
+    sys.stdout.flush()  # Earlier output that is still buffered goes to standard error too.
     return pipes
 
 

@@ -143,7 +143,7 @@ class View:
         return schema.FileEditToolCallContent(path=path, old_text=old, new_text=new)
 
     def _text(self, entry: Entry | None) -> str | None:
-        """None for anything but a text file, or the lack of one."""
+        """The text of a file. It is empty if there is none, and None for anything but text."""
         if not (entry and entry.is_file):
             return None if entry else ""
         document = decode(core_of(self._repo).store.objects.content(entry.content, entry.size))

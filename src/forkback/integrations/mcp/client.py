@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Self
 
 from forkback.agent.tools import Tool
 from forkback.errors import ForkbackError, UsageError
@@ -30,7 +29,7 @@ def load_mcp_tools(
         yield servers.tools
 
 
-class McpServers:
+class McpServers(ExitStack):
     """Making one blocks until each server has started or failed. Close it to end them.
 
     `ask` gets the words that describe an unapproved server, and says whether the user approves.
@@ -46,10 +45,10 @@ class McpServers:
         servers: Sequence[Server | UsageError] | None = None,
         remedy: str = "--trust-project-mcp",
     ) -> None:
+        super().__init__()
         self.problems: list[str] = []
         self._workspace = os.path.realpath(workspace)
         self._tools: dict[str, list[Tool]] = {}
-        self._stack = ExitStack()
         chosen = {}
         for server in find_servers(self._workspace) if servers is None else servers:
             if isinstance(server, UsageError):
@@ -64,27 +63,18 @@ class McpServers:
         if chosen:
             with ExitStack() as stack:
                 self._start(stack, [chosen[name] for name in sorted(chosen)])
-                self._stack = stack.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._stack.close()
+                self.push(stack.pop_all())
 
     @property
     def tools(self) -> list[Tool]:
-        """In the order of their names, so that the prompt's prefix is the same at each start."""
+        """They are sorted by name, so that the prompt's prefix is the same at each start."""
         return sorted((t for tools in self._tools.values() for t in tools), key=lambda t: t.name)
 
     @property
     def notices(self) -> list[str]:
         """What to tell the user at the start."""
         running = ", ".join(f"{n} ({count(len(t), 'tool')})" for n, t in self._tools.items())
-        return [*self.problems, *[f"MCP servers: {running}. {ON_HOST}"] * bool(running)]
+        return [*self.problems, f"MCP servers: {running}. {ON_HOST}"] if running else self.problems
 
     def describe(self) -> str:
         """Every server with its tools, and what is wrong with the rest."""

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from forkback.backends.text import decode
+from forkback.defaults import config_folder
 from forkback.errors import UsageError
 
 _MAX_BYTES = 1 << 20
@@ -71,7 +72,7 @@ class Server:
 
         fields = msgspec.to_builtins(self.definition)
         fields = expand(fields) if self.entry else fields
-        # In the project, a server of the user's might load code from it that nobody approved.
+        # A user's own server starts at home, as it might load unapproved code from the project.
         usual = "~" if self.entry and not self.in_project else "."
         fields["cwd"] = os.path.join(workspace, os.path.expanduser(fields.get("cwd", usual)))
         fields["command"] = os.path.expanduser(fields.get("command", ""))
@@ -88,8 +89,7 @@ class Server:
 def find_servers(workspace: str) -> Iterator[Server | UsageError]:
     """Each server, or what is wrong in its place. A later one overrides an earlier namesake."""
     home, project = Path.home(), Path(workspace)
-    settings = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "forkback")
-    folders = {home / ".deepagents": False, settings: False}
+    folders = {home / ".deepagents": False, config_folder(): False}
     for folder, in_project in (folders | {project / ".deepagents": True, project: True}).items():
         if os.path.isfile(path := folder / ".mcp.json"):
             try:
@@ -154,7 +154,7 @@ class _File:
 
 
 def _blanked(found: re.Match[str]) -> str:
-    """A string as it is, and anything else as spaces, so that lines and columns stay."""
+    """Keep a string, and turn any other match into spaces, so that errors name the right place."""
     return re.sub(".", " ", found[0]) if found[1] else found[0]
 
 

@@ -11,7 +11,7 @@ from forkback.trace.messages import Image, Text, ToolMessage
 
 
 def from_mcp(result: types.CallToolResult) -> ToolMessage:
-    """The loop fills in the call that it answers."""
+    """The id and the name of the call are left blank, for the loop to fill in."""
     parts = [_part(block) for block in result.content]
     if not parts and result.structured_content is not None:
         parts = [json.dumps(result.structured_content, ensure_ascii=False)]

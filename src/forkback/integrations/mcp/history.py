@@ -20,7 +20,7 @@ _FILE_BYTES = 4_000_000
 
 
 class Family:
-    """The served branch and the forks named below it. None may do more than the served one."""
+    """The served branch and the forks named below it, which are kept within its permissions."""
 
     def __init__(self, served: Branch) -> None:
         self.served = served

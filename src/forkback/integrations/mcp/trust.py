@@ -25,7 +25,7 @@ def trust(workspace: str, server: Server) -> None:
 
 def question(server: Server) -> str:
     does = "runs on the host" if server.definition.type == "stdio" else "is reached from the host"
-    how = server.definition.describe().replace("\n", "\\n")  # Or it could scroll out of sight.
+    how = server.definition.describe().replace("\n", "\\n")  # Newlines could hide the start.
     return (
         f"{server.source} defines the MCP server {server.name!r}:\n"
         f"  {how}\n"

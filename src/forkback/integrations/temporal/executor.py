@@ -14,6 +14,7 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
 from forkback.agent.agent import definition_of
+from forkback.agent.folds import Folds
 from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.temporal.jobs import Job, load, mailbox, progress_of
@@ -21,7 +22,6 @@ from forkback.integrations.temporal.shared_budget import Allowance, BudgetSync
 from forkback.integrations.temporal.workflow import QUEUE, AttemptWorkflow, connect
 from forkback.meta.attempts import Assignment, Attempt
 from forkback.meta.budget import Budget
-from forkback.meta.recording import commits, final_state
 from forkback.repo import moves
 from forkback.repo.repo import core_of
 from forkback.repo.report import explained
@@ -193,7 +193,7 @@ class TemporalExecutor:
             return None
         output: Any = None
         if attempt.status == "done":
-            answer = final_state(commits(repo, core.history.commit(ref.head))).answer
+            answer = Folds(repo, {}).state_at(core.history.commit(ref.head)).answer
             output = definition_of(assignment.agent).read_output(answer or "")
         return replace(attempt, branch=name, output=output)
 

@@ -50,13 +50,13 @@ class Progress(Record, frozen=True):
 
     job: str
     fence: tuple[float, int] = (0, 0)
-    """When Temporal scheduled the job, and which try this is. The greatest owns the branch."""
+    """When Temporal scheduled the job, and which try this is. The highest owns the branch."""
     prompted: bool = False
     spent: Spent = msgspec.field(default_factory=Spent)
     read: frozenset[bytes] = frozenset()
     """The keys of the posted messages that are in the trace."""
     attempt: Attempt | None = None
-    """Once it has ended. Its output is in the trace."""
+    """It is set once the job has ended. The output is left out, as the trace has it."""
 
 
 def progress_of(job: Job, ref: Ref) -> Progress:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import structs
 
 from forkback.agent.agent import Agent
+from forkback.agent.folds import Folds
 from forkback.agent.middleware import EffectGuard, ModelCallRequest, ModelHandler
 from forkback.agent.runtime import Runtime
 from forkback.agent.threads import to_the_end
@@ -19,7 +20,7 @@ from forkback.integrations.temporal.jobs import Job, Progress, mailbox, progress
 from forkback.meta.attempts import Assignment, Attempt, perform, run_agent
 from forkback.meta.budget import Budget
 from forkback.meta.checks import Check
-from forkback.meta.recording import Spent, commits, final_state
+from forkback.meta.recording import Spent
 from forkback.notices import as_text
 from forkback.repo import moves
 from forkback.repo.repo import Branch, Repo, core_of
@@ -151,7 +152,7 @@ class Lease(EffectGuard):
         if not trust and exceeds_defaults(core.store.as_recorded(start.snapshot).permissions):
             raise UsageError("Permissions beyond the defaults need `forkback worker --trust`.")
         if self._prompted:  # The steps of earlier leases count too.
-            self._last_turn = final_state(commits(repo, start)).turn + job.max_steps
+            self._last_turn = Folds(repo, {}).state_at(start).turn + job.max_steps
         return core.history.commit(ref.head)
 
     def _deliver(self) -> None:

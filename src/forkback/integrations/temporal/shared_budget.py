@@ -48,7 +48,7 @@ class SharedBudget:
         self._lock = threading.Lock()
 
     def add(self, more: Totals, check: Callable[[Totals], None] | None = None) -> Totals:
-        """Gives the totals from before. Nothing is added between a `check` of them and this."""
+        """Add to the totals, and give the earlier ones. The `check` and the addition are atomic."""
         with self._lock:
             while True:
                 before = self._register.read() or Totals()
@@ -69,7 +69,7 @@ class BudgetSync:
 
     def settle(self, budget: Budget) -> Allowance:
         with self._lock:
-            budget.left()  # It starts the clock.
+            budget.left()  # The first use of a budget starts its clock.
             spent = Totals(budget.calls, budget.usage)
             here = spent - self._in_budget
             before = self._shared.add(here)

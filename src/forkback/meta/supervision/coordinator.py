@@ -87,7 +87,7 @@ class Coordinator:
         for runner in self.runners.values():
             assert runner.task
             if not runner.task.cancelled():
-                runner.task.result()  # A failure of the store, which no worker can work around.
+                runner.task.result()  # This raises any failure of the store.
 
     async def _decide(self, situation: Situation, given: list[Order]) -> list[Order]:
         """Get the supervisor's orders, record them and carry them out."""
@@ -167,7 +167,7 @@ class Coordinator:
         return True
 
     async def _mend(self, worker: Worker, conflict: ConflictError, done: list[Worker]) -> bool:
-        """Whether the supervisor gave orders. It is not asked again after some that did nothing."""
+        """Whether the supervisor gave orders. It is asked only once about the same conflict."""
         state = (worker.name, *(each.branch.head.id for each in done))
         if state in self._conflicts_told:
             return False

@@ -12,7 +12,7 @@ _ESCAPE = re.compile(rb"\\([0-7]{3})")
 
 
 class Place(NamedTuple):
-    """The lines `start:stop` of a file of the base."""
+    """The lines `start:stop` of a file, as it is in the base."""
 
     path: str
     start: int

@@ -45,7 +45,7 @@ class _Orders(Middleware):
 
 
 def _in_order(give: Callable[..., None]) -> Callable[..., Any]:
-    """As a coroutine, since the blocking calls of one turn would race in threads."""
+    """Make it async, since the blocking calls of one model turn would race in threads."""
 
     @wraps(give)
     async def ordered(**arguments: Any) -> str:

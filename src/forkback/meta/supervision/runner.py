@@ -30,7 +30,7 @@ class Question(NamedTuple):
     orders: list[Order]
     """The situation's methods add to this list."""
     answer: "asyncio.Future[list[Order]]"
-    """Cancelled if an order has stopped the worker meanwhile."""
+    """It is cancelled if an order has stopped the worker meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Team:
     context: object
     workers: dict[str, Worker] = field(default_factory=dict)
     questions: asyncio.Queue[Question | None] = field(default_factory=asyncio.Queue)
-    """None only wakes the reader, when a worker has ended."""
+    """A None is put here when a worker has ended, only to wake the reader."""
     overlaps: dict[frozenset[str], set[Place]] = field(default_factory=dict)
     handed: set[str] = field(default_factory=set)
     """The workers who were handed another's sandbox."""

@@ -9,6 +9,7 @@ from pydantic import InstanceOf
 from pydantic.json_schema import SkipJsonSchema
 
 from forkback import Commit
+from forkback.agent.transcript import storable
 from forkback.errors import UsageError
 from forkback.meta.supervision.worker import Worker
 
@@ -117,4 +118,4 @@ class Situation:
 def _text(given: object) -> str:
     if not isinstance(given, str) or not given.strip():
         raise UsageError(f"The worker needs a text to read, not {given!r:.80}.")
-    return given.encode(errors="replace").decode()
+    return storable(given)

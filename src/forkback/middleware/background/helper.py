@@ -27,12 +27,12 @@ from forkback.runs.shapes import Run
 from forkback.sandbox.protocol import Job
 from forkback.trace.conversation import SubagentStarted
 
-# Within a repository, Git would take the paths from its top, and skip the others in silence.
+# Inside a repository, Git would resolve paths from its top, and silently skip some of them.
 _APPLY = "GIT_DIR=/dev/null git apply --whitespace=nowarn -"
 
 
 class Parent(NamedTuple):
-    """A conversation, with what its tasks inherit. It need not be running."""
+    """The conversation that started some tasks, and what they inherit. It need not be running."""
 
     branch: Branch
     state: State

@@ -22,7 +22,7 @@ _AS_A_SUBAGENT = ("system_prompt", "tools", "model", "middleware", "interrupt_on
 
 @dataclass(frozen=True, kw_only=True)
 class AsyncSpec:
-    """All of `AsyncSubAgent` but its executor, which belongs to a higher layer."""
+    """The base of `AsyncSubAgent`. It lacks only the executor, whose type is in a higher layer."""
 
     name: str
     description: str

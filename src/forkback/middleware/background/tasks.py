@@ -34,7 +34,7 @@ from forkback.trace.conversation import ModelSaid
 CHANNEL = "async_tasks"
 MAX_UNFINISHED = 20
 _GLANCE = 3
-"""Seconds to wait for a status that nobody asked for."""
+"""The seconds to wait for a status when the model has not asked for that very task."""
 _GUIDANCE = """\
 start_async_task has a subagent work in the background, on its own copy of the files. Go on with \
 other work, or end your turn: do not check again and again. A status that you saw earlier may be \
@@ -193,7 +193,7 @@ class AsyncSubagents(Middleware):
             )
 
     async def _decide(self, runtime: ToolRuntime[Any], task_id: str, run: Run) -> Run:
-        """Its calls wait for a person, so this one does too: no model approves for another."""
+        """Pause until a person decides on the task's calls, as no model may approve them."""
         task, client = self._find(runtime, task_id)
         answers = runtime.run.state.calls[runtime.tool_call_id].decisions
         if any(each.id not in answers for each in run.interrupts):

@@ -32,7 +32,7 @@ def demo(model: str | None) -> None:
     if model:
         from forkback.models.resolve import resolve_model
 
-        resolve_model(model)  # So that a bad name or a missing key stops it before it begins.
+        resolve_model(model)  # A bad name or a missing key should stop it before it begins.
     who = f"The model is {model}" if model else "The model is scripted, so no key is needed"
     click.echo(f"{who}. The tools, the sandbox and the times are real.")
     with throwaway_repo(project.FILES) as repo:
