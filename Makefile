@@ -4,6 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 WITH_TOOLS := . .cache/tools.env &&
 PYTEST_FLAGS := -n auto --maxprocesses 4 --dist worksteal -ra $(ARGS)
 PYTEST := "$(BIN)/pytest" $(PYTEST_FLAGS)
+MEASURED := $(if $(COVERAGE),-p pytest_cov --cov --cov-append --cov-report=)
 # The sandbox works differently without root, so root runs these again as a plain user.
 PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/drivers/portable \
 	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
@@ -14,7 +15,7 @@ SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server
 PORTED := tests/drivers/test_contract.py tests/sandbox/test_live_lifecycle.py tests/cli/test_exec.py \
 	tests/agent tests/middleware/test_processes.py tests/trials/test_format_1.py
 
-.PHONY: test test-services test-newest test-model lint pytest proofs trials demo bench acceptance format tools install clean
+.PHONY: test test-services test-newest test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -28,20 +29,24 @@ lint: install
 	"$(BIN)/lint-imports"
 
 pytest: install tools
-	$(WITH_TOOLS) $(PYTEST) $(if $(ARGS),,$(SERVICES:%=--ignore=%))
+	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%))
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
 endif
 
 test-services: tools
 	scripts/get-tools temporal weed
-	$(WITH_TOOLS) $(PYTEST) $(SERVICES)
+	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(SERVICES)
 
 test-newest: tools
 	scripts/get-tools python
 	"$(BIN)/uv" pip install -q --python .cache/python/bin/python --compile-bytecode -r requirements-dev.txt -e .
 	.cache/python/bin/python -m compileall -q src
 	$(WITH_TOOLS) .cache/python/bin/pytest $(PYTEST_FLAGS) $(if $(ARGS),,$(PORTED))
+
+coverage: install
+	"$(BIN)/coverage" report
+	@"$(BIN)/coverage" erase
 
 proofs: install
 	scripts/get-tools lean

@@ -46,11 +46,15 @@ class CompositeBackend:
 
 def unrouted(backend: Backend) -> Backend:
     """The backend that holds whatever no route leads away from."""
-    return backend._default if isinstance(backend, CompositeBackend) else backend
+    if isinstance(backend, CompositeBackend):
+        return backend._default  # noqa: SLF001 (a public member would be promised for good)
+    return backend
 
 
 def routes_of(backend: Backend) -> Mapping[str, Backend]:
-    return backend._routes if isinstance(backend, CompositeBackend) else {}
+    if isinstance(backend, CompositeBackend):
+        return backend._routes  # noqa: SLF001 (a public member would be promised for good)
+    return {}
 
 
 def goes_with_the_branch(backend: Backend) -> bool:

@@ -263,22 +263,22 @@ class _Ancestors:
     def __init__(self, history: History, head: str, earlier: dict[str, "_Ancestors"]) -> None:
         self._history = history
         self._earlier = earlier
-        self._found = {head}
-        self._unread = [(-history.position(head), head)]
+        self.found = {head}
+        self.unread = [(-history.position(head), head)]
         """A heap of those found whose parents may not be, newest first."""
 
     def __contains__(self, commit_id: str) -> bool:
         position = self._history.position(commit_id)
-        while self._unread and -self._unread[0][0] > position:
-            _, newest = heappop(self._unread)
+        while self.unread and -self.unread[0][0] > position:
+            _, newest = heappop(self.unread)
             if search := self._earlier.pop(newest, None):
-                search._found |= self._found
-                self._found = search._found
+                search.found |= self.found
+                self.found = search.found
                 # Their positions are looked up again, as `gc` and a pull may have changed them.
-                unread = {each for _, each in search._unread}
+                unread = {each for _, each in search.unread}
             else:
-                unread = set(self._history.commit(newest).parents) - self._found
-                self._found |= unread
+                unread = set(self._history.commit(newest).parents) - self.found
+                self.found |= unread
             for each in unread:
-                heappush(self._unread, (-self._history.position(each), each))
-        return commit_id in self._found
+                heappush(self.unread, (-self._history.position(each), each))
+        return commit_id in self.found

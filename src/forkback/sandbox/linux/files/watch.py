@@ -64,13 +64,18 @@ class Watcher:
         if not (is_watched and self._fingerprint(path) == files.fingerprint(status)):
             self._polled[path] = files.fingerprint(status) if files.is_settled(status) else None
 
+    @property
+    def count(self) -> int:
+        """How many of the user's inotify watches it takes up."""
+        return len(self._paths)
+
     def revisit(self, path: bytes) -> None:
         """Have the next `changes` name a path, whatever happens to it."""
         self._polled[path] = None
 
     def changes(self) -> Dirty | None:
         """What may have changed since the last call, or None if anything may have."""
-        others = sum(len(watcher._paths) for watcher in list(self._all) if watcher is not self)
+        others = sum(watcher.count for watcher in list(self._all) if watcher is not self)
         self._allowance = _watch_budget() - others
         dirty: Dirty = {}
         is_complete = b"" not in self._polled
