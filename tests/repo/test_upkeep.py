@@ -11,7 +11,11 @@ import pytest
 
 from forkback import ForkbackError, Repo
 from forkback.errors import UsageError
+from forkback.repo.repo import core_of
+from forkback.sandbox.daemon.client import shut_down
+from forkback.sandbox.daemon.request import Unsaved
 from tests.support.files import sh, write
+from tests.support.waiting import wait_until
 
 RANDOM = "head -c 3000000 /dev/urandom >"
 
@@ -58,6 +62,28 @@ def test_a_pack_is_rewritten_without_its_dead_objects(repo, main, workspace):
     assert sum(pack.stat().st_size for pack in packs(repo)) < 3_001_000
     assert repo.fsck().problems == ()
     assert sh(second, "wc -c < live") == "3000000\n"
+
+
+@pytest.mark.parametrize("other_driver", ["portable", "daytona"])
+def test_gc_under_another_driver_keeps_what_a_parked_branch_has_not_saved(workspace, other_driver):
+    with Repo.open(workspace) as repo:
+        sh(repo.branch("main"), "(sleep 0.3; echo late > file) &")
+        wait_until(Unsaved(core_of(repo).store).snapshots)
+        shut_down(core_of(repo).store.path)
+        with Repo.open(workspace, driver=other_driver) as other:
+            other.gc(keep_days=0)
+        assert sh(repo.branch("main"), "cat file") == "late\n"
+        assert repo.fsck().problems == ()
+
+
+def test_gc_under_a_remote_driver_keeps_what_the_local_daemon_uses(repo, main):
+    sh(main, "sleep 600 &")
+    core = core_of(repo)
+    with Repo.open(repo.workspace, driver="daytona") as other:
+        in_use = core.driver.snapshots_in_use()
+        assert in_use - core.history.snapshots()
+        other.gc(keep_days=0)
+    assert all(each in core.store.objects for each in in_use)
 
 
 def test_applies_and_running_branches_work_after_gc(repo, main, workspace):

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from forkback import Repo
+from forkback.repo.repo import core_of
 from forkback.sandbox.daemon.client import shut_down
+from forkback.sandbox.daemon.request import Unsaved
 from forkback.snapshot import files
 from tests.support.files import sh
 from tests.support.waiting import unique_sleep, wait_until
@@ -149,7 +151,7 @@ time.sleep(600)"""
 def test_what_a_background_job_writes_after_the_last_step_is_not_lost(workspace):
     with Repo.open(workspace) as repo:
         sh(repo.branch("main"), "(sleep 0.3; echo late > file) &")
-        wait_until(lambda: repo._store.database.rows("SELECT 1 FROM notes WHERE topic = 'unsaved'"))
+        wait_until(lambda: Unsaved(core_of(repo).store).snapshots())
         shut_down(repo._store.path)
         repo.gc(keep_days=0)
         assert sh(repo.branch("main"), "cat file") == "late\n"

@@ -14,7 +14,13 @@ import pytest
 
 from forkback import Repo
 from forkback.errors import BusyError
+from forkback.repo.core import Core
+from forkback.sandbox.remote.disks import Disks
+from forkback.sandbox.remote.fleet import Fleet
+from forkback.snapshot.checkpoints import Checkpoints
+from forkback.snapshot.scan import scanned_size
 from forkback.store.database import Database
+from forkback.store.tables import Keys, Variable
 from tests.support.files import sh, write
 from tests.support.programs import needs
 
@@ -123,6 +129,48 @@ def test_a_large_file_of_format_1_neither_looks_changed_nor_conflicts(old, works
         assert repo.merge("side", main).paths == ("large",)
         assert repo.apply(main).paths == ("large",)
     assert (workspace / "large").read_text() == TEXT.partition("\n")[2]
+
+
+def test_each_kind_of_record_reaches_its_own_table(old, workspace):
+    said = old.run("""
+from forkback.runs.record import cancellations
+from forkback.sandbox.remote.disks import Disks
+from forkback.sandbox.remote.fleet import Fleet
+from forkback.snapshot.images import Images
+from forkback.snapshot.snapshot import Snapshot
+from forkback.repo.workspace import Rewrite
+from forkback.trace.database import Notes
+import msgspec
+
+store, key = repo._store, bytes.fromhex(main.head.id)
+repo.fork(main, 'disks').post('Hello', by='me')
+cancellations(repo).update({'café'.encode(): b''})
+Images(store).mark_lost(b'key', 'a reason')
+Disks(Fleet('modal'), store).set_twin('origin', 'twin')
+Notes(store.database, 'modal disks').update({b'twin': b''})
+Notes(store.database, 'undone').update({key: b''})
+repo._history.add_pulled(main.head, repo._history.body(main.head), 'main')
+repo._history.note_revert(main.head, '00' * 32)
+store.set_views({b'pulled': Snapshot(disk='a view')})
+tree = store.snapshot(main.head.snapshot).workspace
+Notes(store.database, 'journal').update({b'rewrite': msgspec.msgpack.encode(Rewrite(tree, tree))})
+""")
+    assert said == ""
+    with closing(Core.open(workspace)) as core:
+        store, head = core.store, core.head("main")
+        assert [each.text for each in core.inbox("disks").waiting().values()] == ["Hello"]
+        assert list(Keys(store.database, "cancellations")) == ["café"]
+        assert Checkpoints(store).why_lost(b"key") == "a reason"
+        assert Disks(Fleet("modal"), store).twin("origin") == "twin"
+        assert store.database.rows("SELECT * FROM vendor_disks") == [("modal", "twin")]
+        assert bytes.fromhex(head.id) in core.history.compensated
+        assert core.history.is_pulled(head)
+        assert core.history.had_sequel(head)
+        assert store.snapshot(b"pulled").disk == "a view"
+        assert core.workspace.unfinished().after == core.snapshot(head).workspace
+        assert Variable(store.database, "latest start", bytes).get() == head.snapshot
+        assert scanned_size(store).get() == 4
+        assert store.database.faults() == []
 
 
 KILLS = """

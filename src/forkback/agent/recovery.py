@@ -81,11 +81,5 @@ def _was_moved(conversation: Conversation) -> bool:
             break
         since += 1
     # A revert leaves commits behind that were written here later, and are no longer in the line.
-    left_behind = core.store.database.value(
-        "SELECT 1 FROM commits WHERE branch = ? AND rowid > "
-        "(SELECT rowid FROM commits WHERE id = ?) LIMIT 1 OFFSET ?",
-        name,
-        bytes.fromhex(latest.id),
-        since,
-    )
-    return bool(left_behind) or core.history.written_on(latest) != name
+    left_behind = core.history.wrote_more_than(since, name, after=latest)
+    return left_behind or core.history.written_on(latest) != name

@@ -5,12 +5,8 @@ from functools import reduce
 from importlib import import_module
 
 from forkback.repo.core import Core
-from forkback.store.database import Notes
 from forkback.trace.commit import Commit
 from forkback.trace.events import Intent, Outcome, Undo
-
-TOPIC = "undone"
-"""The notes that hold the id of each commit whose undo function has run."""
 
 
 def take_back(core: Core, branch: str, abandoned: list[Commit]) -> tuple[bool, tuple[str, ...]]:
@@ -42,18 +38,18 @@ def reaches_outside(commits: Iterable[Commit]) -> bool:
 
 def _compensate(core: Core, branch: str, commit: Commit, undo: Undo) -> str | None:
     """Gives the reason if the effect was not taken back."""
-    ran, key = Notes(core.store.database, TOPIC), bytes.fromhex(commit.id)
+    ran, key = core.history.compensated, bytes.fromhex(commit.id)
     if core.history.is_pulled(commit):
         return "it was pulled from another store"
     if (owner := core.history.written_on(commit)) != branch:
         return f"it was done on {owner}"
-    if ran.get(key) is not None:
+    if key in ran:
         return f"{undo.function} has already run once"
     try:
         function = _load(undo.function)
     except (Exception, SystemExit) as error:
         return f"{undo.function} could not be loaded ({error})"
-    ran.update({key: b""})
+    ran.add(key)
     try:
         function(**undo.arguments)
     except Exception as error:

@@ -6,15 +6,15 @@ from functools import cache
 from msgspec import DecodeError, Struct
 
 from forkback.errors import ForkbackError
-from forkback.repo.apply import load_rewrite
 from forkback.repo.core import Core
 from forkback.repo.report import count, listed
-from forkback.snapshot.scan import cached_roots
+from forkback.repo.roots import stored_roots
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, Trees
-from forkback.store.objects import BLOCK_SIZE, DamagedError
-from forkback.trace.commit import Commit, decode, inputs_of
-from forkback.trace.history import check_branch_name
+from forkback.snapshot.walk import Kind
+from forkback.store.objects import DamagedError
+from forkback.trace.commit import Commit, inputs_of
+from forkback.trace.history import History, check_branch_name
 
 
 class Checkup(Struct, frozen=True):
@@ -31,7 +31,7 @@ def fsck(core: Core) -> Checkup:
             return Checkup(f"Checked the database: {count(len(faults), 'problem')}.", (*problems,))
         problems = list(_record_problems(core))
         tips = core.history.tips()
-        commit_ids = [row[0] for row in database.rows("SELECT id FROM commits ORDER BY rowid")]
+        commit_ids = core.history.ids()
         object_ids = store.objects.ids()
         audit = _Audit(store)
         if damaged := sum(not audit.readable(object_id) for object_id in object_ids):
@@ -48,26 +48,24 @@ def fsck(core: Core) -> Checkup:
 def _record_problems(core: Core) -> Iterator[str]:
     """No hash covers these, so they are checked by following where they lead."""
     try:
-        for name in (tips := core.history.tips()):
+        for name in core.history.tips():
             check_branch_name(name)
-        list(core.workspace.applies(*(tip.applied for tip in tips.values())))
-        for operation in core.operations.all().values():
-            if operation.written:
-                load_rewrite(core.store, operation.written)
-        for root in cached_roots(core.store):
-            core.store.trees.node(root.content)
+        for kind, key in stored_roots(core, core.operations.all().values()):
+            if kind is Kind.node:
+                core.store.trees.node(key)
+            elif kind is Kind.snapshot:
+                core.store.snapshot(key)
     except (ForkbackError, DecodeError, UnicodeDecodeError) as error:
         yield f"The record of a branch, an operation or the workspace is damaged: {error}"
 
 
 def _commit_problems(core: Core, audit: "_Audit", commit_ids: list[bytes]) -> Iterator[str]:
     known = set(map(bytes.hex, commit_ids))
+    history = History(core.store.database)  # A new one has nothing cached, so it reads the disk.
     affected: dict[bytes, list[str]] = {}
     for key in commit_ids:
         try:
-            commit = decode(
-                key, core.store.database.value("SELECT body FROM commits WHERE id = ?", key)
-            )
+            commit = history.commit(key.hex())
         except ForkbackError:
             yield f"Commit {key.hex()[:10]} is damaged, which cuts off the history before it."
             continue
@@ -87,7 +85,7 @@ class _Audit:
         self._trees = Trees(store.objects)  # With a cache of its own, to read what is on the disk.
         self.readable = cache(self._readable)
         self._below = cache(self._damaged_below)
-        self._has_chunks = cache(self._chunks_readable)
+        self._is_sound = cache(self._content_is_sound)
 
     def commit(self, commit: Commit) -> set[bytes]:
         if not self.readable(commit.snapshot):
@@ -100,7 +98,7 @@ class _Audit:
         }
         if not all(self.readable(p.environment) for p in snapshot.processes if p.environment):
             damaged.add(b"The environment of a process")
-        if not all(self._whole(*each) for each in inputs_of(commit)):
+        if not all(self._is_sound(*each) for each in inputs_of(commit)):
             damaged.add(b"The input of a command")
         return damaged
 
@@ -108,9 +106,9 @@ class _Audit:
         """The damaged paths at or below an entry, each as what follows the entry's own path."""
         if entry and entry.is_dir:
             return self._below(entry.content)
-        return (
-            (b"",) if entry and entry.is_file and not self._whole(entry.content, entry.size) else ()
-        )
+        if entry and entry.is_file and not self._is_sound(entry.content, entry.size):
+            return (b"",)
+        return ()
 
     def _damaged_below(self, node_id: bytes) -> tuple[bytes, ...]:
         try:
@@ -123,12 +121,9 @@ class _Audit:
             b"/" + name + path for name, entry in node.items() for path in self._entry(entry)
         )
 
-    def _whole(self, content_id: bytes, size: int) -> bool:
-        is_one_piece = size <= BLOCK_SIZE
-        return self.readable(content_id) and (is_one_piece or self._has_chunks(content_id, size))
-
-    def _chunks_readable(self, content_id: bytes, size: int) -> bool:
-        return all(map(self.readable, self._store.objects.block_ids(content_id, size)))
+    def _content_is_sound(self, content_id: bytes, size: int) -> bool:
+        block_ids = self._store.objects.block_ids
+        return self.readable(content_id) and all(map(self.readable, block_ids(content_id, size)))
 
     def _readable(self, object_id: bytes) -> bool:
         try:

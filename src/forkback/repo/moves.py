@@ -96,7 +96,7 @@ def revert(core: Core, name: str, target: Commit, *, strict: bool, logged: bool)
         title = f"revert {name} to {target.short_id}" if logged else None
         with core.transaction(title, writer) as tx:
             head = confine.move_within(core, tx, target)
-            core.history.note_revert(head, before)
+            core.history.record_revert(head, before)
             tx.compensated = compensated
         notices += wake_moved(core, name, head)
     steps = count(sum(commit.event.is_step for commit in abandoned), "step")

@@ -13,7 +13,7 @@ import msgspec
 
 from forkback.errors import UsageError
 from forkback.notices import as_text
-from forkback.repo import apply, diff, fsck, gc, merge, moves, processes, replay, undo
+from forkback.repo import apply, diff, fsck, merge, moves, processes, replay, undo
 from forkback.repo.core import Core
 from forkback.repo.diff import Diff
 from forkback.repo.execute import ExecResult, execute
@@ -31,6 +31,7 @@ from forkback.snapshot.scan import Progress
 from forkback.trace.commit import Commit
 from forkback.trace.events import Event, Noted
 from forkback.trace.history import check_branch_name
+from forkback.trace.operations import KEEP_DAYS
 from forkback.trace.permissions import Permissions
 
 
@@ -335,9 +336,11 @@ class Repo:
         return processes.stop(self._core, existing(self, branch).name)
 
     @explained()
-    def gc(self, *, keep_days: float = gc.KEEP_DAYS) -> Report:
+    def gc(self, *, keep_days: float = KEEP_DAYS) -> Report:
         """Free what neither a branch nor an operation of the last `keep_days` can reach."""
-        return gc.gc(self._core, keep_days)
+        from forkback.repo.gc import gc  # It is slow to import, and `exec` has no need of it.
+
+        return gc(self._core, keep_days)
 
     @explained()
     def fsck(self) -> Checkup:

@@ -7,12 +7,10 @@ from forkback.repo.core import Core
 from forkback.repo.enforcement import check_enforced
 from forkback.repo.report import readable
 from forkback.snapshot.snapshot import Snapshot
-from forkback.store.database import Notes
 from forkback.store.location import store_path
+from forkback.store.tables import Variable
 from forkback.trace.events import Started
 from forkback.trace.permissions import Permissions
-
-_LATEST = b"snapshot"
 
 
 def start(core: Core, name: str, given: Permissions | None) -> tuple[str, ...] | None:
@@ -25,11 +23,9 @@ def start(core: Core, name: str, given: Permissions | None) -> tuple[str, ...] |
             return None
         store.check_quota()
         origin, unread = workspace.scan()
-        starts = Notes(store.database, "start")
+        latest = Variable(store.database, "latest start", bytes)
         first = store.put_snapshot(
-            Snapshot(
-                origin.tree, origin=origin, parent=starts.get(_LATEST), permissions=permissions
-            )
+            Snapshot(origin.tree, origin=origin, parent=latest.get(), permissions=permissions)
         )
         if store.path:
             with open(_marker(workspace.path), "wb") as marker:
@@ -40,7 +36,7 @@ def start(core: Core, name: str, given: Permissions | None) -> tuple[str, ...] |
             notices=mended + unread + unenforced,
         )
         with core.transaction(None, lock) as tx:
-            starts.update({_LATEST: first})
+            latest.set(first)
             tx.append(started, (), first)
     return started.notices
 

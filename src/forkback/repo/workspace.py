@@ -14,14 +14,19 @@ from forkback.snapshot.directory import Directory, Links
 from forkback.snapshot.ignore import Ignores, Selection
 from forkback.snapshot.merge import Merge, real_changes, same
 from forkback.snapshot.overwrite import is_torn
-from forkback.snapshot.scan import SMALL_WORKSPACE, Progress, scan_workspace, scanned_size
+from forkback.snapshot.scan import (
+    SMALL_WORKSPACE,
+    Progress,
+    scan_workspace,
+    scanned_size,
+    workspace_records,
+)
 from forkback.snapshot.snapshot import Origin
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry, Trees
-from forkback.store.database import Notes
+from forkback.store.tables import Variable
 from forkback.trace.events import Record
 
-_JOURNAL = b"rewrite"
 _SMALL_BYTES = 512 << 20
 
 
@@ -68,7 +73,7 @@ class Workspace:
         self.path = path
         self._on_progress = on_progress
         self._directory = Directory(store, path)
-        self._journal = Notes(store.database, "journal")
+        self._journal = Variable(store.database, "journal", Rewrite)
 
     def scan(self) -> tuple[Origin, tuple[str, ...]]:
         """All of it as it is now, with notices of what could not be read."""
@@ -90,8 +95,11 @@ class Workspace:
                 raise _NotSmallError
 
         with suppress(_NotSmallError):
-            give_up_if_large(scanned_size(self._store), 0)
+            give_up_if_large(scanned_size(self._store).get() or 0, 0)
             return scan_workspace(self._store, self.path, give_up_if_large)[0]
+        # With no records to go by, as after an upgrade, each try would read all those bytes again.
+        if b"" not in workspace_records(self._store):
+            scanned_size(self._store).set(SMALL_WORKSPACE + 1)
         return None
 
     def select(
@@ -167,13 +175,13 @@ class Workspace:
     def rewriting(self, rewrite: Rewrite) -> Iterator[Links]:
         """Write the files, then run the block in a transaction. Both happen, or neither."""
         database = self._store.database
-        self._journal.update({_JOURNAL: msgspec.msgpack.encode(rewrite)})
+        self._journal.set(rewrite)
         database.sync()
         try:
             links = self._directory.rewrite(rewrite.before, rewrite.after, rewrite.hard_links)
             with database.transaction():
                 yield links
-                self._journal.remove([_JOURNAL])
+                self._journal.clear()
         except BaseException:
             self._roll_back()
             raise
@@ -204,8 +212,7 @@ class Workspace:
             return (f"An interrupted apply could not be rolled back yet. {error}",)
 
     def unfinished(self) -> Rewrite | None:
-        entry = self._journal.get(_JOURNAL)
-        return msgspec.msgpack.decode(entry, type=Rewrite) if entry else None
+        return self._journal.get()
 
     def require(self) -> None:
         if not self.path:
@@ -223,7 +230,7 @@ class Workspace:
         restored, _ = self.merge(written, present, unfinished.before, whole_databases=False)
         self._directory.remove_staged(present, restored)
         self._directory.rewrite(present, restored, unfinished.hard_links)
-        self._journal.remove([_JOURNAL])
+        self._journal.clear()
         return len(changed_paths(self._store.trees, present, restored))
 
     def _with_torn_files(self, unfinished: Rewrite, present: Entry) -> Entry:

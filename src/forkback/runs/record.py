@@ -19,7 +19,7 @@ from forkback.agent.transcript import user_message
 from forkback.errors import BusyError
 from forkback.repo.repo import Branch, Repo, core_of, writer_of
 from forkback.runs.shapes import UNFINISHED, Status
-from forkback.store.database import Notes
+from forkback.store.tables import Keys
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Decided, ModelSaid, UserSaid
 from forkback.trace.events import Noted, Record
@@ -84,7 +84,7 @@ def write(branch: Branch, mark: Mark, reducers: Reducers, prompt: str | None = N
             close_open_calls(conversation, new_prompt=True)
             conversation.receive()
         with core_of(branch).atomic():
-            cancellations(branch.repo).remove([branch.name.encode()])
+            cancellations(branch.repo).remove([branch.name])
             conversation.record(mark.as_note())
             if prompt:
                 conversation.record(UserSaid(message=user_message(prompt)))
@@ -101,17 +101,17 @@ def is_claimed(branch: Branch) -> bool:
     return True
 
 
-def cancellations(repo: Repo) -> Notes:
+def cancellations(repo: Repo) -> Keys[str]:
     """The names of the runs that are asked to stop. Like an inbox, any process can add to it."""
-    return Notes(core_of(repo).store.database, "cancel")
+    return Keys(core_of(repo).store.database, "cancellations")
 
 
 def cancel(branch: Branch) -> None:
     """End a run and its processes, whichever process is in charge of it. It blocks."""
     if status_of(branch) not in UNFINISHED:
         return
-    asked, key = cancellations(branch.repo), branch.name.encode()
-    asked.update({key: b""})
+    asked = cancellations(branch.repo)
+    asked.add(branch.name)
     deadline = time.monotonic() + _CANCEL_PATIENCE
     while time.monotonic() < deadline:
         with suppress(BusyError), claim(branch), writer_of(branch) as writer:
@@ -119,7 +119,7 @@ def cancel(branch: Branch) -> None:
             with core_of(branch).atomic():
                 if status_of(branch) in UNFINISHED:
                     writer.append(Mark(branch=branch.name, status="cancelled").as_note())
-                asked.remove([key])
+                asked.remove([branch.name])
             return
         time.sleep(0.02)
     raise BusyError(f"The run on {branch.name} was told to stop, and has not yet. Try again.")

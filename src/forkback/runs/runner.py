@@ -96,7 +96,7 @@ class Runner:
         """Take over a run that was left unfinished, unless another process is in charge of it."""
         if self._closed or branch.name in self.tasks or record.status_of(branch) != "running":
             return None
-        if record.cancellations(self.repo).get(branch.name.encode()) is not None:
+        if branch.name in record.cancellations(self.repo):
             return await in_thread(partial(record.cancel, branch))
         try:
             with self.admit(branch, is_new=False) as slot:
@@ -153,7 +153,7 @@ class Runner:
 
     async def _obey_cancellations(self) -> None:
         while self.tasks:
-            for name in record.cancellations(self.repo).all():
-                if (task := self.tasks.get(name.decode())) and not task.cancelling():
+            for name in record.cancellations(self.repo):
+                if (task := self.tasks.get(name)) and not task.cancelling():
                     task.cancel()
             await asyncio.sleep(_CANCEL_POLL)

@@ -17,7 +17,7 @@ from forkback.errors import ForkbackError
 from forkback.snapshot import files
 from forkback.snapshot.store import Store
 from forkback.store.compression import compress, expand
-from forkback.store.database import Notes
+from forkback.store.tables import Table
 
 KEY_SIZE = 16
 """A shorter key stands for memory that was never kept, and `why_lost` gives the reason."""
@@ -45,14 +45,13 @@ class Checkpoints:
     def __init__(self, store: Store) -> None:
         self._manifests = f"{store.path}/images/manifests"
         self._chunks = f"{store.path}/images/chunks"
-        self._losses = Notes(store.database, "lost images")
+        self._losses: Table[bytes, str] = Table(store.database, "lost_checkpoints", str)
 
     def why_lost(self, key: bytes) -> str | None:
-        reason = self._losses.get(key)
-        return reason.decode() if reason else None
+        return self._losses.get(key)
 
     def mark_lost(self, key: bytes, reason: str) -> None:
-        self._losses.update({key: reason.encode(errors="replace")})
+        self._losses.update({key: reason.encode(errors="replace").decode()})
 
     def __contains__(self, key: bytes) -> bool:
         return os.path.exists(f"{self._manifests}/{key.hex()}")
@@ -120,7 +119,7 @@ class Checkpoints:
 
     def retain(self, keys: Collection[bytes]) -> None:
         """Remove all checkpoints but these."""
-        self._losses.remove(self._losses.all().keys() - set(keys))
+        self._losses.retain(keys)
         self._sweep(keys)
 
     def _sweep(self, keys: Collection[bytes]) -> None:

@@ -10,8 +10,8 @@ from forkback.errors import ForkbackError
 from forkback.settings import MAX_BYTES, MAX_FILES
 from forkback.snapshot import files, hardlinks
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor, join
-from forkback.store.database import Notes
+from forkback.snapshot.tree import EMPTY, Entry, TreeEditor, join
+from forkback.store.tables import Table, Variable
 
 Progress = Callable[[int, int], None]
 """Takes the number of files and of bytes read so far."""
@@ -28,8 +28,8 @@ def scan_workspace(
     store: Store, path: str, progress: Progress | None = None
 ) -> tuple[Entry, tuple[str, ...]]:
     """The workspace as it is now, and notices of what was left out. The caller holds a pin."""
-    notes = workspace_records(store)
-    known = notes.all()
+    records = workspace_records(store)
+    known = records.all()
     quota = _Quota(path)
     if not known:
         quota.check_ahead(store.stores)
@@ -39,26 +39,25 @@ def scan_workspace(
             tree = scan.tree(root)
     if scan.learned or known:
         with store.database.transaction():
-            notes.update(scan.learned)
-            notes.remove(known)
-            Notes(store.database, "workspace size").update({b"": b"%d" % quota.files})
+            records.update(scan.learned)
+            records.remove(known)
+            scanned_size(store).set(quota.files)
     return tree, describe_skipped(scan.skipped)
 
 
-def workspace_records(store: Store) -> Notes:
+def workspace_records(store: Store) -> Table[bytes, bytes]:
     """What the last scan learned of each directory of the workspace, by path."""
-    return Notes(store.database, "workspace")
+    return Table(store.database, "scanned_directories", bytes)
 
 
-def scanned_size(store: Store) -> int:
+def scanned_size(store: Store) -> Variable[int]:
     """How many entries the workspace had at the last scan."""
-    return int(Notes(store.database, "workspace size").get(b"") or 0)
+    return Variable(store.database, "workspace size", int)
 
 
-def cached_roots(store: Store) -> list[Entry]:
+def cached_nodes(store: Store) -> list[bytes]:
     """The directories that the next scan may reuse without reading them."""
-    records = workspace_records(store).all().values()
-    return [Entry(EMPTY_DIRECTORY.mode, decode_record(record)[0]) for record in records]
+    return [decode_record(record)[0] for record in workspace_records(store).all().values()]
 
 
 def describe_skipped(skipped: dict[bytes, str]) -> tuple[str, ...]:

@@ -9,11 +9,12 @@ from forkback.errors import ForkbackError
 from forkback.snapshot import snapshot
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import TreeEditor, Trees
-from forkback.store.database import MEMORY, Database, Notes
+from forkback.store.database import MEMORY, Database
 from forkback.store.location import database_path
 from forkback.store.locks import DAEMON, GC_QUEUE, OPENING, Locks
 from forkback.store.objects import Objects
 from forkback.store.space import Quota, Reserve
+from forkback.store.tables import Table
 from forkback.trace.events import Record
 
 
@@ -29,7 +30,7 @@ class Store:
         self.objects = Objects(self.database, f"{path}/packs")
         self.trees = Trees(self.objects)
         self._quota = Quota(self.database, self.objects.pack_directory)
-        self.views = Notes(self.database, "views")
+        self.views: Table[bytes, Snapshot] = Table(self.database, "views", Snapshot)
         """For each pulled snapshot, the one that stands in for it on this machine."""
         self.snapshot = lru_cache(maxsize=1024)(self._load_snapshot)
 
@@ -56,7 +57,7 @@ class Store:
         return snapshot.decode(self.objects.get(snapshot_id))
 
     def set_views(self, views: dict[bytes, Snapshot]) -> None:
-        self.views.update({key: snapshot.encode(view) for key, view in views.items()})
+        self.views.update(views)
         self.snapshot.cache_clear()
 
     def check_quota(self) -> None:
@@ -69,8 +70,8 @@ class Store:
         self.database.close(sync=self.database.is_unsynced and not self.locks.is_held(DAEMON))
 
     def _load_snapshot(self, snapshot_id: bytes) -> Snapshot:
-        data = self.views.get(snapshot_id) or self.objects.get(snapshot_id)
-        return snapshot.refuse_base_image(snapshot.decode(data))
+        view = self.views.get(snapshot_id)
+        return snapshot.refuse_base_image(view or self.as_recorded(snapshot_id))
 
     def _open_database(self) -> Database:
         with ExitStack() as stack:

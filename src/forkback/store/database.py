@@ -100,6 +100,7 @@ class Database:
             conditions = [
                 f"typeof({name}) IN ('{kind.lower()}', '{'' if is_required else 'null'}')"
                 for _, name, kind, is_required, *_ in self.rows(f"PRAGMA table_info({table})")
+                if kind
             ]
             is_sound = " AND ".join([schema.CONDITIONS.get(table, "1"), *conditions])
             if self.rows(f"SELECT 1 FROM {table} WHERE NOT ({is_sound}) LIMIT 1"):
@@ -215,30 +216,3 @@ class Database:
             f"Cannot write to {self.path}: {reason}. Earlier steps are safe. If the disk is full, "
             "run `forkback gc` or free some space, and try again."
         )
-
-
-class Notes:
-    """Small mutable facts on one topic, kept beside the commits and outside their hashes."""
-
-    def __init__(self, database: Database, topic: str) -> None:
-        self._database = database
-        self._topic = topic
-
-    def get(self, key: bytes) -> bytes | None:
-        value: bytes | None = self._database.value(
-            "SELECT value FROM notes WHERE topic = ? AND key = ?", self._topic, key
-        )
-        return value
-
-    def all(self) -> dict[bytes, bytes]:
-        return dict(
-            self._database.rows("SELECT key, value FROM notes WHERE topic = ?", self._topic)
-        )
-
-    def update(self, values: dict[bytes, bytes]) -> None:
-        rows = ((self._topic, key, value) for key, value in values.items())
-        self._database.write_many("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", rows)
-
-    def remove(self, keys: Iterable[bytes]) -> None:
-        rows = ((self._topic, key) for key in keys)
-        self._database.write_many("DELETE FROM notes WHERE topic = ? AND key = ?", rows)

@@ -1,6 +1,17 @@
-"""The tables of a store's database."""
+"""The tables of a store's database. One that names commits or objects is in `repo.roots` too."""
 
 FORMAT = 2
+
+
+def _keyed(key: str, value: str | None = None, *, scoped: bool = False, large: bool = False) -> str:
+    """The columns for a `Keys` or a `Table`. SQLite is slow with large values without a rowid."""
+    columns = ["scope TEXT NOT NULL"] if scoped else []
+    columns.append(f"key {key} NOT NULL")
+    if value is not None:
+        columns.append(f"value {value} NOT NULL")
+    columns.append("PRIMARY KEY (scope, key)" if scoped else "PRIMARY KEY (key)")
+    return f"({', '.join(columns)}){'' if large else ' WITHOUT ROWID'}"
+
 
 TABLES = {
     "commits": """(
@@ -20,7 +31,19 @@ TABLES = {
         size INTEGER  -- The size before compression. Format 1 left it null.
     )""",
     "chunk_lists": "(id BLOB NOT NULL UNIQUE, extents BLOB NOT NULL)",
-    "notes": "(topic TEXT NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, UNIQUE (topic, key))",
+    "pulled_commits": _keyed("BLOB"),
+    "compensated_commits": _keyed("BLOB"),
+    "reverts": _keyed("BLOB", "BLOB"),
+    "inboxes": _keyed("BLOB", "BLOB", scoped=True),
+    "cancellations": _keyed("TEXT"),
+    "unsaved_captures": _keyed("TEXT", "BLOB"),
+    "views": _keyed("BLOB", "BLOB"),
+    "lost_checkpoints": _keyed("BLOB", "TEXT"),
+    "vendor_disks": _keyed("TEXT", scoped=True),
+    "vendor_twins": _keyed("TEXT", "TEXT", scoped=True),
+    "scanned_directories": _keyed("BLOB", "BLOB", large=True),
+    "remote_indexes": _keyed("TEXT", "BLOB", large=True),
+    "variables": _keyed("TEXT", ""),
 }
 
 CREATE = (

@@ -3,11 +3,10 @@
 import os
 from contextlib import suppress
 
-import msgspec
-
 from forkback.errors import ForkbackError
 from forkback.settings import STORE_QUOTA
-from forkback.store.database import Database, Notes
+from forkback.store.database import Database
+from forkback.store.tables import Variable
 
 _LEAST_RESERVE, _RESERVE = 1 << 20, 8 << 20
 _BLOCK = 64 << 10
@@ -34,6 +33,7 @@ class Quota:
     def __init__(self, database: Database, pack_directory: str) -> None:
         self._database = database
         self._pack_directory = pack_directory
+        self._shared = Variable(database, "size of packs", tuple[int, int])
         self._counted = (0, 0)
         """The mtime of the packs' directory, and their size at that time."""
 
@@ -60,12 +60,10 @@ class Quota:
         """The count is shared through the store, so that no command pays for earlier packs."""
         changed = os.stat(self._pack_directory).st_mtime_ns
         if self._counted[0] != changed:
-            notes = Notes(self._database, "size of packs")
-            if record := notes.get(b""):
-                self._counted = msgspec.msgpack.decode(record, type=tuple[int, int])
+            self._counted = self._shared.get() or self._counted
             if self._counted[0] != changed:
                 self._counted = (changed, self._count())
-                notes.update({b"": msgspec.msgpack.encode(self._counted)})
+                self._shared.set(self._counted)
         return self._counted[1]
 
     def _count(self) -> int:

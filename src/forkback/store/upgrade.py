@@ -10,12 +10,39 @@ from forkback.store import schema, wal
 
 _PATIENCE = 1.0
 
+_KEY, _VALUE = "CAST(key AS TEXT)", "CAST(value AS TEXT)"
+_FROM_NOTES = (
+    ("pulled_commits", "key", "pulled"),
+    ("compensated_commits", "key", "undone"),
+    ("reverts", "key, value", "reverts"),
+    ("inboxes", "substr(topic, 7), key, value", "inbox *"),
+    ("cancellations", _KEY, "cancel"),
+    ("unsaved_captures", f"{_KEY}, value", "unsaved"),
+    ("views", "key, value", "views"),
+    ("lost_checkpoints", f"key, {_VALUE}", "lost images"),
+    ("vendor_disks", f"replace(topic, ' disks', ''), {_KEY}", "* disks"),
+    ("vendor_twins", f"replace(topic, ' twins', ''), {_KEY}, {_VALUE}", "* twins"),
+    ("variables", "'latest start', value", "start"),
+    ("variables", "'workspace size', CAST(value AS INTEGER)", "workspace size"),
+    ("variables", "'journal', value", "journal"),
+)
+"""Format 1 had one table, `notes`, for all of these. Each has its new columns and its old topic.
+
+The other topics were caches. The last scan's records must go, as they vouch for files that were
+read without their attributes and hard links.
+"""
+
 _STATEMENTS = (
     "ALTER TABLE objects ADD COLUMN codec BLOB NOT NULL DEFAULT x'72'",
     "ALTER TABLE objects ADD COLUMN size INTEGER",
     *schema.CREATE,
-    # These records vouch for files that were read without their attributes and hard links.
-    "DELETE FROM notes WHERE topic = 'workspace'",
+    *(
+        # A branch may be called "disks", and its inbox must not be taken for a vendor's.
+        f"INSERT INTO {table} SELECT {columns} FROM notes WHERE topic GLOB '{topic}' "
+        f"AND (topic GLOB 'inbox *') = {table == 'inboxes'}"
+        for table, columns, topic in _FROM_NOTES
+    ),
+    "DROP TABLE notes",
 )
 
 

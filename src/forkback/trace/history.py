@@ -10,7 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from forkback.errors import ForkbackError, UsageError
-from forkback.store.database import Database, Notes
+from forkback.store.database import Database
+from forkback.store.tables import Keys, Table
 from forkback.trace.commit import Commit, decode, encode
 from forkback.trace.events import Event
 
@@ -18,6 +19,7 @@ BRANCH_NAME = re.compile(r"\w[\w./+@-]{0,199}")
 _REVISION = re.compile(r"([^~]+)((?:~\d{0,9})*)")
 _ID_PREFIX = re.compile(r"[0-9a-f]{4,64}")
 _SEARCHES_KEPT = 16
+_INSERT = "INSERT OR IGNORE INTO commits VALUES (?, ?, ?)"
 
 
 class Tip(Struct, frozen=True):
@@ -45,9 +47,11 @@ class History:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.commit = lru_cache(maxsize=256)(self._load)
-        self._pulled = Notes(database, "pulled")
-        """It has the id of each commit that was written in another store."""
-        self._reverts = Notes(database, "reverts")
+        self._pulled: Keys[bytes] = Keys(database, "pulled_commits")
+        """The commits that were written in another store."""
+        self.compensated: Keys[bytes] = Keys(database, "compensated_commits")
+        """The commits whose undo function has run."""
+        self._reverts: Table[bytes, bytes] = Table(database, "reverts", bytes)
         """For each commit that a branch was reverted to, the head that it left."""
         self._searches: dict[str, _Ancestors] = {}
 
@@ -79,9 +83,7 @@ class History:
         commit, body = encode(event, parents, snapshot, time.time())
         key = bytes.fromhex(commit.id)
         with self._database.transaction() as connection:
-            connection.execute(
-                "INSERT OR IGNORE INTO commits VALUES (?, ?, ?)", (key, body, branch)
-            )
+            connection.execute(_INSERT, (key, body, branch))
             connection.execute(
                 "INSERT INTO branches (name, head) VALUES (?, ?) "
                 "ON CONFLICT DO UPDATE SET head = excluded.head",
@@ -93,18 +95,16 @@ class History:
         """Store a commit of another store, after its parents."""
         key = bytes.fromhex(commit.id)
         with self._database.transaction() as connection:
-            connection.execute(
-                "INSERT OR IGNORE INTO commits VALUES (?, ?, ?)", (key, body, branch)
-            )
-            self._pulled.update({key: b""})
+            connection.execute(_INSERT, (key, body, branch))
+            self._pulled.add(key)
 
     def remove(self, keys: Collection[bytes]) -> None:
         self._database.write_many("DELETE FROM commits WHERE id = ?", zip(keys))
-        self._pulled.remove(keys)
-        self._reverts.remove(keys)
+        for table in (self._pulled, self.compensated, self._reverts):
+            table.remove(keys)
         self.commit.cache_clear()
 
-    def note_revert(self, head: Commit, left: str) -> None:
+    def record_revert(self, head: Commit, left: str) -> None:
         self._reverts.update({bytes.fromhex(head.id): bytes.fromhex(left)})
 
     def had_sequel(self, commit: Commit) -> bool:
@@ -113,7 +113,7 @@ class History:
         return left is not None and left.hex() not in self
 
     def is_pulled(self, commit: Commit) -> bool:
-        return self._pulled.get(bytes.fromhex(commit.id)) is not None
+        return bytes.fromhex(commit.id) in self._pulled
 
     def body(self, commit: Commit) -> bytes:
         """The bytes that its id is the hash of."""
@@ -126,6 +126,29 @@ class History:
     def position(self, commit_id: str) -> int:
         """A number that is greater for a commit than for any of its ancestors."""
         return int(self._column("rowid", commit_id))
+
+    def ids(self) -> list[bytes]:
+        """The id of every commit, oldest first."""
+        return self._database.column("SELECT id FROM commits ORDER BY rowid")
+
+    def count(self, *, up_to: int | None = None) -> int:
+        """How many commits there are, in all or up to a position."""
+        if up_to is None:
+            return int(self._database.value("SELECT count(*) FROM commits"))
+        return int(self._database.value("SELECT count(*) FROM commits WHERE +rowid <= ?", up_to))
+
+    def stored_after(self, position: int, limit: int = -1) -> Iterator[tuple[Commit, str]]:
+        """The commits past a position, oldest first, each with the branch that wrote it."""
+        query = "SELECT id, body, branch FROM commits WHERE rowid > ? ORDER BY rowid LIMIT ?"
+        rows = self._database.rows(query, position, limit)
+        return ((decode(key, body), branch) for key, body, branch in rows)
+
+    def snapshots(self) -> set[bytes]:
+        return {commit.snapshot for commit, _ in self.stored_after(0)}
+
+    def wrote_more_than(self, count: int, branch: str, *, after: Commit) -> bool:
+        query = "SELECT 1 FROM commits WHERE branch = ? AND rowid > ? LIMIT 1 OFFSET ?"
+        return bool(self._database.rows(query, branch, self.position(after.id), count))
 
     def tip(self, branch: str) -> Tip | None:
         rows = self._database.rows("SELECT head, applied FROM branches WHERE name = ?", branch)

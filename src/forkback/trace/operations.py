@@ -10,6 +10,9 @@ from forkback.store.database import Database
 from forkback.trace.events import Record
 from forkback.trace.history import Tip
 
+KEEP_DAYS = 30.0
+"""How long `gc` keeps an operation, unless it is told otherwise."""
+
 State = Literal["done", "undone", "superseded"]
 """An undone operation is superseded by the next new one, and can then not be redone."""
 

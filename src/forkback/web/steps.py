@@ -1,12 +1,14 @@
 """The steps, as the page reads them."""
 
 import os
+from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
 
+from forkback.errors import ForkbackError
 from forkback.repo.repo import Repo, core_of
 from forkback.repo.steps import parent_steps, processes_at, remarks, step_at, warning
-from forkback.trace.commit import Commit, decode
+from forkback.trace.commit import Commit
 from forkback.trace.messages import Image, Usage
 from forkback.web.actions import next_title
 
@@ -21,26 +23,22 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 def graph(repo: Repo, after: str, version: str) -> dict[str, object] | None:
     """The steps stored since the commit `after`, oldest first. None if nothing has changed."""
     core = core_of(repo)
-    database = core.store.database
     # Names are read before commits, so that the page never has a name without its step.
     tips = core.history.tips()
     undo, redo = next_title(repo, "done"), next_title(repo, "undone")
-    stored = database.value("SELECT count(*) FROM commits")
-    present = sha256(repr((tips, undo, redo, stored)).encode()).hexdigest()[:16]
+    present = sha256(repr((tips, undo, redo, core.history.count())).encode()).hexdigest()[:16]
     if present == version:
         return None
     # If `gc` has removed that commit, the page starts again from the first one.
-    start = database.value("SELECT rowid FROM commits WHERE id = ?", _key(after)) or 0
-    rows = database.rows(
-        "SELECT id, body, branch FROM commits WHERE rowid > ? ORDER BY rowid LIMIT ?",
-        *(start, _COMMITS_AT_ONCE),
-    )
-    commits = ((decode(key, body), branch) for key, body, branch in rows)
+    start = 0
+    with suppress(ForkbackError, ValueError):
+        start = core.history.position(after)
+    rows = list(core.history.stored_after(start, _COMMITS_AT_ONCE))
     page: dict[str, object] = {
-        "after": rows[-1][0].hex() if rows else after if start else "",
-        "skipped": database.value("SELECT count(*) FROM commits WHERE +rowid <= ?", start),
+        "after": rows[-1][0].id if rows else after if start else "",
+        "skipped": core.history.count(up_to=start),
         "read": len(rows),
-        "steps": [_row(repo, commit, branch) for commit, branch in commits if commit.event.is_step],
+        "steps": [_row(repo, commit, branch) for commit, branch in rows if commit.event.is_step],
     }
     if len(rows) == _COMMITS_AT_ONCE:
         return page
@@ -105,10 +103,3 @@ def _cut(text: str, length: int) -> str:
     """Cut text in the middle, as its end tells how a step went."""
     tail = length // 4
     return text if len(text) <= length else f"{text[: length - tail]} … {text[-tail:]}"
-
-
-def _key(commit_id: str) -> bytes:
-    try:
-        return bytes.fromhex(commit_id)
-    except ValueError:
-        return b""

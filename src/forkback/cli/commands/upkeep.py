@@ -7,9 +7,9 @@ import click
 from forkback.cli.commands.operations import reporting
 from forkback.cli.options import directory_option, json_option, open_repo, workspace_options
 from forkback.cli.terminal import notify, print_json, safe
-from forkback.repo.gc import KEEP_DAYS
 from forkback.repo.report import Report
 from forkback.sandbox.protocol import Check
+from forkback.trace.operations import KEEP_DAYS
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 _AFTER_DAMAGE = (

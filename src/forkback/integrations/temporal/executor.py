@@ -29,11 +29,9 @@ from forkback.repo.transfer.consent import require_consent
 from forkback.repo.transfer.incoming import Incoming
 from forkback.repo.transfer.moving import exceeds_defaults
 from forkback.repo.transfer.outgoing import Outgoing
-from forkback.repo.transfer.packs import INDEX_TOPIC
 from forkback.repo.transfer.places import Url
 from forkback.repo.transfer.pull import advance
 from forkback.repo.transfer.remote import Ref, Remote
-from forkback.store.database import Notes
 from forkback.trace.history import Tip, check_branch_name
 
 _MAX_JOB = 1 << 20
@@ -124,7 +122,7 @@ class TemporalExecutor:
             raise UsageError("Permissions beyond the defaults need an executor with trust=True.")
         with self._sending, core.store.pinned():
             if not self._has_surveyed:
-                remote.packs.survey(Notes(core.store.database, INDEX_TOPIC))
+                remote.packs.survey(core.store.database)
                 self._has_surveyed = True
             outgoing = Outgoing(core, remote)
             ref = outgoing.add(name, assignment.start, memory=self._trust)

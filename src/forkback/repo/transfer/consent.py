@@ -31,10 +31,11 @@ def require_consent(core: Core, outgoing: Outgoing, url: str) -> None:
 
 def _sensitive(core: Core, outgoing: Outgoing) -> Iterator[str]:
     store, ignores = core.store, core.workspace.ignores()
-    parents = {parent for commit in outgoing.commits for parent in commit.parents}
+    commits = outgoing.commits
+    parents = {parent for commit in commits for parent in commit.parents}
     sent: dict[str, Snapshot] = {}
     """For each new commit, the snapshot of its nearest ancestor that the remote has."""
-    for commit in outgoing.commits:
+    for commit in commits:
         old, new = Snapshot(), store.as_recorded(commit.snapshot)
         sent[commit.id] = old
         for parent in commit.parents[:1]:

@@ -13,11 +13,12 @@ from forkback.errors import ForkbackError
 from forkback.repo.core import Core
 from forkback.repo.transfer.inspection import Inspection, RefusedError
 from forkback.repo.transfer.moving import Mover
-from forkback.repo.transfer.packs import Item, Key, Kind
+from forkback.repo.transfer.packs import Item
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.snapshot import snapshot
 from forkback.snapshot.checkpoints import KEY_SIZE, Checkpoints, Manifest
 from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.walk import Key, Kind
 from forkback.store import chunks
 from forkback.store.objects import Batch
 from forkback.trace.commit import Commit, decode
@@ -113,8 +114,7 @@ class Incoming:
     @cached_property
     def _snapshots_here(self) -> set[bytes]:
         """That an object is here proves nothing: it may have come as the content of a file."""
-        rows = self._store.database.rows("SELECT id, body FROM commits")
-        return {decode(*row).snapshot for row in rows}
+        return self._history.snapshots()
 
     def _fetch_data(self, sizes: dict[bytes, int | None], batch: Batch) -> None:
         def check(object_id: bytes, size: int) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from forkback import settings
 from forkback.repo.report import readable
-from forkback.repo.transfer.packs import Key, Kind
 from forkback.snapshot import hardlinks, xattrs
 from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.files import MAX_DEPTH
 from forkback.snapshot.snapshot import Process, Snapshot
 from forkback.snapshot.tree import BUCKETS, EMPTY, WHITEOUT, Entry, Node, bucket_of, decode, node_of
+from forkback.snapshot.walk import Key, Kind
 from forkback.store.objects import BLOCK_SIZE, ID_SIZE
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.events import Started

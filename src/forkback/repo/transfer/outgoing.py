@@ -1,19 +1,19 @@
 """What a remote lacks of some branches, and sending it."""
 
 import time
+from collections.abc import Iterator
 from hashlib import sha256
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 
 import msgspec
 
 from forkback.repo.core import Core
-from forkback.repo.transfer.packs import Item, Key, Kind
+from forkback.repo.transfer.packs import Item
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.snapshot.checkpoints import Checkpoints, Manifest, chunks_in
-from forkback.snapshot.tree import EMPTY
+from forkback.snapshot.walk import Key, Kind, Walk
 from forkback.store import chunks
-from forkback.store.objects import BLOCK_SIZE
-from forkback.trace.commit import Commit, inputs_of
+from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid, SubagentStarted, paused_subagents
 from forkback.trace.history import History, subagent_prefix
 
@@ -48,6 +48,10 @@ def _waiting_elsewhere(history: History, head: Commit, carried: dict[str, str]) 
     ]
 
 
+def _commit_keys(head: str, subagents: dict[str, str]) -> list[Key]:
+    return [(Kind.commit, bytes.fromhex(each)) for each in (head, *subagents.values())]
+
+
 class Outgoing:
     """Its user holds a pin from the first `add` until `send` has ended."""
 
@@ -56,21 +60,23 @@ class Outgoing:
         self._history = core.history
         self._checkpoints = Checkpoints(core.store)
         self._remote = remote
-        self._missing: dict[Key, None] = {}
-        """Each after all that it names."""
+        self._missing = Walk(core.store, core.history, skips=self._is_there)
         self._needs: set[str] = set()
         self._manifests: dict[bytes, bytes] = {}
-        self.commits: list[Commit] = []
         self.with_memory: list[Commit] = []
         self.notices: list[str] = []
+
+    @property
+    def commits(self) -> list[Commit]:
+        """The commits that the remote lacks, each after its parents."""
+        return [self._history.commit(key.hex()) for key in self._missing.ids(Kind.commit)]
 
     def add(self, name: str, head: Commit, *, memory: bool) -> Ref:
         """Plan to send a branch. `complete` then makes its ref fit to publish."""
         subagents = subagents_of(self._history, name)
         for each in _waiting_elsewhere(self._history, head, subagents):
             subagents[f"{subagent_prefix(name)}paused-{each[:8]}"] = each
-        for commit_id in (head.id, *subagents.values()):
-            self._add_history(commit_id)
+        self._missing.add(_commit_keys(head.id, subagents))
         return Ref(
             name, head.id, (), subagents, self._add_checkpoint(name, head) if memory else None
         )
@@ -78,77 +84,31 @@ class Outgoing:
     def send(self) -> int:
         """Gives the number of bytes."""
         self._remote.prepare()
-        keys = sorted(self._missing, key=lambda key: not key[0].is_bulk)
+        keys = sorted(dict.fromkeys(self._as_sent()), key=lambda key: not key[0].is_bulk)
         return self._remote.packs.write(map(self._item, keys), self._needs)
 
     def complete(self, ref: Ref) -> Ref:
-        keys = [(Kind.commit, bytes.fromhex(each)) for each in (ref.head, *ref.subagents.values())]
+        keys = _commit_keys(ref.head, ref.subagents)
         keys += [(Kind.checkpoint, ref.checkpoint)] if ref.checkpoint else []
         packs = filter(None, map(self._remote.packs.holder, keys))
         return msgspec.structs.replace(ref, packs=tuple(sorted(set(packs))))
 
-    def _lacks(self, key: Key) -> bool:
+    def _is_held(self, key: Key) -> bool:
+        """Whether the remote has an item. If so, what is sent now depends on the pack it is in."""
         if pack := self._remote.packs.holder(key):
             self._needs.add(pack)
-        return not (pack or key in self._missing)
+        return bool(pack)
 
-    def _want(self, key: Key) -> None:
-        if self._lacks(key):
-            self._missing[key] = None
+    def _is_there(self, key: Key) -> bool:
+        forms = (key, (Kind.chunk_list, key[1])) if key[0] is Kind.data else (key,)
+        return any(map(self._is_held, forms))
 
-    def _add_history(self, head: str) -> None:
-        pending = [head]
-        found: dict[str, Commit] = {}
-        while pending:
-            commit_id = pending.pop()
-            if commit_id not in found and self._lacks((Kind.commit, bytes.fromhex(commit_id))):
-                found[commit_id] = self._history.commit(commit_id)
-                pending += found[commit_id].parents
-        for commit in map(found.__getitem__, sorted(found, key=self._history.position)):
-            self._add_snapshot(commit.snapshot)
-            for content_id, size in inputs_of(commit):
-                self._add_content(content_id, size)
-            self._missing[Kind.commit, bytes.fromhex(commit.id)] = None
-            self.commits.append(commit)
-
-    def _add_snapshot(self, snapshot_id: bytes) -> None:
-        if self._lacks(key := (Kind.snapshot, snapshot_id)):
-            snapshot = self._store.as_recorded(snapshot_id)
-            for root in filter(None, (snapshot.workspace, snapshot.system, snapshot.origin.tree)):
-                self._add_node(root.content)
-            for environment in filter(None, (each.environment for each in snapshot.processes)):
-                self._want((Kind.data, environment))
-            self._missing[key] = None
-
-    def _add_node(self, node_id: bytes) -> None:
-        if node_id == EMPTY or not self._lacks(key := (Kind.node, node_id)):
-            return
-        node = self._store.trees.node(node_id)
-        for bucket in node if isinstance(node, tuple) else ():
-            self._add_node(bucket)
-        for entry in node.values() if isinstance(node, dict) else ():
-            if entry.is_dir:
-                self._add_node(entry.content)
-            elif entry.is_file:
-                self._add_content(entry.content, entry.size)
-        self._missing[key] = None
-
-    def _add_content(self, content_id: bytes, size: int) -> None:
-        if size <= BLOCK_SIZE:
-            self._want((Kind.data, content_id))
-        elif self._lacks(key := (Kind.listing, content_id)):
-            for block_id in self._store.objects.block_ids(content_id, size):
-                self._add_block(block_id)
-            self._missing[key] = None
-
-    def _add_block(self, block_id: bytes) -> None:
+    def _as_sent(self) -> Iterator[Key]:
         """A block that is cut here travels as its chunks, most of which the remote may have."""
-        whole, cut = (Kind.data, block_id), (Kind.chunk_list, block_id)
-        if self._lacks(whole) and self._lacks(cut):
-            extents = self._store.objects.chunk_list(block_id)
-            for extent in extents:
-                self._want((Kind.data, extent.chunk_id))
-            self._missing[cut if extents else whole] = None
+        for kind, key in self._missing.found:
+            extents = self._store.objects.chunk_list(key) if kind is Kind.data else []
+            yield from filterfalse(self._is_held, ((Kind.data, each.chunk_id) for each in extents))
+            yield (Kind.chunk_list if extents else kind), key
 
     def _add_checkpoint(self, name: str, head: Commit) -> bytes | None:
         if not (key := self._store.as_recorded(head.snapshot).checkpoint):
@@ -158,10 +118,11 @@ class Outgoing:
             self.notices.append(f"The processes of {name} will be restarted, because {reason}.")
             return None
         data = msgspec.msgpack.encode(manifest)
-        if self._lacks(item := (Kind.checkpoint, sha256(data).digest())):
-            for chunk_id in chunks_in(manifest):
-                self._want((Kind.memory, chunk_id))
-            self._missing[item], self._manifests[item[1]] = None, data
+        item = (Kind.checkpoint, sha256(data).digest())
+        if not (self._is_held(item) or item[1] in self._manifests):
+            self._missing.add((Kind.memory, chunk_id) for chunk_id in chunks_in(manifest))
+            self._missing.add([item])
+            self._manifests[item[1]] = data
             self.with_memory.append(head)
         return item[1]
 

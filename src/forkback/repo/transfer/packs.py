@@ -8,7 +8,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from enum import IntEnum
 from hashlib import sha256
 from typing import Annotated, NamedTuple
 
@@ -17,10 +16,11 @@ from msgspec import Meta, Struct
 
 from forkback.errors import ForkbackError
 from forkback.repo.transfer.places import Place
+from forkback.snapshot.walk import Key, Kind
 from forkback.store.compression import compress, expand
-from forkback.store.database import Notes
+from forkback.store.database import Database
+from forkback.store.tables import Table
 
-INDEX_TOPIC = "remote indexes"
 PARALLEL = 8
 PACK_SIZE = 16 << 20
 MAX_ITEM = 256 << 20
@@ -32,26 +32,9 @@ PackName = Annotated[str, Meta(pattern=_NAME)]
 """The hash of its index, and the length of that."""
 
 
-class Kind(IntEnum):
-    """It is part of a key, as a file may hold the very bytes of a directory or a commit."""
-
-    data = 0
-    memory = 1
-    listing = 2
-    node = 3
-    snapshot = 4
-    commit = 5
-    checkpoint = 6
-    chunk_list = 7
-    """It stands in for the `data` of the same id, and names the chunks that make that up."""
-
-    @property
-    def is_bulk(self) -> bool:
-        """Whether it names nothing else."""
-        return self <= Kind.memory
-
-
-Key = tuple[Kind, bytes]
+def cached_indexes(database: Database) -> Table[str, bytes]:
+    """The indexes that were fetched before, by the names of their packs."""
+    return Table(database, "remote_indexes", bytes)
 
 
 class Item(NamedTuple):
@@ -101,14 +84,15 @@ class Packs:
         spot = self._spots.get(key)
         return spot.pack if spot else None
 
-    def survey(self, cache: Notes) -> None:
+    def survey(self, database: Database) -> None:
         """Learn of every pack that is whole, and whose needs are."""
         sizes = {
             name: size for name, size in self._place.sizes("packs").items() if re.match(_NAME, name)
         }
-        heads = {name.decode(): data for name, data in cache.all().items()}
+        cache = cached_indexes(database)
+        heads = cache.all()
         new = self._fetch_indexes(sizes.keys() - heads.keys())
-        cache.update({name.encode(): data for name, data in new.items()})
+        cache.update(new)
         heads |= new
         indexes = {name: self._decode(name, heads[name]) for name in sizes.keys() & heads.keys()}
         whole = {name: each for name, each in indexes.items() if _end(name, each) == sizes[name]}

@@ -10,12 +10,11 @@ from forkback.repo.core import Core
 from forkback.repo.report import Report, count, listed, readable
 from forkback.repo.transfer.incoming import Incoming
 from forkback.repo.transfer.moving import Mover, exceeds_defaults
-from forkback.repo.transfer.packs import INDEX_TOPIC, BadRemoteError
+from forkback.repo.transfer.packs import BadRemoteError
 from forkback.repo.transfer.places import Url
 from forkback.repo.transfer.remote import Ref, Remote
 from forkback.repo.workspace import Applied
 from forkback.snapshot.tree import EMPTY_DIRECTORY
-from forkback.store.database import Notes
 from forkback.trace.commit import Commit
 from forkback.trace.history import Tip, check_branch_name
 
@@ -25,7 +24,7 @@ def pull(core: Core, url: Url, name: str | None, *, trust: bool) -> Report:
     core.store.check_quota()
     remote = Remote(url, create=False)
     refs = _chosen(remote, name)
-    remote.packs.survey(Notes(core.store.database, INDEX_TOPIC))
+    remote.packs.survey(core.store.database)
     incoming = Incoming(core, remote, trust=trust)
     with core.store.pinned():
         if trust:
@@ -102,7 +101,7 @@ def _trust_earlier(core: Core, refs: list[Ref]) -> None:
     store, history, mover = core.store, core.history, Mover(core, trust=True)
     heads = [ref.head for ref in refs if ref.head in history]
     known = {commit.snapshot for commit in history.reachable(heads)}
-    pulled = known & store.views.all().keys()
+    pulled = known & set(store.views)
     store.set_views({each: mover.view(store.as_recorded(each), known) for each in pulled})
 
 

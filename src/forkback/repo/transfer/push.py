@@ -5,10 +5,8 @@ from forkback.repo.core import Core
 from forkback.repo.report import Report, count, listed
 from forkback.repo.transfer.consent import require_consent
 from forkback.repo.transfer.outgoing import Outgoing, subagents_of
-from forkback.repo.transfer.packs import INDEX_TOPIC
 from forkback.repo.transfer.places import Url
 from forkback.repo.transfer.remote import Ref, Remote
-from forkback.store.database import Notes
 from forkback.trace.commit import Commit
 
 
@@ -22,7 +20,7 @@ def push(core: Core, url: Url, branch: str | None, *, yes: bool) -> Report:
         theirs = {name: ref for name, each in registers.items() if (ref := each.read())}
         if apart := [name for name, ref in theirs.items() if not _holds(core, heads[name], ref)]:
             raise _diverged(remote, apart)
-        remote.packs.survey(Notes(core.store.database, INDEX_TOPIC))
+        remote.packs.survey(core.store.database)
         outgoing = Outgoing(core, remote)
         refs = [outgoing.add(name, head, memory=True) for name, head in heads.items()]
         if not yes:

@@ -58,8 +58,7 @@ class DaemonDriver:
         return self.call(None, "running", start=False) or {}
 
     def snapshots_in_use(self) -> set[bytes]:
-        in_use: set[bytes] = self.call(None, "snapshots_in_use", start=False) or set()
-        return in_use | Unsaved(self.store).snapshots()
+        return self.call(None, "snapshots_in_use", start=False) or set()
 
     def trim(self, keep: Collection[bytes]) -> None:
         if os.path.exists(f"{self.store.path}/cache"):

@@ -1,14 +1,10 @@
 """What the driver and the daemon share, besides the protocol's own types."""
 
-import msgspec
 from msgspec import Struct
 
-from forkback.notices import as_text
 from forkback.sandbox.protocol import Captured
 from forkback.snapshot.store import Store
-from forkback.store.database import Notes
-
-_decode = msgspec.msgpack.Decoder(tuple[bytes, Captured]).decode
+from forkback.store.tables import Table
 
 
 class Context(Struct, frozen=True):
@@ -28,21 +24,20 @@ class Unsaved:
     """What a sandbox captured when it went away with no caller there. The next step commits it."""
 
     def __init__(self, store: Store) -> None:
-        self._notes = Notes(store.database, "unsaved")
+        self._captures: Table[str, tuple[bytes, Captured]] = Table(
+            store.database, "unsaved_captures", tuple[bytes, Captured]
+        )
 
     def get(self, name: str, at: bytes) -> Captured | None:
-        record = self._notes.get(name.encode())
-        since, captured = _decode(record) if record else (None, None)
+        since, captured = self._captures.get(name) or (None, None)
         return captured if since == at else None
 
     def put(self, name: str, at: bytes, captured: Captured) -> None:
-        self._notes.update(
-            {name.encode(): msgspec.msgpack.encode((at, captured), enc_hook=as_text)}
-        )
+        self._captures.update({name: (at, captured)})
 
     def remove(self, name: str) -> None:
-        if self._notes.get(name.encode()):
-            self._notes.remove([name.encode()])
+        if name in self._captures:  # Every step comes here, and a read is cheaper than a write.
+            self._captures.remove([name])
 
     def snapshots(self) -> set[bytes]:
-        return {_decode(record)[1].snapshot for record in self._notes.all().values()}
+        return {captured.snapshot for _, captured in self._captures.all().values()}

@@ -7,7 +7,7 @@ from forkback.errors import ForkbackError
 from forkback.sandbox.remote.fleet import Fleet
 from forkback.sandbox.remote.vendor import Machine
 from forkback.snapshot.store import Store
-from forkback.store.database import Notes
+from forkback.store.tables import Keys, Table
 
 
 class Disks:
@@ -15,35 +15,35 @@ class Disks:
 
     def __init__(self, fleet: Fleet, store: Store) -> None:
         self._fleet = fleet
-        self._made = Notes(store.database, f"{fleet.name} disks")
-        self._twins = Notes(store.database, f"{fleet.name} twins")
+        self._made: Keys[str] = Keys(store.database, "vendor_disks", fleet.name)
+        self._twins: Table[str, str] = Table(store.database, "vendor_twins", str, fleet.name)
 
     def __len__(self) -> int:
-        return len(self._made.all())
+        return len(set(self._made))
 
     def save(self, machine: Machine) -> str:
         def snapshot() -> str:
             disk = machine.snapshot()
-            self._made.update({disk.encode(): b""})  # In here, so that Ctrl-C cannot skip it.
+            self._made.add(disk)  # In here, so that Ctrl-C cannot skip it.
             return disk
 
         return self._fleet.call(snapshot)
 
     def twin(self, origin: str) -> str:
         """`origin` is a disk, or the name of an image."""
-        return (self._twins.get(origin.encode()) or b"").decode()
+        return self._twins.get(origin) or ""
 
     def set_twin(self, origin: str, disk: str) -> None:
-        self._twins.update({origin.encode(): disk.encode()})
+        self._twins.update({origin: disk})
 
     def retain(self, origins: Collection[str]) -> None:
         """Delete all but these and their twins. What the vendor refuses waits for the next call."""
-        self._twins.remove(key for key in self._twins.all() if key.decode() not in origins)
+        self._twins.retain(origins)
         kept = {*origins, *map(self.twin, origins)}
-        for disk in {key.decode() for key in self._made.all()} - kept:
+        for disk in set(self._made) - kept:
             with suppress(ForkbackError):
                 self._delete(disk)
 
     def _delete(self, disk: str) -> None:
         self._fleet.ask(lambda vendor: vendor.delete_snapshot(disk))
-        self._made.remove([disk.encode()])
+        self._made.remove([disk])

@@ -11,7 +11,7 @@ from forkback.sandbox.remote.sandbox import CAPABILITIES, RemoteSandbox
 from forkback.sandbox.remote.session import Site
 from forkback.snapshot.snapshot import Process
 from forkback.snapshot.store import Store
-from forkback.trace import commit
+from forkback.trace.history import History
 from forkback.trace.permissions import LIMITS, Access, Permissions
 
 _CAPTURED = (
@@ -64,8 +64,7 @@ class RemoteDriver:
     def trim(self, keep: Collection[bytes]) -> None:
         """A disk is no cache, so that of every commit stays."""
         site = self._site
-        rows = site.store.database.rows("SELECT id, body FROM commits")
-        recorded = (commit.decode(*row).snapshot for row in rows)
+        recorded = History(site.store.database).snapshots()
         snapshots = map(site.store.snapshot, {*keep, *recorded, *self.snapshots_in_use()})
         site.disks.retain({site.disk_of(each) or site.image for each in snapshots})
 
