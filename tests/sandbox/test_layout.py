@@ -13,7 +13,5 @@ def test_without_root_a_home_in_a_crowded_folder_is_still_captured(tmp_path, mon
     personal = [str(home), str(tmp_path)]
     mount_points = Layout(MountTable(mounts), "/workspace", "/stores", personal, {}).mount_points
 
-    assert {f"{home}", f"{home}/mounted", f"{home}/own"} <= {
-        mount_point.path for mount_point in mount_points
-    }
+    assert {f"{home}", f"{home}/mounted", f"{home}/own"} <= mount_points.keys()
     assert len(mount_points) < 220

@@ -19,7 +19,7 @@ from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.files.layers import WORKSPACE
 from forkback.sandbox.linux.files.overlays import Overlays
 from forkback.sandbox.linux.init import REQUESTS, Init
-from forkback.sandbox.linux.mounts import rename
+from forkback.sandbox.linux.mounts import plan, rename
 from forkback.sandbox.linux.mounts.host import OverlayRefusedError, not_yet_told
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
@@ -57,18 +57,18 @@ class Container:
         overlays: Overlays,
         reactor: Reactor,
         preload: Mapping[str, bytes | None],
-        masks: tuple[str, ...],
+        whiteouts: tuple[str, ...],
     ) -> None:
         self._link, self._link_lock = init, threading.Lock()
         self._layout = layout
         self._reactor = reactor
-        self._masks = masks
+        self._whiteouts = whiteouts
         self._is_altered = False
         """It has mounts, ports, limits or clocks that are its branch's own."""
         self.standby: Standby | None = None
         self.first_pid = 0
         """The lowest id that a new parent shell gives to a command."""
-        self.covers: dict[str, str] = {}
+        self.binds: dict[str, str] = {}
         self.notices: tuple[str, ...] = ()
         self.watched_paths: list[str] = []
         """What its processes watched with inotify at their last checkpoint."""
@@ -77,11 +77,12 @@ class Container:
         """Who first ran a job since the overlays forgot what they had looked up, and when."""
         self.overlays = overlays
         self.directory = overlays.directory
-        mounts = {
-            mount_point: (each.layer_paths, each.upper.path)
-            for mount_point, each in overlays.by_mount_point.items()
+        layers = {
+            mount_point: (overlay.layer_paths, overlay.upper.path)
+            for mount_point, overlay in overlays.by_mount_point.items()
         }
-        refused, left_out = self.ask(Init.build, layout.plan(mounts, masks), PARENT)
+        mounts = layout.plan_mounts(layers, whiteouts)
+        refused, left_out = self.ask(Init.build, plan.pack(mounts), PARENT)
         if refused:
             raise OverlayRefusedError(refused)
         self.mount_notices = layout.notices(left_out)
@@ -121,8 +122,8 @@ class Container:
 
     def fits(self, layout: Layout, snapshot: Snapshot) -> bool:
         is_alike = layout is self._layout and snapshot.system == self.overlays.system
-        masks = layout.confinement(snapshot.permissions).masks
-        return is_alike and masks == self._masks and self.is_alive
+        whiteouts = layout.confinement(snapshot.permissions).whiteouts
+        return is_alike and whiteouts == self._whiteouts and self.is_alive
 
     def mount_workspace(self, path: str, snapshot: Snapshot) -> None:
         overlay = self.overlays.prepare_workspace(path, snapshot)
@@ -130,11 +131,11 @@ class Container:
             Init.mount_workspace, path, overlay.layer_paths or ["layers/empty"], overlay.upper.path
         )
         permissions = snapshot.permissions
-        self.covers = self._layout.confinement(permissions).covers
-        self._is_altered = bool(self.covers or permissions.processes)
+        self.binds = self._layout.confinement(permissions).binds
+        self._is_altered = bool(self.binds or permissions.processes)
         self.notices = not_yet_told(self.mount_notices)
-        if self.covers:
-            missing = self.ask(Init.apply_rules, self.covers, path)
+        if self.binds:
+            missing = self.ask(Init.apply_rules, self.binds, path)
             self.notices += tuple(
                 Notice(
                     "permission-unenforced",

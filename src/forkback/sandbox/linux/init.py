@@ -10,10 +10,9 @@ import os
 import resource
 import signal
 import socket
-import stat
 import struct
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from forkback.sandbox import file_server
 from forkback.sandbox.linux import kernel, link
@@ -21,7 +20,7 @@ from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner, termi
 from forkback.sandbox.linux.children import Program, execute, until_exec, waiting_for_children
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.link import Descriptors
-from forkback.sandbox.linux.mounts import binds
+from forkback.sandbox.linux.mounts import binds, plan
 from forkback.sandbox.linux.mounts.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
 
 PROXY_PORT = 61080
@@ -30,7 +29,6 @@ PROXY_PORT = 61080
 SHELL_PIDS, _FIRST_PID = range(50, 100), 100
 """The ids below these stay free for the CRIU that restores a sandbox."""
 _NEVER_REUSED, _MOST_BOUNDED = 300, 1 << 18
-_NAMESPACES = kernel.NEW_MOUNT | kernel.NEW_PID | kernel.NEW_NET | kernel.NEW_IPC | kernel.NEW_UTS
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
 _ROOT_KEEPS = (0, 1, 3, 4, 5, 6, 7, 10, 18, 31)
@@ -47,7 +45,7 @@ def fork_inits(requests: socket.socket) -> NoReturn:
             [[descriptor]] = link.receive(requests)
             with socket.socket(fileno=descriptor) as daemon:
                 try:
-                    if kernel.fork_into(_NAMESPACES) == 0:
+                    if kernel.fork_into(kernel.CONTAINER) == 0:
                         requests.close()
                         _serve(daemon)
                 except OSError as error:
@@ -79,13 +77,11 @@ def _serve(daemon: socket.socket) -> NoReturn:
 class Init:
     """Each public method is a request, which `Container.ask` types by the method's signature."""
 
-    def build(
-        self, plan: list[tuple[Any, ...]], shell: Program
-    ) -> tuple[dict[str, str], dict[str, str]]:
+    def build(self, mounts: plan.Packed, shell: Program) -> tuple[dict[str, str], dict[str, str]]:
         """Return the overlays that were refused and the mounts that were left out, with reasons."""
         self._shell = shell
         builder = RootBuilder()
-        builder.carry_out(plan)
+        builder.carry_out(plan.unpack(mounts))
         self._held, self._over_host = builder.descriptors, builder.over_host
         return builder.refused, builder.left_out
 
@@ -109,7 +105,7 @@ class Init:
     def close_sockets(self, paths: list[str]) -> None:
         for path in paths:
             with suppress(OSError):
-                if stat.S_ISSOCK(os.lstat(path).st_mode):
+                if binds.is_socket(path):
                     binds.close_file(path)
 
     def bound_processes(self, limit: int) -> None:

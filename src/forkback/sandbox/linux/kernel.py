@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 NEW_TIME, NEW_MOUNT, NEW_UTS, NEW_IPC = 0x80, 0x20000, 0x4000000, 0x8000000
 NEW_USER, NEW_PID, NEW_NET = 0x10000000, 0x20000000, 0x40000000
+CONTAINER = NEW_MOUNT | NEW_PID | NEW_NET | NEW_IPC | NEW_UTS
 READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
-BIND, RECURSIVE, PRIVATE, SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
+BIND, RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 ALL_CAPABILITIES = range(41)
 
 # Calls this recent have one number on every architecture that matters.
@@ -48,6 +49,20 @@ def unshare(namespaces: int) -> None:
     checked(libc.unshare(namespaces), "making namespaces")
 
 
+def enter_user_namespace() -> None:
+    """Stay the same user, but with every capability over that user's files and namespaces."""
+    user, group = os.geteuid(), os.getegid()
+    unshare(NEW_USER)
+    # The kernel takes a map of groups only once `setgroups` is denied.
+    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    try:
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "w") as file:
+                file.write(text)
+    except OSError as error:
+        raise OSError(error.errno, f"making namespaces: {error.strerror}") from error
+
+
 def fork_into(namespaces: int) -> int:
     """Fork, with the child first in new namespaces. Only for a process with a single thread."""
     arguments = struct.pack("8Q", namespaces, 0, 0, 0, _SIGCHLD, 0, 0, 0)
@@ -68,6 +83,11 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     paths = os.fsencode(source), os.fsencode(target)
     result = libc.mount(*paths, kind.encode(), ctypes.c_ulong(flags), os.fsencode(options) or None)
     checked(result, f"mounting {kind or 'a path'}")
+
+
+def stop_sharing_mounts() -> None:
+    """A new namespace's mounts start out as peers of the host's, where ours would show too."""
+    mount("none", "/", flags=RECURSIVE | _PRIVATE)
 
 
 def make_read_only(path: str) -> None:

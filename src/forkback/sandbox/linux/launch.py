@@ -42,7 +42,7 @@ def _enter_cache(store_path: str) -> None:
 
 def _start_init_parent() -> socket.socket:
     if not IS_ROOT:
-        _become_capable()
+        kernel.enter_user_namespace()
     ours, theirs = link.pair()
     if os.fork() == 0:
         ours.close()
@@ -50,16 +50,3 @@ def _start_init_parent() -> socket.socket:
         fork_inits(theirs)
     theirs.close()
     return ours
-
-
-def _become_capable() -> None:
-    """Enter a user namespace as the same user, with every capability over that user's things."""
-    user, group = os.geteuid(), os.getegid()
-    kernel.unshare(kernel.NEW_USER)
-    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
-    try:
-        for name, text in maps.items():
-            with open(f"/proc/self/{name}", "w") as file:
-                file.write(text)
-    except OSError as error:
-        raise OSError(error.errno, f"making namespaces: {error.strerror}") from error

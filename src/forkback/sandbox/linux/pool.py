@@ -195,8 +195,8 @@ class Pool:
             os.mkdir(directory)
             overlays = Overlays(self.store, self._layers, layout, directory)
             overlays.prepare_system(snapshot)
-            masks = layout.confinement(snapshot.permissions).masks
-            container = Container(init, layout, overlays, self._reactor, self._preload, masks)
+            whiteouts = layout.confinement(snapshot.permissions).whiteouts
+            container = Container(init, layout, overlays, self._reactor, self._preload, whiteouts)
         except BaseException as error:
             init.close()
             files.remove(directory)

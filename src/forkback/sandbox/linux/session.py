@@ -34,7 +34,8 @@ class Session(BaseSession[Running]):
         with self._using(at):
             old, new = self._store.snapshot(at), self._store.snapshot(target)
             running = self._start(at, context)
-            if running.container.covers:  # They bind the daemon too, so the processes move house.
+            if running.container.binds:
+                # Read-only mounts would stop the daemon's writes too, so start anew at the target.
                 self._drop()
                 return Captured(target)
             self._notices += running.write(old, new)

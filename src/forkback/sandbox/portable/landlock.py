@@ -45,7 +45,7 @@ def adopt_orphans() -> None:
 
 
 def confine(rules: Mapping[str, int], interface: int, *, offline: bool) -> None:
-    """`rules` gives the `Access` to each path. It cannot be undone."""
+    """Limit this process and its children, for good, to the `Access` in `rules` for each path."""
     handled = _FIRST_RIGHTS
     later = {ALLOWS_RENAMES: _REFER, STOPS_TRUNCATION: _TRUNCATE, CLOSES_SOCKETS: _CONNECT}
     handled |= sum(right for since, right in later.items() if interface >= since)
@@ -53,7 +53,8 @@ def confine(rules: Mapping[str, int], interface: int, *, offline: bool) -> None:
     attributes = struct.pack("3Q", handled, 0, scopes)
     size = ctypes.c_size_t(len(attributes))
     ruleset = _checked(_libc.syscall(_CREATE_RULESET, attributes, size, 0))
-    # Rights pass down, and tools list the folders above their own. So all folders can be listed.
+    # Tools list the folders above their own, and Landlock extends a folder's rights to all below
+    # it. So every folder can be listed.
     _allow(ruleset, "/", _LIST)
     rights = {_READ_ONLY: _EXECUTE | _READ_FILE, _READ_WRITE: handled & ~(_MAKE_DEVICES | _CONNECT)}
     for level, granted in rights.items():
@@ -71,9 +72,9 @@ def confine(rules: Mapping[str, int], interface: int, *, offline: bool) -> None:
 
 
 def _around(path: str, closed: set[str]) -> Iterator[str]:
-    """The fewest paths that cover one, and none of the closed ones below it."""
+    """Landlock can only grant, so name everything around the closed paths within this one."""
     prefix = path.rstrip("/") + "/"
-    if not (below := {each for each in closed if each.startswith(prefix)}):
+    if not (below := {inner for inner in closed if inner.startswith(prefix)}):
         yield path
         return
     if os.path.islink(path):
@@ -110,17 +111,19 @@ def _close_network() -> None:
     """Landlock knows only ports, so a seccomp filter refuses every socket but a Unix one."""
     processor, socket_call = _PROCESSORS[os.uname().machine]
     load, if_equal, if_at_least, give = 0x20, 0x15, 0x35, 0x06
-    program = (  # A jump gives how many lines to skip if it holds, and if not.
-        (load, 0, 0, 4),
-        (if_equal, 0, 7, processor),
-        (load, 0, 0, 0),
-        (if_at_least, 5, 0, 1 << 30),
-        (if_equal, 4, 0, _IO_URING_SETUP),
+    call, architecture, first_argument = 0, 4, 16
+    allow, refuse = 0x7FFF0000, 0x50000 | errno.EACCES
+    program = (  # A test is followed by how many lines to skip if it holds, and if it does not.
+        (load, 0, 0, architecture),
+        (if_equal, 0, 7, processor),  # A 32-bit program has other numbers for its calls.
+        (load, 0, 0, call),
+        (if_at_least, 5, 0, 1 << 30),  # So has an x32 program, which sets this bit.
+        (if_equal, 4, 0, _IO_URING_SETUP),  # A ring can make sockets without a system call.
         (if_equal, 0, 2, socket_call),
-        (load, 0, 0, 16),
+        (load, 0, 0, first_argument),
         (if_equal, 0, 1, socket.AF_UNIX),
-        (give, 0, 0, 0x7FFF0000),
-        (give, 0, 0, 0x50000 | errno.EACCES),
+        (give, 0, 0, allow),
+        (give, 0, 0, refuse),
     )
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     header = ctypes.create_string_buffer(struct.pack("HP", len(program), ctypes.addressof(code)))

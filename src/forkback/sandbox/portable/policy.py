@@ -1,10 +1,11 @@
-"""What of a branch's permissions this system can hold, and the rules that hold it."""
+"""Which of a branch's permissions this system can enforce, and the rules that enforce them."""
 
 import os
 import sys
 from functools import cache
 from typing import NamedTuple
 
+from forkback.sandbox.pathnames import ancestors, within
 from forkback.sandbox.portable import landlock
 from forkback.sandbox.portable.paths import Paths
 from forkback.trace.permissions import LIMITS, Access, Permissions
@@ -17,7 +18,7 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts", "
 class System(NamedTuple):
     has_seatbelt: bool = False
     landlock: int = 0
-    """The version of its interface, or 0."""
+    """The version of Landlock's interface, or 0 if the kernel has none."""
 
     @property
     def confines(self) -> bool:
@@ -45,8 +46,8 @@ def path_rules(
     """The access to real paths, outer ones first. The longest rule that holds a path wins."""
     rules = {"/": Access.read_only}
     for path, access in permissions.rules().items():
-        if not _within(path, workspace):
-            if path != "/" and not _within(path, stores):
+        if not within(path, workspace):
+            if path != "/" and not within(path, stores):
                 rules[path] = min(access, Access.read_only)
         elif system.has_seatbelt or not _is_an_island(permissions, workspace, path):
             rules[paths.files + path.removeprefix(workspace)] = access
@@ -54,7 +55,8 @@ def path_rules(
         graphics = [name for name in os.listdir("/dev") if name.startswith("nvidia")]
         rules["/dev"] = Access.hidden
         rules |= {f"/dev/{name}": Access.read_write for name in (*_DEVICES, *graphics)}
-    # The user's own files too: a path that escapes translation must fail, not read stale work.
+    # The user's workspace is hidden too. A path that escapes translation must fail, because it
+    # would otherwise read files that lack the branch's changes.
     rules |= dict.fromkeys((workspace, stores), Access.hidden)
     rules |= dict.fromkeys((paths.temporary, paths.cache), Access.read_write)
     rules[paths.files] = permissions.access(workspace)
@@ -64,7 +66,7 @@ def path_rules(
 def _path_gap(system: System, permissions: Permissions, workspace: str, path: str) -> str:
     access = permissions.access(path)
     if access is Access.read_write:
-        is_near = _within(path, workspace) or _within(workspace, path)
+        is_near = within(path, workspace) or within(workspace, path)
         return "" if is_near else "only the workspace and $TMPDIR can be written"
     if access is Access.hidden and path == "/":
         return "commands need the system's programs"
@@ -95,11 +97,5 @@ def _is_an_island(permissions: Permissions, workspace: str, path: str) -> bool:
     """Whether it has less access than a writable folder around it. Landlock only adds rights."""
     if permissions.access(path) is Access.read_write:
         return False
-    while path != workspace and _within(path, workspace):
-        if permissions.access(path := os.path.dirname(path)) is Access.read_write:
-            return True
-    return False
-
-
-def _within(path: str, directory: str) -> bool:
-    return os.path.commonpath((path, directory)) == directory
+    folders = (folder for folder in ancestors(path) if within(folder, workspace))
+    return any(permissions.access(folder) is Access.read_write for folder in folders)

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
+
+from forkback.sandbox.pathnames import ancestors, within
 
 _READ_ONLY, _READ_WRITE = 1, 2
 # Seatbelt refuses setuid programs. `ps` is one, and Homebrew and many servers call it.
@@ -32,13 +34,13 @@ def profile(rules: Mapping[str, int], ports: Collection[int] | None) -> str:
             lines.append(f"({verdict} {operation} (subpath {_quote(path)}))")
         if path == "/":
             lines.append(_SYSTEM_SCRATCH)
-    # The way to a branch's files leads through the hidden store, and tools list it.
+    # A branch's files lie inside the hidden store, and tools list each folder above their own.
     lines.append("(allow file-read-metadata)")
-    ways = {above for path, access in rules.items() if access for above in _above(path)}
+    ways = {above for path, access in rules.items() if access for above in ancestors(path)} - {"/"}
     lines += (f"(allow file-read-data (literal {_quote(path)}))" for path in sorted(ways))
-    # A rule follows a name, so nothing that it depends on may be moved.
-    fixed = {each for path in rules for each in (path, *_above(path))}
-    fixed = {path for path in fixed if any(f"{path}/".startswith(f"{top}/") for top in writable)}
+    # Seatbelt matches names and not files, so renaming a path or its parent would free the file.
+    fixed = {name for path in rules for name in (path, *ancestors(path))}
+    fixed = {path for path in fixed if any(within(path, top) for top in writable)}
     lines += (f"(deny file-write-unlink (literal {_quote(path)}))" for path in sorted(fixed))
     lines.append("(deny network-outbound)")
     lines += (
@@ -55,16 +57,11 @@ def profile(rules: Mapping[str, int], ports: Collection[int] | None) -> str:
 
 
 def confine(text: str) -> None:
-    """It cannot be undone."""
+    """Apply a profile to this process and all that it starts, for good."""
     problem = ctypes.c_char_p()
     system = ctypes.CDLL("/usr/lib/libSystem.B.dylib")
     if system.sandbox_init(os.fsencode(text), ctypes.c_uint64(0), ctypes.byref(problem)):
         raise OSError(os.fsdecode(problem.value or b"Seatbelt refused the profile"))
-
-
-def _above(path: str) -> Iterator[str]:
-    while (path := os.path.dirname(path)) != "/":
-        yield path
 
 
 def _quote(path: str) -> str:

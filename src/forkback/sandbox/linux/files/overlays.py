@@ -14,7 +14,7 @@ from forkback.sandbox.linux.files import links
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers, stack_of
 from forkback.sandbox.linux.files.upper import Upper
 from forkback.sandbox.linux.mounts.layout import Layout
-from forkback.sandbox.linux.mounts.table import within
+from forkback.sandbox.pathnames import within
 from forkback.snapshot import files, refusals
 from forkback.snapshot.scan import describe_skipped
 from forkback.snapshot.snapshot import Snapshot
@@ -47,7 +47,7 @@ class Overlays:
         self._store = store
         self._layers = layers
         self.directory = directory
-        self._mount_points = [mount_point.path for mount_point in layout.mount_points]
+        self._mount_points = list(layout.mount_points)
         self.root = ""
         """A path that leads to the sandbox's root directory, once it has one."""
         self.by_mount_point: dict[str, Overlay] = {}

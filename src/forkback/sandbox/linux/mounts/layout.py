@@ -2,39 +2,34 @@
 
 import os
 import re
-import stat
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from forkback.notices import Notice
 from forkback.sandbox.linux.kernel import IS_ROOT
-from forkback.sandbox.linux.mounts.table import MountTable, ancestors, within
+from forkback.sandbox.linux.mounts import plan
+from forkback.sandbox.linux.mounts.binds import is_socket
+from forkback.sandbox.linux.mounts.table import MountTable
+from forkback.sandbox.pathnames import ancestors, within
 from forkback.trace.permissions import Access, Permissions
 
 _TEMPORARY = ("/tmp", "/var/tmp")
 _SYSTEM = ("/bin", "/etc", "/home", "/lib", "/nix", "/opt", "/root", "/srv", "/usr", "/var")
 _REPLACED = ("/proc", "/dev", "/run")
-_MAX_MOUNT_POINTS = 200
+_MAX_OVERLAYS = 200
 _SOCKET_PATH = re.compile(rb"\d (/(?!proc/).*)")
-"""A path through /proc would lead here to whatever the daemon's other threads have open."""
-
-
-class MountPoint(NamedTuple):
-    """A directory outside the workspace that has an overlay, so writes to it are captured."""
-
-    path: str
-    beneath: Literal["host", "outline", "nothing"] = "host"
+"""Paths through /proc are skipped, because here they would name the daemon's own open files."""
 
 
 class Confinement(NamedTuple):
-    """How a sandbox comes by the paths of its permissions."""
+    """How a sandbox enforces the paths in its permissions."""
 
-    masks: tuple[str, ...]
-    """Left out of the overlays, so that commands can make their own."""
-    covers: dict[str, str]
-    """Mounted over, each with the name of its access."""
+    whiteouts: tuple[str, ...]
+    """Credentials, which the overlays show as missing, so that commands can make their own."""
+    binds: dict[str, str]
+    """The paths that get a bind mount, each with the name of its `Access`."""
 
 
 class Layout:
@@ -56,8 +51,9 @@ class Layout:
         self._refused = refused
         self._read_only: set[str] = set()
         self._outlined: dict[str, int | None] = {}
+        """When each directory of which only an outline is shown was last modified."""
         wanted = {os.path.realpath(path) for path in (*_TEMPORARY, *personal)}
-        wanted = {path for path in wanted if os.path.isdir(path) and not self._is_covered(path)}
+        wanted = {path for path in wanted if os.path.isdir(path) and not within(path, workspace)}
         self._wanted_mounts = {mounts.holder(path) for path in wanted}
         self._host_procs = [
             mount.path
@@ -65,28 +61,25 @@ class Layout:
             if (mount.filesystem, mount.root) == ("proc", "/")
             and not any(within(mount.path, path) for path in (*_REPLACED, workspace))
         ]
-        """As in a chroot. They are left out, as they lead to the host's processes."""
-        if IS_ROOT and "/" not in refused:
-            mount_points = self._mount_points_for_root(wanted)
-        else:
-            mount_points = self._mount_points_for_user(wanted)
-        self.mount_points = sorted([*mount_points, MountPoint("/dev/shm", "nothing")])
-        self._places = {
-            *self._read_only,
-            *_REPLACED,
-            *(mount_point.path for mount_point in self.mount_points),
-        }
+        """Further mounts of /proc, as in a chroot. They would lead to the host's processes."""
+        choose = self._for_root if IS_ROOT and "/" not in refused else self._for_user
+        beneath: dict[str, plan.Beneath] = dict.fromkeys(choose(wanted), "host")
+        beneath |= dict.fromkeys(self._outlined, "outline")
+        beneath["/dev/shm"] = "nothing"
+        self.mount_points = dict(sorted(beneath.items()))
+        """The directories outside the workspace that have an overlay, which captures writes."""
+        self._places = {*self._read_only, *_REPLACED, *self.mount_points}
         self._missing: set[str] = set()
         self._usual = self._confine(Permissions())
         self._mounted_sockets = {
             path
             for path, mount in mounts.items()
-            if mount.root != "/" and mount.is_ordinary and _is_socket(path)
+            if mount.root != "/" and mount.is_ordinary and is_socket(path)
         }
 
     @property
     def is_current(self) -> bool:
-        """Given the same mounts. An outlined directory needs an overlay for each new folder."""
+        """Whether it still fits the host's directories. The caller watches the host's mounts."""
         if any(os.access(path, os.F_OK) for path in tuple(self._missing)):
             return False
         return all(_modified(path) == was for path, was in self._outlined.items())
@@ -110,131 +103,125 @@ class Layout:
         return self._confine(permissions) if permissions.paths else self._usual
 
     def exposed_sockets(self) -> set[str]:
-        """The host's Unix sockets that a read-only mount leads to. An overlay leads to none."""
+        """The host's Unix sockets that commands could connect to.
+
+        A read-only mount does not stop `connect`. An overlay does, as it has inodes of its own.
+        """
         with open("/proc/net/unix", "rb") as table:
             paths = set(map(os.fsdecode, _SOCKET_PATH.findall(table.read())))
         paths |= self._mounted_sockets
-        return {real for path in paths if self._shows(real := _real_path(path))}
+        return {real for path in paths if self._is_read_only(real := _real_path(path))}
 
-    def plan(
-        self, overlays: dict[str, tuple[list[str], str]], masks: Collection[str]
-    ) -> list[tuple[Any, ...]]:
-        """The steps for `RootBuilder`, given each mount point's layers and upper directory."""
-        steps: list[tuple[str, tuple[Any, ...]]] = [
-            ("/proc", ("proc", "/proc")),
-            ("/dev", ("devices", "/dev", ["/dev/shm", *self._mount_points_in("/dev")])),
-            *((path, ("read_only", path)) for path in self._read_only),
-            *((path, ("leave_out", path)) for path in self._host_procs if self._shows(path)),
+    def plan_mounts(
+        self, overlays: Mapping[str, tuple[list[str], str]], whiteouts: Collection[str]
+    ) -> list[plan.Mount]:
+        """The mounts, outer ones first. `overlays` has each mount point's layers and upper one."""
+        hidden = filter(self._is_read_only, (self._stores, *self._host_procs))
+        mounts: list[plan.Mount] = [
+            plan.Proc("/proc"),
+            plan.Devices("/dev", self._mount_points_in("/dev")),
+            *map(plan.ReadOnly, self._read_only),
+            *(plan.Empty(path) for path in hidden if os.path.isdir(path)),
         ]
         if "/" in self._read_only and os.path.isdir("/run"):
             # The host's service sockets are here, and a read-only mount would not close them.
-            steps.append(("/run", ("empty", "/run", self._mount_points_in("/run"), True)))
-        for mount_point in self.mount_points:
-            is_on_host = mount_point.beneath == "host"
-            stores = self._mounts.way_down(mount_point.path, self._stores) if is_on_host else ""
-            own = [path for path in masks if self._place_of(path) == mount_point.path]
-            own = [path.removeprefix(mount_point.path).lstrip("/") for path in own]
-            steps.append(
-                (
-                    mount_point.path,
-                    ("overlay", *mount_point, stores, own, *overlays[mount_point.path]),
-                )
-            )
-        if self._shows(self._stores):
-            steps.append((self._stores, ("empty", self._stores, [], False)))
-        return [step for _, step in sorted(steps, key=lambda pair: pair[0].split("/"))]
+            mounts.append(plan.Empty("/run", self._mount_points_in("/run"), keeps_links=True))
+        for path, beneath in self.mount_points.items():
+            stores = self._mounts.way_down(path, self._stores) if beneath == "host" else ""
+            own = [os.path.relpath(name, path) for name in whiteouts if self._place(name) == path]
+            mounts.append(plan.Overlay(path, beneath, *overlays[path], own, stores))
+        return sorted(mounts, key=lambda mount: mount.path.split("/"))
 
     def _confine(self, permissions: Permissions) -> Confinement:
-        stated, covers = permissions.rules(defaults=False), {}
-        masks: dict[str, None] = {}
+        stated, binds = permissions.rules(defaults=False), {}
+        whiteouts: dict[str, None] = {}
         needed = [self._workspace, self._stores, *self._places, *stated]
         for path, access in permissions.rules().items():
-            is_in_overlay = MountPoint(
-                self._place_of(path)
-            ) in self.mount_points and not self._is_covered(path)
+            is_in_overlay = self.mount_points.get(self._place(path)) == "host"
             if path in stated:
-                covers[path] = access.name
-            elif is_in_overlay and not _holds_any(path, needed):
-                masks[self._first_missing(path)] = None
+                binds[path] = access.name
+            elif is_in_overlay and not (within(path, self._workspace) or _holds_any(path, needed)):
+                whiteouts[self._first_missing(path)] = None
             elif os.path.exists(path) and not within(self._workspace, path):
-                covers[path] = Access.hidden.name
-        return Confinement(tuple(masks), covers)
+                binds[path] = Access.hidden.name
+        return Confinement(tuple(whiteouts), binds)
 
     def _first_missing(self, path: str) -> str:
-        """A mask brings its parents along, so it goes no deeper than the host's directories."""
+        """A whiteout's parents would show as directories, so it goes where the host's ones end."""
         while not os.path.isdir(parent := os.path.dirname(path)):
             path = parent
             if not os.path.lexists(path):
                 self._missing.add(path)
         return path
 
-    def _mount_points_for_root(self, wanted: set[str]) -> list[MountPoint]:
-        """An overlay stops at a mount point, so each system mount needs one of its own."""
-        plain = {path for path in wanted if within(path, "/run")}
+    def _for_root(self, wanted: set[str]) -> set[str]:
+        """An overlay does not show what is mounted below it, so each mount needs one of its own."""
+        possible = {path for path in wanted if within(path, "/run")}
         for path in self._mounts.keys() - {"/", *self._host_procs}:
-            if self._is_covered(path) or any(within(path, each) for each in _REPLACED):
+            if any(within(path, top) for top in (self._workspace, *_REPLACED)):
                 continue
-            is_useful = any(within(path, each) for each in _SYSTEM) or _holds_any(path, wanted)
+            is_useful = any(within(path, top) for top in _SYSTEM) or _holds_any(path, wanted)
             if is_useful and self._can_have_overlay(path) and os.path.isdir(path):
-                plain.add(path)
+                possible.add(path)
             else:
                 self._read_only.add(path)
-        mount_points = [MountPoint("/"), *self._as_many_as_fit(plain, wanted)]
-        # A read-only mount brings along those below it.
-        paths = {mount_point.path for mount_point in mount_points}
-        both = paths | self._read_only
-        self._read_only = {path for path in self._read_only if _nearest(path, both) in paths}
-        return mount_points
+        chosen = {"/", *self._as_many_as_fit(possible, wanted)}
+        # A read-only mount brings along those below it, so they need no mount of their own.
+        both = chosen | self._read_only
+        self._read_only = {path for path in self._read_only if _nearest(path, both) in chosen}
+        return chosen
 
-    def _mount_points_for_user(self, wanted: set[str]) -> list[MountPoint]:
-        """Without root, the kernel refuses an overlay of a directory with mounts below it."""
+    def _for_user(self, wanted: set[str]) -> set[str]:
+        """Without root, the kernel refuses an overlay of a directory with mounts below it.
+
+        It would reveal what they hide. So such a directory is shown as an outline, and each of
+        its subdirectories gets an overlay of its own.
+        """
         self._read_only.add("/")
         wanted = {path for path in wanted if path != "/" and not within(path, "/dev")}
         pending = [path for path in wanted if not self._is_reached_through(path, wanted)]
-        mount_points: list[MountPoint] = []
-        plain: set[str] = set()
+        possible: set[str] = set()
         above_mounts = {above for path in self._mounts for above in ancestors(path)}
         while pending:
-            path = pending.pop()
-            if path not in above_mounts:
-                plain.add(path)
+            if (path := pending.pop()) not in above_mounts:
+                possible.add(path)
                 continue
             try:
                 modified, entries = _modified(path), list(os.scandir(path))
             except OSError:
                 self._read_only.add(path)
                 continue
-            mount_points.append(MountPoint(path, "outline"))
             self._outlined[path] = modified
             for entry in entries:
-                if not entry.is_dir(follow_symlinks=False) or self._is_covered(entry.path):
+                is_replaced = within(entry.path, self._workspace) or entry.path == self._stores
+                if is_replaced or not entry.is_dir(follow_symlinks=False):
                     continue
                 if self._can_have_overlay(entry.path) and os.access(entry.path, os.W_OK):
                     pending.append(entry.path)
                 elif entry.path not in self._host_procs:
                     self._read_only.add(entry.path)
-        mount_points += self._as_many_as_fit(plain, wanted)
-        return [
-            mount_point for mount_point in set(mount_points) if mount_point.path != self._stores
-        ]
+        return self._as_many_as_fit(possible - {self._stores}, wanted)
 
     def _can_have_overlay(self, path: str) -> bool:
-        """Other mounts than ordinary ones are tried only if they hold home or the like."""
+        """A network or FUSE mount may hang, so it is tried only if it holds home or the like."""
         mount = self._mounts.get(path)
         return not mount or mount.is_ordinary or mount in self._wanted_mounts
 
-    def _as_many_as_fit(self, paths: set[str], wanted: set[str]) -> list[MountPoint]:
-        """The others become read-only. A home that lies in a crowded /tmp is never among them."""
+    def _as_many_as_fit(self, paths: set[str], wanted: set[str]) -> set[str]:
+        """Choose those nearest to the wanted directories, and make the others read-only."""
 
         def rank(path: str) -> tuple[bool, int, str]:
             return not _holds_any(path, wanted), -len(_nearest(path, wanted) or ""), path
 
-        chosen = sorted(paths - self._refused.keys(), key=rank)[:_MAX_MOUNT_POINTS]
-        self._read_only |= paths - set(chosen)
-        return [MountPoint(path) for path in chosen]
+        chosen = set(sorted(paths - self._refused.keys(), key=rank)[:_MAX_OVERLAYS])
+        self._read_only |= paths - chosen
+        return chosen
 
     def _is_reached_through(self, path: str, wanted: set[str]) -> bool:
-        """Whether an overlay further up can copy this directory up, which takes owning the way."""
+        """Whether an overlay further up can take writes here.
+
+        It must copy up each directory on the way, and cannot if the namespace lacks its owner.
+        """
         outer = _nearest(path, wanted)
         while outer and path != outer:
             status = os.stat(path)
@@ -243,27 +230,16 @@ class Layout:
             path = os.path.dirname(path)
         return bool(outer)
 
-    def _is_covered(self, path: str) -> bool:
-        return within(path, self._workspace)
+    def _is_read_only(self, path: str) -> bool:
+        return self._place(path) in self._read_only
 
-    def _shows(self, path: str) -> bool:
-        return self._place_of(path) in self._read_only
-
-    def _place_of(self, path: str) -> str:
+    def _place(self, path: str) -> str:
         """The mount of the sandbox that holds a path."""
-        while path not in self._places and path != "/":
-            path = path.rpartition("/")[0] or "/"
-        return path
+        return path if path in self._places else _nearest(path, self._places) or "/"
 
-    def _mount_points_in(self, directory: str) -> list[str]:
-        paths = (self._workspace, *(mount_point.path for mount_point in self.mount_points))
-        return [path for path in paths if within(path, directory)]
-
-
-def _is_socket(path: str) -> bool:
-    with suppress(OSError):
-        return stat.S_ISSOCK(os.lstat(path).st_mode)
-    return False
+    def _mount_points_in(self, directory: str) -> tuple[str, ...]:
+        paths = (self._workspace, *self.mount_points)
+        return tuple(path for path in paths if within(path, directory))
 
 
 def _modified(path: str) -> int | None:

@@ -7,18 +7,11 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 from forkback.sandbox.linux import kernel
-from forkback.sandbox.linux.kernel import (
-    BIND,
-    IS_ROOT,
-    NO_DEVICES,
-    NO_EXEC,
-    NO_SETUID,
-    READ_ONLY,
-    RECURSIVE,
-)
+from forkback.sandbox.linux.kernel import BIND, IS_ROOT, NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
+from forkback.sandbox.linux.mounts import plan
+from forkback.sandbox.pathnames import ancestors
 
 CONTROL = "/dev/.forkback"
 """Where the daemon's jobs and pipes appear, read-only."""
@@ -38,23 +31,16 @@ _KERNEL_SETTINGS = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
 _HAS_OWN_PID_MAX = [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [6, 14]
 _SMALL_FILE = 1 << 20
 _PATH_ONLY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+# With `index` or `metacopy`, a layer would depend on the very layers that it was made over.
+# Only root may use redirects, and only root may set the `trusted.` attributes that are the default.
 _FEATURES = "index=off,metacopy=off," + ("redirect_dir=on" if IS_ROOT else "userxattr")
-_NOT_THE_HOSTS_FAULT = (
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.ENOMEM,
-    errno.EMFILE,
-    errno.ENFILE,
-    errno.ENOENT,
-    errno.ENOTDIR,
-)
+_EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_NOT_THE_HOSTS_FAULT = (*_EXHAUSTED, errno.ENOENT, errno.ENOTDIR)
 
 
 class RootBuilder:
-    """Each public method is a step of the plan that `layout.py` makes."""
-
     def __init__(self) -> None:
-        kernel.mount("none", "/", flags=RECURSIVE | kernel.PRIVATE)
+        kernel.stop_sharing_mounts()
         kernel.mount("stage", _STAGE, "tmpfs")
         os.mkdir(_ROOT)
         self._numbers = itertools.count()
@@ -66,40 +52,48 @@ class RootBuilder:
         self.left_out: dict[str, str] = {}
         """The reason for each of the host's mounts that could not even be shown read-only."""
 
-    def carry_out(self, plan: list[tuple[Any, ...]]) -> None:
+    def carry_out(self, mounts: list[plan.Mount]) -> None:
         """If any overlay is refused, the result is of no use, and the daemon plans anew."""
-        for step, path, *arguments in plan:
+        for mount in mounts:
             try:
-                getattr(self, step)(path, *arguments)
+                self._make(mount)
             except OSError as error:
-                is_on_host = step == "overlay" and arguments[0] == "host"
+                is_on_host = isinstance(mount, plan.Overlay) and mount.beneath == "host"
                 if not is_on_host or error.errno in _NOT_THE_HOSTS_FAULT:
-                    raise OSError(error.errno, error.strerror, path) from None
-                self.refused[path] = os.strerror(error.errno or 0)
+                    raise OSError(error.errno, error.strerror, mount.path) from None
+                self.refused[mount.path] = os.strerror(error.errno or 0)
         if not self.refused:
             self._finish()
 
-    def overlay(
-        self, path: str, beneath: str, stores: str, masks: list[str], layers: list[str], upper: str
-    ) -> None:
-        """Capture writes to `path`, over the host's directory, an outline of it, or nothing.
+    def _make(self, mount: plan.Mount) -> None:
+        match mount:
+            case plan.Overlay():
+                self._overlay(mount)
+            case plan.ReadOnly(path):
+                self._read_only(path)
+            case plan.Empty():
+                _empty(mount)
+            case plan.Devices():
+                _devices(mount)
+            case plan.Proc(path):
+                self._proc(path)
 
-        `stores` and `masks` are relative paths at which the host's directory shows nothing.
-        """
+    def _overlay(self, overlay: plan.Overlay) -> None:
         with ExitStack() as stack:
             lowest = [self._scratch()]
-            if beneath == "outline":
-                _outline(path, lowest[0])
-            elif beneath == "host":
+            if overlay.beneath == "outline":
+                _outline(overlay.path, lowest[0])
+            elif overlay.beneath == "host":
                 with suppress(FileNotFoundError):  # It was removed since the plan was made.
-                    lowest = self._masked(stack.enter_context(_opened(path)), stores, masks)
-            mount_overlay(stack.enter_context(mount_point(_ROOT, path)), layers + lowest, upper)
-        tidy_work_directory(upper)
-        if beneath == "host":
-            self.over_host.append((os.open(_ROOT + path, _PATH_ONLY), False))
+                    host = stack.enter_context(mount_point("/", overlay.path, create=False))
+                    lowest = self._host_layers(host, overlay)
+            target = stack.enter_context(mount_point(_ROOT, overlay.path))
+            mount_overlay(target, overlay.layers + lowest, overlay.upper)
+        tidy_work_directory(overlay.upper)
+        if overlay.beneath == "host":
+            self.over_host.append((os.open(_ROOT + overlay.path, _PATH_ONLY), False))
 
-    def read_only(self, path: str) -> None:
-        """Show the host's own directory or file, and all that is mounted below it."""
+    def _read_only(self, path: str) -> None:
         try:
             with (
                 kernel.detached_copy(path, READ_ONLY | NO_DEVICES) as tree,
@@ -109,55 +103,21 @@ class RootBuilder:
         except OSError as error:
             if path == "/":
                 raise
-            if error.errno != errno.EACCES:  # Or the user cannot reach it on the host either.
+            if error.errno != errno.EACCES:  # What the user cannot reach will not be missed.
                 self.left_out[path] = os.strerror(error.errno or 0)
 
-    def leave_out(self, path: str) -> None:
-        """Hide a mount that a read-only one has brought along, if the user can reach it."""
-        with (
-            suppress(PermissionError, FileNotFoundError),
-            mount_point(_ROOT, path, create=False) as target,
-        ):
-            kernel.mount("hidden", target, "tmpfs", READ_ONLY, "mode=755")
-
-    def empty(self, path: str, directories: list[str], keep_links: bool) -> None:
-        """Cover a host directory with one that holds only the mount points named."""
-        with mount_point(_ROOT, path) as target:
-            kernel.mount("hidden", target, "tmpfs", options="mode=755")
-        for entry in os.scandir(path) if keep_links else ():
-            if entry.is_symlink():
-                os.symlink(os.readlink(entry.path), _ROOT + entry.path)
-        for directory in directories:
-            os.makedirs(_ROOT + directory, exist_ok=True)
-        kernel.make_read_only(_ROOT + path)
-
-    def proc(self, path: str) -> None:
-        with mount_point(_ROOT, path) as target:
-            kernel.mount("proc", target, "proc", NO_SETUID | NO_DEVICES | NO_EXEC)
-        proc = f"{_ROOT}/proc"
+    def _proc(self, path: str) -> None:
+        _mount_new("proc", path, NO_SETUID | NO_DEVICES | NO_EXEC)
+        proc = _ROOT + path
         self.descriptors["proc"] = os.open(proc, os.O_RDONLY)
         self.descriptors["last_pid"] = os.open(f"{proc}/sys/kernel/ns_last_pid", os.O_WRONLY)
         if _HAS_OWN_PID_MAX:
             with suppress(PermissionError):
                 self.descriptors["pid_max"] = os.open(f"{proc}/sys/kernel/pid_max", os.O_WRONLY)
-        # Root can set the host's kernel through these without any capability.
+        # The kernel checks only the user for these, so root could set them with no capability.
         for name in _KERNEL_SETTINGS if os.geteuid() == 0 else ():
             with suppress(FileNotFoundError):
                 _bind_read_only(f"{proc}/{name}", f"{proc}/{name}")
-
-    def devices(self, path: str, directories: list[str]) -> None:
-        with mount_point(_ROOT, path) as target:
-            kernel.mount("dev", target, "tmpfs", NO_SETUID, "mode=755")
-        for name in _DEVICES:
-            os.mknod(f"{_ROOT}/dev/{name}")
-            _bind_read_only(f"/dev/{name}", f"{_ROOT}/dev/{name}")
-        for name, target in _DEVICE_LINKS.items():
-            os.symlink(target, f"{_ROOT}/dev/{name}")
-        for directory in ("/dev/pts", CONTROL, *directories):
-            os.makedirs(_ROOT + directory, exist_ok=True)
-        options = "newinstance,ptmxmode=666,mode=620"
-        kernel.mount("devpts", f"{_ROOT}/dev/pts", "devpts", NO_SETUID | NO_EXEC, options)
-        kernel.make_read_only(f"{_ROOT}/dev")
 
     def _finish(self) -> None:
         """Enter the new root, keeping the cache as a working directory that no path leads to."""
@@ -178,25 +138,27 @@ class RootBuilder:
         os.mkdir(path := f"{_STAGE}/{next(self._numbers)}")
         return path
 
-    def _masked(self, host: str, stores: str, masks: list[str]) -> list[str]:
-        """The layers that show `host` without some paths, even if those are made later."""
-        if not (hidden := [stores, *masks] if stores else masks):
+    def _host_layers(self, host: str, overlay: plan.Overlay) -> list[str]:
+        """The layers that show `host` without the stores and the whiteouts, even later ones."""
+        if not (hidden := [f"/{path}" for path in (overlay.stores, *overlay.whiteouts) if path]):
             return [host]
-        mask = self._scratch()
-        parents = sorted({path[:end] for path in hidden for end in _slashes(path)})
+        layer = self._scratch()
+        parents = sorted({parent for path in hidden for parent in ancestors(path)} - {"/"})
         for path in parents:
-            os.mkdir(f"{mask}/{path}")
+            os.mkdir(layer + path)
         for path in hidden:
             with suppress(FileExistsError):
-                os.mknod(f"{mask}/{path}", stat.S_IFCHR)
+                os.mknod(layer + path, stat.S_IFCHR)  # To overlayfs, device 0:0 is a whiteout.
+        # The topmost layer that has a directory gives it its owner, mode and times.
         for path in parents:
             with suppress(FileNotFoundError, PermissionError):
-                _copy_attributes(f"{host}/{path}", f"{mask}/{path}")
-        if not stores:
-            return [mask, host]
-        # The kernel refuses a layer that lies beneath another layer, but not beneath a view of it.
+                _copy_attributes(host + path, layer + path)
+        if not overlay.stores:
+            return [layer, host]
+        # The branch's layers lie in the stores, and the kernel refuses a layer that lies inside
+        # another. A second overlay of the host's directory counts as a different filesystem.
         view = self._scratch()
-        kernel.mount("host", view, "overlay", options=f"lowerdir={mask}:{host},{_FEATURES}")
+        kernel.mount("host", view, "overlay", options=f"lowerdir={layer}:{host},{_FEATURES}")
         self.over_host.append((os.open(view, _PATH_ONLY), True))
         return [view]
 
@@ -210,10 +172,10 @@ def mount_overlay(target: str, layers: list[str], upper: str) -> None:
 
 
 def tidy_work_directory(upper: str) -> None:
-    """Remove the mark against a second mount, which nothing here tries. It is 8 KB a sandbox."""
+    """Free the 8 KB with which `volatile` forbids a second mount, which nothing here tries."""
     mark = f"{upper}.work/work/incompat"
     with suppress(FileNotFoundError):
-        os.chmod(f"{upper}.work/work", 0o700)  # Or its owner could not delete the store.
+        os.chmod(f"{upper}.work/work", 0o700)  # The kernel's mode 0 would stop `rm -r`.
         os.unlink(f"{mark}/volatile/dirty")
         os.rmdir(f"{mark}/volatile")
         os.rmdir(mark)
@@ -221,7 +183,7 @@ def tidy_work_directory(upper: str) -> None:
 
 @contextmanager
 def mount_point(root: str, path: str, *, create: bool = True) -> Iterator[str]:
-    """A name for `path` below `root`, that no planted symlink can redirect.
+    """A name for `path` below `root` that needs no quoting, and that no symlink can redirect.
 
     With `create` it is a directory, made if need be. Without, it is whatever is there.
     """
@@ -247,18 +209,33 @@ def mount_point(root: str, path: str, *, create: bool = True) -> Iterator[str]:
         os.close(descriptor)
 
 
-@contextmanager
-def _opened(path: str) -> Iterator[str]:
-    """A name for a host directory that needs no quoting among mount options."""
-    descriptor = os.open(path, _PATH_ONLY)
-    try:
-        yield f"/proc/self/fd/{descriptor}"
-    finally:
-        os.close(descriptor)
+def _mount_new(filesystem: str, path: str, flags: int = 0, options: str = "") -> None:
+    with mount_point(_ROOT, path) as target:
+        kernel.mount(filesystem, target, filesystem, flags, options)
 
 
-def _slashes(path: str) -> list[int]:
-    return [place for place, char in enumerate(path) if char == "/"]
+def _empty(mount: plan.Empty) -> None:
+    _mount_new("tmpfs", mount.path, options="mode=755")
+    for entry in os.scandir(mount.path) if mount.keeps_links else ():
+        if entry.is_symlink():
+            os.symlink(os.readlink(entry.path), _ROOT + entry.path)
+    for directory in mount.mount_points:
+        os.makedirs(_ROOT + directory, exist_ok=True)
+    kernel.make_read_only(_ROOT + mount.path)
+
+
+def _devices(mount: plan.Devices) -> None:
+    """The kernel lets no device be made in a user namespace, so the host's are bound instead."""
+    _mount_new("tmpfs", mount.path, NO_SETUID, "mode=755")
+    for name in _DEVICES:
+        os.mknod(f"{_ROOT}/dev/{name}")
+        _bind_read_only(f"/dev/{name}", f"{_ROOT}/dev/{name}")
+    for name, target in _DEVICE_LINKS.items():
+        os.symlink(target, f"{_ROOT}/dev/{name}")
+    for directory in (CONTROL, *mount.mount_points):
+        os.makedirs(_ROOT + directory, exist_ok=True)
+    _mount_new("devpts", "/dev/pts", NO_SETUID | NO_EXEC, "newinstance,ptmxmode=666,mode=620")
+    kernel.make_read_only(f"{_ROOT}/dev")
 
 
 def _bind_read_only(source: str, target: str) -> None:

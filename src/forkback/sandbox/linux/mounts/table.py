@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from forkback.sandbox.pathnames import ancestors, within
+
 _ESCAPE = re.compile(r"\\([0-7]{3})")
 _LOCAL = frozenset(
     ("ext2", "ext3", "ext4", "xfs", "btrfs", "bcachefs", "f2fs", "jfs", "zfs", "tmpfs", "ramfs")
 )
 
 
-class Mount(NamedTuple):
+class HostMount(NamedTuple):
     id: str
     parent_id: str
     device: str
@@ -28,7 +30,7 @@ class Mount(NamedTuple):
         return self.is_writable and self.filesystem in _LOCAL
 
 
-class MountTable(dict[str, Mount]):
+class MountTable(dict[str, HostMount]):
     """The mounts by path, without those that a later mount has hidden."""
 
     def __init__(self, mountinfo: str) -> None:
@@ -36,14 +38,14 @@ class MountTable(dict[str, Mount]):
         mounts = [_parse(line) for line in mountinfo.split("\n") if line]
         super().__init__((mount.path, mount) for mount in _visible(mounts))
 
-    def holder(self, path: str) -> Mount:
+    def holder(self, path: str) -> HostMount:
         """The mount that a path lies in."""
         return next(self[above] for above in (path, *ancestors(path)) if above in self)
 
     def way_down(self, directory: str, path: str) -> str:
         """The relative path from a directory to a path below it on one filesystem, or "".
 
-        It holds whatever bind mounts lead to either of them.
+        It compares their places on the disk, as overlayfs does, so bind mounts cannot mislead it.
         """
         (device, outer), (other_device, inner) = map(self._on_disk, (directory, path))
         is_below = device == other_device and within(inner, outer)
@@ -55,27 +57,17 @@ class MountTable(dict[str, Mount]):
         return mount.device, os.path.normpath(inside)
 
 
-def within(path: str, directory: str) -> bool:
-    return path == directory or path.startswith(directory.rstrip("/") + "/")
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """The directories above an absolute path, the nearest first."""
-    while path != "/":
-        yield (path := path.rpartition("/")[0] or "/")
-
-
-def _parse(line: str) -> Mount:
+def _parse(line: str) -> HostMount:
     fields = line.split(" ")
     root, path = (_ESCAPE.sub(lambda octal: chr(int(octal[1], 8)), text) for text in fields[3:5])
     filesystem = fields[fields.index("-") + 1]
-    return Mount(fields[0], fields[1], fields[2], root, path, filesystem, fields[5][:2] == "rw")
+    return HostMount(fields[0], fields[1], fields[2], root, path, filesystem, fields[5][:2] == "rw")
 
 
-def _visible(mounts: list[Mount]) -> Iterator[Mount]:
+def _visible(mounts: list[HostMount]) -> Iterator[HostMount]:
     """Parents come first, so a mount that lies right on top of its parent takes its place."""
     ids = {mount.id for mount in mounts}
-    children: dict[str | None, dict[str, Mount]] = defaultdict(dict)
+    children: dict[str | None, dict[str, HostMount]] = defaultdict(dict)
     for mount in mounts:
         has_parent = mount.parent_id in ids and mount.parent_id != mount.id
         children[mount.parent_id if has_parent else None][mount.path] = mount
