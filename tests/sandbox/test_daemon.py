@@ -1,6 +1,7 @@
 """The helper process: it comes and goes unseen, and its death loses no step."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,8 +9,12 @@ from pathlib import Path
 
 import pytest
 
+import forkback
 from forkback import Repo
+from forkback.errors import UsageError
+from forkback.sandbox.daemon.messages import VERSION
 from tests.support.files import sh
+from tests.support.programs import needs
 from tests.support.waiting import host_processes, unique_sleep, wait_until
 
 
@@ -43,7 +48,7 @@ def test_it_leaves_when_its_store_is_deleted(repo, main):
 
 def test_an_empty_sandbox_goes_away_and_its_files_stay(repo, main):
     sh(main, "echo kept > file")
-    wait_until(lambda: not repo._driver.call("main", "is_up"))
+    wait_until(lambda: not repo._driver.sandbox("main").is_up())
     assert sh(main, "cat file") == "kept\n"
 
 
@@ -93,7 +98,7 @@ def test_a_kernel_that_refuses_namespaces_is_explained(workspace):
     setup = "echo 0 > /proc/sys/user/max_net_namespaces"
     done = in_private_namespaces(setup, "forkback exec --driver linux -- true", cwd=workspace)
     assert done.returncode == 125
-    assert "namespaces allowed" in done.stderr
+    assert "`forkback setup`" in done.stderr
     assert "Traceback" not in done.stderr
 
 
@@ -155,3 +160,50 @@ def test_the_default_store_works_inside_the_home_that_commands_write_to(workspac
         XDG_DATA_HOME="",
     )
     assert done.stdout == "added\nfrom the host\nadded\nadded\nadded\nfrom the host\n", done.stderr
+
+
+def release_with_version(version: int, folder: Path):
+    """The command line of a copy of this package that speaks another version of the messages."""
+    copy = shutil.copytree(Path(forkback.__file__).parent, folder / "forkback")
+    source = Path(copy, "sandbox/daemon/messages.py")
+    source.write_text(source.read_text().replace(f"VERSION = {VERSION}", f"VERSION = {version}"))
+    program = f"import sys; sys.path.insert(0, {str(folder)!r}); import forkback.cli as c; c.main()"
+    return [sys.executable, "-c", program]
+
+
+@pytest.mark.parametrize("driver", ["linux", "portable"])
+def test_an_older_daemon_is_replaced_and_its_processes_live_on(
+    cli, repo, workspace, tmp_path, monkeypatch, driver
+):
+    needs("criu")
+    monkeypatch.setenv("FORKBACK_DRIVER", driver)
+    older = [*release_with_version(VERSION - 1, tmp_path / "older"), "exec", "--", "sh", "-c"]
+    late = "until [ -e go ]; do sleep 0.02; done; echo $$ >> late"
+    with subprocess.Popen(
+        [*older, f"sh -c '{late}; exec {(sleep := unique_sleep())}' & echo; exec {sleep}1"],
+        cwd=workspace,
+        stdout=subprocess.PIPE,
+    ) as at_work:
+        at_work.stdout.readline()
+        assert "older version of Forkback is running a command" in cli("ps", status=1).stderr
+        os.kill(*wait_until(lambda: host_processes(f"{sleep}1")), signal.SIGTERM)
+    subprocess.run([*older, "(sleep 0.3; touch go) &"], cwd=workspace, check=True)
+    wait_until(lambda: host_processes(sleep))
+    before = helpers(repo)
+
+    done = cli("exec", "--", "sh", "-c", "wc -l < late")
+    assert (done.stdout, "restarted" in done.stderr) == ("1\n", driver == "portable")
+    assert len(host_processes(sleep)) == 1
+    assert not set(before) & set(helpers(repo))
+    refused = subprocess.run([*older, "true"], cwd=workspace, capture_output=True, text=True)
+    assert "Another version of Forkback" in refused.stderr
+
+
+def test_messages_keep_odd_bytes_and_the_codes_of_notices(repo, main, monkeypatch):
+    monkeypatch.setenv("FORKBACK_CRIU", "/nonexistent/criu")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/not\udcffutf8")
+    assert sh(main, f"""[[ $PATH == *$'\\xff'* ]] && echo kept; {unique_sleep()} &""") == "kept\n"
+    [notice] = repo._driver.sandbox("other").wake(main.head.snapshot)
+    assert notice.code == "processes-restarted"
+    with pytest.raises(UsageError, match="No background process has the id 7"):
+        repo._driver.sandbox("main").read_process(main.head.snapshot, 7)

@@ -313,7 +313,7 @@ def test_a_sandbox_that_cannot_be_captured_is_parked_only_when_asked(repo, main,
     original = host_processes(sleep)
     witness = repo.branch("witness")  # An empty sandbox takes far longer to go than that.
     sh(witness, "true")
-    wait_until(lambda: not repo._driver.call("witness", "is_up"))
+    wait_until(lambda: not repo._driver.sandbox("witness").is_up())
     assert host_processes(sleep) == original
     assert "could not be kept" in repo.stop(main).notices[-1]
     assert not host_processes(sleep)

@@ -7,16 +7,18 @@ import socket
 import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
 from forkback import settings
-from forkback.errors import BusyError, ForkbackError
+from forkback.errors import ForkbackError
 from forkback.sandbox.apparmor import python_command
 from forkback.sandbox.child import READ_SIZE, Input, readable
+from forkback.sandbox.daemon import messages
+from forkback.sandbox.daemon.messages import VERSION, Failure, Greeting, Leave, Request
 from forkback.sandbox.daemon.request import Context, Unsaved
-from forkback.sandbox.daemon.wire import GREETING, KEY, KEY_SIZE, SOCKET, Wire, read_key
+from forkback.sandbox.daemon.wire import KEY, KEY_SIZE, OTHER_VERSION, SOCKET, Wire, read_key
 from forkback.sandbox.environment import harmless_variables, host_proxies
 from forkback.sandbox.process import Chunk, Exit, Process, Size
 from forkback.sandbox.protocol import Capabilities, Captured, Check, Job, Sandbox
@@ -28,6 +30,8 @@ _LAUNCH = (
     "import sys; sys.path += sys.argv[1:-2]; from forkback.sandbox.{}.launch import main; main()"
 )
 _DAEMON_VARIABLES = ("HOME", "TMPDIR", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
+
+_T = TypeVar("_T")
 
 
 class DaemonDriver:
@@ -55,18 +59,18 @@ class DaemonDriver:
         )
 
     def running(self) -> dict[str, tuple[ProcessRecord, ...]]:
-        return self.call(None, "running", start=False) or {}
+        return self.ask_if_up(messages.ListRunning()) or {}
 
     def snapshots_in_use(self) -> set[bytes]:
-        return self.call(None, "snapshots_in_use", start=False) or set()
+        return self.ask_if_up(messages.ListSnapshots()) or set()
 
     def trim(self, keep: Collection[bytes]) -> None:
         if os.path.exists(f"{self.store.path}/cache"):
-            self.call(None, "trim", set(keep))
+            self.ask(messages.Trim(set(keep)))
 
     def diagnose(self) -> list[Check]:
         try:
-            return list(self.call(None, "diagnose", _context()))
+            return self.ask(messages.Diagnose(_context()))
         except ForkbackError as error:
             return [Check("sandbox", "failed", str(error))]
 
@@ -78,30 +82,33 @@ class DaemonDriver:
         while self._idle:
             self._idle.pop().socket.close()
 
-    def call(self, sandbox: str | None, method: str, *arguments: object, start: bool = True) -> Any:
-        """Call the daemon or one of its sandboxes. Without `start`, no daemon means None."""
-        with self.wire(start=start) as wire:
-            if wire is None:
-                return None
-            wire.send(sandbox, method, arguments)
-            return reply(wire)
+    def ask(self, request: Request[_T]) -> _T:
+        with self.connection() as wire:
+            return wire.ask(request)
+
+    def ask_if_up(self, request: Request[_T]) -> _T | None:
+        """None if no daemon runs. That of any driver will do, as there is only one at a time."""
+        if not (wire := self._reuse() or _connect(self.store.path)):
+            return None
+        with self._borrowed(wire):
+            return wire.ask(request)
+
+    def connection(self) -> AbstractContextManager[Wire]:
+        """Borrow a connection to this driver's daemon, which is started if need be."""
+        wire = self._reuse() or _connect(self.store.path)
+        while not (wire and wire.driver == self.name):
+            if wire:
+                _dismiss(wire, Leave("none"))
+            wire = self._start()
+        return self._borrowed(wire)
 
     @contextmanager
-    def wire(self, *, start: bool = True) -> Iterator[Wire | None]:
-        """Without `start`, the daemon of any driver will do, as there is only one at a time."""
-        wire = self._reuse() or _connect(self.store.path)
-        while start and not (wire and wire.driver == self.name):
-            if wire:
-                self._take_over(wire)
-            wire = self._start()
-        if wire is None:
-            yield None
-            return
+    def _borrowed(self, wire: Wire) -> Iterator[Wire]:
         try:
             yield wire
         except BaseException as error:
             wire.socket.close()  # The daemon takes this as an interrupt.
-            if isinstance(error, _DaemonGoneError):
+            if isinstance(error, EOFError | ConnectionError):
                 raise _daemon_ended(self.store.path) from None
             raise
         self._idle.append(wire)
@@ -117,16 +124,6 @@ class DaemonDriver:
                     pass
                 wire.socket.close()
         return None
-
-    def _take_over(self, wire: Wire) -> None:
-        with wire.socket, suppress(_DaemonGoneError, ConnectionError):
-            wire.send(None, "is_idle", ())
-            if not reply(wire):
-                raise BusyError(
-                    f"The {wire.driver} driver is running commands for this workspace, so the "
-                    f"{self.name} driver cannot. Use --driver {wire.driver}, or `forkback stop`."
-                )
-        self.shut_down()
 
     def _start(self) -> Wire:
         path = self.store.path
@@ -158,70 +155,65 @@ class DaemonSandbox(Sandbox):
 
     def spawn(self, at: bytes, job: Job) -> "_RelayedProcess":
         with ExitStack() as stack:
-            wire = stack.enter_context(self._driver.wire())
-            assert wire
-            wire.send(self._name, "spawn", (at, self._context(at), job))
-            keys = wire.receive_descriptor() if reply(wire) else None
+            wire = stack.enter_context(self._driver.connection())
+            has_input = wire.ask(messages.Spawn(*self._waking(at), job))
+            keys = wire.receive_descriptor() if has_input else None
             return _RelayedProcess(wire, Input(keys), stack.pop_all())
 
     def capture(self, at: bytes) -> Captured:
-        captured: Captured | None = self._driver.call(self._name, "capture", at, start=False)
+        captured = self._driver.ask_if_up(messages.Capture(self._name, at))
         return captured or Unsaved(self._driver.store).get(self._name, at) or Captured(at)
 
     def update(self, at: bytes, target: bytes) -> Captured:
         if self._driver.store.snapshot(at).processes:
-            captured: Captured = self._call("update", at, target)
-            return captured
+            return self._driver.ask(messages.Update(*self._waking(at), target))
         self.drop()
         return Captured(target)
 
     def wake(self, at: bytes, *, strict: bool = False) -> tuple[str, ...]:
         if not self._driver.store.snapshot(at).processes:
             return ()
-        return tuple(self._call("wake", at, strict))
+        return self._driver.ask(messages.Wake(*self._waking(at), strict))
 
     def processes(self, at: bytes) -> tuple[ProcessRecord, ...]:
-        return tuple(self._call("processes", at))
+        return self._driver.ask(messages.ListProcesses(*self._waking(at)))
 
     def parked(self, at: bytes) -> tuple[ProcessRecord, ...]:
         store = self._driver.store
         left_over = Unsaved(store).get(self._name, at) or Captured(at)
         processes = store.snapshot(left_over.snapshot).processes
-        return (
-            () if processes and self._driver.call(self._name, "is_up", start=False) else processes
-        )
+        return () if processes and self.is_up() else processes
+
+    def is_up(self) -> bool:
+        return bool(self._driver.ask_if_up(messages.IsUp(self._name)))
 
     def read_process(self, at: bytes, pid: int) -> bytes:
-        return bytes(self._call("read_process", at, pid))
+        return self._driver.ask(messages.ReadProcess(*self._waking(at), pid))
 
     def write_process(self, at: bytes, pid: int, text: bytes) -> bytes:
-        return bytes(self._call("write_process", at, pid, text))
+        return self._driver.ask(messages.WriteProcess(*self._waking(at), pid, text))
 
     def stop_process(self, at: bytes, pid: int) -> None:
-        self._call("stop_process", at, pid)
+        self._driver.ask(messages.StopProcess(*self._waking(at), pid))
 
     def connect(self, at: bytes, port: int) -> socket.socket:
-        with self._driver.wire() as wire:
-            assert wire
-            wire.send(self._name, "connect", (at, self._context(at), port))
-            reply(wire)
+        with self._driver.connection() as wire:
+            wire.ask(messages.Connect(*self._waking(at), port))
             return socket.socket(fileno=wire.receive_descriptor())
 
     def park(self) -> tuple[str, ...]:
-        notices: tuple[str, ...] | None = self._driver.call(self._name, "park", start=False)
+        notices = self._driver.ask_if_up(messages.Park(self._name))
         if notices is None:
             Unsaved(self._driver.store).remove(self._name)
         return notices or ()
 
     def drop(self) -> None:
-        if self._driver.call(self._name, "drop", start=False) is None:
+        if self._driver.ask_if_up(messages.Drop(self._name)) is None:
             Unsaved(self._driver.store).remove(self._name)
 
-    def _call(self, method: str, at: bytes, *arguments: object) -> Any:
-        return self._driver.call(self._name, method, at, self._context(at), *arguments)
-
-    def _context(self, at: bytes) -> Context:
-        return _context(self._driver.store.snapshot(at).permissions.env or ())
+    def _waking(self, at: bytes) -> tuple[str, bytes, Context]:
+        """The first fields of a `WakingRequest`."""
+        return self._name, at, _context(self._driver.store.snapshot(at).permissions.env or ())
 
 
 class _RelayedProcess(Process):
@@ -239,7 +231,7 @@ class _RelayedProcess(Process):
         if timeout is not None and not readable([self._wire.socket.fileno()], timeout):
             return None
         try:
-            event: Chunk | Exit = reply(self._wire)
+            event: Chunk | Exit = self._wire.receive(Chunk | Exit)
         except BaseException:
             self._abandon()
             with self._borrowed:
@@ -257,10 +249,10 @@ class _RelayedProcess(Process):
         self._keys.resize(size)
 
     def signal(self, number: int) -> None:
-        self._send("signal", number)
+        self._signal(number)
 
     def kill(self) -> None:
-        self._send("kill")
+        self._signal(None)
 
     def close(self) -> None:
         self._keys.close()
@@ -270,10 +262,10 @@ class _RelayedProcess(Process):
                 while not isinstance(self.read(), Exit):
                     pass
 
-    def _send(self, method: str, *arguments: object) -> None:
+    def _signal(self, number: int | None) -> None:
         with self._sending, suppress(OSError):
             if not self._is_over:
-                self._wire.send(None, method, arguments)
+                self._wire.send(messages.Signal(number))
 
     def _abandon(self) -> None:
         """Wait until the daemon has ended the job. A message may be half read, so parse none."""
@@ -284,27 +276,18 @@ class _RelayedProcess(Process):
                 pass
 
 
-class _DaemonGoneError(Exception):
-    pass
-
-
-def reply(wire: Wire) -> Any:
-    try:
-        kind, value = wire.receive()
-    except (EOFError, ConnectionError):
-        raise _DaemonGoneError from None
-    if kind == "error":
-        raise value
-    return value
-
-
 def shut_down(store_path: str) -> None:
     """End a store's daemon and all its sandboxes, and wait until they are gone."""
     with suppress(ForkbackError):
         if wire := _connect(store_path):
-            with wire.socket, suppress(ConnectionError):
-                wire.send(None, "shut_down", ())
-                wire.socket.recv(1)
+            _dismiss(wire, Leave("end"))
+
+
+def _dismiss(wire: Wire, request: Leave) -> None:
+    """Wait until a daemon has gone. It raises `BusyError` if the daemon cannot leave yet."""
+    with wire.socket, suppress(EOFError, ConnectionError):
+        wire.send(request)
+        wire.receive(Failure)
 
 
 def _context(named_variables: Iterable[str] = ()) -> Context:
@@ -346,24 +329,22 @@ def socket_address(store_path: str) -> Iterator[str]:
 
 
 def _connect(store_path: str) -> Wire | None:
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.settimeout(None)
+    """None if no daemon runs. One of an older version first parks its sandboxes and leaves."""
+    with suppress(FileNotFoundError, ConnectionError, EOFError), ExitStack() as unless_kept:
+        wire = Wire(unless_kept.enter_context(socket.socket(socket.AF_UNIX)))
+        wire.socket.settimeout(None)
         with socket_address(store_path) as address:
-            connection.connect(address)
-        (wire := Wire(connection)).send_key(read_key(store_path))
-        greeting, failure, *driver = wire.receive()
-    except (FileNotFoundError, ConnectionError, EOFError):
-        connection.close()
-        return None
-    if greeting == GREETING and not failure:
-        [wire.driver] = driver
-        return wire
-    connection.close()
-    raise ForkbackError(
-        failure
-        or "Another version of Forkback runs this store's sandboxes. Run its `forkback stop`."
-    )
+            wire.socket.connect(address)
+        wire.send_key(read_key(store_path))
+        greeting = wire.receive(Greeting)
+        if greeting.version > VERSION:
+            raise ForkbackError(OTHER_VERSION)
+        if greeting.version == VERSION:
+            wire.driver = greeting.driver
+            unless_kept.pop_all()
+            return wire
+        _dismiss(wire, Leave("park"))
+    return None
 
 
 def _home_of(module: str) -> str:

@@ -12,30 +12,37 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
 
-from forkback.errors import ForkbackError
-from forkback.sandbox.child import readable
-from forkback.sandbox.daemon.session import BaseSession, SessionJob
-from forkback.sandbox.daemon.trouble import explain_kernel_error
-from forkback.sandbox.daemon.wire import GREETING, Wire, read_key
-from forkback.sandbox.process import Exit
-from forkback.snapshot.snapshot import Process
+from forkback.errors import BusyError
+from forkback.sandbox.daemon import messages
+from forkback.sandbox.daemon.answers import answer, failure, perform
+from forkback.sandbox.daemon.messages import Leave, Request, SandboxRequest
+from forkback.sandbox.daemon.request import Context
+from forkback.sandbox.daemon.session import BaseSession
+from forkback.sandbox.daemon.tasks import wait_until
+from forkback.sandbox.daemon.wire import Wire, read_key
+from forkback.sandbox.protocol import Check
+from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
+from forkback.snapshot.tree import Entry
 
 _TICK = 0.5
 _LINGER = 10.0
 _MOST_OPEN_ON_MACOS = 10240
-
+_BUSY = {
+    "none": "The {0} driver is running commands for this workspace, so no other driver can. "
+    "Use --driver {0}, or `forkback stop`.",
+    "park": "An older version of Forkback is running a command here. Try again once it has ended.",
+}
 
 _Session = TypeVar("_Session", bound=BaseSession[Any])
 
 
 class Daemon(ABC, Generic[_Session]):
-    """A request names a sandbox and one of its session's methods, or none and one of these."""
-
     driver: str
 
     def __init__(self, store: Store) -> None:
@@ -81,19 +88,17 @@ class Daemon(ABC, Generic[_Session]):
                     self._leave()
         os._exit(0)  # The store was deleted.
 
-    def running(self) -> dict[str, tuple[Process, ...]]:
-        listed = ((name, each.live_processes()) for name, each in list(self._sessions.items()))
-        return {name: processes for name, processes in listed if processes}
-
-    def is_idle(self) -> bool:
-        """Whether it can leave for another driver's daemon. It lets its empty sandboxes go."""
-        for session in list(self._sessions.values()):
-            if not session.live_processes():
-                session.tend(alone=True)
-        return not any(session.is_up() for session in list(self._sessions.values()))
-
     @abstractmethod
     def _new_session(self, name: str) -> _Session: ...
+
+    @abstractmethod
+    def _trees_in_use(self) -> Iterable[Entry]: ...
+
+    @abstractmethod
+    def _trim(self, keep: Collection[bytes]) -> None: ...
+
+    @abstractmethod
+    def _diagnose(self, context: Context) -> list[Check]: ...
 
     @abstractmethod
     def _close(self) -> None:
@@ -106,16 +111,25 @@ class Daemon(ABC, Generic[_Session]):
                 if session.is_gone() and not self._asking[name]:
                     del self._sessions[name]
 
-    def _after_answer(self, wire: Wire, name: str | None, method: str) -> None:
-        """For chores that no caller should wait for."""
+    def _after_answer(self, wire: Wire, request: Request[Any]) -> None:
+        """Do the chores that no caller should wait for."""
 
-    def _shut_down(self, asker: Wire) -> NoReturn:
-        """The asker's connection closes last, which tells it that all is over."""
-        with self._door:
-            for wire in self._callers - {asker}:
-                with suppress(OSError):
-                    wire.socket.shutdown(socket.SHUT_RDWR)
-            self._leave()
+    def _dismiss(self, asker: Wire, request: Leave) -> NoReturn:
+        """The asker's connection closes last, which tells it that the daemon has gone."""
+        wait_until(lambda: not self._asking, _TICK)
+        with self._sessions_lock:  # While this is held, no request can begin.
+            sessions = list(self._sessions.values())
+            if request.sandboxes != "end":
+                has_processes = any(session.live_processes() for session in sessions)
+                if self._asking or (has_processes and request.sandboxes == "none"):
+                    raise BusyError(_BUSY[request.sandboxes].format(self.driver))
+                for session in sessions:
+                    session.put_away()
+            with self._door:
+                for wire in self._callers - {asker}:
+                    with suppress(OSError):
+                        wire.socket.shutdown(socket.SHUT_RDWR)
+                self._leave()
 
     def _leave(self) -> NoReturn:
         try:
@@ -129,37 +143,37 @@ class Daemon(ABC, Generic[_Session]):
         with suppress(EOFError, OSError), wire.socket:
             is_admitted = wire.receive_key() == self._key
             if is_admitted:
-                wire.send(GREETING, None, self.driver)
+                wire.send(messages.Greeting(messages.VERSION, self.driver))
             while is_admitted:
-                name, method, arguments = wire.receive()
-                if method == "shut_down":
-                    self._shut_down(wire)
-                if method not in ("kill", "signal"):  # These were for a job that has since ended.
-                    with self._keeping(name):
-                        self._answer(wire, name, method, arguments)
+                self._answer(wire, wire.receive(messages.FromCaller))
         with self._door:
             self._callers.discard(wire)
 
-    def _answer(
-        self, wire: Wire, name: str | None, method: str, arguments: tuple[Any, ...]
-    ) -> None:
-        try:
-            result = getattr(self if name is None else self._sessions[name], method)(*arguments)
-            if isinstance(result, SessionJob):
-                with closing(result):
-                    result = _relay(result, wire)
-        except _CallerGoneError:
-            raise EOFError from None
-        except Exception as error:
-            wire.send("error", explain(error))
-            return
-        if isinstance(result, socket.socket):
-            with result:
-                wire.send("result", None)
-                wire.send_descriptor(result.fileno())
-        else:
-            wire.send("result", result)
-        self._after_answer(wire, name, method)
+    def _answer(self, wire: Wire, request: messages.FromCaller) -> None:
+        if isinstance(request, Leave):
+            answer(wire, partial(self._dismiss, wire, request))
+        elif isinstance(request, Request):  # A signal here is for a job that has since ended.
+            with self._keeping(request.sandbox if isinstance(request, SandboxRequest) else None):
+                answer(wire, partial(self._perform, request))
+                self._after_answer(wire, request)
+
+    def _perform(self, request: Request[Any]) -> object:
+        if isinstance(request, SandboxRequest):
+            return perform(self._sessions[request.sandbox], request)
+        sessions = dict(self._sessions)
+        match request:
+            case messages.ListRunning():
+                listed = ((name, session.live_processes()) for name, session in sessions.items())
+                return {name: processes for name, processes in listed if processes}
+            case messages.ListSnapshots():
+                up = filter(None, (session.running for session in sessions.values()))
+                cached = (self._store.put_snapshot(Snapshot(tree)) for tree in self._trees_in_use())
+                return {*(running.snapshot_id for running in up), *cached}
+            case messages.Trim(keep):
+                self._trim(keep)
+            case messages.Diagnose(context):
+                return self._diagnose(context)
+        return None
 
     @contextmanager
     def _keeping(self, name: str | None) -> Iterator[None]:
@@ -181,47 +195,5 @@ def refuse(listener: socket.socket, error: Exception) -> NoReturn:
     """Tell whoever started the daemon why there is none."""
     wire = Wire(listener.accept()[0])
     wire.receive_key()
-    wire.send(GREETING, str(explain(error)))
+    wire.send(failure(error))
     os._exit(1)
-
-
-class _CallerGoneError(Exception):
-    pass
-
-
-def _relay(job: SessionJob, wire: Wire) -> Exit:
-    """Pass a job's output to its caller, and the caller's signals to the job, until it exits."""
-    keys, caller = job.child.input, wire.socket.fileno()
-    with _talking():
-        wire.send("result", keys.descriptor is not None)
-        if keys.descriptor is not None:
-            wire.send_descriptor(keys.descriptor)
-            keys.close()  # The job must see the end of its input when the caller closes that.
-    while not isinstance(event := job.read(wake=caller), Exit):
-        if event:
-            with _talking():
-                wire.send("result", event)
-        elif readable([caller], 0):
-            with _talking():
-                _, method, arguments = wire.receive()
-            getattr(job, method)(*arguments)
-    return event
-
-
-@contextmanager
-def _talking() -> Iterator[None]:
-    """Tell a caller who has hung up from a failure of the sandbox."""
-    try:
-        yield
-    except (EOFError, OSError):
-        raise _CallerGoneError from None
-
-
-def explain(error: Exception) -> ForkbackError:
-    if isinstance(error, ForkbackError):
-        return error
-    with suppress(OSError):  # The log is on the store's disk, which may be what is full.
-        traceback.print_exception(error)
-    if isinstance(error, OSError):
-        return explain_kernel_error(error)
-    return ForkbackError(f"The sandbox failed: {error!r}. The store's daemon.log has the details.")

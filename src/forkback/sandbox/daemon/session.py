@@ -105,17 +105,10 @@ class BaseSession(ABC, Generic[_Running]):
         with self._using(at):
             return self._start(at, context).live_processes()
 
-    def read_process(self, at: bytes, context: Context, pid: int) -> bytes:
+    @contextmanager
+    def console(self, at: bytes, context: Context, pid: int) -> Iterator[BaseConsole]:
         with self._using(at):
-            return self._console(self._start(at, context), pid).read()
-
-    def write_process(self, at: bytes, context: Context, pid: int, text: bytes) -> bytes:
-        with self._using(at):
-            return self._console(self._start(at, context), pid).write(text)
-
-    def stop_process(self, at: bytes, context: Context, pid: int) -> None:
-        with self._using(at):
-            self._console(self._start(at, context), pid).stop()
+            yield self._console(self._start(at, context), pid)
 
     def connect(self, at: bytes, context: Context, port: int) -> socket.socket:
         # A running sandbox is reached without its lock, which a long capture may hold.
@@ -129,6 +122,15 @@ class BaseSession(ABC, Generic[_Running]):
         with self.settled():
             self._drop()
         return True
+
+    def put_away(self) -> None:
+        """Park it for the next daemon. Processes whose memory cannot be kept will be restarted."""
+        with self.settled():
+            if self.running:
+                self._leave(self.running)
+            if self.running:
+                self._put_by(self.running)
+                self.end()
 
     def settled(self) -> AbstractContextManager[None]:
         """Hold the sandbox, with no dump under way."""
@@ -172,6 +174,15 @@ class BaseSession(ABC, Generic[_Running]):
         if self.running:
             self.running.table.jobs.clear()
         self._end()
+
+    @abstractmethod
+    def update(self, at: bytes, context: Context, target: bytes) -> Captured: ...
+
+    @abstractmethod
+    def wake(self, at: bytes, context: Context, strict: bool) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def park(self) -> tuple[str, ...]: ...
 
     @abstractmethod
     def _end(self) -> None: ...

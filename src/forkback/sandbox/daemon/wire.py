@@ -1,21 +1,36 @@
 """The connection between a driver and the daemon of its store.
 
-A caller first sends a key from the store, which no sandbox can read. So pickle is safe here, even
-where the system cannot keep a command from the socket itself.
+A caller first sends a key from the store, which no sandbox can read, because some systems cannot
+keep a command from the socket itself. A message is then its length, its type's name and its fields.
+They are written with `marshal`, as msgpack cannot hold variables or paths that are not UTF-8.
 """
 
+import marshal
 import os
-import pickle
 import select
 import socket
 import struct
-from typing import Any
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, cast, get_args
 
-GREETING = b"forkback daemon 3"
+import msgspec
+
+from forkback.errors import BusyError, ForkbackError, UsageError
+from forkback.notices import Notice, pack
+from forkback.sandbox.daemon.messages import Failure, Reply, Request
+from forkback.store.objects import DamagedError
+
 SOCKET, KEY = "keeper.sock", "keeper.key"
 KEY_SIZE = 16
+OTHER_VERSION = "Another version of Forkback runs this store's sandboxes. Run its `forkback stop`."
 _LENGTH = struct.Struct("Q")
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_MARSHAL_FORMAT = 4
+_NOTICE = b"notice"
+_ERRORS = {kind.__name__: kind for kind in (UsageError, BusyError, DamagedError)}
+
+_T = TypeVar("_T")
 
 
 def read_key(store_path: str) -> bytes:
@@ -35,13 +50,32 @@ class Wire:
     def receive_key(self) -> bytes:
         return self._exactly(KEY_SIZE)
 
-    def send(self, *message: object) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    def send(self, message: object) -> None:
+        fields = msgspec.to_builtins(
+            message, builtin_types=(bytes,), enc_hook=lambda notice: {_NOTICE: pack(notice)}
+        )
+        data = marshal.dumps((type(message).__name__, fields), _MARSHAL_FORMAT)
         self.socket.sendall(_LENGTH.pack(len(data)) + data, _NO_SIGNAL)
 
-    def receive(self) -> Any:
+    def receive(self, expected: type[_T] | UnionType) -> _T:
+        """The next message, which must be of this type, or in this union. A `Failure` is raised."""
         (length,) = _LENGTH.unpack(self._exactly(_LENGTH.size))
-        return pickle.loads(self._exactly(length))
+        data = self._exactly(length)
+        kinds: set[Any] = {Failure, *(get_args(expected) or [expected])}
+        try:
+            name, fields = marshal.loads(data)
+            [kind] = (kind for kind in kinds if kind.__name__ == name)
+            message = msgspec.convert(_with_notices(fields) if _NOTICE in data else fields, kind)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise ForkbackError(OTHER_VERSION) from error
+        if isinstance(message, Failure):
+            raise _ERRORS.get(message.kind, ForkbackError)(message.text)
+        return cast(_T, message)
+
+    def ask(self, request: Request[_T]) -> _T:
+        self.send(request)
+        result: _T = msgspec.convert(self.receive(Reply).result, _result_type(type(request)))
+        return result
 
     def has_more(self, within: float) -> bool:
         poller = select.poll()
@@ -50,11 +84,15 @@ class Wire:
 
     def send_descriptor(self, descriptor: int) -> None:
         socket.send_fds(self.socket, [b"s"], [descriptor])
+        self._exactly(1)  # macOS loses a socket that its sender closes while it is on its way.
 
     def receive_descriptor(self) -> int:
-        _, (descriptor,), _, _ = socket.recv_fds(self.socket, 1, 1)
-        os.set_inheritable(descriptor, False)
-        return descriptor
+        _, descriptors, _, _ = socket.recv_fds(self.socket, 1, 1)
+        if not descriptors:
+            raise EOFError
+        os.set_inheritable(descriptors[0], False)
+        self.socket.sendall(b"r", _NO_SIGNAL)
+        return descriptors[0]
 
     def _exactly(self, size: int) -> bytes:
         data = self.socket.recv(size, socket.MSG_WAITALL)
@@ -63,3 +101,17 @@ class Wire:
                 raise EOFError
             data += more
         return data
+
+
+@cache
+def _result_type(request: Any) -> Any:
+    return get_args(request.__orig_bases__[0])[0]
+
+
+def _with_notices(value: Any) -> Any:
+    """Rebuild the notices among a message's fields, so that they keep their codes."""
+    if isinstance(value, dict):
+        if _NOTICE in value:
+            return Notice(*value[_NOTICE])
+        return {key: _with_notices(item) for key, item in value.items()}
+    return list(map(_with_notices, value)) if isinstance(value, list | tuple) else value

@@ -4,10 +4,11 @@ import os
 import select
 import socket
 import threading
-from collections.abc import Collection
-from typing import NoReturn
+from collections.abc import Collection, Iterable
+from typing import Any, NoReturn
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.daemon.messages import Request, SandboxRequest, Spawn, Wake
 from forkback.sandbox.daemon.request import Context, Unsaved
 from forkback.sandbox.daemon.server import Daemon, refuse
 from forkback.sandbox.daemon.wire import Wire
@@ -15,8 +16,8 @@ from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.pool import Pool
 from forkback.sandbox.linux.session import Session
 from forkback.sandbox.protocol import Check
-from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
+from forkback.snapshot.tree import Entry
 from forkback.trace.history import History
 
 _UNCHANGED_KEPT = 2
@@ -51,16 +52,14 @@ class LinuxDaemon(Daemon[Session]):
         self._history = History(store.database)
         self._unchanged: list[Session] = []
 
-    def snapshots_in_use(self) -> set[bytes]:
-        running = (session.running for session in list(self._sessions.values()))
-        mounted = (self._store.put_snapshot(Snapshot(tree)) for tree in self._pool.trees_in_use())
-        return {*(each.snapshot_id for each in running if each), *mounted}
+    def _trees_in_use(self) -> Iterable[Entry]:
+        return self._pool.trees_in_use()
 
-    def trim(self, keep: Collection[bytes]) -> None:
+    def _trim(self, keep: Collection[bytes]) -> None:
         self._checkpoints.trim()
         self._pool.trim(keep)
 
-    def diagnose(self, context: Context) -> list[Check]:
+    def _diagnose(self, context: Context) -> list[Check]:
         from forkback.sandbox.linux.doctor import diagnose
 
         return diagnose(self._pool, self._checkpoints, context)
@@ -80,12 +79,12 @@ class LinuxDaemon(Daemon[Session]):
         self._pool.shrink()
         self._pool.tidy(self._heads)
 
-    def _after_answer(self, wire: Wire, name: str | None, method: str) -> None:
+    def _after_answer(self, wire: Wire, request: Request[Any]) -> None:
         """Chores would slow the rest of a step, so they wait for its end or for a pause."""
-        if method in ("run", "wake") and wire.has_more(within=0.002):
+        if isinstance(request, Spawn | Wake) and wire.has_more(within=0.002):
             return
-        if name:
-            self._restock(self._sessions[name])
+        if isinstance(request, SandboxRequest):
+            self._restock(self._sessions[request.sandbox])
         self._pool.refill()
         self._pool.tidy(self._heads)
 

@@ -3,7 +3,7 @@
 import os
 import socket
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.daemon.request import Context
@@ -13,8 +13,8 @@ from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.processes import end_strays
 from forkback.sandbox.portable.session import Session
 from forkback.sandbox.protocol import Check
-from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
+from forkback.snapshot.tree import Entry
 
 _LISTENER, _LOCK = 3, 4
 """The descriptors that the driver hands over."""
@@ -48,15 +48,13 @@ class PortableDaemon(Daemon[Session]):
         os.close(os.open(_AT_WORK, os.O_CREAT, 0o600))
         self._pool = WorkDirPool(store, workspace)
 
-    def snapshots_in_use(self) -> set[bytes]:
-        running = (session.running for session in list(self._sessions.values()))
-        shown = (self._store.put_snapshot(Snapshot(tree)) for tree in self._pool.trees_in_use())
-        return {*(each.snapshot_id for each in running if each), *shown}
+    def _trees_in_use(self) -> Iterable[Entry]:
+        return self._pool.trees_in_use()
 
-    def trim(self, _: Collection[bytes]) -> None:
+    def _trim(self, keep: Collection[bytes]) -> None:
         self._pool.trim()
 
-    def diagnose(self, context: Context) -> list[Check]:
+    def _diagnose(self, context: Context) -> list[Check]:
         return diagnose(self._pool, context)
 
     def _new_session(self, name: str) -> Session:
