@@ -4,10 +4,13 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define DIRECTORY (O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)
@@ -44,6 +47,21 @@ static int move_children(int source, int target) {
     return result;
 }
 
+/* The target first loses the ACLs that it inherited when it was made. */
+static void copy_xattrs(int source, int target) {
+    char *names = malloc(XATTR_LIST_MAX + XATTR_SIZE_MAX);
+    if (!names) return;
+    char *value = names + XATTR_LIST_MAX;
+    fremovexattr(target, "system.posix_acl_access");
+    fremovexattr(target, "system.posix_acl_default");
+    ssize_t length = flistxattr(source, names, XATTR_LIST_MAX);
+    for (ssize_t at = 0; at < length; at += strlen(names + at) + 1) {
+        ssize_t size = fgetxattr(source, names + at, value, XATTR_SIZE_MAX);
+        if (size >= 0) fsetxattr(target, names + at, value, size, 0);
+    }
+    free(names);
+}
+
 /* Replace a directory with an equal one in the upper layer. On failure it is left as it was. */
 static int lift(int parent, const char *name) {
     char spare[64];
@@ -55,6 +73,7 @@ static int lift(int parent, const char *name) {
         int target = openat(parent, spare, DIRECTORY);
         struct timespec times[2] = {status.st_atim, status.st_mtim};
         fchmod(source, status.st_mode | S_IRWXU);
+        copy_xattrs(source, target);
         result = move_children(source, target) || move(parent, spare, parent, name, 0);
         if (result) {
             move_children(target, source);
