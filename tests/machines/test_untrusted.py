@@ -33,6 +33,9 @@ class Forge:
     def holding(self, entry: Entry, name: bytes = b"name") -> Snapshot:
         return Snapshot(self.directory({name: entry}))
 
+    def with_xattr(self, name: bytes, value: bytes = b"y") -> Snapshot:
+        return self.holding(replace(self.file, xattrs=((name, value),)))
+
     def nested(self, levels: int, width: int = 1) -> Snapshot:
         entry = self.file
         for _ in range(levels):
@@ -68,6 +71,15 @@ CASES = {
     "owner": (lambda f: f.holding(replace(f.file, uid=-1)), "impossible"),
     "size": (lambda f: f.holding(replace(f.file, size=3)), "wrong size"),
     "link": (lambda f: f.holding(Entry(LINK, b"")), "malformed link"),
+    "tag": (lambda f: f.holding(replace(f.file, hard_link=b"short")), "malformed hard link"),
+    "linked directory": (
+        lambda f: f.holding(replace(EMPTY_DIRECTORY, hard_link=bytes(17))),
+        "malformed hard link",
+    ),
+    "opaque": (lambda f: f.with_xattr(b"user.overlay.opaque"), "no snapshot may hold"),
+    "redirect": (lambda f: f.with_xattr(b"trusted.overlay.redirect"), "no snapshot may hold"),
+    "capability": (lambda f: f.with_xattr(b"security.capability"), "needs --trust"),
+    "attribute": (lambda f: f.with_xattr(b"user.a", bytes(2 << 20)), "malformed attributes"),
     "deep": (lambda f: f.nested(260), "too deeply"),
     "vast": (lambda f: f.nested(20, 10), "FORKBACK_MAX_FILES"),
     "buckets": (
@@ -92,6 +104,20 @@ def test_a_malformed_snapshot_is_refused(case, forge, other, folder, monkeypatch
     with pytest.raises(ForkbackError, match=problem):
         other.pull(folder)
     assert other._store.database.rows("SELECT id FROM commits") == []
+
+
+def test_a_forged_tag_links_no_different_files_and_a_bad_acl_is_named(forge, other, folder):
+    linked = replace(forge.file, hard_link=b"\2" * 17)
+    node = {
+        b"a": linked,
+        b"b": replace(linked, content=forge.put(b"else")),
+        b"c": replace(forge.file, xattrs=((b"system.posix_acl_access", b"nonsense"),)),
+    }
+    forge.publish(Snapshot(forge.directory(node)))
+    other.pull(folder)
+    done = other.branch("main").exec("echo more >> a; cat b")
+    assert done.output == "else"
+    assert any("system.posix_acl_access" in notice for notice in done.notices)
 
 
 def test_what_came_as_the_content_of_a_file_is_still_checked(forge, other, folder):

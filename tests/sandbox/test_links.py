@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from forkback import Repo
+from forkback import ConflictError, Repo
 from forkback.repo.repo import core_of
 from forkback.snapshot import hardlinks
 from tests.support.files import sh, write
@@ -90,6 +90,39 @@ def test_an_import_keeps_links_and_attributes_and_so_does_a_rebuilt_cache(
     drop_cache(repo)
     assert sh(main, LINKS_AND_XATTRS) == expected
     assert sh(main, 'cd "${TMPDIR:-/tmp}"; echo 2 >> linked-a; cat linked-b') == "1\n2\n"
+
+
+def test_links_and_attributes_merge_sync_and_travel(repo, workspace, tmp_path):
+    main = repo.branch("main")
+    sh(main, f"echo 1 > a; echo 2 > p; ln p q; {SET_XATTR} README.md user.old x")
+    side = repo.fork(main, "side")
+    sh(main, f"ln a ours; echo 3 >> p; {SET_XATTR} README.md user.ours x")
+    sh(side, f"ln a theirs; rm q; echo 4 >> README.md; {SET_XATTR} README.md user.theirs x")
+    with pytest.raises(ConflictError, match="q"):
+        repo.merge(side, main)
+    sh(side, "echo 3 >> p")
+    sh(main, "rm q")
+    repo.merge(side, main)
+    on_host(workspace, f"{SET_XATTR} src/app.py user.host x")
+    main.sync()
+    on_host(workspace, "ln .gitignore src/ignore")
+    main.sync()
+
+    expected = [
+        ".gitignore src/ignore",
+        "README.md user.old=x user.ours=x user.theirs=x",
+        "a ours theirs",
+        "src/app.py user.host=x",
+    ]
+    assert sh(main, LINKS_AND_XATTRS).splitlines() == expected
+    assert stored_links(repo, main) == [[".gitignore", "src/ignore"], ["a", "ours", "theirs"]]
+    repo.push(str(tmp_path / "remote"), "main")
+    (tmp_path / "other").mkdir()
+    with Repo.open(tmp_path / "other", driver=core_of(repo).driver.name) as other:
+        other.pull(str(tmp_path / "remote"))
+        assert sh(other.branch("main"), LINKS_AND_XATTRS).splitlines() == expected
+        assert not other.fsck().problems
+        core_of(other).driver.shut_down()
 
 
 @pytest.mark.parametrize("way", ["forks", "one branch", "a live process"])

@@ -60,18 +60,19 @@ def _merge_links(
 
     Only names that the merge left equal are linked, so no link ever decides a file's content.
     """
-    their_changes = list(hardlinks.changes(editor, base, theirs))
+    their_changes = sorted(hardlinks.changes(editor, base, theirs))
     if not their_changes and not any(hardlinks.changes(editor, ours, merged)):
         return merged
     own = _tags(editor, ours)
     chosen = dict.fromkeys(_tags(editor, merged), b"") | own
-    joined = {}
+    joined: dict[bytes, bytes] = {}
     for path, was, now in their_changes:
         old_tag, new_tag = (entry.hard_link if entry else b"" for entry in (was, now))
         if own.get(path, b"") == old_tag:
             chosen[path] = new_tag
         elif path in own and new_tag not in (b"", old_tag):
-            joined[new_tag] = own[path]  # Both sides gave this file new names, and it keeps all.
+            # Both sides changed this file's names, and it keeps the names from both.
+            joined.setdefault(new_tag, own[path])
     files = defaultdict(list)
     for path, tag in chosen.items():
         files[joined.get(tag, tag) or path].append(path)

@@ -163,8 +163,10 @@ class Inspection:
         for name in names:
             is_known = xattrs.is_kept(name) and len(name) <= _MAX_NAME and b"\0" not in name
             _require(is_known, "has an attribute that no snapshot may hold", path)
-        is_allowed = self._trust or xattrs.CAPABILITY not in names
-        _require(is_allowed, "has file capabilities, which needs --trust", path)
+        gains_rights = path.startswith(b".") and xattrs.CAPABILITY in names
+        _require(
+            self._trust or not gains_rights, "has file capabilities, which needs --trust", path
+        )
 
     def _content(self, path: bytes, content_id: bytes, size: int) -> None:
         _require(size >= 0, "has an impossible size", path)
