@@ -17,6 +17,7 @@ from forkback.snapshot.merge import alike, real_changes
 from forkback.snapshot.scan import Scan
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Change, Entry, TreeEditor, join, node_of
+from forkback.store.disk import sync_file
 
 INHERITED = -1
 """As an entry's owner, it says that the file takes its owner and ACL from its directory."""
@@ -60,7 +61,8 @@ class Directory:
         a hard link if one of the `groups` of paths has it together with an equal file.
         """
         changes = list(real_changes(self._store.trees, before, after))
-        many = len(changes) > _MANY_FILES
+        # One `sync` of the whole machine is quicker for many files, but only Linux waits for it.
+        many = len(changes) > _MANY_FILES and sys.platform == "linux"
         in_place, links = self._choose_in_place(changes)
         kept = {change.path for names in in_place for change in names}
         replaced = [change for change in changes if change.path not in kept]
@@ -199,7 +201,7 @@ class Directory:
                 _set_xattrs(descriptor, new)
                 os.fchmod(descriptor, new.mode & permitted)
                 if sync:
-                    os.fsync(descriptor)
+                    sync_file(descriptor)
             finally:
                 os.close(descriptor)
 
@@ -244,7 +246,7 @@ class Directory:
         for path in {os.path.dirname(change.path) for change in changes}:
             if _is_dir(self._store.trees.find(after, path)):
                 with suppress(PermissionError), self._open(path) as directory:
-                    os.fsync(directory)
+                    sync_file(directory)
 
     @contextmanager
     def _open(self, path: bytes) -> Iterator[int]:

@@ -9,6 +9,7 @@ from itertools import zip_longest
 
 from forkback.snapshot import files, xattrs
 from forkback.snapshot.tree import Entry
+from forkback.store.disk import sync_file
 from forkback.store.objects import Objects
 
 _PACKAGE_FOLDERS = {b"node_modules", b"site-packages"}
@@ -47,7 +48,7 @@ def overwrite(objects: Objects, name: bytes, directory: int, old: Entry, new: En
             xattrs.write(descriptor, new.xattrs)
         if new.mode != os.fstat(descriptor).st_mode:
             os.fchmod(descriptor, stat.S_IMODE(new.mode))
-        os.fsync(descriptor)
+        sync_file(descriptor)
     finally:
         os.close(descriptor)
 

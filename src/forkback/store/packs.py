@@ -7,6 +7,7 @@ from typing import BinaryIO
 import msgspec
 
 from forkback.store.database import Database
+from forkback.store.disk import sync_directory
 
 _BUFFER_SIZE = 256 << 10
 _WRITEBACK_SIZE = 8 << 20
@@ -98,11 +99,3 @@ def read_range(pack: int, start: int, length: int) -> bytes:
         if error.errno not in (errno.EINVAL, errno.EIO):
             raise
         return b""
-
-
-def sync_directory(path: str | bytes) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -10,6 +10,8 @@ import os
 import sqlite3
 from contextlib import closing, suppress
 
+from forkback.store.disk import FULL_SYNC, sync_file
+
 HAS_RESET_BUG = sqlite3.sqlite_version_info < (3, 51, 3)
 SIZE_LIMIT = 4 << 20
 """A longer log is due to be copied back, and is cut to this size when it is next reset."""
@@ -21,6 +23,8 @@ def connect(path: str, timeout: float) -> sqlite3.Connection:
     try:
         connection.execute("PRAGMA wal_autocheckpoint = 0")
         connection.execute(f"PRAGMA journal_size_limit = {SIZE_LIMIT}")
+        if FULL_SYNC:
+            connection.execute("PRAGMA fullfsync = ON")
     except BaseException:
         connection.close()
         raise
@@ -30,7 +34,7 @@ def connect(path: str, timeout: float) -> sqlite3.Connection:
 def sync(path: str) -> None:
     # SQLite holds no lock on the log, so closing this descriptor releases none.
     with suppress(FileNotFoundError), open(f"{path}-wal", "rb", buffering=0) as log:
-        os.fsync(log.fileno())
+        sync_file(log.fileno())
 
 
 def is_due(path: str) -> bool:

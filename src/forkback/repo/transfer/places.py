@@ -8,7 +8,7 @@ from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
 from forkback.errors import UsageError
-from forkback.store.packs import sync_directory
+from forkback.store.disk import sync_directory, sync_file
 
 Url = str | os.PathLike[str]
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
@@ -75,7 +75,7 @@ class Folder:
             with open(unfinished, "xb") as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
+                sync_file(file.fileno())
             (os.rename if replace else os.link)(unfinished, path)
         except FileExistsError:
             return False
