@@ -162,6 +162,23 @@ def test_nameless_file_stays_one_with_its_mapping(repo, main, file):
     assert ask(fork, "os.pwrite(file, b'n', 0), mapped[:]") == "(1, b'nld')"
 
 
+def test_large_shared_memory_keeps_its_pages_and_its_holes(repo, main):
+    """The page was written by a child that has ended, so no process has it mapped in."""
+    setup = """
+shared = mmap.mmap(-1, 1 << 30)
+if not os.fork():
+    shared[-4:] = b'kept'
+    os._exit(0)
+os.wait()
+"""
+    start(main, setup)
+    fork = fork_twice(repo, main)
+    assert ask(fork, "shared[:2], shared[-4:]") == r"(b'\x00\x00', b'kept')"
+    if tracee.IS_SUPPORTED:
+        kilobytes = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
+        assert all(int(ask(branch, kilobytes)) < 200_000 for branch in (main, fork))
+
+
 def test_named_semaphore_stays_one_with_its_name(repo, main):
     start(main, "semaphore = ctypes.c_void_p(libc.sem_open(b'/s', os.O_CREAT, 0o600, 0))")
     fork = fork_twice(repo, main)

@@ -16,9 +16,9 @@ IS_SUPPORTED = os.uname().machine == "x86_64"
 _TRACE_ME, _STEP, _GET_REGISTERS, _SET_REGISTERS, _DETACH = 0, 9, 12, 13, 17
 _SEIZE, _GET_MASK, _SET_MASK = 0x4206, 0x420A, 0x420B
 _ANY_CHILD = 0x40000000
-# Indexes into x86-64's user_regs_struct. The arguments go in rdi, rsi, rdx and r10.
+# Indexes into x86-64's user_regs_struct. The arguments go in rdi, rsi, rdx, r10, r8 and r9.
 _RAX, _ORIG_RAX, _RIP, _RSP = 10, 15, 16, 19
-_ARGUMENTS = (14, 13, 12, 7)
+_ARGUMENTS = (14, 13, 12, 7, 9, 8)
 _Registers = ctypes.c_int64 * 27
 _SYSCALL_INSTRUCTION = b"\x0f\x05"
 _BELOW_RED_ZONE = 256
@@ -48,11 +48,14 @@ class Tracee:
         _ptrace(_SET_REGISTERS, self._pid, 0, self._registers)
         return int(registers[_RAX])
 
+    def read(self, address: int, size: int) -> bytes:
+        return os.pread(self._memory, size, address)
+
     @contextmanager
     def on_stack(self, data: bytes) -> Iterator[int]:
         """Put a small argument in the unused part of the stack, and yield its address."""
         address = self._registers[_RSP] - _BELOW_RED_ZONE
-        original = os.pread(self._memory, len(data), address)
+        original = self.read(address, len(data))
         os.pwrite(self._memory, data, address)
         yield address
         os.pwrite(self._memory, original, address)
