@@ -28,11 +28,11 @@ from forkback.middleware.context import ContextLimits as ContextLimits
 from forkback.notices import Notice as Notice
 from forkback.repo.diff import Diff as Diff
 from forkback.repo.execute import ExecResult as ExecResult
-from forkback.repo.fsck import Checkup as Checkup
 from forkback.repo.processes import BranchProcess as BranchProcess
 from forkback.repo.replay import Replay as Replay
 from forkback.repo.repo import Branch as Branch
 from forkback.repo.repo import Repo as Repo
+from forkback.repo.report import Checkup as Checkup
 from forkback.repo.report import Report as Report
 from forkback.sandbox.protocol import Check as Check
 from forkback.trace.commit import Commit as Commit

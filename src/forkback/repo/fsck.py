@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from functools import cache
 
-from msgspec import DecodeError, Struct
+from msgspec import DecodeError
 
 from forkback.errors import ForkbackError
 from forkback.repo.core import Core
-from forkback.repo.report import count, listed
+from forkback.repo.report import Checkup, count, listed
 from forkback.repo.roots import stored_roots
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, Trees
@@ -15,12 +15,6 @@ from forkback.snapshot.walk import Kind
 from forkback.store.objects import DamagedError
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.history import History, check_branch_name
-
-
-class Checkup(Struct, frozen=True):
-    summary: str
-    problems: tuple[str, ...]
-    """Empty when the store is sound."""
 
 
 def fsck(core: Core) -> Checkup:
@@ -46,7 +40,7 @@ def fsck(core: Core) -> Checkup:
 
 
 def _record_problems(core: Core) -> Iterator[str]:
-    """No hash covers these, so they are checked by following where they lead."""
+    """No hash covers the tables, so their rows are checked by following where they lead."""
     try:
         for name in core.history.tips():
             check_branch_name(name)
@@ -82,7 +76,7 @@ class _Audit:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._trees = Trees(store.objects)  # With a cache of its own, to read what is on the disk.
+        self._trees = Trees(store.objects)  # Its cache starts empty, so it reads the disk.
         self.readable = cache(self._readable)
         self._below = cache(self._damaged_below)
         self._is_sound = cache(self._content_is_sound)

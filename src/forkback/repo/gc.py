@@ -30,7 +30,7 @@ def gc(core: Core, keep_days: float) -> Report:
         if store.reserve.is_needed():  # Even deleting rows takes room, in the database's log.
             store.reserve.release()
             _trim_cache(core)
-        # A writer needs no pin to add an event to its head, so only commits from before are judged.
+        # A writer may add an event to its head without a pin, so the commits are listed first.
         commits = set(core.history.ids())
         operations = core.operations.all()
         recent = {number: each for number, each in operations.items() if each.time > horizon}

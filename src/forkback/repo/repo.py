@@ -13,15 +13,14 @@ import msgspec
 
 from forkback.errors import UsageError
 from forkback.notices import as_text
-from forkback.repo import apply, diff, fsck, merge, moves, processes, replay, undo
+from forkback.repo import apply, diff, merge, moves, processes, replay, undo
 from forkback.repo.core import Core
 from forkback.repo.diff import Diff
 from forkback.repo.execute import ExecResult, execute
 from forkback.repo.forward import OnError, forward
-from forkback.repo.fsck import Checkup
 from forkback.repo.processes import BranchProcess
 from forkback.repo.replay import Replay
-from forkback.repo.report import Report, explained
+from forkback.repo.report import Checkup, Report, explained
 from forkback.repo.start import start
 from forkback.repo.writer import Writer
 from forkback.sandbox.choice import explain_choice
@@ -345,7 +344,9 @@ class Repo:
     @explained()
     def fsck(self) -> Checkup:
         """Check every commit and object against its hash."""
-        return fsck.fsck(self._core)
+        from forkback.repo.fsck import fsck
+
+        return fsck(self._core)
 
     @explained()
     def doctor(self) -> list[Check]:

@@ -22,6 +22,12 @@ _REMEDIES = {
 }
 
 
+class Checkup(Struct, frozen=True):
+    summary: str
+    problems: tuple[str, ...]
+    """Empty when the store is sound."""
+
+
 class Report(Struct, frozen=True):
     """What an operation did."""
 

@@ -49,7 +49,7 @@ class Proxy:
             refusals, self._refusals = self._refusals, {}
         return tuple(refusals)
 
-    def note(self, connections: Iterable[str]) -> None:
+    def record(self, connections: Iterable[str]) -> None:
         with self._lock:
             self._log |= dict.fromkeys(connections)
 
@@ -114,7 +114,7 @@ class Proxy:
             raise _Refusal("403 Forbidden", why) from None
         except (OSError, ValueError) as error:
             raise _Refusal("502 Bad Gateway", f"cannot reach {host}:{port}: {error}") from None
-        self.note([f"{host}:{port}"])
+        self.record([f"{host}:{port}"])
         return server
 
     def _upstream_for(self, host: str, scheme: str) -> SplitResult | None:

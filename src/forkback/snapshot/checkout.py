@@ -31,7 +31,7 @@ class Linker:
                     first_name, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False
                 )
         except OSError:
-            refusals.note("hard links")
+            refusals.record("hard links")
             return False
         return True
 

@@ -64,19 +64,23 @@ class Checkpoints:
             manifest[name] = []
             for chunk in _chunks_of(f"{directory}/{name}"):
                 manifest[name].append(chunk_id := sha256(chunk).digest())
-                if not _has_content(path := f"{self._chunks}/{chunk_id.hex()}"):
-                    added += _write_whole(path, b"".join(compress(chunk)))
+                if self._lacks(chunk_id):
+                    added += self.add_chunk(chunk_id, chunk)
         return added + self.add(key, manifest)
 
     def manifest(self, key: bytes) -> Manifest | None:
-        return self._manifest(key.hex())
+        with (
+            suppress(OSError, msgspec.DecodeError),
+            open(f"{self._manifests}/{key.hex()}", "rb") as file,
+        ):
+            return _decode(file.read())
+        return None
 
     def lacking(self, manifest: Manifest) -> set[bytes]:
-        named = set(chunks_in(manifest))
-        return {each for each in named if not _has_content(f"{self._chunks}/{each.hex()}")}
+        return set(filter(self._lacks, set(chunks_in(manifest))))
 
-    def add_chunk(self, chunk: bytes) -> None:
-        _write_whole(f"{self._chunks}/{sha256(chunk).hexdigest()}", b"".join(compress(chunk)))
+    def add_chunk(self, chunk_id: bytes, chunk: bytes | memoryview) -> int:
+        return _write_whole(f"{self._chunks}/{chunk_id.hex()}", b"".join(compress(chunk)))
 
     def add(self, key: bytes, manifest: Manifest) -> int:
         """Make a checkpoint of chunks that are stored."""
@@ -130,16 +134,14 @@ class Checkpoints:
         for name in self._sizes(self._chunks).keys() - held:
             os.unlink(f"{self._chunks}/{name}")
 
-    def _manifest(self, name: str) -> Manifest | None:
-        with (
-            suppress(OSError, msgspec.DecodeError),
-            open(f"{self._manifests}/{name}", "rb") as file,
-        ):
-            return _decode(file.read())
-        return None
+    def _lacks(self, chunk_id: bytes) -> bool:
+        """An empty file counts as none, since a power cut can leave a new file empty."""
+        with suppress(FileNotFoundError):
+            return os.path.getsize(f"{self._chunks}/{chunk_id.hex()}") == 0
+        return True
 
     def _chunk_names(self, name: str) -> set[str]:
-        return {each.hex() for each in chunks_in(self._manifest(name) or {})}
+        return {each.hex() for each in chunks_in(self.manifest(bytes.fromhex(name)) or {})}
 
     def _read_chunks(self, chunk_ids: list[bytes]) -> bytes:
         return b"".join(map(self.chunk, chunk_ids))
@@ -150,7 +152,7 @@ class Checkpoints:
             chunk = expand(file.read(1), file.readall(), _MOST_PAGES * _PAGE)
             if sha256(chunk).digest() == chunk_id:
                 return chunk
-        files.remove(path)  # Or later checkpoints would share the damage.
+        files.remove(path)  # Otherwise later checkpoints would share the damage.
         raise NoCheckpointError("their saved memory is damaged")
 
     @staticmethod
@@ -173,14 +175,6 @@ def _chunks_of(path: str) -> Iterator[memoryview]:
             yield data[start:end]
             start = end
     yield data[start:]
-
-
-def _has_content(path: str) -> bool:
-    """A power cut can leave a new file empty."""
-    try:
-        return os.stat(path).st_size > 0
-    except FileNotFoundError:
-        return False
 
 
 def _write_whole(path: str, data: bytes) -> int:

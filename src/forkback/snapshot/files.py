@@ -122,7 +122,7 @@ def write_entry(objects: Objects, parent: int, name: bytes, entry: Entry) -> Non
         elif stat.S_ISFIFO(entry.mode):
             os.mkfifo(name, dir_fd=parent)
         else:
-            refusals.note("sockets")  # Outside Linux, only `bind` can make a socket's file.
+            refusals.record("sockets")  # Outside Linux, only `bind` can make a socket's file.
             return
         os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=parent)
     if _CAN_CHOWN:
@@ -149,7 +149,7 @@ def set_attributes(descriptor: int, entry: Entry) -> None:
         with suppress(OSError):  # The root of a user namespace may not know that owner.
             os.chown(descriptor, entry.uid, entry.gid)
     for name in xattrs.write(descriptor, entry.xattrs):
-        refusals.note(repr(name.decode(errors="replace")))
+        refusals.record(repr(name.decode(errors="replace")))
     os.chmod(descriptor, stat.S_IMODE(entry.mode))
     os.utime(descriptor, ns=(entry.mtime, entry.mtime))
 

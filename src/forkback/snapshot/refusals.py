@@ -18,7 +18,7 @@ def collecting(refused: set[str]) -> Iterator[None]:
         _collected.reset(token)
 
 
-def note(what: str) -> None:
+def record(what: str) -> None:
     """`what` is the name of an attribute, or a kind of file in the plural."""
     _collected.get(set()).add(what)
 

@@ -61,7 +61,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        """All or nothing. It joins a transaction that this thread has already begun."""
+        """Make all of the block's writes or none. It joins one that this thread has begun."""
         with self._lock:
             connection = self._connection
             try:
@@ -94,7 +94,7 @@ class Database:
                     synced = version
 
     def faults(self) -> list[str]:
-        """What SQLite's own check finds, and the values of a wrong type, which that lets pass."""
+        """Run SQLite's own check, and look for values of a wrong type, which that lets pass."""
         found = [fault for fault in self.column("PRAGMA integrity_check") if fault != "ok"]
         for table in schema.TABLES:
             conditions = [
@@ -108,7 +108,7 @@ class Database:
         return found
 
     def size(self) -> int:
-        """In bytes, with what is still in the log."""
+        """The size in bytes, counting the pages that are still only in the log."""
         return int(self.value("PRAGMA page_count") * self._page_size)
 
     def shrink(self) -> None:

@@ -28,7 +28,7 @@ def record_cache_size(directory: str, size: int) -> None:
 
 
 class Quota:
-    """It is checked before an action starts, so what an action has made is never refused."""
+    """The quota is checked before an action starts, so what one has made is never refused."""
 
     def __init__(self, database: Database, pack_directory: str) -> None:
         self._database = database
@@ -112,7 +112,7 @@ class Reserve:
         return min(needed, _RESERVE, disk.f_blocks * disk.f_frsize // 16)
 
     def _grow(self, wanted: int) -> int:
-        """As far as the disk allows. Gives the size that it came to."""
+        """Grow the file as far as the disk allows, and give the size that it came to."""
         with open(self._path, "ab", buffering=0) as file:
             with suppress(OSError):
                 if hasattr(os, "posix_fallocate"):

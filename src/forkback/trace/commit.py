@@ -51,7 +51,7 @@ class Commit(Struct, frozen=True):
 
 
 def inputs_of(commit: Commit) -> list[tuple[bytes, int]]:
-    """The content id and size of what each of its commands read. No snapshot names these."""
+    """The content id and size of each command's standard input. No snapshot names these."""
     actions = commit.event.actions if isinstance(commit.event, events.Outcome) else ()
     return [(action.stdin, action.stdin_size) for action in actions if action.stdin]
 

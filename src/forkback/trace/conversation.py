@@ -61,7 +61,7 @@ class Recipe(Record, frozen=True):
     """How to make an agent again in another process."""
 
     arguments: dict[str, Any] = {}  # noqa: RUF012
-    """Those of `create_deep_agent` that are plain data."""
+    """The arguments of `create_deep_agent` that are plain data."""
     complete: bool = False
     """False if it was also given Python objects, such as tools."""
 
@@ -112,7 +112,7 @@ class ToolIntent(Intent, frozen=True, kw_only=True, tag="tool_intent"):
     call_id: str
     name: str
     args: dict[str, Any] | None = None
-    """Only if they differ from those that the model gave."""
+    """The arguments are recorded only if they differ from those that the model gave."""
     repeatable: bool = False
     """Whether it is safe to run again after a crash."""
 
@@ -128,7 +128,7 @@ class StateChange(Outcome, frozen=True, kw_only=True):
     files: dict[str, bytes | None] = {}  # noqa: RUF012
     """Changes to the files that are kept in the trace. None is a deletion."""
     notes: tuple[str, ...] = ()
-    """Messages for the model."""
+    """Messages that are appended for the model to read. No `Noted` event is made of them."""
     answer: str | None = None
     """The agent's final answer, which ends the run."""
 
@@ -171,7 +171,7 @@ class Paused(Event, frozen=True, kw_only=True, tag="pause"):
 
 class Decided(Event, frozen=True, kw_only=True, tag="decision"):
     decisions: dict[str, Decision]
-    """By the id of the interrupt."""
+    """The decisions, by the ids of their interrupts."""
 
     def summary(self) -> str:
         return "decision: " + ", ".join(each.type for each in self.decisions.values())
@@ -229,7 +229,7 @@ class SubagentActed(StateChange, frozen=True, kw_only=True, tag="subagent_tool")
 
 
 def paused_subagents(event: Event) -> list[str]:
-    """The commits at which it says that subagents wait. A fork goes on from those."""
+    """The commits at which an event says that subagents wait. A fork goes on from those."""
     records = dict(event.updates).get(SUBAGENTS) if isinstance(event, Updated) else None
     values = records.values() if isinstance(records, dict) else ()
     named = (each.get("paused_at") for each in values if isinstance(each, dict))

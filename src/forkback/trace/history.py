@@ -108,7 +108,7 @@ class History:
         self._reverts.update({bytes.fromhex(head.id): bytes.fromhex(left)})
 
     def had_sequel(self, commit: Commit) -> bool:
-        """Whether a revert to it left steps behind that `gc` has since removed."""
+        """Whether a revert to this commit left steps behind that `gc` has since removed."""
         left = self._reverts.get(bytes.fromhex(commit.id))
         return left is not None and left.hex() not in self
 
@@ -144,9 +144,11 @@ class History:
         return ((decode(key, body), branch) for key, body, branch in rows)
 
     def snapshots(self) -> set[bytes]:
+        """The ids of the snapshots that any commit names."""
         return {commit.snapshot for commit, _ in self.stored_after(0)}
 
     def wrote_more_than(self, count: int, branch: str, *, after: Commit) -> bool:
+        """Whether a branch has stored more than `count` commits since it stored `after`."""
         query = "SELECT 1 FROM commits WHERE branch = ? AND rowid > ? LIMIT 1 OFFSET ?"
         return bool(self._database.rows(query, branch, self.position(after.id), count))
 
@@ -162,7 +164,7 @@ class History:
         return {name: Tip(head.hex(), applied) for name, head, applied in rows}
 
     def heads(self, prefix: str = "") -> dict[str, Commit]:
-        """All read at one moment, as others may be making and discarding branches."""
+        """The names are read in one query, as others may be making and discarding branches."""
         return {name: self.commit(tip.head) for name, tip in self.tips(prefix).items()}
 
     def move(self, branch: str, tip: Tip | None) -> None:
@@ -217,7 +219,7 @@ class History:
     def _walk(
         self, heads: Iterable[str], *, first_parents: bool = False
     ) -> Iterator[tuple[Commit, frozenset[int]]]:
-        """Newest first, each with the numbers of the heads that lead to it."""
+        """Give the commits newest first, each with the numbers of the heads that lead to it."""
         queue: list[tuple[int, str]] = []
         reached: dict[str, frozenset[int]] = {}
 
@@ -280,7 +282,8 @@ class History:
 class _Ancestors:
     """A commit with its ancestors, which are read only as far back as each question needs.
 
-    On meeting the head of an `earlier` search it takes that one over, so no two threads share one.
+    When it meets the head of an `earlier` search, it takes over what that one found. It removes
+    that search from `earlier`, so that no two threads ever share one.
     """
 
     def __init__(self, history: History, head: str, earlier: dict[str, "_Ancestors"]) -> None:
@@ -288,7 +291,7 @@ class _Ancestors:
         self._earlier = earlier
         self.found = {head}
         self.unread = [(-history.position(head), head)]
-        """A heap of those found whose parents may not be, newest first."""
+        """A heap of the found commits whose parents have not been read yet, newest first."""
 
     def __contains__(self, commit_id: str) -> bool:
         position = self._history.position(commit_id)

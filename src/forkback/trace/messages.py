@@ -66,30 +66,23 @@ class Usage(Record, frozen=True):
 
 class _Message(Record, frozen=True, tag_field="role"):
     @property
+    def text(self) -> str:
+        parts: tuple[Part, ...] = self.parts  # type: ignore[attr-defined]  # Each kind has its own.
+        return "".join(part.text for part in parts if isinstance(part, Text))
+
+    @property
     def role(self) -> str:
         return str(self.__struct_config__.tag)
 
 
-def _text_of(parts: tuple[Part, ...]) -> str:
-    return "".join(part.text for part in parts if isinstance(part, Text))
-
-
 class UserMessage(_Message, frozen=True, tag="user"):
     parts: tuple[Text | Image, ...]
-
-    @property
-    def text(self) -> str:
-        return _text_of(self.parts)
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
     parts: tuple[Text | ToolCall | Opaque, ...]
     model: str = ""
     usage: Usage = Usage()
-
-    @property
-    def text(self) -> str:
-        return _text_of(self.parts)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
@@ -101,10 +94,6 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
     name: str
     parts: tuple[Text | Image, ...]
     is_error: bool = False
-
-    @property
-    def text(self) -> str:
-        return _text_of(self.parts)
 
 
 Message = UserMessage | AssistantMessage | ToolMessage

@@ -25,7 +25,7 @@ class Operation(Record, frozen=True):
     other: Tip | None = None
     """Where the branch stood before. While the operation is undone, where it stood after."""
     left_at: str | None = None
-    """The head that it left the branch at. Any other shows that steps were made since."""
+    """The head that it left the branch at. If the head is another, steps were made since."""
     written: bytes | None = None
     """For an apply, the id of the record of what it wrote to the workspace."""
     compensated: bool = False

@@ -77,7 +77,7 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Those that have a stated rule."""
+        """The paths that have a stated rule."""
         return (*self.read_write, *self.read_only, *self.hidden)
 
     def limit(self, name: str) -> int | None:
@@ -95,11 +95,11 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return dict(sorted(rules.items()))
 
     def access(self, path: str) -> Access:
-        """For an absolute path with no symlinks in it."""
+        """The access to a path, which must be absolute and hold no symlinks."""
         return _access(self.rules(), path)
 
     def resolved(self, workspace: str) -> "Permissions":
-        """With absolute paths that hold no symlinks, as they are stored."""
+        """Make the paths absolute and free of symlinks, which is how they are stored."""
 
         def resolve(path: str) -> str:
             return os.path.realpath(os.path.join(workspace, os.path.expanduser(path)))
@@ -108,7 +108,7 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return replace(self, **paths)
 
     def narrowed(self, wanted: "Permissions") -> "Permissions":
-        """These, with resolved ones added. It is an error if they ask for more than these give."""
+        """Add resolved permissions to these. It is an error if they ask for more than these do."""
         for path, access in wanted.rules(defaults=False).items():
             if access > (present := self.access(path)):
                 raise _widening(f"{path} is {present.name.replace('_', '-')}")
@@ -123,7 +123,7 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self._meet(wanted, wanted.rules(defaults=False))
 
     def within(self, other: "Permissions") -> "Permissions":
-        """As much of these as other whole permissions allow too."""
+        """Keep only what `other` allows too. What `other` leaves out counts as its default."""
         if self == other:
             return self
         return self._meet(replace(other, network=other.hosts, env=other.env or ()), other.rules())
@@ -138,7 +138,7 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return "; ".join(parts) or "the defaults"
 
     def _meet(self, other: "Permissions", theirs: dict[str, Access]) -> "Permissions":
-        """The lesser of each permission that the other states, and else our own."""
+        """Take the lesser of each permission that `other` states, and keep the rest."""
         ours, rules = self.rules(), Permissions().rules()
         stated: dict[str, list[str]] = {each.name: [] for each in Access}
         for path in sorted({*ours, *theirs}):
@@ -165,7 +165,7 @@ def _access(rules: dict[str, Access], path: str) -> Access:
 
 
 def _common_hosts(present: Sequence[str], wanted: Sequence[str]) -> list[str]:
-    from forkback.trace.hosts import narrow  # Here, as most commands never need its imports.
+    from forkback.trace.hosts import narrow  # Most commands never need this slow import.
 
     return [rule for each in wanted if (rule := narrow(present, each))]
 

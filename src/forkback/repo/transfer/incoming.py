@@ -44,7 +44,7 @@ class Incoming:
         self._near_size = 0
 
     def fetch(self, ref: Ref) -> int:
-        """Gives the number of new commits. The caller holds a pin until a branch names them."""
+        """Give the number of new commits. The caller holds a pin until a branch names them."""
         try:
             if not all(name.startswith(subagent_prefix(ref.name)) for name in ref.subagents):
                 raise RefusedError("it names branches that are not its own")
@@ -62,7 +62,7 @@ class Incoming:
         return len(arrivals)
 
     def _new_commits(self, heads: list[str]) -> list[_Arrival]:
-        """Each after its parents."""
+        """Read the commits that the store lacks, and give each after its parents."""
         seen: dict[str, _Arrival] = {}
         ordered: dict[str, _Arrival] = {}
         pending, room = heads, settings.MAX_BYTES.read()
@@ -113,7 +113,7 @@ class Incoming:
 
     @cached_property
     def _snapshots_here(self) -> set[bytes]:
-        """That an object is here proves nothing: it may have come as the content of a file."""
+        """These have passed inspection. Another object may have come as the content of a file."""
         return self._history.snapshots()
 
     def _fetch_data(self, sizes: dict[bytes, int | None], batch: Batch) -> None:
@@ -186,7 +186,7 @@ class Incoming:
             if (room := room - len(item.data)) < 0:
                 checkpoints.mark_lost(key, "it is larger than FORKBACK_IMAGE_BUDGET")
                 return
-            checkpoints.add_chunk(item.data)
+            checkpoints.add_chunk(item.key[1], item.data)
         checkpoints.add(key, manifest)
 
     def _read(self, key: Key) -> Item:

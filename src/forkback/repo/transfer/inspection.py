@@ -18,7 +18,7 @@ from forkback.trace.events import Started
 
 _MAX_NAME, _MAX_PATH = 255, 4095
 _MAX_LEVELS = MAX_DEPTH + 50
-"""A zone counts its depth from itself, and not from `/`."""
+"""An overlay counts depth from its mount point, so a path from `/` may be deeper."""
 _MAX_BUCKET_LEVELS = 8
 _MAX_PROCESSES = 10_000
 _YEAR_9000 = 221_845_392_000

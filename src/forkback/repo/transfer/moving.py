@@ -17,7 +17,7 @@ from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
 from forkback.trace.permissions import Access, Permissions
 
 WITHHELD = b"untrusted"
-"""The key of a checkpoint that is never there."""
+"""A view names this key in place of a checkpoint that it may not use. It is never stored."""
 
 
 def exceeds_defaults(permissions: Permissions) -> bool:
@@ -30,7 +30,7 @@ def exceeds_defaults(permissions: Permissions) -> bool:
 
 
 class Mover:
-    """Its user holds a pin."""
+    """Makes the views of pulled snapshots. Whoever uses it holds a pin."""
 
     def __init__(self, core: Core, *, trust: bool) -> None:
         self._store = core.store
@@ -38,7 +38,7 @@ class Mover:
         self._trust = trust
 
     def view(self, recorded: Snapshot, known: Collection[bytes]) -> Snapshot:
-        """`known` holds the ids that are sure to be of snapshots."""
+        """Make a view. It keeps its parent only if that is `known` to be a snapshot."""
         here, there = self._here, recorded.origin
         paths = _Paths({there.home: here.home, there.path: here.path})
         with self._store.edit() as editor:
@@ -95,7 +95,7 @@ class Mover:
                 system = _plant(editor, system, b"", (here.home + b"/" + name)[1:], entry)
         if there.path in (b"", here.path):
             return system
-        if system and editor.find(system, here.path[1:]):  # Our own link, on its way back.
+        if system and editor.find(system, here.path[1:]):  # An earlier pull put a link here.
             system = _uproot(editor, system, here.path[1:])
         parent = os.path.dirname(there.path)
         is_apart = not any(
@@ -126,7 +126,7 @@ class _Paths:
 
 
 def _plant(editor: TreeEditor, root: Entry, location: bytes, path: bytes, entry: Entry) -> Entry:
-    """Directories that are missing on the way look as they do on the host."""
+    """Put an entry at a path. Directories that are missing on the way are made as on the host."""
     name, _, rest = path.partition(b"/")
     if rest:
         location += b"/" + name
@@ -137,7 +137,7 @@ def _plant(editor: TreeEditor, root: Entry, location: bytes, path: bytes, entry:
 
 
 def _uproot(editor: TreeEditor, root: Entry, path: bytes) -> Entry:
-    """The directories that held nothing else go too."""
+    """Remove a path, with the directories above it that held nothing else."""
     name, _, rest = path.partition(b"/")
     child = editor.child(root, name)
     left = _uproot(editor, child, rest) if child and rest else None

@@ -38,7 +38,7 @@ def _is_subagent(history: History, name: str, head: str) -> bool:
 
 
 def _waiting_elsewhere(history: History, head: Commit, carried: dict[str, str]) -> list[str]:
-    """Where its paused subagents wait on other branches, as those of a fork do on its origin's."""
+    """Find paused subagents that wait on other branches, as a fork's do on its origin's."""
     turn = takewhile(lambda each: not isinstance(each.event, ModelSaid), history.ancestry(head))
     return [
         each
@@ -53,7 +53,7 @@ def _commit_keys(head: str, subagents: dict[str, str]) -> list[Key]:
 
 
 class Outgoing:
-    """Its user holds a pin from the first `add` until `send` has ended."""
+    """Plans and sends one push. Its user holds a pin from the first `add` until `send` ends."""
 
     def __init__(self, core: Core, remote: Remote) -> None:
         self._store = core.store
@@ -82,7 +82,7 @@ class Outgoing:
         )
 
     def send(self) -> int:
-        """Gives the number of bytes."""
+        """Send what was planned, and give the number of bytes."""
         self._remote.prepare()
         keys = sorted(dict.fromkeys(self._as_sent()), key=lambda key: not key[0].is_bulk)
         return self._remote.packs.write(map(self._item, keys), self._needs)
@@ -127,7 +127,7 @@ class Outgoing:
         return item[1]
 
     def _finished_checkpoint(self, key: bytes) -> Manifest | None:
-        """A step returns before its checkpoint is stored."""
+        """Wait for a checkpoint, as a step returns before its checkpoint is stored."""
         deadline = time.monotonic() + _CHECKPOINT_PATIENCE
         while not (key in self._checkpoints or self._checkpoints.why_lost(key)):
             if time.monotonic() > deadline:

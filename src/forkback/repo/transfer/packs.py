@@ -29,7 +29,7 @@ _NAME = r"\A[0-9a-f]{64}-[1-9][0-9]{0,6}\Z"
 
 Id = Annotated[bytes, Meta(min_length=32, max_length=32)]
 PackName = Annotated[str, Meta(pattern=_NAME)]
-"""The hash of its index, and the length of that."""
+"""A pack is named by the hash of its index and the length of that index."""
 
 
 def cached_indexes(database: Database) -> Table[str, bytes]:
@@ -58,7 +58,7 @@ class BadRemoteError(ForkbackError):
 class _Index(Struct, array_like=True):
     needs: list[PackName]
     items: list[tuple[Kind, Id, Annotated[int, Meta(ge=1, le=MAX_ITEM + 1)], str]]
-    """Each with its stored length and its writer."""
+    """The kind, the id, the stored length and the writer of each item."""
 
 
 class _Spot(NamedTuple):
@@ -69,7 +69,7 @@ class _Spot(NamedTuple):
 
 
 class Packs:
-    """It knows of the packs that were surveyed, followed or written. Threads may share it."""
+    """The packs of a remote that have been surveyed, followed or written. Threads may share it."""
 
     def __init__(self, place: Place) -> None:
         self._place = place
@@ -85,7 +85,7 @@ class Packs:
         return spot.pack if spot else None
 
     def survey(self, database: Database) -> None:
-        """Learn of every pack that is whole, and whose needs are."""
+        """Learn of every pack that is whole, unless it needs a pack that is not."""
         sizes = {
             name: size for name, size in self._place.sizes("packs").items() if re.match(_NAME, name)
         }
@@ -117,7 +117,7 @@ class Packs:
         self._learn(found)
 
     def write(self, items: Iterable[Item], needs: Collection[str]) -> int:
-        """Send items in order, given the packs with the rest of what they name. Gives the bytes."""
+        """Send items in order, and give the bytes sent. `needs` holds all else that they name."""
         needs, sent = set(needs), 0
         for group in _grouped(items):
             is_bulk = all(item.key[0].is_bulk for item in group)
@@ -132,7 +132,7 @@ class Packs:
         return sent
 
     def read(self, keys: Iterable[Key]) -> Iterator[Item]:
-        """In no order, each checked against its hash."""
+        """Fetch items in no particular order, and check each against its hash."""
         by_pack = defaultdict(list)
         for key in keys:
             by_pack[self._spot(key).pack].append(key)
@@ -143,7 +143,7 @@ class Packs:
                     yield from map(self.unpack, stored.items())
 
     def structure_near(self, key: Key) -> dict[Key, bytes]:
-        """An item with all but the bulk of its pack, for `unpack`."""
+        """Fetch an item for `unpack`, with all others of its pack that are not bulk data."""
         with self._lock:
             items = self._indexes[self._spot(key).pack].items
         keys = [(kind, item_id) for kind, item_id, _, _ in items if not kind.is_bulk]
@@ -159,7 +159,7 @@ class Packs:
         return Item(key, data, spot.writer)
 
     def _stored(self, keys: list[Key]) -> dict[Key, bytes]:
-        """Those that lie in the pack of the first, with one request."""
+        """Fetch, with one request, the items that lie in the same pack as the first."""
         pack = self._spots[keys[0]].pack
         spots = {key: spot for key in keys if (spot := self._spots[key]).pack == pack}
         start = min(spot.start for spot in spots.values())
@@ -173,7 +173,7 @@ class Packs:
         return self._spots[key]
 
     def _fetch_indexes(self, names: Collection[str]) -> dict[str, bytes]:
-        """Those that are there and match their names."""
+        """Fetch indexes, leaving out any that is missing or does not match its name."""
 
         def fetch(name: str) -> bytes:
             return self._place.read(f"packs/{name}", 0, _start(name)) or b""
@@ -211,7 +211,7 @@ def _end(name: str, index: _Index) -> int:
 
 
 def _grouped(items: Iterable[Item]) -> Iterator[list[Item]]:
-    """In their stored form, a pack's worth at a time."""
+    """Compress items, and give them a pack's worth at a time."""
     group: list[Item] = []
     size = 0
     for item in items:

@@ -21,13 +21,13 @@ class Place(Protocol):
     url: str
 
     def read(self, key: str, start: int, length: int) -> bytes | None:
-        """As much of that range as the file has, or None if there is no such file."""
+        """Give as much of a range as the file has, or None if there is no such file."""
 
     def write(self, key: str, data: bytes, *, replace: bool) -> bool:
         """Without `replace`, only the first of all writers to a key succeeds."""
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of the files at any depth below a folder, by their keys within it."""
+        """Give the sizes of the files at any depth below a folder, by their keys within it."""
 
 
 def open_place(url: Url) -> Place:

@@ -127,7 +127,7 @@ def _notices(core: Core, ref: Ref, trust: bool) -> Iterator[str]:
 
 
 def _synced_elsewhere(core: Core, ref: Ref, before: str) -> Iterator[str]:
-    """Its new base is kept: against the old one, `apply` would remove what that copy lacks."""
+    """The branch keeps its new base, or `apply` would remove what the other copy lacks."""
     heads = map(core.history.commit, (before, ref.head))
     old, new = (core.snapshot(head).origin for head in heads)
     if old.tree != new.tree:

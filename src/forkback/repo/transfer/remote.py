@@ -31,7 +31,7 @@ class Ref(Record, frozen=True):
     name: BranchName
     head: CommitId
     packs: tuple[PackName, ...]
-    """These, with those that they need, hold all of it."""
+    """These packs, with those that they need, hold the whole branch."""
     subagents: dict[BranchName, CommitId] = {}  # noqa: RUF012
     checkpoint: Id | None = msgspec.field(default=None, name="image")
     """The id of the manifest of the head's process checkpoint."""
@@ -48,7 +48,7 @@ class Register(Generic[_Value]):
         self._decoder = msgspec.msgpack.Decoder(tuple[bytes, kind])  # type: ignore[valid-type]
         self._version = 0
         self.value: _Value | None = None
-        """As it was last read or written."""
+        """The value as it was last read or written."""
 
     def read(self) -> _Value | None:
         if self._version:
@@ -59,8 +59,8 @@ class Register(Generic[_Value]):
         return self.value
 
     def swap(self, value: _Value) -> bool:
-        """Set it, unless someone else has since it was last read."""
-        # The random bytes show whose write it was, when a retry finds its own first try.
+        """Set the value, unless someone else has set it since it was last read here."""
+        # The random bytes let a retried write recognise that its first try succeeded.
         data = msgspec.msgpack.encode((os.urandom(8), value))
         key = self._key(self._version + 1)
         if not self._place.write(key, data, replace=False):

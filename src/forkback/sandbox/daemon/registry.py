@@ -30,10 +30,10 @@ class ProcessRegistry:
         self._line = ""
         self._variables: dict[str, str] = {}
 
-    def note_job(self, line: str, variables: dict[str, str]) -> None:
+    def record_job(self, line: str, variables: dict[str, str]) -> None:
         self._line, self._variables = line, variables
 
-    def note_restart(self, process: Process) -> None:
+    def record_restart(self, process: Process) -> None:
         self._known[process.pid] = process
 
     def take(self, table: Table, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:

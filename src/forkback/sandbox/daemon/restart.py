@@ -61,7 +61,7 @@ class Restarts:
             tops = {live.pid for live in self._launcher.live_processes() if not live.parent}
             pids = ({pid} | tops - before) - {0}
             for new_pid in pids:
-                self._registry.note_restart(replace(process, pid=new_pid, restarted=reason))
+                self._registry.record_restart(replace(process, pid=new_pid, restarted=reason))
             until = time.monotonic() + _WATCHED_SECONDS
             self._watched.append(_Restart(process, pids, output, until))
         notice = (

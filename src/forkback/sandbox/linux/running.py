@@ -85,7 +85,7 @@ class Running:
         workspace = container.overlays.by_mount_point[WORKSPACE].path
         cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace
         container.proxy.is_open = job.network
-        self.background.registry.note_job(job.line, variables)
+        self.background.registry.record_job(job.line, variables)
         return container.shell.start(job, cwd, variables, umask, largest_file)
 
     def review(self, status: int, output: bytes) -> tuple[str, ...]:
@@ -172,7 +172,7 @@ class Running:
                 new_id = editor.batch.put(snapshot.encode(new), inline=True)
         self.snapshot_id, self.snapshot, self.is_touched = new_id, new, False
         if self._watchdog:
-            self._watchdog.note_capture(new)
+            self._watchdog.record_capture(new)
         if tasks:
             overlays.catch_up(_CATCH_UP_WEIGHT)
 

@@ -110,7 +110,7 @@ class Session(BaseSession[Running]):
                     raise not_restored(error) from error
                 running = self._mount(left_over.snapshot, context)
                 self._notices.append(running.background.restart(snapshot.processes, str(error)))
-        running.container.proxy.note(left_over.connections)
+        running.container.proxy.record(left_over.connections)
         self.running, self._known = running, {at}
         return running
 

@@ -92,7 +92,7 @@ class Running:
         own = {name: inward.text(value) for name, value in job.env.items()}
         cwd = inward(os.fsencode(os.path.join(self._workspace, job.cwd or "")))
         if not job.serves_files:
-            self._registry.note_job(job.line, self.context.variables | job.env)
+            self._registry.record_job(job.line, self.context.variables | job.env)
             self.proxy.is_open = job.network
         self.work_dir.keep_shortcut()
         self.work_dir.is_touched = True

@@ -72,7 +72,7 @@ class Session(BaseSession[Running]):
             self._pool.give_back(work_dir)
             raise
         self.running, self._known = running, {at}
-        running.proxy.note(left_over.connections)
+        running.proxy.record(left_over.connections)
         self._notices += left_over.notices
         if snapshot.processes:
             self._notices.append(running.restart())

@@ -75,7 +75,7 @@ class Links:
     def forget(self) -> None:
         self._in_upper = dict(self._written)
 
-    def note(self, path: bytes, status: os.stat_result) -> None:
+    def record(self, path: bytes, status: os.stat_result) -> None:
         """Call this for each file that is read from the upper directory."""
         if status.st_nlink > 1:
             self._noted.add(path)

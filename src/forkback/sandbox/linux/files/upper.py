@@ -131,7 +131,7 @@ class Upper:
                     changes[name] = WHITEOUT if hides else None
                 else:
                     changes[name] = files.read_entry(editor.batch, descriptor, name, status)
-                    self.links.note(join(path, name), status)
+                    self.links.record(join(path, name), status)
         return editor.edit(before.content, changes)
 
     def _follow(self, parent: int, name: bytes, path: bytes, status: os.stat_result) -> bool:

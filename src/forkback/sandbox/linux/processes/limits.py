@@ -46,7 +46,7 @@ class Watchdog:
         self._woken = threading.Event()
         self._is_stopped = self._is_in_a_job = False
         self._written: Counter[int] = Counter()
-        self.note_capture(snapshot)
+        self.record_capture(snapshot)
         if self._processes:
             container.ask(Init.bound_processes, self._processes)
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -72,7 +72,7 @@ class Watchdog:
             notices, self._notices = self._notices, {}
         return tuple(notices.values())
 
-    def note_capture(self, snapshot: Snapshot) -> None:
+    def record_capture(self, snapshot: Snapshot) -> None:
         """Count the disk from here. Only a snapshot shows what deleting old files gave back."""
         if self._disk:
             with self._lock:
