@@ -6,7 +6,9 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.sandbox.child import KEPT_OUTPUT
 from forkback.sandbox.daemon.tasks import BaseTable, descendants, wait_until
+from forkback.sandbox.output import Output
 
 _LONGEST_INPUT = 1 << 15
 _GRACE = 2.0
@@ -24,8 +26,19 @@ class BaseConsole(ABC):
     @abstractmethod
     def read(self) -> bytes: ...
 
-    @abstractmethod
-    def write(self, text: bytes) -> bytes: ...
+    def write(self, text: bytes) -> bytes:
+        """Type into its terminal, and return what it prints until it falls quiet."""
+        keys, output = self._terminal()
+        if keys is None:
+            raise UsageError(f"Process {self._pid} takes no input. Start it on a terminal instead.")
+        if len(text) > _LONGEST_INPUT:
+            raise UsageError(f"Input is limited to {_LONGEST_INPUT} bytes at a time. Use a file.")
+        before = output.total
+        with suppress(BlockingIOError, BrokenPipeError):
+            if os.write(keys, text) == len(text):
+                self._table.wait_for_quiet(0.03, 5.0, root=self._ancestry()[-1])
+                return output.since(before)
+        raise ForkbackError(f"Process {self._pid} has stopped reading its input.")
 
     def stop(self) -> None:
         doomed = set(descendants(self._tasks, [self._pid]))
@@ -40,13 +53,10 @@ class BaseConsole(ABC):
             pids.append(self._tasks[pids[-1]].parent)
         return pids
 
-    def _type(self, keys: int | None, text: bytes) -> None:
-        """`keys` is the way into its terminal, if it has one."""
-        if keys is None:
-            raise UsageError(f"Process {self._pid} takes no input. Start it on a terminal instead.")
-        if len(text) > _LONGEST_INPUT:
-            raise UsageError(f"Input is limited to {_LONGEST_INPUT} bytes at a time. Use a file.")
-        with suppress(BlockingIOError, BrokenPipeError):
-            if os.write(keys, text) == len(text):
-                return
-        raise ForkbackError(f"Process {self._pid} has stopped reading its input.")
+    @abstractmethod
+    def _terminal(self) -> tuple[int | None, Output]:
+        """The descriptor that leads into its terminal, if it has one, and what it has printed."""
+
+
+def end_of(log: int) -> bytes:
+    return os.pread(log, KEPT_OUTPUT, max(0, os.stat(log).st_size - KEPT_OUTPUT))

@@ -2,30 +2,34 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from forkback.sandbox.daemon.jobs import TERMINAL
 from forkback.sandbox.daemon.sighting import Sighting
-from forkback.sandbox.daemon.tasks import Task
+from forkback.sandbox.daemon.tasks import BaseTable, Task
 from forkback.snapshot.snapshot import Process
-from forkback.store.objects import Batch
+from forkback.store.objects import Batch, Objects
 
 _SHELLS = (b"sh", b"bash", b"dash", b"zsh")
 _WRAPPERS = ("nohup", "setsid", "exec", "env")
 
 
-class Table(Protocol):
-    def sight(self, pid: int) -> Sighting: ...
-
-
 class ProcessRegistry:
     """Remembers what a look at a process cannot tell, such as that it was restarted."""
 
-    def __init__(self, known: tuple[Process, ...] = ()) -> None:
+    def __init__(
+        self,
+        table: BaseTable,
+        sight: Callable[[int], Sighting],
+        objects: Objects,
+        known: tuple[Process, ...] = (),
+    ) -> None:
+        self.table = table
+        self._sight = sight
+        self._objects = objects
         self._known = {process.pid: process for process in known}
         self._line = ""
         self._variables: dict[str, str] = {}
@@ -36,18 +40,23 @@ class ProcessRegistry:
     def record_restart(self, process: Process) -> None:
         self._known[process.pid] = process
 
-    def take(self, table: Table, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
+    def take(self, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
         """Describe the processes, and forget those that have ended."""
-        processes = self.peek(table, tasks, batch)
+        processes = self._describe_all(tasks, batch)
         self._known = {process.pid: process for process in processes}
         return processes
 
-    def peek(self, table: Table, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
+    def live(self) -> tuple[Process, ...]:
+        with self._objects.batch() as batch:
+            return self._describe_all(self.table.tasks(), batch)
+
+    def _describe_all(self, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
+        tasks = self.table.background(tasks)
         found: dict[int, Process] = {}
         for pid, task in tasks.items():
             relative = self._known.get(pid) or found.get(task.parent)
             relative = relative or self._known.get(task.session)
-            process = self._describe(table.sight(pid), task, batch)
+            process = self._describe(self._sight(pid), task, batch)
             parent = task.parent if task.parent in tasks else 0
             found[pid] = replace(
                 process, parent=parent, restarted=relative.restarted if relative else ""

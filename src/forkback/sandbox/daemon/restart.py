@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -21,15 +21,8 @@ _OUTPUT_TOLD = 400
 _BY_NAME_OR_EXECUTABLE = b'command -v -- "$1" >/dev/null || { shift; set -- "$0" "$@"; }; exec "$@"'
 
 
-class Launcher(Protocol):
-    """The part of a restart that differs between drivers."""
-
-    def launch(self, process: Process) -> tuple[int, Output]:
-        """Start a process in the background. Give its new id, or 0, and its output."""
-
-    def live_processes(self) -> tuple[Process, ...]: ...
-
-    def wait_for_quiet(self, span: float, patience: float) -> object: ...
+Launch = Callable[[Process], tuple[int, Output]]
+"""Starts a process in the background, and returns its new id, or 0, and its output."""
 
 
 class _Restart(NamedTuple):
@@ -41,8 +34,8 @@ class _Restart(NamedTuple):
 
 
 class Restarts:
-    def __init__(self, launcher: Launcher, registry: ProcessRegistry) -> None:
-        self._launcher = launcher
+    def __init__(self, launch: Launch, registry: ProcessRegistry) -> None:
+        self._launch = launch
         self._registry = registry
         self._watched: list[_Restart] = []
 
@@ -53,12 +46,12 @@ class Restarts:
         """
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for process in leaders(processes):
-            before = {live.pid for live in self._launcher.live_processes()}
-            pid, output = self._launcher.launch(process)
+            before = {live.pid for live in self._registry.live()}
+            pid, output = self._launch(process)
             # The next one may need this one to be listening already.
             patience = max(deadline - time.monotonic(), 2 * _QUIET_SECONDS)
-            self._launcher.wait_for_quiet(_QUIET_SECONDS, patience)
-            tops = {live.pid for live in self._launcher.live_processes() if not live.parent}
+            self._registry.table.wait_for_quiet(_QUIET_SECONDS, patience)
+            tops = {live.pid for live in self._registry.live() if not live.parent}
             pids = ({pid} | tops - before) - {0}
             for new_pid in pids:
                 self._registry.record_restart(replace(process, pid=new_pid, restarted=reason))
@@ -78,7 +71,7 @@ class Restarts:
         """A notice for each process that has ended soon after its restart."""
         if not self._watched:
             return ()
-        live = self._launcher.live_processes()
+        live = self._registry.live()
         alive = {process.pid for process in live} | {process.forked_from for process in live}
         ended = [restart for restart in self._watched if not restart.pids & alive]
         self._watched = [

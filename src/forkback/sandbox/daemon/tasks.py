@@ -40,6 +40,26 @@ class BaseTable(ABC):
     @abstractmethod
     def send(self, pids: Iterable[int], number: int) -> None: ...
 
+    @abstractmethod
+    def activity(self, pids: Iterable[int]) -> object:
+        """A value that differs once any of these has run, or None if one is running now."""
+
+    def wait_for_quiet(self, span: float, patience: float, root: int = 0) -> object:
+        """Wait until no process has run for a span of time, or none from `root` down.
+
+        Return their activity, or None if they did not fall quiet in time.
+        """
+        deadline, before = time.monotonic() + patience, None
+        while True:
+            tasks = self.tasks()
+            now = self.activity(descendants(tasks, [root]) if root else tasks)
+            if now is not None and now == before:
+                return now
+            if time.monotonic() > deadline:
+                return None
+            before = now
+            time.sleep(span)
+
     def kill(self, choose: Callable[[dict[int, Task]], Collection[int]]) -> None:
         """Kill the chosen processes, and choose again until none is left, as they may fork."""
 

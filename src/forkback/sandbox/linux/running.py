@@ -101,7 +101,7 @@ class Running:
         return self.container.connect(port)
 
     def live_processes(self) -> tuple[Process, ...]:
-        return self.background.live_processes()
+        return self.background.registry.live()
 
     def write(self, old: Snapshot, new: Snapshot) -> list[Notice]:
         """Change the files under the running processes, as an editor would."""
@@ -162,8 +162,7 @@ class Running:
         overlays = self.container.overlays
         with overlays.editing() as editor:
             workspace, system = overlays.read(editor, self.table.writers(tasks))
-            recorded = self.table.background(tasks)
-            processes = self.background.registry.take(self.table, recorded, editor.batch)
+            processes = self.background.registry.take(tasks, editor.batch)
             old, new_id = self.snapshot, self.snapshot_id
             state = {"workspace": workspace, "system": system, "processes": processes}
             new = replace(old, **state, origin=template.origin, checkpoint=checkpoint)

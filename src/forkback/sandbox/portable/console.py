@@ -1,11 +1,9 @@
 """Reaches a background process through the pipes of the job that it came from."""
 
 import os
-import time
 from contextlib import suppress
 
-from forkback.sandbox.child import KEPT_OUTPUT
-from forkback.sandbox.daemon.console import BaseConsole
+from forkback.sandbox.daemon.console import BaseConsole, end_of
 from forkback.sandbox.output import Output
 from forkback.sandbox.portable.running import Running
 from forkback.sandbox.portable.shell import Leftover
@@ -22,12 +20,11 @@ class Console(BaseConsole):
         return self._outward(self._log() or self._leftover().output.since(0))
 
     def write(self, text: bytes) -> bytes:
+        return self._outward(super().write(self._running.work_dir.paths.inward(text)))
+
+    def _terminal(self) -> tuple[int | None, Output]:
         leftover = self._leftover()
-        before = leftover.output.total
-        self._type(leftover.keys, self._running.work_dir.paths.inward(text))
-        self._running.wait_for_quiet(0.03, 5.0)
-        time.sleep(0.005)  # For the thread that reads its output.
-        return self._outward(leftover.output.since(before))
+        return leftover.keys, leftover.output
 
     def _leftover(self) -> Leftover:
         """An empty one, if its job's pipes are all closed."""
@@ -50,5 +47,5 @@ class Console(BaseConsole):
             files.directory_below(top, folder) as parent,
             files.opened(name, parent) as log,
         ):
-            return os.pread(log, KEPT_OUTPUT, max(0, os.stat(log).st_size - KEPT_OUTPUT))
+            return end_of(log)
         return b""

@@ -56,14 +56,14 @@ class ProcessTable(BaseTable):
             return psutil.Process(pid).environ().get(MARK, "")
         return ""
 
-    def activity(self) -> object:
-        """A value that differs once any of them has run, or None if one is running now."""
+    def activity(self, pids: Iterable[int]) -> object:
         counters = []
-        for pid, task in self.tasks().items():
-            if sys.platform == "linux" and task.state in ("running", "disk-sleep"):
-                return None
+        for pid in pids:
             with suppress(*_GONE):
-                counters.append((pid, task.ticks, psutil.Process(pid).num_ctx_switches()))
+                task = self._task(process := psutil.Process(pid))
+                if sys.platform == "linux" and task.state in ("running", "disk-sleep"):
+                    return None
+                counters.append((pid, task.ticks, process.num_ctx_switches()))
         return counters
 
     def listeners(self, port: int) -> list[str]:

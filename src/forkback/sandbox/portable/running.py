@@ -4,7 +4,6 @@ import os
 import re
 import socket
 import threading
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.processes import MARK
 from forkback.sandbox.portable.shell import Shell
 from forkback.sandbox.portable.spawner import Spawner
+from forkback.sandbox.portable.subreaper import Command, Confinement
 from forkback.sandbox.portable.work_dir import WorkDir
 from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import Job
@@ -54,8 +54,6 @@ class Running:
         self.work_dir = work_dir
         self.snapshot_id, self.snapshot = at, self._store.snapshot(at)
         """What the directory held when it was last captured."""
-        self._registry = ProcessRegistry()
-        self._restarts = Restarts(self, self._registry)
         self._libraries: list[str] = []
         if pool.start_library:
             Path(work_dir.root, start.LIBRARY).write_bytes(pool.start_library)
@@ -71,6 +69,8 @@ class Running:
             self.spawner = Spawner(self._confinement(), self._store.path)
             undo.pop_all()
         self.table = self.spawner.table
+        self._registry = ProcessRegistry(self.table, self._sight, self._store.objects)
+        self._restarts = Restarts(self._launch, self._registry)
         self.shell = Shell(self.spawner, work_dir.paths)
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -119,7 +119,7 @@ class Running:
         tasks, old = self.table.tasks(), self.snapshot
         if tasks or old.processes or self.work_dir.is_touched:
             with self._store.objects.batch() as batch:
-                processes = self._registry.take(self, self.table.background(tasks), batch)
+                processes = self._registry.take(tasks, batch)
             checkpoint = _LOST_CHECKPOINT if processes else None
             if checkpoint and not (checkpoints := Checkpoints(self._store)).why_lost(checkpoint):
                 checkpoints.mark_lost(checkpoint, NO_MEMORY)
@@ -141,10 +141,13 @@ class Running:
         )
 
     def live_processes(self) -> tuple[Process, ...]:
-        with self._store.objects.batch() as batch:
-            return self._registry.peek(self, self.table.tasks(), batch)
+        return self._registry.live()
 
-    def sight(self, pid: int) -> Sighting:
+    def restart(self) -> str:
+        """Start the snapshot's processes anew, and give the notice that says so."""
+        return self._restarts.start(self.snapshot.processes, NO_MEMORY)
+
+    def _sight(self, pid: int) -> Sighting:
         """With the paths that hold in every branch, and no variable of this sandbox's own."""
         seen, outward = self.table.sight(pid), self.work_dir.paths.outward
         return seen._replace(
@@ -156,25 +159,13 @@ class Running:
             root=outward(seen.root),
         )
 
-    def restart(self) -> str:
-        """Start the snapshot's processes anew, and give the notice that says so."""
-        return self._restarts.start(self.snapshot.processes, NO_MEMORY)
-
-    def launch(self, process: Process) -> tuple[int, Output]:
+    def _launch(self, process: Process) -> tuple[int, Output]:
         inward, own = self.work_dir.paths.inward, self._variables()
         libraries = () if process.user else self._libraries  # Another user cannot read them.
         argv = command_for(self._store.objects, process, libraries, own, inward)
-        cwd, umask = inward(process.cwd), self.context.umask
-        pid = self.shell.launch(argv, cwd, own, umask, terminal=process.holds_terminal)
+        command = Command(argv, inward(process.cwd), own, self.context.umask)
+        pid = self.shell.launch(command, terminal=process.holds_terminal)
         return pid, self.shell.background[-1].output
-
-    def wait_for_quiet(self, span: float, patience: float) -> None:
-        deadline, before = time.monotonic() + patience, None
-        while time.monotonic() < deadline:
-            if (now := self.table.activity()) is not None and now == before:
-                return
-            before = now
-            time.sleep(span)
 
     def _environment_outward(self, environment: bytes) -> bytes:
         own = self._variables()
@@ -194,7 +185,7 @@ class Running:
     def _variables(self) -> dict[str, str]:
         return proxy_variables(self._port) | self.work_dir.paths.variables | self.shell.new_mark()
 
-    def _confinement(self) -> dict[str, object]:
+    def _confinement(self) -> Confinement:
         system, permissions = policy.this_system(), self.snapshot.permissions
         found = policy.path_rules(
             system, permissions, self._workspace, self._store.stores, self.work_dir.paths
@@ -204,12 +195,8 @@ class Running:
         rules = {path: int(access) for path, access in found.items()}
         ports = {self._port, *(port for _, port in self.proxy.gate.loopback_ports())}
         stated = None if permissions.network is None else ports
-        return {
-            "profile": seatbelt.profile(rules, stated) if system.has_seatbelt else "",
-            "rules": rules,
-            "interface": system.landlock,
-            "offline": not permissions.hosts,
-        }
+        profile = seatbelt.profile(rules, stated) if system.has_seatbelt else ""
+        return Confinement(profile, rules, system.landlock, offline=not permissions.hosts)
 
     def _accept(self) -> None:
         with suppress(OSError):

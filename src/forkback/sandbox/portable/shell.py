@@ -1,7 +1,7 @@
 """Starts jobs through a sandbox's spawner, and keeps reading what they leave in the background."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from forkback.sandbox.output import Output
 from forkback.sandbox.portable.paths import OutputFilter, Paths
 from forkback.sandbox.portable.processes import MARK
 from forkback.sandbox.portable.spawner import Spawner
-from forkback.sandbox.portable.subreaper import FOURTH
+from forkback.sandbox.portable.subreaper import FOURTH, Command
 from forkback.sandbox.process import NOT_STARTED_STATUS, Stream
 from forkback.sandbox.protocol import Job
 
@@ -43,7 +43,7 @@ class Shell:
         line = self._paths.into_line(os.fsencode(job.line))
         stdin, scratch = job.stdin, self._paths.cache
         if job.detached:
-            pid = self.launch(on_a_terminal(line), cwd, env, umask, terminal=True)
+            pid = self.launch(Command(on_a_terminal(line), cwd, env, umask), terminal=True)
             line = b"echo %d" % pid if pid else b"exit %d" % NOT_STARTED_STATUS
         if job.serves_files:  # The path is translated, and the content never is.
             verb, path, *rest = unpack(stdin or b"")
@@ -67,20 +67,20 @@ class Shell:
             if not job.serves_files
         }
         child = _Child(self._spawner, streams, filters, partial(self._keep, env[MARK]))
-        child.session = self._spawner.start(streams, child.status_pipe, argv, cwd, env, umask)
+        child.session = self._spawner.start(
+            streams, child.status_pipe, Command(argv, cwd, env, umask)
+        )
         return child
 
-    def launch(
-        self, argv: Sequence[bytes], cwd: bytes, env: dict[str, str], umask: int, *, terminal: bool
-    ) -> int:
+    def launch(self, command: Command, *, terminal: bool) -> int:
         """Start a program in the background, and give its id, or 0."""
         streams, output = Streams(interactive=terminal), Output(0, KEPT_OUTPUT)
-        pid = self._spawner.start(streams, os.open(os.devnull, os.O_WRONLY), argv, cwd, env, umask)
+        pid = self._spawner.start(streams, os.open(os.devnull, os.O_WRONLY), command)
         if streams.keys is not None:
             os.set_blocking(streams.keys, False)
         for reader in streams.readers:
             keep_reading(reader, output)
-        self.background.append(Leftover(env[MARK], pid, output, streams.keys))
+        self.background.append(Leftover(command.env[MARK], pid, output, streams.keys))
         return pid
 
     def forget_ended(self) -> None:

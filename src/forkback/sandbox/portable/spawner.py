@@ -6,14 +6,14 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.child import readable
 from forkback.sandbox.host import Streams
 from forkback.sandbox.portable.processes import ProcessTable, mark_of_store
-from forkback.sandbox.portable.subreaper import NUMBER
+from forkback.sandbox.portable.subreaper import NUMBER, VERSION, Command, Confinement
 
 _LAUNCH = (
     "import sys; sys.path += sys.argv[1:-1]; "
@@ -22,7 +22,7 @@ _LAUNCH = (
 
 
 class Spawner:
-    def __init__(self, confinement: Mapping[str, object], store_path: str) -> None:
+    def __init__(self, confinement: Confinement, store_path: str) -> None:
         self._link, theirs = socket.socketpair()
         self.mark = mark_of_store(store_path) + os.urandom(8).hex()
         with theirs:
@@ -47,19 +47,10 @@ class Spawner:
         """It says nothing unasked, so a readable link means that it has gone."""
         return self._subreaper.poll() is None and not readable([self._link.fileno()], 0)
 
-    def start(
-        self,
-        streams: Streams,
-        status_pipe: int,
-        argv: Sequence[bytes],
-        cwd: bytes,
-        env: dict[str, str],
-        umask: int,
-    ) -> int:
+    def start(self, streams: Streams, status_pipe: int, command: Command) -> int:
         """Give the id of a new process, or 0. It takes over the pipe for the exit status."""
         self.resume()
-        request = {"argv": list(argv), "cwd": cwd, "env": env, "umask": umask}
-        self._send(request, [status_pipe, *streams.theirs])
+        self._send(command, [status_pipe, *streams.theirs])
         os.close(status_pipe)
         streams.close_theirs()
         if pid := self._receive():
@@ -95,8 +86,8 @@ class Spawner:
                 return int(NUMBER.unpack(data)[0])
         return 0
 
-    def _send(self, message: Mapping[str, object], descriptors: Sequence[int] = ()) -> None:
-        data = marshal.dumps(dict(message))
+    def _send(self, message: Confinement | Command, descriptors: Sequence[int] = ()) -> None:
+        data = marshal.dumps((VERSION, *message))
         with suppress(ConnectionError):
             if descriptors:
                 socket.send_fds(self._link, [NUMBER.pack(len(data))], descriptors)

@@ -11,8 +11,9 @@ import signal
 import socket
 import struct
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
 from forkback.sandbox import file_server
 from forkback.sandbox.child import readable
@@ -20,11 +21,34 @@ from forkback.sandbox.host import shell_status, start
 from forkback.sandbox.portable import landlock
 from forkback.sandbox.process import NOT_STARTED_STATUS
 
+VERSION = 1
+"""Of the messages below. An upgrade can put a newer spawner under a daemon that is running."""
 NUMBER = struct.Struct("i")
 """The spawner sends nothing but numbers, since a command could take it over."""
 FOURTH = 9
 """The number under which a command gets a descriptor beyond its three standard ones."""
 _SHRUGGED_OFF = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+class Confinement(NamedTuple):
+    """The first message that a spawner gets."""
+
+    seatbelt_profile: str
+    rules: dict[str, int]
+    landlock_version: int
+    offline: bool
+
+
+class Command(NamedTuple):
+    """Every later message. With no arguments, it starts the file server."""
+
+    argv: Sequence[bytes]
+    cwd: bytes
+    env: dict[str, str]
+    umask: int
+
+
+_Message = TypeVar("_Message", Confinement, Command)
 
 
 def main() -> NoReturn:
@@ -53,7 +77,7 @@ def _be_spawner(link: socket.socket) -> NoReturn:
     try:
         # These keep a descriptor that arrives from taking a number that has a meaning.
         os.dup2(os.open(os.devnull, os.O_RDONLY), FOURTH)
-        _confine(**_receive(link)[0])
+        _confine(*_receive(link, Confinement)[0])
         os.dup2(0, 2)
         link.sendall(NUMBER.pack(os.getpid()))
         _serve(link)
@@ -80,8 +104,8 @@ def _serve(link: socket.socket) -> NoReturn:
                     if pipe := status_pipes.pop(ended[0], None):
                         _report(pipe, shell_status(os.waitstatus_to_exitcode(ended[1])))
             continue
-        request, (status_pipe, *descriptors) = _receive(link)
-        if pid := _start(descriptors, **request):
+        command, (status_pipe, *descriptors) = _receive(link, Command)
+        if pid := _start(descriptors, command):
             status_pipes[pid] = status_pipe
         else:
             _report(status_pipe, NOT_STARTED_STATUS)
@@ -103,7 +127,7 @@ def _confine(profile: str, rules: dict[str, int], interface: int, offline: bool)
         landlock.confine(rules, interface, offline=offline)
 
 
-def _receive(link: socket.socket) -> tuple[Any, list[int]]:
+def _receive(link: socket.socket, kind: type[_Message]) -> tuple[_Message, list[int]]:
     header, descriptors, _, _ = socket.recv_fds(link, NUMBER.size, 5)
     if not header:
         raise EOFError
@@ -114,13 +138,14 @@ def _receive(link: socket.socket) -> tuple[Any, list[int]]:
         data += more
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    return marshal.loads(data), descriptors
+    version, *fields = marshal.loads(data)
+    if version != VERSION:
+        raise OSError("Forkback has been upgraded since its daemon began. Run `forkback stop`.")
+    return kind(*fields), descriptors
 
 
-def _start(
-    descriptors: list[int], argv: list[bytes], cwd: bytes, env: dict[str, str], umask: int
-) -> int:
-    """With no arguments, start the file server."""
+def _start(descriptors: list[int], command: Command) -> int:
+    argv, cwd, env, umask = command
     streams = descriptors[:3]
     passed = [os.dup2(each, FOURTH) for each in descriptors[3:]]
     if not argv:

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -41,8 +40,8 @@ class BackgroundProcesses:
         """Their activity and holdings, for as long as the last checkpoint is still true of them."""
         self._frozen: list[int] | None = None
         self._told = ""
-        self.registry = ProcessRegistry(known)
-        self.restarts = Restarts(self, self.registry)
+        self.registry = ProcessRegistry(self._table, self._table.sight, store.objects, known)
+        self.restarts = Restarts(self._launch, self.registry)
         self.left_out = LeftOut()
         """The processes that the last checkpoint lacks."""
         self._failure = ""
@@ -152,7 +151,7 @@ class BackgroundProcesses:
         self._container.first_pid = max(process.pid for process in processes) + 1
         return self.restarts.start(processes, reason)
 
-    def launch(self, process: Process) -> tuple[int, Output]:
+    def _launch(self, process: Process) -> tuple[int, Output]:
         shell = self._container.shell
         argv = command_for(self._store.objects, process, self._container.libraries)
         line = shell.launcher(argv, terminal=process.holds_terminal)
@@ -163,21 +162,6 @@ class BackgroundProcesses:
             return int(printed), output
         output.add(printed)
         return 0, output
-
-    def live_processes(self) -> tuple[Process, ...]:
-        with self._store.objects.batch() as batch:
-            return self.registry.peek(self._table, self._table.tasks(), batch)
-
-    def wait_for_quiet(self, span: float, patience: float) -> object:
-        """Wait until none has run for a span of time, and give their activity if that happened."""
-        deadline = time.monotonic() + patience
-        before = self._table.activity(self._table.tasks())
-        while time.monotonic() < deadline:
-            time.sleep(span)
-            if (now := self._table.activity(self._table.tasks())) is not None and now == before:
-                return now
-            before = now
-        return None
 
     def _dump(
         self,
@@ -201,7 +185,7 @@ class BackgroundProcesses:
             return
         # Thawing makes each run for a moment. If none wrote anything, the checkpoint still holds.
         with suppress(ForkbackError, OSError):
-            if (activity := self.wait_for_quiet(0.001, 0.004)) and not files_differ():
+            if (activity := self._table.wait_for_quiet(0.001, 0.004)) and not files_differ():
                 self._at_rest = activity, holdings
 
     def _dump_what_can_be(self, criu: Criu, processes: tuple[Process, ...], directory: str) -> None:

@@ -1,12 +1,9 @@
 """Reaches a background process through the named pipes of its container."""
 
 import os
-import time
 
-from forkback.sandbox.child import KEPT_OUTPUT
-from forkback.sandbox.daemon.console import BaseConsole
+from forkback.sandbox.daemon.console import BaseConsole, end_of
 from forkback.sandbox.daemon.sighting import log_of
-from forkback.sandbox.daemon.tasks import descendants
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.processes.table import ProcessTable
@@ -23,25 +20,14 @@ class Console(BaseConsole):
     def read(self) -> bytes:
         if log_of(self._table.path(self._pid, "")):
             with open(self._table.path(self._pid, "fd/1"), "rb") as log:
-                log.seek(max(0, log.seek(0, os.SEEK_END) - KEPT_OUTPUT))
-                return log.read(KEPT_OUTPUT)
+                return end_of(log.fileno())
         output = self._container.pipes.drain()
         pipes = dict.fromkeys((self._pipe("fd/1"), self._pipe("fd/2")))
         return b"".join(output.get(pipe, b"") for pipe in pipes)
 
-    def write(self, text: bytes) -> bytes:
-        output = self._container.pipes.background.get(self._pipe("fd/1"), Output(0, 0))
-        before = output.total
-        self._type(self._container.pipes.get(self._pipe("fd/0")), text)
-        family = descendants(self._tasks, [self._ancestry()[-1]])
-        deadline, seen = time.monotonic() + 5, None
-        while time.monotonic() < deadline:
-            time.sleep(0.03)
-            now = (output.total, self._table.activity(family))
-            if now == seen and now[1] is not None:
-                break
-            seen = now
-        return output.since(before)
+    def _terminal(self) -> tuple[int | None, Output]:
+        pipes = self._container.pipes
+        return pipes.get(self._pipe("fd/0")), pipes.background.get(self._pipe("fd/1"), Output(0, 0))
 
     def _pipe(self, stream: str) -> str:
         """The daemon's pipe behind a stream, which for a terminal belongs to an ancestor."""

@@ -80,7 +80,6 @@ class ProcessTable(BaseTable):
         return Writers(pids, f"/proc/self/fd/{self._proc}")
 
     def activity(self, pids: Iterable[int]) -> list[bytes] | None:
-        """A value that differs once any of them has run, or None if one is running now."""
         counters = []
         for pid in pids:
             for thread in self.names(pid, "task"):
