@@ -36,7 +36,7 @@ _T = TypeVar("_T")
 
 class DaemonDriver:
     name: str
-    """Also the package whose `launch.main` becomes the daemon."""
+    """It is also the name of the package whose `launch.main` becomes the daemon."""
     capabilities: Capabilities
     packages: tuple[str, ...] = (
         "forkback",
@@ -45,7 +45,7 @@ class DaemonDriver:
         "pyfastcdc",
         "typing_extensions",
     )
-    """All that its daemon imports."""
+    """The packages that the daemon imports. It starts without `site`, so it is told their paths."""
 
     def __init__(self, store: Store, workspace: str) -> None:
         self.store = store
@@ -130,7 +130,7 @@ class DaemonDriver:
         with self.store.locks.hold("keeper-start"):
             if wire := _connect(path):
                 return wire
-            lock = self.store.locks.take(DAEMON)  # Waits for one that is leaving.
+            lock = self.store.locks.take(DAEMON)  # This waits until the last daemon has exited.
             try:
                 with open(f"{path}/{KEY}", "wb") as key:
                     key.write(os.urandom(KEY_SIZE))
@@ -307,7 +307,7 @@ def _context(named_variables: Iterable[str] = ()) -> Context:
 def _umask() -> int:
     with suppress(OSError), open("/proc/self/status") as status:
         return next(int(line.split()[1], 8) for line in status if line.startswith("Umask:"))
-    os.umask(mask := os.umask(0o077))  # With no /proc, it is read by setting it.
+    os.umask(mask := os.umask(0o077))  # Without /proc, only setting the umask reveals it.
     return mask
 
 

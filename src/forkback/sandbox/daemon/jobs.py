@@ -15,7 +15,7 @@ TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON
 
 
 def on_a_terminal(line: bytes) -> list[bytes]:
-    """Its output is read as text and not drawn, so programs are asked not to move the cursor."""
+    """The arguments that run a line on a terminal, whose output is read as text and not drawn."""
     plain = b"stty rows 50 cols 200 2>/dev/null; export TERM=dumb PYTHON_BASIC_REPL=1"
     return [*TERMINAL, SHELL, b"-c", plain + b'; exec "$0" -c "$1"', SHELL, line]
 
@@ -45,7 +45,7 @@ class LocalChild(Child):
             self._table.kill(self._own)
 
     def first_process(self, tasks: dict[int, Task]) -> int:
-        """Every job leads a session, and whatever else does was started after it."""
+        """Find the job's first process, which leads the earliest of the new sessions."""
         leaders = (pid for pid in self._own(tasks) if tasks[pid].session == pid)
         return self.session or min(leaders, default=0)
 

@@ -138,7 +138,8 @@ def command_for(
         argv = [b"/bin/sh", b"-c", _BY_NAME_OR_EXECUTABLE, translate(process.executable), *argv]
     pairs = (os.fsencode(f"{name}={value}") for name, value in variables.items())
     argv = [b"/usr/bin/env", b"-i", b"--", *pairs, *argv]
-    if user and not process.root:  # Before its variables apply, as they can make code run.
+    # The user changes before the variables are set, because some variables make code run.
+    if user and not process.root:
         with_groups = b"--groups=" + groups if groups else b"--clear-groups"
         ids = (b"--reuid=%d" % user.uid, b"--regid=%d" % user.gid)
         argv = [b"setpriv", *ids, with_groups, *argv]

@@ -52,8 +52,8 @@ class Daemon(ABC, Generic[_Session]):
         self._asking: Counter[str | None] = Counter()
         """How many requests are under way for each session."""
         self._sessions_lock = threading.Lock()
-        self._door = threading.Lock()
-        """Held to let a caller in, and for good once the daemon has decided to leave."""
+        self._accepting = threading.Lock()
+        """It is held to accept a caller, and is never released once the daemon begins to exit."""
         self._callers: set[Wire] = set()
         self._last_needed = time.monotonic()
 
@@ -61,7 +61,8 @@ class Daemon(ABC, Generic[_Session]):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         most_here = most if sys.platform == "linux" else min(most, _MOST_OPEN_ON_MACOS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_here, most))
-        sys.setswitchinterval(0.0005)  # Chores share the interpreter with callers who are waiting.
+        # Threads switch more often, so that background work delays a waiting caller less.
+        sys.setswitchinterval(0.0005)
         threading.Thread(target=self.accept, args=(listener,), daemon=True).start()
         threading.Thread(target=self._store.database.sync_for_others, daemon=True).start()
         self.tend()
@@ -71,9 +72,9 @@ class Daemon(ABC, Generic[_Session]):
             try:
                 connection, _ = listener.accept()
             except OSError:
-                time.sleep(_TICK)  # Out of descriptors, until a sandbox goes.
+                time.sleep(_TICK)  # No descriptor is free until some sandbox ends.
                 continue
-            with self._door:
+            with self._accepting:
                 self._callers.add(wire := Wire(connection))
             threading.Thread(target=self._attend, args=(wire,), daemon=True).start()
 
@@ -81,7 +82,7 @@ class Daemon(ABC, Generic[_Session]):
         while os.stat(".").st_nlink and os.path.exists(self._store.database.path):
             time.sleep(_TICK)
             self._tick()
-            with self._door:
+            with self._accepting:
                 if self._callers or any(session.is_up() for session in self._sessions.values()):
                     self._last_needed = time.monotonic()
                 elif time.monotonic() - self._last_needed > _LINGER:
@@ -107,12 +108,13 @@ class Daemon(ABC, Generic[_Session]):
     def _tick(self) -> None:
         for name, session in list(self._sessions.items()):
             session.tend(alone=not self._callers)
-            with self._sessions_lock:  # A daemon may live through millions of throwaway forks.
+            # Those that are down are forgotten, as a daemon may serve millions of short forks.
+            with self._sessions_lock:
                 if session.is_gone() and not self._asking[name]:
                     del self._sessions[name]
 
     def _after_answer(self, wire: Wire, request: Request[Any]) -> None:
-        """Do the chores that no caller should wait for."""
+        """Do the background work that no caller should wait for."""
 
     def _dismiss(self, asker: Wire, request: Leave) -> NoReturn:
         """The asker's connection closes last, which tells it that the daemon has gone."""
@@ -125,7 +127,7 @@ class Daemon(ABC, Generic[_Session]):
                     raise BusyError(_BUSY[request.sandboxes].format(self.driver))
                 for session in sessions:
                     session.put_away()
-            with self._door:
+            with self._accepting:
                 for wire in self._callers - {asker}:
                     with suppress(OSError):
                         wire.socket.shutdown(socket.SHUT_RDWR)
@@ -146,7 +148,7 @@ class Daemon(ABC, Generic[_Session]):
                 wire.send(messages.Greeting(messages.VERSION, self.driver))
             while is_admitted:
                 self._answer(wire, wire.receive(messages.FromCaller))
-        with self._door:
+        with self._accepting:
             self._callers.discard(wire)
 
     def _answer(self, wire: Wire, request: messages.FromCaller) -> None:

@@ -49,7 +49,7 @@ _Running = TypeVar("_Running", bound=Up)
 
 
 class BaseSession(ABC, Generic[_Running]):
-    """Its public methods are those of the Sandbox protocol, and what the daemon tends it with."""
+    """It carries out the requests of the Sandbox protocol, and the daemon's periodic checks."""
 
     empty_seconds: float
     """How long it stays up with no process in it, while a caller is connected."""
@@ -60,13 +60,13 @@ class BaseSession(ABC, Generic[_Running]):
         self._unsaved = Unsaved(store)
         self._lock = threading.Lock()
         self._launching = threading.Lock()
-        """Held to start a shell line, and by an exclusive one until it exits. Take it first."""
+        """Held to start a shell line, and until an exclusive one exits. It comes before `_lock`."""
         self._children: set[LocalChild] = set()
         """The jobs that are running. They hold no lock, so a capture need not wait for them."""
         self._head = b""
         """The snapshot that the caller last named or was last given."""
         self._known: set[bytes] = set()
-        """The snapshots that the running sandbox may be taken to follow from."""
+        """The snapshots that it has passed through. Any other means that the branch has moved."""
         self._notices: list[str] = []
         self._last_used = self._ticks = 0.0
         self.running: _Running | None = None
@@ -133,18 +133,18 @@ class BaseSession(ABC, Generic[_Running]):
                 self.end()
 
     def settled(self) -> AbstractContextManager[None]:
-        """Hold the sandbox, with no dump under way."""
+        """Lock the sandbox, after waiting for any dump that is under way."""
         return self._using(None)
 
     def is_up(self) -> bool:
         return self.running is not None
 
     def is_gone(self) -> bool:
-        """Whether it is down, with nothing left to clear away. Then it holds nothing of value."""
+        """Whether it is down and no request is using it, so that it can be forgotten."""
         return not (self.running or self._lock.locked())
 
     def live_processes(self) -> tuple[ProcessRecord, ...]:
-        """Asked without the lock, so the sandbox may end while it is read."""
+        """This takes no lock, so that `ps` never waits. The sandbox may end while it is read."""
         if not (running := self.running):
             return ()
         try:
@@ -156,7 +156,7 @@ class BaseSession(ABC, Generic[_Running]):
         return processes if running is self.running else ()
 
     def tend(self, *, alone: bool) -> None:
-        """Let an empty sandbox go, and park an idle one. `alone`: no caller is connected."""
+        """End an empty sandbox, and park an idle one. `alone` means that no caller is there."""
         if not (self.running and self._lock.acquire(blocking=False)):
             return
         try:
@@ -189,21 +189,21 @@ class BaseSession(ABC, Generic[_Running]):
 
     @abstractmethod
     def _start(self, at: bytes, context: Context, strict: bool = False) -> _Running:
-        """The sandbox, brought up if need be."""
+        """Return the running sandbox, and start it first if it is down."""
 
     @abstractmethod
     def _leave(self, running: _Running) -> None:
-        """Capture it, `_put_by` what it holds, and end it."""
+        """Capture the sandbox, keep the capture for the next step, and end the sandbox."""
 
     @abstractmethod
     def _console(self, running: _Running, pid: int) -> BaseConsole: ...
 
     @abstractmethod
     def _tasks(self, running: _Running) -> dict[int, Task]:
-        """Its processes, asked for each time that it is tended."""
+        """List its processes, for the periodic check of whether it is idle."""
 
     def _settle(self, running: _Running) -> None:
-        """Before each request, finish what the last one left going on."""
+        """Before each request, wait for work that the last one left in the background."""
 
     def _finish(self, job: Job, child: LocalChild) -> None:
         with self.settled():
@@ -241,7 +241,7 @@ class BaseSession(ABC, Generic[_Running]):
         return captured
 
     def _put_by(self, running: _Running) -> None:
-        """Keep a capture that no caller waits for, for the next step to commit."""
+        """Store a capture that no caller has asked for, so that the next step commits it."""
         if (captured := self._take_captured(running)) != Captured(self._head):
             self._unsaved.put(self._name, self._head, captured)
         self._notices = []

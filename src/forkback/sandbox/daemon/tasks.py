@@ -23,10 +23,10 @@ class BaseTable(ABC):
 
     def __init__(self) -> None:
         self.jobs: set[Callable[[dict[int, Task]], int]] = set()
-        """For each job that is running, what finds its first process among the tasks."""
+        """A function for each running job, which finds the job's first process among tasks."""
 
     def foreground(self, tasks: dict[int, Task]) -> set[int]:
-        """The processes of running jobs. They are their callers', so no snapshot holds them."""
+        """The processes of running jobs. They end with their job, so no snapshot holds them."""
         return set(descendants(tasks, [find(tasks) for find in list(self.jobs)]))
 
     def background(self, tasks: dict[int, Task]) -> dict[int, Task]:

@@ -37,7 +37,7 @@ def serve(
 
 
 def _end_with(init_parent: socket.socket) -> NoReturn:
-    """If that is killed, no sandbox can start until there is a new daemon."""
+    """Exit if the parent of inits is killed, as only a new daemon could start a sandbox."""
     select.select([init_parent], [], [])
     os._exit(1)
 
@@ -80,7 +80,7 @@ class LinuxDaemon(Daemon[Session]):
         self._pool.tidy(self._heads)
 
     def _after_answer(self, wire: Wire, request: Request[Any]) -> None:
-        """Chores would slow the rest of a step, so they wait for its end or for a pause."""
+        """Prepare for the next step, unless the caller is about to send the rest of this one."""
         if isinstance(request, Spawn | Wake) and wire.has_more(within=0.002):
             return
         if isinstance(request, SandboxRequest):

@@ -37,7 +37,7 @@ class BackgroundProcesses:
         self._checkpoints = checkpoints
         self._dumping: threading.Thread | None = None
         self._at_rest: tuple[object, object] | None = None
-        """Their activity and holdings, for as long as the last checkpoint is still true of them."""
+        """Their activity and open files at the last dump. While those hold, it can be reused."""
         self._frozen: list[int] | None = None
         self._told = ""
         self.registry = ProcessRegistry(self._table, self._table.sight, store.objects, known)
@@ -54,7 +54,7 @@ class BackgroundProcesses:
         return self._failure or self.left_out.reason
 
     def wait(self) -> None:
-        """Until a dump that is under way has ended, and the processes run again."""
+        """Wait until any dump that is under way has ended, and the processes run again."""
         if self._dumping:
             self._dumping.join()
             self._dumping = None
@@ -183,7 +183,8 @@ class BackgroundProcesses:
                 self.thaw()
         if self._failure or not files_differ:
             return
-        # Thawing makes each run for a moment. If none wrote anything, the checkpoint still holds.
+        # Each process runs for a moment when it is thawed. If they then fall quiet and no file has
+        # changed, later steps can reuse this checkpoint.
         with suppress(ForkbackError, OSError):
             if (activity := self._table.wait_for_quiet(0.001, 0.004)) and not files_differ():
                 self._at_rest = activity, holdings

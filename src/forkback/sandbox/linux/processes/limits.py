@@ -27,7 +27,7 @@ _THREADS = re.compile(rb"Threads:\s+(\d+)")
 _WRITTEN = re.compile(rb"wchar: (\d+)")
 _FILE_TOO_LARGE = (b"File size limit exceeded", b"File too large")
 _FILE_TOO_LARGE_STATUSES = (128 + signal.SIGXFSZ, errno.EDQUOT)
-"""That of a command, and that of the file server."""
+"""The exit status of a command that passed the limit, and that of the file server."""
 
 Tasks = dict[int, Task]
 
@@ -53,7 +53,7 @@ class Watchdog:
         self._thread.start()
 
     def begin_job(self) -> int | None:
-        """Gives the size that the kernel should let no file pass."""
+        """Watch more often, and return the largest file that the job should be able to write."""
         self._is_in_a_job = True
         self._woken.set()
         return self._disk and (self._disk if self._stored < self._disk else 0)
@@ -99,7 +99,8 @@ class Watchdog:
             tasks = self._container.table.tasks()
             if self._processes:
                 self._hold("processes", self._processes, self._sum(tasks, "status", _THREADS))
-            # The cheap figure counts pages that forks share twice, so it can only acquit.
+            # Resident memory is quick to read, but counts a shared page once for each process. So
+            # before anything is ended, the slower proportional figure must be over the limit too.
             if self._memory and self._sum(tasks, "status", _RESIDENT, 1024).total() > self._memory:
                 shares = self._sum(tasks, "smaps_rollup", _OWN_SHARE, 1024)
                 self._hold("memory", self._memory, shares)
@@ -111,7 +112,7 @@ class Watchdog:
         free = _free_space()
         self._free_at_last_look = max(self._free_at_last_look, free)
         if in_passing and self._free_at_last_look - free <= max(self._room, 0):
-            return  # The whole disk has not lost that much, so spare the walk.
+            return  # The disk has lost less space than the branch has left, so no walk is needed.
         grown = self._upper_size() - self._upper_at_capture
         room, had = limit - self._stored - grown, self._room
         self._free_at_last_look, self._room = free, room

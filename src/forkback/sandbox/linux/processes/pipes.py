@@ -28,7 +28,7 @@ class Pipes:
     def make(self, name: str, mode: int = os.O_RDONLY) -> int:
         os.mkfifo(name, dir_fd=self._control)
         self._open[name] = descriptor = os.open(name, mode | os.O_NONBLOCK, dir_fd=self._control)
-        os.chmod(descriptor, 0o666)  # For programs that change user, then open /dev/stderr.
+        os.chmod(descriptor, 0o666)  # A program may change its user and then open /dev/stderr.
         return descriptor
 
     def put_file(self, name: str, data: bytes) -> None:

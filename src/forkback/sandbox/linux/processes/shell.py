@@ -29,7 +29,7 @@ from forkback.sandbox.protocol import Job
 
 _SETSID = "/usr/bin/setsid" if os.path.exists("/usr/bin/setsid") else "setsid"
 _LINE = "BASH_EXECUTION_STRING"
-"""Where bash keeps the line of a `bash -c`, so that this adds no variable."""
+"""The job's line goes in the variable where `bash -c` keeps it, so commands see no new one."""
 
 _LOCALE = {"LANG", "LC_ALL"}
 _SIMPLE_COMMAND = re.compile(rb"""(?!time\b)(\w[\w.+-]*)(?: (?:[^;&|\n()`'"\\]|'[^']*')*+)?""")
@@ -39,7 +39,7 @@ def quote(text: str | bytes) -> bytes:
     return b"'" + os.fsencode(text).replace(b"'", b"'\\''") + b"'"
 
 
-# CHLD wakes it to reap an orphan that has ended.
+# The trap on CHLD interrupts `read`, which makes the shell reap an orphan that has ended.
 _PARENT_LOOP = b"""trap : HUP INT QUIT TERM CHLD
 while :; do read -r _ || continue; "$@" </dev/null >&2; echo $?; done"""
 # Loading a locale takes as long as a short job, so a shell does it while it waits.
@@ -51,9 +51,9 @@ _AWAIT_JOB = b"; ".join(
 )
 PARENT = (
     [b"/bin/sh", b"-c", _PARENT_LOOP, b"sh", _SETSID.encode(), SHELL, b"-c", _AWAIT_JOB],
-    {"SHELL": SHELL.decode()},  # Or bash would look the user up.
+    {"SHELL": SHELL.decode()},  # Without it, bash would spend time looking the user up.
 )
-"""Its arguments and variables. For each line, it starts a job's shell and reports its status."""
+"""The parent shell. For each newline that it reads, it runs a job's shell and prints its status."""
 
 # It reports its id in eight characters, and then its job's status. Opening a terminal as `$0`
 # makes that the one that Ctrl-C comes from, and the trap lets it outlive such signals.
@@ -76,19 +76,19 @@ class Shell:
         self._results = pipes.make("results")
 
     def stand_by(self) -> None:
-        """Start the next job's shell. Only where nothing else runs, as a dump must not meet it."""
+        """Start the next job's shell early, unless there are processes. No dump may hold it."""
         if not self._table.is_standing_by and not self._table.tasks():
             self._ensure_parent()
             os.write(self._jobs, b"\n")
             self._table.is_standing_by = True
 
     def forget_all(self) -> None:
-        """For when init has ended the parent shell and its children."""
+        """Call this after init has ended the parent shell and its children."""
         self._table.shell, self._table.is_standing_by = 0, False
         self._drain_requests()
 
     def was_killed_idle(self) -> bool:
-        """Between jobs. Whether the shell that stood by, or its parent, was killed from outside."""
+        """Whether the waiting shell or its parent was killed from outside since the last job."""
         if not (self._table.shell and readable([self._results], 0)):
             return False
         if not self._table.is_standing_by:
@@ -123,7 +123,7 @@ class Shell:
         if terminal:
             self._pipes.make(f"{name}.keys", os.O_RDWR)
             streams += f" <>{CONTROL}/{name}.keys"
-        # `setsid -f`, because a shell's `&` would leave the program deaf to Ctrl-C.
+        # It uses `setsid -f`, because a shell's `&` would make the program ignore Ctrl-C.
         words = [_SETSID, "-f", "/bin/sh", "-c", 'echo $$ >&3; exec "$@" 3>&-', "sh", *argv]
         return b'echo "$(%s %s)"' % (b" ".join(map(quote, words)), streams.encode())
 
@@ -177,7 +177,7 @@ class Shell:
 
     def _ensure_parent(self) -> None:
         if not self._table.shell:
-            # The pipe that the last one held now reads as ended.
+            # The last parent shell closed this pipe as it ended, so a new one is needed.
             self._pipes.remove("results")
             self._results = self._pipes.make("results")
             self._table.shell = self._start()

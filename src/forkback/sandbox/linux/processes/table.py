@@ -20,14 +20,14 @@ _AT_REST = frozenset("TtZX")
 
 
 class ProcessTable(BaseTable):
-    """Ids are those seen inside. Init and the parent shell are Forkback's, and are left out."""
+    """It uses the ids that commands see, and leaves out init and the parent shell."""
 
     def __init__(self, proc: int) -> None:
         super().__init__()
         self._proc = proc
         self.shell = 0
         self.is_standing_by = False
-        """All that runs is the next job's shell, which waits for that job."""
+        """Whether the only process is a shell that was started early and waits for its job."""
 
     def tasks(self) -> dict[int, Task]:
         if self.is_standing_by:
@@ -38,7 +38,7 @@ class ProcessTable(BaseTable):
         return {pid: found[pid] for pid in descendants(found, tops)}
 
     def read(self, pid: int, name: str) -> bytes:
-        """A file about a process, or nothing if it has gone."""
+        """Read one of a process's files in /proc. It is empty if the process has ended."""
         try:
             with open(os.open(f"{pid}/{name}", os.O_RDONLY, dir_fd=self._proc), "rb", 0) as file:
                 return file.readall()
@@ -61,7 +61,7 @@ class ProcessTable(BaseTable):
         return f"/proc/self/fd/{self._proc}/{pid}/{name}"
 
     def heritage(self, pid: int) -> tuple[object, ...]:
-        """What children inherit, and others can change: limits, priorities and allowed CPUs."""
+        """A process's limits, priorities and CPUs. A command can change them for all later ones."""
         fields = self.read(pid, "stat").rpartition(b")")[2].split()
         nice_and_policy = (fields[16:17], fields[38:39])
         cpus = _CPUS.findall(self.read(pid, "status"))
@@ -148,7 +148,8 @@ class ProcessTable(BaseTable):
             stop(pid for pid in moving if tasks[pid].parent not in moving)
             return not moving
 
-        if not wait_until(all_at_rest, 1.0):  # One is stuck in the kernel: stop those below it.
+        # If a parent is stuck in the kernel, its children are stopped without waiting for it.
+        if not wait_until(all_at_rest, 1.0):
             stop(pid for pid, task in self.tasks().items() if task.state not in _AT_REST)
         return list(stopped)
 
@@ -176,7 +177,7 @@ class ProcessTable(BaseTable):
         return [chr(stat[stat.rfind(b")") + 2]) for stat in stats if stat]
 
     def _ids(self) -> set[int]:
-        # By path, as threads that list one descriptor would share its position.
+        # It is opened anew by path, as threads that listed one descriptor would share its offset.
         return {int(name) for name in os.listdir(f"/proc/self/fd/{self._proc}") if name[0] <= "9"}
 
     def _task(self, pid: int) -> Task | None:
