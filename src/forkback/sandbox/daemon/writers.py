@@ -18,6 +18,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from forkback.notices import Notice
+from forkback.sandbox.libc import libc
 from forkback.snapshot import files
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import Entry, Trees
@@ -165,7 +166,7 @@ def stamps_mapped_writes() -> bool:
 def _filesystem_type(descriptor: int) -> int:
     """Its magic number on Linux, which `os.statvfs` leaves out. It is zero if the call fails."""
     statfs = (ctypes.c_ulong * 32)()
-    ctypes.CDLL(None).fstatfs(descriptor, statfs)
+    libc.fstatfs(descriptor, statfs)
     return int(statfs[0])
 
 

@@ -48,7 +48,7 @@ class Standby(NamedTuple):
 
 
 class Container:
-    """It is built with all but the workspace, which `mount_workspace` adds."""
+    """It is built ahead with every mount but the workspace, which `mount_workspace` adds."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Container:
         self._reactor = reactor
         self._whiteouts = whiteouts
         self._is_altered = False
-        """It has mounts, ports, limits or clocks that are its branch's own."""
+        """Whether its branch has changed its mounts, ports, limits or clocks, which bars reuse."""
         self.standby: Standby | None = None
         self.first_pid = 0
         """The lowest id that a new parent shell gives to a command."""
@@ -74,7 +74,7 @@ class Container:
         """What its processes watched with inotify at their last checkpoint."""
         self._clocks_ahead = (0, 0)
         self._looked: tuple[int, float] | None = None
-        """Who first ran a job since the overlays forgot what they had looked up, and when."""
+        """The caller and the time of the first job since the overlays' lookups were dropped."""
         self.overlays = overlays
         self.directory = overlays.directory
         layers = {
@@ -152,13 +152,13 @@ class Container:
         try:
             listener.bind((_LOOPBACKS[socket.AF_INET], port))
             listener.listen(256)
-        except OSError:  # It was named twice.
+        except OSError:  # Two of the branch's rules name this port.
             listener.close()
         else:
             self._listen(listener, (host, port))
 
     def refresh(self, caller: int) -> None:
-        """Let a job see the host as it is, unless the same process has had a job only just now."""
+        """Let a job see the host's latest files. It slows lookups, so a burst does it once."""
         now = time.monotonic()
         if self._looked and (self._looked[0] != caller or now - self._looked[1] > _STALE_SECONDS):
             self.ask(Init.see_host_afresh)
@@ -168,7 +168,7 @@ class Container:
             self._close_host_sockets()
 
     def vacate(self) -> bool:
-        """Make it as it was before `mount_workspace`, if its branch left no other trace in it."""
+        """Undo `mount_workspace` for reuse. Return False if the branch left any other trace."""
         is_bare = not self.table.tasks() and self.overlays.system_is_unchanged
         if not is_bare or self._is_altered or self.ask(Init.has_leftovers):
             return False
@@ -261,11 +261,11 @@ class Container:
 
     @cached_property
     def _heritage(self) -> tuple[object, ...]:
-        """What the parent shell got from init, before any command could `renice` it."""
+        """The priority and limits that a new parent shell inherits, which a command can change."""
         return self.table.heritage(1)
 
     def _start_shell(self) -> int:
-        if self.standby:  # It has capabilities, so no command may meet it.
+        if self.standby:  # A waiting CRIU has capabilities, so no command may run beside it.
             self.end_all()
         return self.ask(Init.start_shell, self.first_pid)
 

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from forkback.sandbox import file_server
+from forkback.sandbox.libc import adopt_orphans
 from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner, terminals
 from forkback.sandbox.linux.children import Program, execute, until_exec, waiting_for_children
@@ -121,7 +122,7 @@ class Init:
         kernel.unmount(path)
 
     def see_host_afresh(self) -> None:
-        """An overlay remembers what it has looked up, even that a name was missing."""
+        """Show the host's latest files. An overlay caches each lookup, even of a missing name."""
         for descriptor, read_only in reversed(self._over_host):
             kernel.forget_lookups(descriptor, read_only=read_only)
 
@@ -136,7 +137,7 @@ class Init:
         self._next_pid(SHELL_PIDS[0])
         if not (pid := os.fork()):
             with until_exec():
-                kernel.adopt_orphans()
+                adopt_orphans()
                 self._next_pid(_FIRST_PID)
                 with suppress(OSError):  # A limit on processes also limits their ids.
                     self._next_pid(max(first_pid, _FIRST_PID))
@@ -185,7 +186,7 @@ class Init:
         if not os.fork():
             with until_exec(), waiting_for_children():
                 daemons.close()
-                kernel.adopt_orphans()
+                adopt_orphans()
                 self._next_pid(2)
                 pid = runner.start_restore(criu, descriptors)
                 old_shell, next_pid = link.receive(its)

@@ -6,6 +6,8 @@ import struct
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from forkback.sandbox.libc import checked, forbid_new_privileges, libc, limit_capabilities, prctl
+
 NEW_TIME, NEW_MOUNT, NEW_UTS, NEW_IPC = 0x80, 0x20000, 0x4000000, 0x8000000
 NEW_USER, NEW_PID, NEW_NET = 0x10000000, 0x20000000, 0x40000000
 CONTAINER = NEW_MOUNT | NEW_PID | NEW_NET | NEW_IPC | NEW_UTS
@@ -21,10 +23,7 @@ _SIGCHLD, _SYS_ADMIN = 17, 21
 _AT_FDCWD, _AT_NO_AUTOMOUNT, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x800, 0x1000, 0x8000
 _CLONE_TREE, _MOVE_DESCRIPTOR, _FOLLOW_TARGET = 1, 4, 0x10
 _DETACH, _SET_DUMPABLE = 2, 4
-_DROP_BOUND, _SET_SUBREAPER, _NO_NEW_PRIVILEGES, _AMBIENT, _AMBIENT_RAISE = 24, 36, 38, 47, 2
-_CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
-
-libc = ctypes.CDLL(None, use_errno=True)
+_DROP_BOUND, _AMBIENT, _AMBIENT_RAISE = 24, 47, 2
 
 
 def _is_root() -> bool:
@@ -36,13 +35,6 @@ def _is_root() -> bool:
 
 
 IS_ROOT = _is_root()
-
-
-def checked(result: int, what: str) -> int:
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, f"{what}: {os.strerror(code)}")
-    return result
 
 
 def unshare(namespaces: int) -> None:
@@ -64,7 +56,7 @@ def enter_user_namespace() -> None:
 
 
 def fork_into(namespaces: int) -> int:
-    """Fork, with the child first in new namespaces. Only for a process with a single thread."""
+    """Fork a child into new namespaces. It skips the fork handlers, so it needs a single thread."""
     arguments = struct.pack("8Q", namespaces, 0, 0, 0, _SIGCHLD, 0, 0, 0)
     size = ctypes.c_size_t(len(arguments))
     return checked(libc.syscall(_CLONE3, arguments, size), "making namespaces")
@@ -120,7 +112,7 @@ def _add_mount_flags(directory: int, path: str, how: int, flags: int) -> None:
 
 
 def forget_lookups(mount_root: int, *, read_only: bool) -> None:
-    """Remount a filesystem as it is, which empties its cache of names."""
+    """Remount a filesystem with no change, as the kernel then empties its cache of names."""
     context = checked(libc.syscall(_FSPICK, mount_root, b"", _PICK_DESCRIPTOR), "remounting")
     try:
         if read_only:
@@ -141,46 +133,28 @@ def make_root(path: str) -> None:
     unmount(".")
 
 
-def adopt_orphans() -> None:
-    _prctl(_SET_SUBREAPER, 1)
-
-
 def keep_only(capabilities: Collection[int]) -> None:
     """Make sure that nothing this process executes can hold any other capability."""
     for capability in range(64):
         if capability not in capabilities:
             try:
-                _prctl(_DROP_BOUND, capability)
+                prctl(_DROP_BOUND, capability)
             except OSError:
                 if capability in ALL_CAPABILITIES:
                     raise
-                break
-    _prctl(_NO_NEW_PRIVILEGES, 1)
+                break  # This kernel has no more capabilities.
+    forbid_new_privileges()
 
 
 def drop_to(capabilities: Collection[int]) -> None:
     """Give up all other capabilities now, in a process that goes on without an `exec`."""
-    _prctl(_SET_DUMPABLE, 0)  # Or a command could trace it, and reach the host's Python from there.
-    high, low = divmod(sum(1 << capability for capability in capabilities), 1 << 32)
-    sets = (ctypes.c_uint32 * 6)()
-    header = ctypes.create_string_buffer(_CAPABILITY_HEADER)
-    checked(libc.capget(header, sets), "reading capabilities")
-    sets[:] = [sets[1] & low, sets[1] & low, 0, sets[4] & high, sets[4] & high, 0]
-    checked(libc.capset(header, sets), "setting capabilities")
+    prctl(_SET_DUMPABLE, 0)  # Otherwise a command could trace it, and so reach the host's Python.
+    limit_capabilities(capabilities)
 
 
 def pass_on(capabilities: Collection[int]) -> None:
-    """Let the next program have these capabilities, though its user is not root."""
+    """Let the next program have these capabilities. Without root, only ambient ones survive."""
     keep_only(capabilities)
-    sets = (ctypes.c_uint32 * 6)()
-    header = ctypes.create_string_buffer(_CAPABILITY_HEADER)
-    checked(libc.capget(header, sets), "reading capabilities")
-    sets[5], sets[2] = divmod(sum(1 << capability for capability in capabilities), 1 << 32)
-    checked(libc.capset(header, sets), "setting capabilities")
+    limit_capabilities(capabilities, inheritable=True)
     for capability in capabilities:
-        _prctl(_AMBIENT, _AMBIENT_RAISE, capability)
-
-
-def _prctl(option: int, first: int, second: int = 0) -> None:
-    arguments = map(ctypes.c_ulong, (first, second, 0, 0))
-    checked(libc.prctl(option, *arguments), "prctl")
+        prctl(_AMBIENT, _AMBIENT_RAISE, capability)

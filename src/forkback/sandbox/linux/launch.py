@@ -1,4 +1,4 @@
-"""The first moments of a daemon, while it is still small and has one thread."""
+"""Starts the daemon. The kernel gives a user namespace only to a process with a single thread."""
 
 import os
 import socket
@@ -25,7 +25,7 @@ def main() -> None:
         init_parent = _start_init_parent()
     except OSError as error:
         init_parent = error
-    from forkback.sandbox.linux.daemon import serve
+    from forkback.sandbox.linux.daemon import serve  # It comes late, to keep the inits small.
 
     for descriptor in (LISTENER, LOCK):
         os.set_inheritable(descriptor, False)

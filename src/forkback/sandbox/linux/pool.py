@@ -56,13 +56,13 @@ class Pool:
         """Held while the janitor has `_tidy` in its queue."""
         self._containers: set[Container] = set()
         self._ready: dict[Container, float] = {}
-        """Since when each has waited, the longest first."""
+        """The unused containers, oldest first, each with the time at which it became ready."""
         self._wanted: Snapshot | None = None
         self._builder = ThreadPoolExecutor(1)
         self._janitor = ThreadPoolExecutor(1)
         self.host = Host(workspace, store.stores)
         self.criu: Criu | None = None
-        """The one that last served."""
+        """The CRIU of the latest restore, which ready containers load ahead of the next one."""
         files.remove("containers")
         for directory in ("containers", "stage"):
             os.makedirs(directory, exist_ok=True)
@@ -103,7 +103,7 @@ class Pool:
         self.later(self._dispose, container)
 
     def give_back(self, container: Container) -> None:
-        """For a container whose changes are all captured. Reuse costs a fraction of a new one."""
+        """Offer a container whose changes are all captured for reuse, which is far cheaper."""
         self.later(self._reuse, container)
 
     def later(
@@ -112,7 +112,7 @@ class Pool:
         *arguments: _Arguments.args,
         **options: _Arguments.kwargs,
     ) -> None:
-        with suppress(RuntimeError):  # After `close`, which clears everything away itself.
+        with suppress(RuntimeError):  # It refuses after `close`, which clears all away itself.
             self._janitor.submit(chore, *arguments, **options)
 
     def trees_in_use(self) -> list[Entry]:
@@ -139,7 +139,7 @@ class Pool:
 
     @contextmanager
     def _building(self) -> Iterator[None]:
-        """Keep `gc` from the trees, and eviction from the layers."""
+        """Stop `gc` from freeing the trees, and eviction the layers, that are being mounted."""
         with self.store.pinned(queue=False), self._layers.in_use():
             yield
 
@@ -157,9 +157,9 @@ class Pool:
 
     def _overlays(self) -> list[Overlay]:
         return [
-            each
+            overlay
             for container in list(self._containers)
-            for each in list(container.overlays.by_mount_point.values())
+            for overlay in list(container.overlays.by_mount_point.values())
         ]
 
     def _take_ready(self, layout: Layout, snapshot: Snapshot) -> Container | None:

@@ -32,4 +32,4 @@ class Reactor:
                 with self.lock, suppress(OSError):
                     if handler := self._handlers.get(descriptor):
                         handler()
-            pause.wait(0.001)  # So that a background `yes` cannot take over the daemon.
+            pause.wait(0.001)  # Without a pause, a background `yes` would take over the daemon.

@@ -46,7 +46,7 @@ class Running:
     ) -> None:
         self._store = store
         self.is_touched = False
-        """A job has run since the last capture."""
+        """Whether a job has run since the last capture."""
         self.container, self.proxy, self.table = container, container.proxy, container.table
         self.snapshot_id, self.snapshot = at, store.snapshot(at)
         """What the container held when it was last captured."""
@@ -63,7 +63,7 @@ class Running:
         self.use(context)
 
     def close(self) -> None:
-        """Before the container is given up."""
+        """Stop watching its limits. This must come before the container is given up."""
         if self._watchdog:
             self._watchdog.stop()
 

@@ -1,6 +1,5 @@
 """Makes files that share their blocks with equal ones, where the filesystem can."""
 
-import ctypes
 import errno
 import fcntl
 import os
@@ -8,19 +7,18 @@ import sys
 from collections.abc import Mapping
 from functools import lru_cache
 
+from forkback.sandbox.libc import checked, libc
 from forkback.snapshot import files
 from forkback.snapshot.scan import decode_record
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, Trees
 
 _FICLONE = 0x40049409
 _UNSUPPORTED = (errno.EOPNOTSUPP, errno.ENOTSUP, errno.EXDEV, errno.EINVAL, errno.ENOTTY)
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def clone(source: int, parent: int, name: bytes) -> None:
     if sys.platform == "darwin":
-        if _libc.fclonefileat(source, parent, name, 0):
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        checked(libc.fclonefileat(source, parent, name, 0), "cloning a file")
         return
     target = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
     try:

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from forkback.sandbox.libc import checked, forbid_new_privileges, libc, limit_capabilities, prctl
+
 ALLOWS_RENAMES, STOPS_TRUNCATION, STOPS_SIGNALS, CLOSES_SOCKETS = 2, 3, 6, 9
 """The version of Landlock's interface that brought each of these."""
 
@@ -20,28 +22,22 @@ _REFER, _TRUNCATE, _CONNECT = 1 << 13, 1 << 14, 1 << 16
 _OF_A_FILE = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _SIGNALS_AND_ABSTRACT_SOCKETS = 3
 _READ_ONLY, _READ_WRITE = 1, 2
-_SET_SECCOMP, _SET_SUBREAPER, _NO_NEW_PRIVILEGES = 22, 36, 38
-_FOR_PACKAGE_MANAGERS = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 10))
+_SET_SECCOMP = 22
+_FOR_PACKAGE_MANAGERS = (0, 1, 3, 4, 5, 6, 7, 10)
 """The capabilities that root keeps: over owners, modes, users, signals and low ports."""
 _PROCESSORS = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
-"""Each one's audit number, and its number for `socket`."""
+"""For each processor, its number in seccomp's data, and that of its `socket` call."""
 _IO_URING_SETUP = 425
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def version() -> int:
     if sys.platform != "linux":
         return 0
-    return max(int(_libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1)), 0)
+    return max(int(libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1)), 0)
 
 
 def can_close_network() -> bool:
     return os.uname().machine in _PROCESSORS and sys.maxsize > 1 << 32
-
-
-def adopt_orphans() -> None:
-    _prctl(_SET_SUBREAPER, 1)
 
 
 def confine(rules: Mapping[str, int], interface: int, *, offline: bool) -> None:
@@ -52,7 +48,7 @@ def confine(rules: Mapping[str, int], interface: int, *, offline: bool) -> None:
     scopes = _SIGNALS_AND_ABSTRACT_SOCKETS if interface >= STOPS_SIGNALS else 0
     attributes = struct.pack("3Q", handled, 0, scopes)
     size = ctypes.c_size_t(len(attributes))
-    ruleset = _checked(_libc.syscall(_CREATE_RULESET, attributes, size, 0))
+    ruleset = checked(libc.syscall(_CREATE_RULESET, attributes, size, 0), "making Landlock rules")
     # Tools list the folders above their own, and Landlock extends a folder's rights to all below
     # it. So every folder can be listed.
     _allow(ruleset, "/", _LIST)
@@ -63,10 +59,10 @@ def confine(rules: Mapping[str, int], interface: int, *, offline: bool) -> None:
             if os.path.realpath(top) == top:  # An earlier step may have left a link on the way.
                 for path in _around(top, closed):
                     _allow(ruleset, path, granted)
-    _prctl(_NO_NEW_PRIVILEGES, 1)
-    _checked(_libc.syscall(_RESTRICT_SELF, ruleset, 0))
+    forbid_new_privileges()
+    checked(libc.syscall(_RESTRICT_SELF, ruleset, 0), "enforcing Landlock rules")
     os.close(ruleset)
-    _drop_capabilities()
+    limit_capabilities(_FOR_PACKAGE_MANAGERS)
     if offline and can_close_network():
         _close_network()
 
@@ -89,22 +85,14 @@ def _around(path: str, closed: set[str]) -> Iterator[str]:
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:
-    with suppress(OSError):  # What is gone, or out of reach, stays closed.
+    with suppress(OSError):  # A path that is gone or out of reach simply stays closed.
         descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
         try:
             if not stat.S_ISDIR(os.stat(descriptor).st_mode):
                 rights &= _OF_A_FILE
-            _libc.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+            libc.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
         finally:
             os.close(descriptor)
-
-
-def _drop_capabilities() -> None:
-    header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
-    held = (ctypes.c_uint32 * 6)()
-    _checked(_libc.capget(header, held))
-    kept = (each & _FOR_PACKAGE_MANAGERS for each in held[:3])
-    _checked(_libc.capset(header, (ctypes.c_uint32 * 6)(*kept)))
 
 
 def _close_network() -> None:
@@ -127,14 +115,4 @@ def _close_network() -> None:
     )
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     header = ctypes.create_string_buffer(struct.pack("HP", len(program), ctypes.addressof(code)))
-    _prctl(_SET_SECCOMP, 2, ctypes.addressof(header))
-
-
-def _prctl(option: int, first: int, second: int = 0) -> None:
-    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (first, second, 0, 0))))
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return result
+    prctl(_SET_SECCOMP, 2, ctypes.addressof(header))

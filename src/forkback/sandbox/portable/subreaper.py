@@ -18,6 +18,7 @@ from typing import NamedTuple, NoReturn, TypeVar
 from forkback.sandbox import file_server
 from forkback.sandbox.child import readable
 from forkback.sandbox.host import shell_status, start
+from forkback.sandbox.libc import adopt_orphans
 from forkback.sandbox.portable import landlock
 from forkback.sandbox.process import NOT_STARTED_STATUS
 
@@ -56,7 +57,7 @@ def main() -> NoReturn:
     for number in _SHRUGGED_OFF:  # A command may well end every Python that it finds.
         signal.signal(number, lambda *_: None)  # Ignoring it would pass on to commands.
     if sys.platform == "linux":
-        landlock.adopt_orphans()
+        adopt_orphans()
     if os.fork() == 0:
         os.close(0)
         _be_spawner(socket.socket(fileno=1))

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
+from forkback.sandbox.libc import checked, libc
 from forkback.sandbox.linux.checkpoints import ipc, mappings
-from forkback.sandbox.linux.kernel import IS_ROOT, checked, libc
+from forkback.sandbox.linux.kernel import IS_ROOT
 
 # Newer architectures, such as arm64 and RISC-V, share one table of system calls.
 _OPENAT, _STATAT, _PRLIMIT, _SECCOMP = (

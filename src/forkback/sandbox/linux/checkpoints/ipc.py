@@ -8,8 +8,8 @@ import os
 from contextlib import suppress
 from glob import glob
 
+from forkback.sandbox.libc import checked, libc
 from forkback.sandbox.linux import kernel
-from forkback.sandbox.linux.kernel import checked, libc
 
 _SETTINGS = () if kernel.IS_ROOT else ("/proc/sys/kernel", "/proc/sys/fs")
 _LIMITS = ("sem", "msg", "shm", "auto_msgmni", "mqueue/")

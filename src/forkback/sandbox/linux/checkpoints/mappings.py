@@ -13,9 +13,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
+from forkback.sandbox.libc import checked, libc
 from forkback.sandbox.linux.checkpoints import pages
 from forkback.sandbox.linux.checkpoints.pages import Mapping
-from forkback.sandbox.linux.kernel import IS_ROOT, checked, libc
+from forkback.sandbox.linux.kernel import IS_ROOT
 
 _MAPPED_FILE = re.compile(rb"^(\w+)-(\w+) ...(.) (\w+) (\w+):(\w+) (\d+) +(/.*)", re.MULTILINE)
 _DELETED = b" (deleted)"

@@ -9,7 +9,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from forkback.sandbox.linux.kernel import checked, libc
+from forkback.sandbox.libc import checked, libc
 
 IS_SUPPORTED = os.uname().machine == "x86_64"
 

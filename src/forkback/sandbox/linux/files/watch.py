@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import cache
 from typing import ClassVar
 
-from forkback.sandbox.linux.kernel import libc
+from forkback.sandbox.libc import libc
 from forkback.snapshot import files
 from forkback.snapshot.tree import join
 

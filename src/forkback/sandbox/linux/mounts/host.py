@@ -27,7 +27,7 @@ class Host:
         self._workspace = workspace
         self._stores = stores
         self._lock = threading.Lock()
-        self._changes = select.poll()
+        self._changes = select.poll()  # The kernel signals on the table whenever a mount changes.
         self._changes.register(os.open(_MOUNTS, os.O_RDONLY), select.POLLPRI)
         self._layout: Layout | None = None
         self._refused: dict[str, str] = {}
