@@ -14,7 +14,7 @@ from forkback.sandbox.portable.clone import Donor
 from forkback.sandbox.portable.paths import LARGEST_TEXT, Paths, is_text, ties_to_its_place
 from forkback.snapshot import files, refusals
 from forkback.snapshot.checkout import patch_directory
-from forkback.snapshot.scan import Scan
+from forkback.snapshot.scan import Scan, decode_record
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
 
@@ -76,7 +76,10 @@ class Mirror:
             scan = _Scan(editor, unvisited, self._paths, writers, just_written)
             tree = scan.tree(root, status)
         kept = {path: each for path, each in self.known.records.items() if path not in unvisited}
-        self.known = Knowledge(tree, tree, kept | scan.learned, scan.size)
+        records = kept | scan.learned
+        # The records name their own nodes, which differ from the tree's if it has hard links.
+        scanned = replace(EMPTY_DIRECTORY, content=decode_record(records[b""])[0])
+        self.known = Knowledge(tree, scanned, records, scan.size)
         self.skipped = scan.skipped
         return tree
 

@@ -34,9 +34,7 @@ class WorkDirPool:
         self._lock = threading.Lock()
         self._busy: list[WorkDir] = []
         os.makedirs(self._top, exist_ok=True)
-        for each in os.scandir(os.path.dirname(self._top)):
-            if each.name.startswith("portable-") and each.path != self._top:
-                files.remove(each.path)
+        self._remove_other_caches("portable-")
         found = [each for each in os.scandir(self._top) if each.is_dir(follow_symlinks=False)]
         found.sort(key=lambda each: each.stat().st_mtime_ns)
         self._idle = [WorkDir(store, workspace, each.path) for each in found]
@@ -82,6 +80,7 @@ class WorkDirPool:
                 if self._is_orphan(work_dir) or not self._is_whole(work_dir):
                     self._idle.remove(work_dir)
                     work_dir.remove()
+        self._remove_other_caches("")  # The Linux driver's would count in the quota for good.
         self.record_size()
 
     def record_size(self) -> None:
@@ -92,6 +91,11 @@ class WorkDirPool:
         for work_dir in self._idle:
             with suppress(OSError):
                 work_dir.put_away()
+
+    def _remove_other_caches(self, prefix: str) -> None:
+        for each in os.scandir(os.path.dirname(self._top)):
+            if each.name.startswith(prefix) and each.path != self._top:
+                files.remove(each.path)
 
     def _choose(self, owner: str) -> WorkDir:
         """The branch's own, else that of a branch that is gone, else a new one if there is room."""
