@@ -172,7 +172,7 @@ class Core:
             if not (self.driver and isinstance(name, str) and self.exists(name)):
                 continue
             snapshot = self.snapshot(self.head(name))
-            if not (snapshot.processes or snapshot.disk):  # A remote snapshot lists no processes.
+            if self.driver.capabilities.records_processes and not snapshot.processes:
                 continue
             try:
                 with self._locks.hold_briefly(name) as lock, self.writer(lock) as writer:

@@ -26,6 +26,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
 
     memory: bool
     """A fork's processes can be restored with their memory."""
+    records_processes: bool
+    """A snapshot lists the processes that were running."""
     own_ports: bool
     """Two branches can listen on the same port."""
     own_paths: bool

@@ -8,7 +8,12 @@ from forkback.trace.permissions import Permissions
 class LinuxDriver(DaemonDriver):
     name = "linux"
     capabilities = Capabilities(
-        memory=True, own_ports=True, own_paths=True, forwards_ports=True, logs_connections=True
+        memory=True,
+        records_processes=True,
+        own_ports=True,
+        own_paths=True,
+        forwards_ports=True,
+        logs_connections=True,
     )
 
     def unenforced(self, permissions: Permissions) -> tuple[str, ...]:

@@ -9,7 +9,12 @@ from forkback.trace.permissions import Permissions
 class PortableDriver(DaemonDriver):
     name = "portable"
     capabilities = Capabilities(
-        memory=False, own_ports=False, own_paths=False, forwards_ports=True, logs_connections=False
+        memory=False,
+        records_processes=True,
+        own_ports=False,
+        own_paths=False,
+        forwards_ports=True,
+        logs_connections=False,
     )
     packages = (*DaemonDriver.packages, "psutil")
 

@@ -11,7 +11,12 @@ from forkback.sandbox.remote.session import Session, Site
 from forkback.snapshot.snapshot import Process
 
 CAPABILITIES = Capabilities(
-    memory=False, own_ports=True, own_paths=True, forwards_ports=False, logs_connections=False
+    memory=False,
+    records_processes=False,
+    own_ports=True,
+    own_paths=True,
+    forwards_ports=False,
+    logs_connections=False,
 )
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 
 from msgspec.structs import replace
@@ -134,6 +134,11 @@ class Overlays:
             + _describe_parted(parted)
             + refusals.take_notices(self.refused)
         )
+
+    def restore_directory_times(self) -> None:
+        for overlay in self.by_mount_point.values():
+            with suppress(FileNotFoundError):  # The restored processes are running already.
+                overlay.upper.restore_directory_times(self._store.trees)
 
     def catch_up(self, threshold: int) -> None:
         """For overlays that must stay mounted: keep steps on them, and forks of them, cheap."""

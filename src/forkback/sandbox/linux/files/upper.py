@@ -18,7 +18,7 @@ from forkback.sandbox.linux.files.links import Groups, Links, directories_of
 from forkback.sandbox.linux.files.watch import Dirty, Watcher
 from forkback.snapshot import files
 from forkback.snapshot.scan import Scan
-from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, TreeEditor, join
+from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, TreeEditor, Trees, join
 
 _OPAQUE, _REDIRECT = XATTR_PREFIX + "opaque", XATTR_PREFIX + "redirect"
 
@@ -74,6 +74,16 @@ class Upper:
         self.links.forget()
         self.tree, self._seen, self.weight = self._lowest, _Seen(), 0
 
+    def restore_directory_times(self, trees: Trees) -> None:
+        """CRIU makes each deleted but open file again for a moment, which dates its directory."""
+        top = os.fsencode(self.path)
+        for place, folders, names, descriptor in os.fwalk(top):
+            entry = trees.find(self._lowest, place[len(top) + 1 :])
+            status = os.stat(descriptor)
+            has_moved = entry and entry.mtime != status.st_mtime_ns
+            if entry and has_moved and all(trees.child(entry, name) for name in folders + names):
+                os.utime(descriptor, ns=(status.st_atime_ns, entry.mtime))
+
     def watch(self) -> None:
         """From the next read on, look only at the paths that may have changed."""
         self._watcher = self._watcher or Watcher(os.fsencode(self.path), self._merged)
@@ -122,8 +132,9 @@ class Upper:
                     changes[name] = new
                 continue
             mark = files.fingerprint(status)
-            is_reliable = self._follow(descriptor, name, join(path, name), status)
+            is_held = self._follow(descriptor, name, join(path, name), status)
             if mark != seen.children.get(name):
+                is_reliable = self._is_reliable(descriptor, name, join(path, name), status, is_held)
                 self.weight += weigh(status.st_size) - (name in seen.children)
                 seen.children[name] = mark if is_reliable else None
                 if stat.S_ISCHR(status.st_mode):
@@ -135,20 +146,25 @@ class Upper:
         return editor.edit(before.content, changes)
 
     def _follow(self, parent: int, name: bytes, path: bytes, status: os.stat_result) -> bool:
-        """See that the next read notices a change to a file. Say if its fingerprint would."""
-        is_reliable = files.is_settled(status)
+        """See that the next read notices a change to a file. Say if it is open for writing."""
         if self._watcher and not stat.S_ISCHR(status.st_mode):  # All whiteouts share one inode.
             self._watcher.watch_file(path, status)
-        if not stat.S_ISREG(status.st_mode):
-            return is_reliable
-        writers = self._writers
-        if writers.pids and is_open_for_writing(parent, name):
-            if self._watcher:
-                self._watcher.revisit(path)
-            is_reliable &= not writers.may_be_writing(status)
-            if is_reliable and writers.may_map(self._mounted_at + b"/" + path, status):
-                is_reliable = write_protect(parent, name, status)
-        return is_reliable and stamps_mapped_writes()
+        may_be_held = bool(self._writers.pids) and stat.S_ISREG(status.st_mode)
+        is_held = may_be_held and is_open_for_writing(parent, name)
+        if is_held and self._watcher:
+            self._watcher.revisit(path)
+        return is_held
+
+    def _is_reliable(
+        self, parent: int, name: bytes, path: bytes, status: os.stat_result, is_held: bool
+    ) -> bool:
+        """Whether any write to a file from now on would change its fingerprint."""
+        if not (files.is_settled(status) and stamps_mapped_writes()):
+            return False
+        if is_held and self._writers.may_be_writing(status):
+            return False
+        is_mapped = is_held and self._writers.may_map(self._mounted_at + b"/" + path, status)
+        return not is_mapped or write_protect(parent, name, status)
 
     def _subdirectory(
         self,

@@ -137,6 +137,7 @@ class BackgroundProcesses:
                 if culprit := blamed_by_criu(self._container, snapshot.processes):
                     raise NoCheckpointError(f"{error}, for {names_of([culprit])}") from error
                 raise
+        self._container.overlays.restore_directory_times()
         return criu
 
     def restart_left_out(self, snapshot: Snapshot) -> tuple[str, ...]:
