@@ -46,18 +46,48 @@ class Writes:
                 for who in ("server", "job")
             )
             before = {name: stored(main, name) for name in names}
-            seen = sh(
+            sh(
                 main,
                 f"set -e; {WRITER} ask socket {server}; {WRITER} {job}; "
                 f"ln linked other; echo {text} >> other; rm other; "
-                f"mkdir new; ln linked-in-new-folder new/f; echo {text} >> new/f; rm -r new; "
-                f"for name in {' '.join(names)}; do od -An -tx1 -v -N64 $name; echo =; done",
+                f"mkdir new; ln linked-in-new-folder new/f; echo {text} >> new/f; rm -r new",
             )
+            after = {name: stored(main, name) for name in names}
+            # In a step of its own, because opening a file would tell inotify about it.
+            seen = sh(main, f"for f in {' '.join(names)}; do od -An -tx1 -v -N64 $f; echo =; done")
             for name, dump in zip(names, seen.split("=\n"), strict=False):
-                assert stored(main, name)[:64] == bytes.fromhex(dump) != before[name][:64], name
+                assert after[name][:64] == bytes.fromhex(dump) != before[name][:64], name
             if text == "a":  # A file that has been quiet for a second is trusted until it changes.
                 time.sleep(1.1)
                 sh(main, "true")
+
+    def test_a_write_that_ends_after_its_step_reaches_whatever_names_the_branch(
+        self, repo, main, workspace, tmp_path
+    ):
+        other = repo.fork(main, "other")
+        uses = {
+            "diff": lambda: repo.diff("main"),
+            "merge": lambda: repo.merge("main", other),
+            "push": lambda: repo.push(tmp_path / "remote", yes=True),
+            "apply": lambda: repo.apply("main"),
+        }
+        for name, use in uses.items():
+            sh(main, f"echo half > {name}; (sleep 0.3; echo rest >> {name}) > /dev/null 2>&1 &")
+            deadline = time.monotonic() + 20
+            while time.monotonic() < deadline:  # No step may ask, as that would capture it.
+                time.sleep(0.4)
+                use()
+                if stored(main, name) == b"half\nrest\n":
+                    break
+            assert stored(main, name) == b"half\nrest\n", name
+        assert sh(other, "cat merge") == (workspace / "apply").read_text() == "half\nrest\n"
+
+    def test_a_branch_with_hard_links_goes_on_after_gc(self, repo, main):
+        sh(main, "ln src/app.py src/link.py")
+        repo.stop()
+        repo.gc(keep_days=0)
+        assert sh(main, "echo new > src/link.py; cat src/app.py") == "new\n"
+        assert stored(main, "src/app.py") == b"new\n"
 
     def test_replacing_a_file_that_a_process_writes_to_is_a_notice(self, repo, main, workspace):
         sh(main, f"echo idle > other; {WRITER} serve socket")

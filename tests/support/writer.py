@@ -3,6 +3,7 @@
     writer.py [WAY PATH TEXT]...             writes, and ends
     writer.py serve SOCKET                   leaves a server, which keeps its files open and mapped
     writer.py ask SOCKET [WAY PATH TEXT]...  has that server write
+    writer.py ask SOCKET end                 ends that server
 
 It runs inside sandboxes, so it uses the standard library alone.
 """
@@ -110,6 +111,8 @@ def write_all(requests):
 
 
 def serve(address):
+    if os.path.lexists(address):
+        os.unlink(address)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
@@ -117,8 +120,10 @@ def serve(address):
             return
         while True:
             with listener.accept()[0] as client:
+                if (request := client.recv(4096).decode()) == "end\0":
+                    return
                 try:
-                    write_all(client.recv(4096).decode().split("\0"))
+                    write_all(request.split("\0")[:-1])
                     client.send(b"done")
                 except OSError as error:
                     client.send(str(error).encode())
@@ -127,7 +132,8 @@ def serve(address):
 def ask(address, *requests):
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(address)
-        client.send("\0".join(requests).encode())
+        client.send("".join(f"{each}\0" for each in requests).encode())
+        client.shutdown(socket.SHUT_WR)
         if (reply := client.recv(4096)) != b"done":
             sys.exit(reply.decode())
 

@@ -1,7 +1,12 @@
-"""Random edits, forks, reverts, merges and gc on real sandboxes, against plain directory copies."""
+"""Random edits, forks, reverts, merges and gc on real sandboxes, against two oracles.
+
+`Branches` compares each step with a plain copy of a directory. `Captures` adds live processes and
+the writes that are hard to notice, and compares forks with a full read of the branch itself.
+"""
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,10 +26,14 @@ from hypothesis.stateful import (
 )
 
 from forkback import ConflictError, Repo
+from forkback.repo.repo import core_of
 from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
+from tests.support import writer
 from tests.support.files import sh, write
+from tests.support.metadata import SET_XATTR
 from tests.trials import plain_copies
+from tests.trials.form import SEED
 from tests.trials.plain_copies import LOOK, Copy, View, look, outside, run
 
 LONG = os.environ.get("FORKBACK_LONG_TRIALS") == "1"
@@ -54,19 +63,54 @@ MANY = "mkdir -p {path} && for n in $(seq {count}); do echo {text} > {path}/n$n;
 UNLOCK = "umask 022; find . ! -type l ! -perm -u+w -exec chmod u+w {} +"
 
 
+WRITER = "python3 -IS writer.py"
+SOCKET = "${{TMPDIR:-/tmp}}/writer.socket"
+WRITES = [
+    "{parent} ln -f {other} {path}",
+    "ln {path} link && echo {text} >> link; rm -f link",
+    "mkdir new && ln {path} new/link && echo {text} >> new/link; rm -rf new",
+    f"{SET_XATTR} {{path}} user.note {{text}}",
+    "{parent} rm -rf {path} && python3 -ISc 'import socket, sys; "
+    "socket.socket(socket.AF_UNIX).bind(sys.argv[1])' {path}",
+    "{parent} yes {text} | head -c 200000 > {path}",
+    *(f"{WRITER} {way} {{path}} {{text}}" for way in writer.WAYS),
+]
+SERVED_WRITES = [f"{WRITER} ask {SOCKET} {way} {{path}} {{text}}" for way in writer.WAYS]
+FILES = ["b", "a/a", "a/b/a", "a/é x"]
+MEND = "test -f {path} || (rm -rf {path}; {parent} echo mended > {path})"
+FULL_READ = """python3 -ISc '
+import hashlib, os, stat
+for top, folders, names in sorted(os.walk(".")):
+    for path in sorted(os.path.join(top, name) for name in folders + names):
+        status = os.lstat(path)
+        facts = [ascii(path), oct(status.st_mode), status.st_mtime_ns]
+        if stat.S_ISREG(status.st_mode):
+            facts += [status.st_nlink, hashlib.sha256(open(path, "rb").read()).hexdigest()]
+        if stat.S_ISLNK(status.st_mode):
+            facts.append(ascii(os.readlink(path)))
+        else:
+            facts += [(name, os.getxattr(path, name)) for name in sorted(os.listxattr(path))]
+        print(*facts)'"""
+
+
 def fill(template, path, other="b", text="one", count=30):
     parent = f"mkdir -p {shlex.quote(os.path.dirname(path) or '.')} &&"
     path, other = shlex.quote(path), shlex.quote(other)
     return template.format(parent=parent, path=path, other=other, text=text, count=count)
 
 
-def lines(templates):
-    choices = (templates, PATHS, PATHS, ["one", "two", "six", "ten"], [30, 70])
+def lines(templates, paths=PATHS):
+    choices = (templates, paths, paths, ["one", "two", "six", "ten"], [30, 70])
     return st.builds(fill, *map(st.sampled_from, choices))
 
 
 edits = st.lists(lines([*EDITS, MANY]), min_size=1, max_size=3)
 rival_edits = st.lists(lines([*EDITS, MANY]), min_size=2, max_size=4, unique=True)
+hard_edits = st.lists(
+    lines(WRITES, FILES) | lines(SERVED_WRITES, FILES) | lines([*EDITS, MANY]),
+    min_size=2,
+    max_size=6,
+)
 picks = st.sampled_from(range(24))
 
 
@@ -229,16 +273,100 @@ class Branches(RuleBasedStateMachine):
         shut_down(self.repo._store.path)
 
 
+class Captures(RuleBasedStateMachine):
+    """A branch is read only after its step is recorded, as opening a file tells inotify of it."""
+
+    def __init__(self, folder: Path, driver: str, tally: Counter):
+        super().__init__()
+        self.folder, self.tally = Path(tempfile.mkdtemp(dir=folder)), tally
+        write(self.folder, WORKSPACE)
+        shutil.copy(writer.__file__, self.folder)
+        self.repo = Repo.open(self.folder, driver=driver)
+        self.branch = self.repo.branch("main")
+        self.readings = []
+        tally["runs"] += 1
+
+    @initialize(edits=hard_edits)
+    def do_one_of_each(self, edits):
+        self.start_server()
+        self.edit([fill(line, path) for line, path in zip(SERVED_WRITES, cycle(FILES))])
+        self.edit(edits)
+        self.stop_and_gc()
+        self.go_back(1, by_fork=True)
+
+    @rule(edits=hard_edits)
+    def edit(self, edits):
+        """Every path is made a file again, since most kinds of write need one."""
+        lines = [UNLOCK, *(fill(MEND, path) for path in FILES), *edits]
+        output = sh(self.branch, "; ".join(f"({line}) 2>/dev/null; echo $?" for line in lines))
+        self.tally["edits that worked"] += output.split()[-len(edits) :].count("0")
+        self.record(self.branch.head)
+
+    @rule()
+    def start_server(self):
+        """With so many files changed under a live process, the Linux driver relies on inotify."""
+        serve = fill(f"{WRITER} ask {SOCKET} 2>/dev/null || {WRITER} serve {SOCKET}", "")
+        sh(self.branch, f"{UNLOCK}; {fill(MANY, 'pile', count=70)}; {serve}")
+        self.tally["servers"] += 1
+
+    @rule()
+    def end_server(self):
+        self.branch.exec(fill(f"{WRITER} ask {SOCKET} end", ""))
+
+    @rule(to=picks, by_fork=st.booleans())
+    def go_back(self, to, by_fork):
+        commit, reading = pick(self.readings, to)
+        if by_fork:
+            self.repo.stop(self.branch)
+            self.tally["forks"] += 1
+            self.branch = self.repo.fork(commit, f"fork-{self.tally['forks']}")
+        else:
+            self.branch.revert(commit)
+            self.tally["reverts"] += 1
+        assert sh(self.branch, FULL_READ) == reading
+
+    @rule()
+    def stop_and_gc(self):
+        reading = sh(self.branch, FULL_READ)
+        self.repo.stop()
+        self.repo.gc()
+        assert sh(self.branch, FULL_READ) == reading
+        self.tally["stops"] += 1
+
+    def record(self, commit):
+        self.readings.append((commit, reading := sh(self.branch, FULL_READ)))
+        assert sh(self.repo.fork(commit, "check"), FULL_READ) == reading
+        self.repo.discard("check")
+        self.tally["steps"] += 1
+
+    def teardown(self):
+        store = core_of(self.repo).store.path
+        self.repo.close()
+        shut_down(store)
+        remove(store)
+        remove(str(self.folder))
+
+
 @pytest.mark.timeout(3600 if LONG else 120)
 @pytest.mark.parametrize("driver", ["linux", "portable"])
 def test_branches_hold_what_plain_copies_do(driver, tmp_path):
+    run_at_random(Branches, driver, tmp_path, runs=40 if LONG else 2, steps=40 if LONG else 12)
+
+
+@pytest.mark.timeout(3600 if LONG else 120)
+@pytest.mark.parametrize("driver", ["linux", "portable"])
+def test_forks_hold_what_a_full_read_finds(driver, tmp_path):
+    run_at_random(Captures, driver, tmp_path, runs=5 if LONG else 2, steps=40 if LONG else 4)
+
+
+def run_at_random(machine, driver, folder, runs, steps):
     tally = Counter()
 
     run_state_machine_as_test(
-        seed(1)(lambda: Branches(tmp_path, driver, tally)),
+        seed(1 + SEED)(lambda: machine(folder, driver, tally)),
         settings=settings(
-            max_examples=40 if LONG else 2,
-            stateful_step_count=40 if LONG else 12,
+            max_examples=runs,
+            stateful_step_count=steps,
             phases=[Phase.generate],  # Shrinking would take hundreds of runs.
             deadline=None,
             database=None,
