@@ -25,6 +25,7 @@ from forkback.defaults import Defaults
 from forkback.models.endpoint import PROVIDERS
 from forkback.testing import ScriptedModel
 from forkback.trace.events import Event
+from tests.support.source import notice_codes
 
 MODULES = (
     *("forkback", "forkback.errors", "forkback.meta", "forkback.models", "forkback.server"),
@@ -197,6 +198,7 @@ def stored_words():
         if is_ours(kind) and kind.is_step and not below:
             yield (step := f"step {kind.__struct_config__.tag}")
             yield from (f"{step}: event.{key}" for key in kind.__struct_encode_fields__)
+    yield from (f"notice {code}" for code in notice_codes())
     for name in UNDO_FUNCTIONS:
         yield f"undo {name}{signature(resolve_name(f'forkback.{name}'))}"
 

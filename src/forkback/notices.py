@@ -1,6 +1,6 @@
 """Notices: what the user is told was skipped, restarted or could not be taken back."""
 
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 UNKNOWN = "unknown"
 """The code of a notice that was recorded before notices had codes."""
@@ -22,6 +22,13 @@ class Notice(str):
 
     def __reduce__(self) -> tuple[type[Self], tuple[str, str]]:
         return type(self), (self.code, str(self))
+
+
+if TYPE_CHECKING:
+    Notices = tuple[Notice, ...]
+    """With this as its type, the type checker refuses a notice that has no code."""
+else:
+    Notices = tuple[str, ...]  # msgspec reads annotations, and must see plain text there.
 
 
 def as_text(value: object) -> str:

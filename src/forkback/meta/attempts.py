@@ -21,6 +21,7 @@ from forkback.meta.forks import side_name
 from forkback.meta.ports import competes_for_ports, crowding
 from forkback.meta.recording import Spent
 from forkback.models.protocol import ToolSchema
+from forkback.notices import Notice
 from forkback.trace.messages import AssistantMessage, UserMessage
 
 
@@ -68,7 +69,7 @@ class Attempt:
     error: str = ""
     check_output: str = ""
     spent: Spent = field(default_factory=Spent)
-    notices: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     tools: tuple[ToolSchema, ...] = field(default=(), repr=False)
     """The tools that the model was offered."""
 

@@ -24,6 +24,7 @@ from forkback.meta.checks import TIMEOUT, Check
 from forkback.meta.forks import starting_point
 from forkback.meta.ports import CROWDED, make_way
 from forkback.meta.recording import ancestry
+from forkback.notices import Notice, Notices
 from forkback.repo.effects import reaches_outside
 from forkback.repo.repo import Revision
 
@@ -32,7 +33,7 @@ from forkback.repo.repo import Revision
 class BestOf:
     best: Attempt
     attempts: list[Attempt]
-    notices: tuple[str, ...]
+    notices: Notices
 
 
 async def abest_of(
@@ -108,7 +109,7 @@ def _merit(attempt: Attempt) -> tuple[object, ...]:
     return attempt.score, attempt.status == "done", -attempt.spent.tokens, -attempt.spent.calls
 
 
-def _keep(branch: Branch, head: Commit, best: Attempt, attempts: list[Attempt]) -> tuple[str, ...]:
+def _keep(branch: Branch, head: Commit, best: Attempt, attempts: list[Attempt]) -> Notices:
     winner = branch.repo.branch(best.branch)
     verdict = f"kept {best.branch} of {len(attempts)}, with score {best.score:g}"
     winner.note(verdict, by="best-of", data={each.branch: each.score for each in attempts})
@@ -123,11 +124,14 @@ def _keep(branch: Branch, head: Commit, best: Attempt, attempts: list[Attempt]) 
     )
 
 
-def _effects(repo: Repo, start: Commit, losers: list[Attempt]) -> Iterator[str]:
+def _effects(repo: Repo, start: Commit, losers: list[Attempt]) -> Iterator[Notice]:
     made = {each.name: each for each in repo.branches()}
     for name in (each.branch for each in losers):
         if name in made and reaches_outside(ancestry(repo, made[name].head, after=start)):
             yield (
-                f"{name} was not kept, but it acted outside its sandbox. `forkback revert {name} "
-                f"{start.short_id}` undoes what can be undone, and lists the rest."
+                Notice(
+                    "effect-not-undone",
+                    f"{name} was not kept, but it acted outside its sandbox. `forkback revert "
+                    f"{name} {start.short_id}` undoes what can be undone, and lists the rest.",
+                )
             )

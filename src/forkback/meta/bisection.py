@@ -10,6 +10,7 @@ from forkback.errors import ForkbackError, UsageError
 from forkback.meta.calling import validate_branch, validate_callback
 from forkback.meta.checks import PASS, TIMEOUT, Check, Score, score, validate_check
 from forkback.meta.forks import parked_fork, side_name
+from forkback.notices import Notices
 from forkback.repo.repo import Revision
 
 _EVEN_TRIES = 16
@@ -27,7 +28,7 @@ class Bisection:
     """Whether each step that was tried passed."""
     record: Branch
     """A new branch at `bad`, whose head is a note of the search."""
-    notices: tuple[str, ...]
+    notices: Notices
 
 
 @blocking
@@ -59,7 +60,7 @@ async def bisect(
                 on_probe(suspects[index], scores[index].value >= PASS)
         return scores[index].value >= PASS
 
-    def notices() -> tuple[str, ...]:
+    def notices() -> Notices:
         return tuple(dict.fromkeys(text for each in scores.values() for text in each.notices))
 
     def failure(*lines: str) -> ForkbackError:

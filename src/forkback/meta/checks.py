@@ -11,6 +11,7 @@ from forkback.errors import UsageError
 from forkback.meta.calling import validate_seconds
 from forkback.meta.forks import throwaway
 from forkback.meta.ports import crowding
+from forkback.notices import Notice, Notices
 
 Check = str | Callable[[Branch], float | Awaitable[float]]
 """A shell line, which scores 1 if it exits with 0 and else 0, or a function of the fork."""
@@ -25,7 +26,7 @@ class Score(NamedTuple):
     value: float
     output: str = ""
     """The end of what a command printed."""
-    notices: tuple[str, ...] = ()
+    notices: Notices = ()
 
 
 def validate_check(check: object, timeout: object) -> None:
@@ -45,8 +46,10 @@ async def score(repo: Repo, commit: Commit, check: Check, timeout: float) -> Sco
 async def _run(check: Check, fork: Branch, timeout: float) -> Score:
     if isinstance(check, str):
         done = await in_thread(partial(fork.exec, check, timeout=timeout), fork.interrupt)
-        late = (f"The check timed out after {timeout:g} s.",) * done.timed_out
-        return Score(float(done.exit_code == 0), done.output[-_OUTPUT_KEPT:], done.notices + late)
+        notices = done.notices
+        if done.timed_out:
+            notices += (Notice("timed-out", f"The check timed out after {timeout:g} s."),)
+        return Score(float(done.exit_code == 0), done.output[-_OUTPUT_KEPT:], notices)
     value = await call(check, fork, on_cancel=fork.interrupt)
     if not (isinstance(value, SupportsFloat) and math.isfinite(value)):
         raise UsageError(f"The check gave {value!r:.80}. Return True, False or a number.")

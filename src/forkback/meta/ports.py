@@ -3,13 +3,15 @@
 from forkback import Branch, Commit, Repo
 from forkback.agent.threads import to_the_end
 from forkback.errors import BusyError
+from forkback.notices import Notice, Notices
 from forkback.repo.repo import core_of
 
 _CAUSE = "Under the portable driver, branches share the host's ports."
-CROWDED = (
+CROWDED = Notice(
+    "ports-shared",
     f"{_CAUSE} Another had processes running, so a fork's server may not have started, and a check "
     "that calls a port may have scored the wrong branch. If so, run `forkback stop` and search "
-    "again. Attempts that start servers need LocalExecutor(parallel=1)."
+    "again. Attempts that start servers need LocalExecutor(parallel=1).",
 )
 
 
@@ -18,7 +20,7 @@ def competes_for_ports(repo: Repo, start: Commit) -> bool:
     return _shares_ports(repo) and bool(core_of(repo).snapshot(start).processes)
 
 
-def make_way(branch: Branch) -> tuple[str, ...]:
+def make_way(branch: Branch) -> Notices:
     """Park a branch that is about to be replaced by one of its forks, if they need its ports."""
     if not competes_for_ports(branch.repo, branch.head):
         return ()
@@ -26,10 +28,11 @@ def make_way(branch: Branch) -> tuple[str, ...]:
         branch.repo.stop(branch)
     except BusyError:
         return ()
-    return (f"{_CAUSE} So {branch.name} was stopped, to free its own for the attempts.",)
+    text = f"{_CAUSE} So {branch.name} was stopped, to free its own for the attempts."
+    return (Notice("stopped-for-ports", text),)
 
 
-async def crowding(fork: Branch) -> tuple[str, ...]:
+async def crowding(fork: Branch) -> Notices:
     """A warning, if another branch may hold a port that this one needs."""
     repo = fork.repo
     core = core_of(repo)

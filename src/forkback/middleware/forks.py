@@ -5,6 +5,7 @@ from functools import partial
 
 from forkback.agent.conversation import Conversation
 from forkback.errors import ConflictError
+from forkback.notices import Notices
 from forkback.repo.merge import merge
 from forkback.snapshot import lines
 from forkback.trace.commit import Commit
@@ -15,12 +16,12 @@ Files = Mapping[str, bytes]
 
 async def merge_back(
     home: Conversation, head: Commit, label: str, base: Files, theirs: Files
-) -> tuple[str, ...]:
+) -> Notices:
     """Merge all or nothing, and return the notices, which the caller must pass on.
 
     `base` and `theirs` are the files that are kept in the trace.
     """
-    notices: tuple[str, ...] = ()
+    notices: Notices = ()
     async with home.changing:
         files = _merged_files(base, home.state.files, theirs)
         if home.writer.sandbox:

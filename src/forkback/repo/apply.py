@@ -150,7 +150,7 @@ def _refuse_files_in_use(core: Core, label: str, rewrite: Rewrite, merge: Merge)
         )
 
 
-def _describe_links(links: Links) -> Iterator[str]:
+def _describe_links(links: Links) -> Iterator[Notice]:
     if links.followed:
         text = f"The other hard links to these changed with them: {listed(links.followed)}."
         yield Notice("hard-links-followed", text)
@@ -163,16 +163,18 @@ def load_rewrite(store: Store, object_id: bytes) -> Rewrite:
     return msgspec.msgpack.decode(store.objects.get(object_id), type=Rewrite)
 
 
-def skipped(chosen: Selection) -> Iterator[str]:
+def skipped(chosen: Selection) -> Iterator[Notice]:
     if chosen.ignored:
-        yield f"Skipped what Git ignores (--all includes it): {listed(chosen.ignored)}."
+        text = f"Skipped what Git ignores (--all includes it): {listed(chosen.ignored)}."
+        yield Notice("skipped-ignored", text)
     if chosen.git:
-        yield f"Skipped Git's own files: {listed(chosen.git)}."
+        yield Notice("skipped-git", f"Skipped Git's own files: {listed(chosen.git)}.")
     if chosen.special:
-        yield f"Skipped sockets, pipes and devices: {listed(chosen.special)}."
+        text = f"Skipped sockets, pipes and devices: {listed(chosen.special)}."
+        yield Notice("skipped-special", text)
 
 
-def _attributes_alone(store: Store, old: Entry, new: Entry) -> Iterator[str]:
+def _attributes_alone(store: Store, old: Entry, new: Entry) -> Iterator[Notice]:
     """An attribute that is missing does not count, as a sandbox drops those that it cannot hold."""
 
     def attributes(root: Entry, path: bytes) -> set[tuple[bytes, bytes]]:
@@ -185,7 +187,7 @@ def _attributes_alone(store: Store, old: Entry, new: Entry) -> Iterator[str]:
         yield Notice("skipped-attributes", text)
 
 
-def _outside(store: Store, snapshot: Snapshot) -> Iterator[str]:
+def _outside(store: Store, snapshot: Snapshot) -> Iterator[Notice]:
     """Name each place by the deepest directory that holds all that was written there."""
     system, own, places = snapshot.system, os.fsencode(TEMPORARY[1:]), []
     if system and store.trees.find(system, own):
@@ -200,4 +202,5 @@ def _outside(store: Store, snapshot: Snapshot) -> Iterator[str]:
         if below or not (entry.is_dir or is_from_pull):
             places.append(path)
     if places:
-        yield f"Skipped what was written outside the workspace: {listed(places)}."
+        text = f"Skipped what was written outside the workspace: {listed(places)}."
+        yield Notice("skipped-outside", text)

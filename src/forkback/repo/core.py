@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import NamedTuple, Protocol, Self
 
 from forkback.errors import BusyError, UsageError
-from forkback.notices import Notice
+from forkback.notices import Notice, Notices
 from forkback.repo.execute import close_intent
 from forkback.repo.locks import BranchLock, BranchLocks
 from forkback.repo.report import explained
@@ -162,12 +162,12 @@ class Core:
             with closing(writer):
                 yield writer
 
-    def save_background(self, *revisions: Revision | None) -> tuple[str, ...]:
+    def save_background(self, *revisions: Revision | None) -> Notices:
         """Commit what the processes of each branch that is named here wrote since its last step.
 
         Call it before a pin. A revision that names a commit, or an earlier step, is left as it is.
         """
-        notices: tuple[str, ...] = ()
+        notices: Notices = ()
         for name in (getattr(revision, "name", revision) for revision in revisions):
             if not (self.driver and isinstance(name, str) and self.exists(name)):
                 continue

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from forkback.notices import Notice, Notices
 from forkback.repo.apply import skipped
 from forkback.repo.core import Core, Revision
 from forkback.repo.report import decoded, explained, listed
@@ -20,7 +21,7 @@ class Diff(Struct, frozen=True):
     patch: bytes
     """In the form that `git apply` takes."""
     paths: tuple[str, ...]
-    notices: tuple[str, ...]
+    notices: Notices
 
 
 def compared(
@@ -47,17 +48,19 @@ def diff(core: Core, first: Revision, second: Revision | None, *, ignored: bool)
         paths = changed_paths(store.trees, old, chosen.tree)
         notices += (*skipped(chosen), *(_given_back(core, first) if second is None else ()))
     if unsaid := [path for path in paths if not sections[path]]:
-        notices.append(f"A patch cannot hold these empty directories or modes: {listed(unsaid)}.")
+        text = f"A patch cannot hold these empty directories or modes: {listed(unsaid)}."
+        notices.append(Notice("not-in-patch", text))
     return Diff(b"".join(sections.values()), decoded(paths), tuple(notices))
 
 
-def _given_back(core: Core, revision: Revision) -> Iterator[str]:
+def _given_back(core: Core, revision: Revision) -> Iterator[Notice]:
     store, source = core.store, core.locate(revision)
     origin = store.snapshot(source.commit.snapshot).origin
     _, owed = core.workspace.agreement(origin, source.applied)
     paths = {path for each in owed for path in changed_paths(store.trees, each.before, each.after)}
     if paths:
-        yield f"Apply also gives back your edits that an apply changed: {listed(sorted(paths))}."
+        text = f"Apply also gives back your edits that an apply changed: {listed(sorted(paths))}."
+        yield Notice("edits-given-back", text)
 
 
 @explained()

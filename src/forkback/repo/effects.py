@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 from importlib import import_module
 
+from forkback.notices import Notice, Notices
 from forkback.repo.core import Core
 from forkback.trace.commit import Commit
 from forkback.trace.events import Intent, Outcome, Undo
 
 
-def take_back(core: Core, branch: str, abandoned: list[Commit]) -> tuple[bool, tuple[str, ...]]:
+def take_back(core: Core, branch: str, abandoned: list[Commit]) -> tuple[bool, Notices]:
     """Run the undo functions in the order given. Gives whether any worked, and notices."""
     compensated, notices = False, []
     if abandoned and isinstance(abandoned[0].event, Intent):
-        notices.append(f"Its outcome is unknown, so not undone: {_step(abandoned[0])}")
+        text = f"Its outcome is unknown, so not undone: {_step(abandoned[0])}"
+        notices.append(Notice("effect-unknown", text))
     for commit in abandoned:
         outcome = commit.event
         if not isinstance(outcome, Outcome):
@@ -21,13 +23,17 @@ def take_back(core: Core, branch: str, abandoned: list[Commit]) -> tuple[bool, t
         if outcome.undo:
             problem = _compensate(core, branch, commit, outcome.undo)
             compensated |= problem is None
-            verdict = f"Not undone, as {problem}" if problem else "Undone"
-            notices.append(f"{verdict}: {_step(commit)}")
+            if problem:
+                text = f"Not undone, as {problem}: {_step(commit)}"
+                notices.append(Notice("effect-not-undone", text))
+            else:
+                notices.append(Notice("effect-undone", f"Undone: {_step(commit)}"))
         if outcome.connections:
             reached = ", ".join(outcome.connections)
-            notices.append(f"Irreversible, as it connected to {reached}: {_step(commit)}")
+            text = f"Irreversible, as it connected to {reached}: {_step(commit)}"
+            notices.append(Notice("effect-irreversible", text))
         elif outcome.effect == "irreversible":
-            notices.append(f"Irreversible: {_step(commit)}")
+            notices.append(Notice("effect-irreversible", f"Irreversible: {_step(commit)}"))
     return compensated, tuple(notices)
 
 

@@ -1,11 +1,12 @@
 """Refusing permissions that the driver would not enforce."""
 
 from forkback.errors import UsageError
+from forkback.notices import Notice, Notices
 from forkback.sandbox.protocol import Driver
 from forkback.trace.permissions import Permissions
 
 
-def check_enforced(driver: Driver | None, permissions: Permissions) -> tuple[str, ...]:
+def check_enforced(driver: Driver | None, permissions: Permissions) -> Notices:
     """Gives a notice if the driver falls short and the user has opted out, and else refuses."""
     if permissions == Permissions():
         return ()
@@ -17,5 +18,5 @@ def check_enforced(driver: Driver | None, permissions: Permissions) -> tuple[str
     else:
         return ()
     if permissions.allow_unenforced:
-        return (problem,)
+        return (Notice("permission-unenforced", problem),)
     raise UsageError(f"{problem} {remedy}, or go on with --allow-unenforced.")

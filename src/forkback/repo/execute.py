@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.notices import Notice, Notices
 from forkback.repo.report import explained, readable
 from forkback.repo.writer import Writer
 from forkback.sandbox.process import OnOutput, Stream
@@ -22,7 +23,7 @@ class ExecResult(Struct, frozen=True):
     output: str
     """Both streams."""
     timed_out: bool
-    notices: tuple[str, ...]
+    notices: Notices
     commit: Commit
 
 
@@ -40,7 +41,7 @@ def execute(
             done = writer.run(job, watch.pass_on if on_output else None)
         except ForkbackError as error:
             with suppress(ForkbackError):  # Then the next writer closes it.
-                close_intent(writer, readable(str(error)))
+                close_intent(writer, Notice("result-unknown", readable(str(error))))
             raise
         interrupted = watch.finish()
         commit = writer.settle(
@@ -58,7 +59,7 @@ def execute(
     return result, watch.cause
 
 
-def close_intent(writer: Writer, *reasons: str) -> None:
+def close_intent(writer: Writer, *reasons: Notice) -> None:
     """Give an outcome to a command that a crash or a failure left without one."""
     if not isinstance(intent := writer.head.event, ExecIntent):
         return
@@ -68,7 +69,8 @@ def close_intent(writer: Writer, *reasons: str) -> None:
             writer.settle(outcome)
     except ForkbackError as error:
         # What it wrote may be too large to store, and only a next command can remove that.
-        later = f"What it wrote is left for the next step to store. {readable(str(error))}"
+        text = f"What it wrote is left for the next step to store. {readable(str(error))}"
+        later = Notice("capture-postponed", text)
         writer.append(replace(outcome, notices=(*reasons, later)))
 
 

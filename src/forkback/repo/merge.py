@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from forkback.notices import Notice
+from forkback.notices import Notice, Notices
 from forkback.repo.core import Core, Revision
 from forkback.repo.report import Report, conflict, count, decoded, listed, overruled
 from forkback.repo.writer import Writer
@@ -92,7 +92,7 @@ def _up_to_date(writer: Writer) -> Iterator[None]:
 
 def _combine(
     core: Core, name: str, label: str, base: Snapshot, ours: Snapshot, theirs: Snapshot
-) -> tuple[Snapshot, list[bytes], tuple[str, ...]]:
+) -> tuple[Snapshot, list[bytes], Notices]:
     """Return our snapshot with their changes, the workspace's paths where ours won, and notices."""
     store, ignores, now = core.store, core.workspace.ignores(), time.time_ns()
     with store.edit() as editor:
@@ -214,7 +214,7 @@ def _commit(
     outcome: Outcome,
     target: Snapshot,
     *merged: str,
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
+) -> tuple[tuple[str, ...], Notices]:
     """Put the sandbox in the target state and commit it. Gives the changed paths, and notices."""
     store, before = core.store, writer.head
     target_id = store.put_snapshot(replace(target, parent=before.snapshot))

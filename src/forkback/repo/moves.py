@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from forkback import settings
 from forkback.errors import ForkbackError, UsageError
+from forkback.notices import Notice, Notices
 from forkback.repo import confine
 from forkback.repo.core import Core, Revision
 from forkback.repo.effects import take_back
@@ -24,7 +25,7 @@ def fork(
     *,
     strict: bool,
     logged: bool,
-) -> tuple[str, ...]:
+) -> Notices:
     """Make the branch, and give notices of how its processes came back."""
     saved = core.save_background(revision)
     source = core.locate(revision)
@@ -141,7 +142,10 @@ def discard(core: Core, name: str, *, logged: bool) -> Report:
             tx.remove()
             unread = inbox.waiting()
             inbox.remove(unread)  # Or the next branch of this name would get them.
-    notices += tuple(f"Never read, from {each.by}: {each.text}" for each in unread.values())
+    notices += tuple(
+        Notice("message-unread", f"Never read, from {each.by}: {each.text}")
+        for each in unread.values()
+    )
     return Report(f"Discarded {name}, which was at {writer.head.short_id}.", (), notices)
 
 

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from forkback.errors import BusyError, ForkbackError, UsageError
+from forkback.notices import Notice, Notices
 from forkback.repo.core import Core
 from forkback.repo.report import Report
 from forkback.sandbox.protocol import Driver, Sandbox
@@ -25,17 +26,18 @@ class BranchProcess(Struct, frozen=True):
     """Why it was started anew in this branch, instead of restored with its memory."""
 
 
-def wake(core: Core, name: str, head: Commit, *, strict: bool = False) -> tuple[str, ...]:
+def wake(core: Core, name: str, head: Commit, *, strict: bool = False) -> Notices:
     """Bring back a commit's processes in a branch's sandbox, and say how that went."""
     return core.driver.sandbox(name).wake(head.snapshot, strict=strict) if core.driver else ()
 
 
-def wake_moved(core: Core, name: str, head: Commit) -> tuple[str, ...]:
+def wake_moved(core: Core, name: str, head: Commit) -> Notices:
     """As `wake`, for a branch that has moved already, so that a failure is only a notice."""
     try:
         return wake(core, name, head)
     except ForkbackError as error:
-        return (f"The background processes are not back yet. {error}",)
+        text = f"The background processes are not back yet. {error}"
+        return (Notice("processes-not-back", text),)
 
 
 def check_restorable(core: Core, commit: Commit) -> None:
@@ -73,11 +75,11 @@ def stop(core: Core, name: str) -> Report:
 
 
 def stop_all(core: Core) -> Report:
-    notices: list[str] = []
+    notices: list[Notice] = []
     busy = []
     for name in core.history.tips():
         try:
-            notices += (f"{name}: {notice}" for notice in stop(core, name).notices)
+            notices += (Notice(each.code, f"{name}: {each}") for each in stop(core, name).notices)
         except BusyError:
             busy.append(name)
         except UsageError:

@@ -5,6 +5,7 @@ from itertools import pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
+from forkback.notices import Notice, Notices
 from forkback.repo.core import Core
 from forkback.repo.processes import scratch_sandbox
 from forkback.repo.report import listed
@@ -24,7 +25,7 @@ class Replay(Struct, frozen=True):
     differs: Commit | None = None
     """The first step that went differently when it was verified."""
     difference: str = ""
-    notices: tuple[str, ...] = ()
+    notices: Notices = ()
 
 
 def replay(core: Core, head: Commit, *, verify: bool) -> Replay:
@@ -48,7 +49,7 @@ class _Scratch:
         self._store = core.store
         self._sandbox = sandbox
         self._at = at
-        self.notices: list[str] = []
+        self.notices: list[Notice] = []
 
     def repeat(self, previous: Commit, commit: Commit) -> str:
         """Gives how the step went differently, if it did."""
@@ -60,7 +61,8 @@ class _Scratch:
         else:
             unfinished = any(action.exit_code == INTERRUPTED_STATUS for action in outcome.actions)
         if unfinished:
-            self.notices.append(f"{commit.short_id} never finished, so it was not run again.")
+            text = f"{commit.short_id} never finished, so it was not run again."
+            self.notices.append(Notice("step-not-verified", text))
         if unfinished or not outcome.actions:
             self._take_files(previous, commit)
             return ""
@@ -69,7 +71,8 @@ class _Scratch:
         differences = (self._run(action, patience) for action in outcome.actions)
         difference = next(filter(None, differences), "") or self._compare_files(commit)
         if difference and outcome.connections:
-            self.notices.append("That step used the network, which a verification does not have.")
+            text = "That step used the network, which a verification does not have."
+            self.notices.append(Notice("verified-offline", text))
         return difference
 
     def _run(self, action: Action, patience: float) -> str:

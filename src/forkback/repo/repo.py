@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from forkback.errors import UsageError
-from forkback.notices import as_text
+from forkback.notices import Notices, as_text
 from forkback.repo import apply, diff, merge, moves, processes, replay, undo
 from forkback.repo.core import Core
 from forkback.repo.diff import Diff
@@ -41,7 +41,7 @@ class Branch:
         check_branch_name(name)
         self.repo = repo
         self.name = name
-        self.notices: tuple[str, ...] = ()
+        self.notices: Notices = ()
         """From the call that made it: files left out, or how its processes came back."""
         self._core = core_of(repo)
 
@@ -177,7 +177,7 @@ class Repo:
     def __init__(self, core: Core) -> None:
         self._core = core
         self.workspace = core.workspace.path
-        self.notices: tuple[str, ...] = core.workspace.recover()
+        self.notices: Notices = core.workspace.recover()
         """What opening it mended after a crash."""
         self._store, self._driver, self._history = core.store, core.driver, core.history
         self._workspace = core.workspace

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from forkback.errors import ConflictError, ForkbackError
-from forkback.notices import Notice
+from forkback.notices import Notice, Notices
 
 _LISTED = 5
 _NO_ROOM = "Nothing recorded is lost. Free some space, or run `forkback gc`, and try again."
@@ -34,7 +34,7 @@ class Report(Struct, frozen=True):
     summary: str
     paths: tuple[str, ...] = ()
     """The workspace files that it changed, in a branch or on the host."""
-    notices: tuple[str, ...] = ()
+    notices: Notices = ()
     """What it skipped, set aside or could not take back."""
 
 
@@ -56,7 +56,7 @@ def listed(paths: Sequence[str | bytes]) -> str:
     return ", ".join(map(readable, paths[:_LISTED])) + more
 
 
-def overruled(winner: str, paths: Sequence[bytes]) -> tuple[str, ...]:
+def overruled(winner: str, paths: Sequence[bytes]) -> Notices:
     if not paths:
         return ()
     text = f"Both sides changed the mode or an attribute of these, and {winner} keeps its own: "

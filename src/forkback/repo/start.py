@@ -2,6 +2,7 @@
 
 import os
 
+from forkback.notices import Notices
 from forkback.repo import confine
 from forkback.repo.core import Core
 from forkback.repo.enforcement import check_enforced
@@ -13,7 +14,7 @@ from forkback.trace.events import Started
 from forkback.trace.permissions import Permissions
 
 
-def start(core: Core, name: str, given: Permissions | None) -> tuple[str, ...] | None:
+def start(core: Core, name: str, given: Permissions | None) -> Notices | None:
     """Make a branch and give its notices, or give None if another caller made it first."""
     store, workspace = core.store, core.workspace
     permissions = confine.resolve(core, given or Permissions())

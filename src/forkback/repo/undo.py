@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
+from forkback.notices import Notice, Notices
 from forkback.repo import apply, confine
 from forkback.repo.core import Core
 from forkback.repo.effects import reaches_outside
@@ -32,13 +33,14 @@ def turn(core: Core, *, back: bool) -> Report:
         else:
             notices += tuple(dict.fromkeys(_swap(core, number, operation, state)))
     if operation.compensated and back:
-        notices += ("What the revert's undo functions took back is not done again.",)
+        text = "What the revert's undo functions took back is not done again."
+        notices += (Notice("undone-stays-undone", text),)
     return Report(f"{'Undid' if back else 'Redid'} {operation.title}.", paths, notices)
 
 
-def _swap(core: Core, number: int, operation: Operation, state: State) -> tuple[str, ...]:
+def _swap(core: Core, number: int, operation: Operation, state: State) -> Notices:
     name, other = operation.branch, operation.other
-    notices: tuple[str, ...] = ()
+    notices: Notices = ()
     with core.locked(name) as lock:
         if core.exists(name):
             with core.writer(lock) as writer:
@@ -62,14 +64,18 @@ def _swap(core: Core, number: int, operation: Operation, state: State) -> tuple[
     return notices
 
 
-def _set_aside(core: Core, operation: Operation, head: str, state: State) -> Iterator[str]:
+def _set_aside(core: Core, operation: Operation, head: str, state: State) -> Iterator[Notice]:
     history, left_at = core.history, operation.left_at
     later = list(history.abandoned(head, left_at) if left_at else history.reachable([head]))
     steps = count(sum(commit.event.is_step for commit in later), "later step")
     yield (
-        f"Set aside {steps} of {operation.branch}. To have that work again, run "
-        f"`forkback {'redo' if state == 'undone' else 'undo'}` now, or "
-        f"`forkback fork {head[:10]} NAME` later."
+        Notice(
+            "steps-set-aside",
+            f"Set aside {steps} of {operation.branch}. To have that work again, run "
+            f"`forkback {'redo' if state == 'undone' else 'undo'}` now, or "
+            f"`forkback fork {head[:10]} NAME` later.",
+        )
     )
     if reaches_outside(later):
-        yield "What was done there outside the sandbox is not taken back."
+        text = "What was done there outside the sandbox is not taken back."
+        yield Notice("effect-not-undone", text)

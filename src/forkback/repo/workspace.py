@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.notices import Notice, Notices
 from forkback.repo.report import count, explained
 from forkback.snapshot.directory import Directory, Links
 from forkback.snapshot.ignore import Ignores, Selection
@@ -75,7 +76,7 @@ class Workspace:
         self._directory = Directory(store, path)
         self._journal = Variable(store.database, "journal", Rewrite)
 
-    def scan(self) -> tuple[Origin, tuple[str, ...]]:
+    def scan(self) -> tuple[Origin, Notices]:
         """All of it as it is now, with notices of what could not be read."""
         if not self.path:
             return Origin(), ()
@@ -188,17 +189,18 @@ class Workspace:
         database.sync()
 
     @contextmanager
-    def locked(self) -> Iterator[tuple[str, ...]]:
+    def locked(self) -> Iterator[Notices]:
         """Be the only one to write, after mending what a crash left. Take it before the pin."""
         with self._store.locks.hold("workspace"):
-            notices: tuple[str, ...] = ()
+            notices: Notices = ()
             if self.unfinished():
                 with self._store.pinned():
                     restored = count(self._roll_back(), "file")
-                notices = (f"An interrupted write to the workspace was rolled back ({restored}).",)
+                text = f"An interrupted write to the workspace was rolled back ({restored})."
+                notices = (Notice("apply-rolled-back", text),)
             yield notices
 
-    def recover(self) -> tuple[str, ...]:
+    def recover(self) -> Notices:
         """Roll back a write that a crash interrupted, if there is one. It takes its own locks.
 
         A failure is only a notice, as it must not keep the user from reading the store.
@@ -209,7 +211,8 @@ class Workspace:
             with explained(), self.locked() as notices:
                 return notices
         except ForkbackError as error:
-            return (f"An interrupted apply could not be rolled back yet. {error}",)
+            text = f"An interrupted apply could not be rolled back yet. {error}"
+            return (Notice("rollback-pending", text),)
 
     def unfinished(self) -> Rewrite | None:
         return self._journal.get()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.notices import Notice, Notices
 from forkback.repo.enforcement import check_enforced
 from forkback.repo.locks import BranchLock
 from forkback.sandbox.output import Output
@@ -59,7 +60,7 @@ class Writer:
         self._turn = threading.RLock()
         self._closed = False
         self._ran: list[tuple[Action, bytes | None]] = []
-        self._notices: list[str] = []
+        self._notices: list[Notice] = []
         self.name = lock.name
         self.head = head
         self.sandbox = driver.sandbox(lock.name) if driver else None
@@ -149,7 +150,7 @@ class Writer:
         with self.turn(), self._lock, self._store.pinned():
             return self.commit_capture(outcome, self._capture())
 
-    def save_background(self) -> tuple[str, ...]:
+    def save_background(self) -> Notices:
         """Commit what happened in the sandbox since the last step, if anything. Gives notices."""
         with self.turn(), self._lock, self._store.pinned():
             captured = self._capture()
@@ -157,14 +158,14 @@ class Writer:
                 self.commit_capture(Background(), captured)
             return captured.notices
 
-    def vacate(self) -> tuple[str, ...]:
+    def vacate(self) -> Notices:
         """End the sandbox, with all of its state in the head commit. Gives notices."""
         notices = self.save_background()
         if self.sandbox:
             self.sandbox.drop()
         return notices
 
-    def park(self) -> tuple[str, ...]:
+    def park(self) -> Notices:
         """As `vacate`, but it waits to learn whether the memory of the processes was kept."""
         return self.save_background() + (self.sandbox.park() if self.sandbox else ())
 

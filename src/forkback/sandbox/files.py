@@ -7,6 +7,7 @@ from posixpath import join
 from typing import NamedTuple
 
 from forkback.errors import ForkbackError
+from forkback.notices import Notice
 from forkback.sandbox.file_server import LARGEST_FILE, os_error, pack, unpack
 from forkback.sandbox.process import INTERRUPTED_STATUS, Completed
 
@@ -27,7 +28,7 @@ class Files:
     def __init__(self, call: Callable[[bytes], Completed]) -> None:
         """`call` runs the file server in the sandbox, with the given input."""
         self._run_server = call
-        self.notices: list[str] = []
+        self.notices: list[Notice] = []
         """What the sandbox had to say, as when it restarted processes to serve a call."""
 
     def read(self, path: str) -> bytes:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Literal, NamedTuple, Protocol
 
+from forkback.notices import Notice, Notices
 from forkback.sandbox.output import Output
 
 OUTPUT_LIMIT = 1 << 20
@@ -41,7 +42,7 @@ class Exit(NamedTuple):
     """The last thing that is read from a command."""
 
     status: int
-    notices: tuple[str, ...] = ()
+    notices: Notices = ()
     skipped: int = 0
     """How many bytes in the middle of its output the driver did not pass on."""
 
@@ -75,7 +76,7 @@ class Completed(NamedTuple):
     timed_out: bool = False
     cut: int = 0
     """How many bytes of output were left out."""
-    notices: tuple[str, ...] = ()
+    notices: Notices = ()
 
     @property
     def text(self) -> str:
@@ -111,7 +112,8 @@ class Supervisor:
         status, notices = ended.status, ended.notices
         if timed_out:
             status = TIMEOUT_STATUS
-            notices = (f"The command timed out after {timeout:g} s, and was ended.", *notices)
+            text = f"The command timed out after {timeout:g} s, and was ended."
+            notices = (Notice("timed-out", text), *notices)
         elif run.is_interrupted and status == KILLED_STATUS:
             status = INTERRUPTED_STATUS
         return Completed(status, bytes(output), timed_out, output.cut, notices)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forkback.errors import UsageError
+from forkback.notices import Notice, Notices
 from forkback.sandbox.process import OUTPUT_LIMIT, Completed, OnOutput, Process, Size, Supervisor
 from forkback.snapshot.snapshot import Process as ProcessRecord
 from forkback.trace.permissions import Permissions
@@ -85,7 +86,7 @@ class Job(Struct, frozen=True):
 
 class Captured(Struct, frozen=True):
     snapshot: bytes
-    notices: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     connections: tuple[str, ...] = ()
 
 
@@ -137,7 +138,7 @@ class Sandbox(ABC):
         """Change the files from `at`, just captured, to `target`, keep processes, and capture."""
 
     @abstractmethod
-    def wake(self, at: bytes, *, strict: bool = False) -> tuple[str, ...]:
+    def wake(self, at: bytes, *, strict: bool = False) -> Notices:
         """Bring back the snapshot's processes now, not at the next job, and say how that went.
 
         With `strict`, it is an error if they cannot be restored with their memory.
@@ -168,7 +169,7 @@ class Sandbox(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def park(self) -> tuple[str, ...]:
+    def park(self) -> Notices:
         """As `drop`, once the last capture's memory is stored. It says if memory was lost."""
 
     @abstractmethod

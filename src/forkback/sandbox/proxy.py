@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from forkback.notices import Notice, Notices
 from forkback.sandbox.gate import Gate, RefusedError
 from forkback.sandbox.indexes import Address
 
@@ -34,7 +35,7 @@ class Proxy:
         """The host's own proxies, as `host_proxies` gives them."""
         self._lock = threading.Lock()
         self._log: dict[str, None] = {}
-        self._refusals: dict[str, None] = {}
+        self._refusals: dict[Notice, None] = {}
         self._clients: set[socket.socket] = set()
 
     def take_log(self) -> tuple[str, ...]:
@@ -43,7 +44,7 @@ class Proxy:
             log, self._log = self._log, {}
         return tuple(log)
 
-    def take_refusals(self) -> tuple[str, ...]:
+    def take_refusals(self) -> Notices:
         """A notice for each place that the gate refused since the last call."""
         with self._lock:
             refusals, self._refusals = self._refusals, {}
@@ -110,7 +111,7 @@ class Proxy:
             why = f"The connection to {host[:255]}:{port} was refused, as {error}. {_REMEDY}"
             with self._lock:
                 if len(self._refusals) < _MOST_REFUSALS:
-                    self._refusals[why] = None
+                    self._refusals[Notice("connection-refused", why)] = None
             raise _Refusal("403 Forbidden", why) from None
         except (OSError, ValueError) as error:
             raise _Refusal("502 Bad Gateway", f"cannot reach {host}:{port}: {error}") from None

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from forkback.errors import ForkbackError
+from forkback.notices import Notice, Notices
 from forkback.settings import MAX_BYTES, MAX_FILES
 from forkback.snapshot import files, hardlinks
 from forkback.snapshot.store import Store
@@ -26,7 +27,7 @@ SMALL_WORKSPACE = 10_000
 
 def scan_workspace(
     store: Store, path: str, progress: Progress | None = None
-) -> tuple[Entry, tuple[str, ...]]:
+) -> tuple[Entry, Notices]:
     """The workspace as it is now, and notices of what was left out. The caller holds a pin."""
     records = workspace_records(store)
     known = records.all()
@@ -60,12 +61,12 @@ def cached_nodes(store: Store) -> list[bytes]:
     return [decode_record(record)[0] for record in workspace_records(store).all().values()]
 
 
-def describe_skipped(skipped: dict[bytes, str]) -> tuple[str, ...]:
+def describe_skipped(skipped: dict[bytes, str]) -> Notices:
     if not skipped:
         return ()
     shown = [f"{path.decode(errors='replace')[:200]} ({why})" for path, why in skipped.items()]
     more = f" and {len(shown) - 5} more" if len(shown) > 5 else ""
-    return (f"Not captured: {', '.join(shown[:5])}{more}.",)
+    return (Notice("files-not-captured", f"Not captured: {', '.join(shown[:5])}{more}."),)
 
 
 class _Quota:

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
-from forkback.notices import as_text
+from forkback.notices import pack, unpack
 from forkback.store.database import Database
 
 Key = TypeVar("Key", bytes, str)
@@ -63,12 +63,12 @@ class Table(Keys[Key], Generic[Key, Value]):
         self._insert(((key, self._encode(value)) for key, value in values.items()), columns=2)
 
     def _encode(self, value: Value) -> object:
-        return value if self._is_plain else msgspec.msgpack.encode(value, enc_hook=as_text)
+        return value if self._is_plain else msgspec.msgpack.encode(value, enc_hook=pack)
 
     def _decode(self, stored: Any) -> Value:
         if self._is_plain:
             return cast(Value, stored)
-        return msgspec.msgpack.decode(stored, type=self._kind)
+        return msgspec.msgpack.decode(stored, type=self._kind, dec_hook=unpack)
 
 
 class Variable(Generic[Value]):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
+from forkback.notices import Notices
 from forkback.trace.permissions import Permissions
 
 Effect = Literal["reversible", "compensable", "irreversible"]
@@ -78,7 +79,7 @@ class Outcome(Event, frozen=True, kw_only=True):
     actions: tuple[Action, ...] = ()
     connections: tuple[str, ...] = ()
     """Each `host:port` that the sandbox reached since the step before."""
-    notices: tuple[str, ...] = ()
+    notices: Notices = ()
     """Whatever could not be captured, restored or confined."""
     notice_codes: tuple[str, ...] = ()
     """The code of each notice, filled in when the event is committed."""

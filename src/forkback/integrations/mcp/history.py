@@ -54,7 +54,7 @@ class Family:
         top = os.path.normpath(os.path.join(repo.workspace, path))
         sections, left_out, room = [], [], _PATCH_BYTES
         with changes(repo, since, branch) if since else changes(repo, branch) as found:
-            notices = list(skipped(found.selection))
+            notices: list[str] = list(skipped(found.selection))
             for change in found:
                 name = os.fsdecode(change.path)
                 whole = os.path.join(repo.workspace, name)

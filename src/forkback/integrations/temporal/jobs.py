@@ -12,6 +12,7 @@ from forkback.errors import UsageError
 from forkback.integrations.temporal.shared_budget import Allowance
 from forkback.meta.attempts import Attempt
 from forkback.meta.recording import Spent
+from forkback.notices import unpack
 from forkback.repo.transfer.remote import Ref, Register, Remote
 from forkback.trace.events import Record
 from forkback.trace.inbox import Posted
@@ -61,7 +62,7 @@ class Progress(Record, frozen=True):
 
 def progress_of(job: Job, ref: Ref) -> Progress:
     try:
-        progress = msgspec.msgpack.decode(ref.progress, type=Progress)
+        progress = msgspec.msgpack.decode(ref.progress, type=Progress, dec_hook=unpack)
     except ValueError:
         progress = None
     if progress is None or (progress.job, ref.name) != (job.digest, job.name):

@@ -21,7 +21,7 @@ from forkback.meta.attempts import Assignment, Attempt, perform, run_agent
 from forkback.meta.budget import Budget
 from forkback.meta.checks import Check
 from forkback.meta.recording import Spent
-from forkback.notices import as_text
+from forkback.notices import pack
 from forkback.repo import moves
 from forkback.repo.repo import Branch, Repo, core_of
 from forkback.repo.transfer.incoming import Incoming
@@ -187,7 +187,7 @@ class Lease(EffectGuard):
         return self._publish(outgoing.complete(ref), progress)
 
     def _publish(self, ref: Ref, progress: Progress) -> bool:
-        encoded = msgspec.msgpack.encode(progress, enc_hook=as_text)
+        encoded = msgspec.msgpack.encode(progress, enc_hook=pack)
         if not self._register.swap(structs.replace(ref, progress=encoded)):
             return False
         self._progress = progress

@@ -14,6 +14,7 @@ from forkback.meta.calling import validate_count, validate_seconds
 from forkback.meta.supervision.coordinator import Coordinator, Policy, Supervisor, Tasks
 from forkback.meta.supervision.runner import Team
 from forkback.meta.supervision.worker import Worker
+from forkback.notices import Notices
 
 _NAME = re.compile(r"\w[\w.-]{0,49}")
 
@@ -23,7 +24,7 @@ class Supervision:
     workers: Mapping[str, Worker]
     decisions: Branch
     """Its log holds every decision, and the conversation of a supervisor that is an agent."""
-    notices: tuple[str, ...] = ()
+    notices: Notices = ()
     """What the merges left out, as when two workers changed one line outside the workspace."""
 
 

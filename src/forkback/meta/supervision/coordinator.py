@@ -15,6 +15,7 @@ from forkback.meta.supervision.overseer import oversee
 from forkback.meta.supervision.runner import SUPERVISOR, Team, WorkerRunner
 from forkback.meta.supervision.situation import Order, Situation
 from forkback.meta.supervision.worker import Worker
+from forkback.notices import Notices
 from forkback.repo.report import readable
 
 Policy = Literal["stop", "deny", "allow"]
@@ -39,7 +40,7 @@ class Coordinator:
         self.name = side_name(branch, "team")
         self.team = team
         self.runners: dict[str, WorkerRunner] = {}
-        self.notices: tuple[str, ...] = ()
+        self.notices: Notices = ()
         self._conflicts_told: set[tuple[str, ...]] = set()
 
     async def run(self, tasks: Tasks) -> None:

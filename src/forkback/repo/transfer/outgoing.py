@@ -7,6 +7,7 @@ from itertools import filterfalse, takewhile
 
 import msgspec
 
+from forkback.notices import Notice
 from forkback.repo.core import Core
 from forkback.repo.transfer.packs import Item
 from forkback.repo.transfer.remote import Ref, Remote
@@ -64,7 +65,7 @@ class Outgoing:
         self._needs: set[str] = set()
         self._manifests: dict[bytes, bytes] = {}
         self.with_memory: list[Commit] = []
-        self.notices: list[str] = []
+        self.notices: list[Notice] = []
 
     @property
     def commits(self) -> list[Commit]:
@@ -115,7 +116,8 @@ class Outgoing:
             return None
         if (manifest := self._finished_checkpoint(key)) is None:
             reason = self._checkpoints.why_lost(key) or "their memory was not saved in time"
-            self.notices.append(f"The processes of {name} will be restarted, because {reason}.")
+            text = f"The processes of {name} will be restarted, because {reason}."
+            self.notices.append(Notice("memory-not-pushed", text))
             return None
         data = msgspec.msgpack.encode(manifest)
         item = (Kind.checkpoint, sha256(data).digest())

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.notices import Notice
 from forkback.repo import confine
 from forkback.repo.core import Core
 from forkback.repo.report import Report, count, listed, readable
@@ -31,7 +32,7 @@ def pull(core: Core, url: Url, name: str | None, *, trust: bool) -> Report:
             _trust_earlier(core, refs)
         fetched = sum(map(incoming.fetch, refs))
     moved, apart = [], []
-    notices: list[str] = []
+    notices: list[Notice] = []
     for ref in refs:
         before = core.history.tip(ref.name)
         if (outcome := advance(core, ref, logged=True)) is None:
@@ -105,37 +106,45 @@ def _trust_earlier(core: Core, refs: list[Ref]) -> None:
     store.set_views({each: mover.view(store.as_recorded(each), known) for each in pulled})
 
 
-def _notices(core: Core, ref: Ref, trust: bool) -> Iterator[str]:
+def _notices(core: Core, ref: Ref, trust: bool) -> Iterator[Notice]:
     name, snapshot_id = ref.name, core.history.commit(ref.head).snapshot
     recorded, view = core.store.as_recorded(snapshot_id), core.store.snapshot(snapshot_id)
     if recorded.origin.path != view.origin.path:
         there, here = readable(recorded.origin.path), core.workspace.path
-        yield f"{name} was at {there}, and is now at {here}."
+        yield Notice("workspace-moved", f"{name} was at {there}, and is now at {here}.")
     if not trust and exceeds_defaults(recorded.permissions):
         yield (
-            f"The permissions of {name} were narrowed to the defaults. --trust would keep them: "
-            f"{recorded.permissions.describe()}."
+            Notice(
+                "permissions-narrowed",
+                f"The permissions of {name} were narrowed to the defaults. --trust would keep "
+                f"them: {recorded.permissions.describe()}.",
+            )
         )
     if recorded.disk != view.disk:
-        yield f"{name} names the disk {recorded.disk[:80]}, which only --trust would use."
+        text = f"{name} names the disk {recorded.disk[:80]}, which only --trust would use."
+        yield Notice("disk-not-trusted", text)
     if view.processes:
         commands = listed([f"`{each.command[:80]}`" for each in view.processes])
         how = "restored where this host matches, and else restarted"
         how = how if trust and ref.checkpoint else "restarted"
         hint = " --trust would bring their memory." if ref.checkpoint and not trust else ""
-        yield f"On first use of {name}, these processes will be {how}: {commands}.{hint}"
+        text = f"On first use of {name}, these processes will be {how}: {commands}.{hint}"
+        yield Notice("processes-pulled", text)
 
 
-def _synced_elsewhere(core: Core, ref: Ref, before: str) -> Iterator[str]:
+def _synced_elsewhere(core: Core, ref: Ref, before: str) -> Iterator[Notice]:
     """The branch keeps its new base, or `apply` would remove what the other copy lacks."""
     heads = map(core.history.commit, (before, ref.head))
     old, new = (core.snapshot(head).origin for head in heads)
     if old.tree != new.tree:
         yield (
-            f"{ref.name} was synced with another copy of the workspace, so `apply` leaves out what "
-            "that copy had by then, even if this one lacks it, and `sync` would remove that from "
-            f"{ref.name}. To have it here, run `forkback apply {before[:10]}`, and give "
-            f"`forkback diff {before[:10]} {ref.name}` to `git apply`."
+            Notice(
+                "synced-elsewhere",
+                f"{ref.name} was synced with another copy of the workspace, so `apply` leaves out "
+                "what that copy had by then, even if this one lacks it, and `sync` would remove "
+                f"that from {ref.name}. To have it here, run `forkback apply {before[:10]}`, and "
+                f"give `forkback diff {before[:10]} {ref.name}` to `git apply`.",
+            )
         )
 
 

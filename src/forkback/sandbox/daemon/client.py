@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from forkback import settings
 from forkback.errors import ForkbackError
+from forkback.notices import Notices
 from forkback.sandbox.apparmor import python_command
 from forkback.sandbox.child import READ_SIZE, Input, readable
 from forkback.sandbox.daemon import messages
@@ -170,7 +171,7 @@ class DaemonSandbox(Sandbox):
         self.drop()
         return Captured(target)
 
-    def wake(self, at: bytes, *, strict: bool = False) -> tuple[str, ...]:
+    def wake(self, at: bytes, *, strict: bool = False) -> Notices:
         if not self._driver.store.snapshot(at).processes:
             return ()
         return self._driver.ask(messages.Wake(*self._waking(at), strict))
@@ -201,7 +202,7 @@ class DaemonSandbox(Sandbox):
             wire.ask(messages.Connect(*self._waking(at), port))
             return socket.socket(fileno=wire.receive_descriptor())
 
-    def park(self) -> tuple[str, ...]:
+    def park(self) -> Notices:
         notices = self._driver.ask_if_up(messages.Park(self._name))
         if notices is None:
             Unsaved(self._driver.store).remove(self._name)

@@ -4,6 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
+from forkback.notices import Notices
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.protocol import Captured, Check, Job
 from forkback.snapshot.snapshot import Process
@@ -67,7 +68,7 @@ class IsUp(SandboxRequest[bool]):
     pass
 
 
-class Park(SandboxRequest[tuple[str, ...]]):
+class Park(SandboxRequest[Notices]):
     pass
 
 
@@ -90,7 +91,7 @@ class Update(WakingRequest[Captured]):
     target: bytes
 
 
-class Wake(WakingRequest[tuple[str, ...]]):
+class Wake(WakingRequest[Notices]):
     strict: bool
 
 

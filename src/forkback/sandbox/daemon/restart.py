@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from forkback.notices import Notice
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.registry import ProcessRegistry
 from forkback.sandbox.output import Output
 from forkback.sandbox.preload import with_libraries
@@ -67,7 +67,7 @@ class Restarts:
             notice += " The others were restored with their memory."
         return Notice("processes-restarted", " ".join((notice, *self.take_failures())))
 
-    def take_failures(self) -> tuple[str, ...]:
+    def take_failures(self) -> Notices:
         """A notice for each process that has ended soon after its restart."""
         if not self._watched:
             return ()

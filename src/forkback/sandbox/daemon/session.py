@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from forkback.errors import ForkbackError
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.console import BaseConsole
 from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.request import Context, Unsaved
@@ -35,10 +36,10 @@ class Up(Protocol):
 
     def spawn(self, job: Job) -> LocalChild: ...
 
-    def review(self, status: int, output: bytes) -> tuple[str, ...]:
+    def review(self, status: int, output: bytes) -> Notices:
         """Take note that a job has exited, with this latest output, and give the notices."""
 
-    def capture(self) -> tuple[str, ...]: ...
+    def capture(self) -> Notices: ...
 
     def connect(self, port: int) -> socket.socket: ...
 
@@ -67,7 +68,7 @@ class BaseSession(ABC, Generic[_Running]):
         """The snapshot that the caller last named or was last given."""
         self._known: set[bytes] = set()
         """The snapshots that it has passed through. Any other means that the branch has moved."""
-        self._notices: list[str] = []
+        self._notices: list[Notice] = []
         self._last_used = self._ticks = 0.0
         self.running: _Running | None = None
 
@@ -89,7 +90,7 @@ class BaseSession(ABC, Generic[_Running]):
         """Run a job of the daemon's own to its end."""
         return Supervisor().run(partial(self.spawn, at, context, job), job.timeout)
 
-    def take_notices(self) -> tuple[str, ...]:
+    def take_notices(self) -> Notices:
         with self._lock:
             notices, self._notices = self._notices, []
         return tuple(notices)

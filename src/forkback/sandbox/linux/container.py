@@ -13,7 +13,7 @@ from io import FileIO
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from forkback.errors import ForkbackError
-from forkback.notices import Notice
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.trouble import explain_kernel_error
 from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.files.layers import WORKSPACE
@@ -69,7 +69,7 @@ class Container:
         self.first_pid = 0
         """The lowest id that a new parent shell gives to a command."""
         self.binds: dict[str, str] = {}
-        self.notices: tuple[str, ...] = ()
+        self.notices: Notices = ()
         self.watched_paths: list[str] = []
         """What its processes watched with inotify at their last checkpoint."""
         self._clocks_ahead = (0, 0)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from forkback.notices import Notice
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.tasks import Task
@@ -88,7 +88,7 @@ class Running:
         self.background.registry.record_job(job.line, variables)
         return container.shell.start(job, cwd, variables, umask, largest_file)
 
-    def review(self, status: int, output: bytes) -> tuple[str, ...]:
+    def review(self, status: int, output: bytes) -> Notices:
         self.is_touched = True  # A capture may have come while the job ran.
         if self._watchdog:
             self._watchdog.end_job(status, output)
@@ -118,9 +118,7 @@ class Running:
                 patch_directory(self._store, directory, *map(node_of, trees))
         return replaced_notices(held, self._store.trees, workspace, old, new)
 
-    def capture(
-        self, template: Snapshot | None = None, *, stay_frozen: bool = False
-    ) -> tuple[str, ...]:
+    def capture(self, template: Snapshot | None = None, *, stay_frozen: bool = False) -> Notices:
         """Bring `snapshot` up to date, and give the notices. A template supplies its origin."""
         background, template = self.background, template or self.snapshot
         tasks = self.table.tasks()
@@ -144,7 +142,7 @@ class Running:
         notices = self.container.overlays.notices() + self._refusals()
         return notices + background.take_notices(problem_before)
 
-    def _refusals(self) -> tuple[str, ...]:
+    def _refusals(self) -> Notices:
         limits = self._watchdog.take_notices() if self._watchdog else ()
         return (
             self.container.proxy.take_refusals() + limits + self.background.restarts.take_failures()

@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 
 from forkback.errors import ForkbackError
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.session import BaseSession, not_restored
 from forkback.sandbox.daemon.tasks import Task
@@ -42,16 +43,17 @@ class Session(BaseSession[Running]):
             self._notices += running.capture(new)
             return self._deliver(running)
 
-    def wake(self, at: bytes, context: Context, strict: bool) -> tuple[str, ...]:
+    def wake(self, at: bytes, context: Context, strict: bool) -> Notices:
         with self._using(at):
             if self.running:
                 return tuple(self._notices)
             running = self._start(at, context, strict)
             names = ", ".join(f"`{each.command[:80]}`" for each in running.snapshot.processes[:4])
-            restored = f"Background processes were restored with their memory: {names}."
+            text = f"Background processes were restored with their memory: {names}."
+            restored = Notice("processes-restored", text)
             return tuple(self._notices) or ((restored,) if names else ())
 
-    def park(self) -> tuple[str, ...]:
+    def park(self) -> Notices:
         with self.settled():
             checkpoint = self.running.snapshot.checkpoint if self.running else None
             reason = self._checkpoints.why_not_stored(checkpoint) if checkpoint else None
@@ -61,8 +63,11 @@ class Session(BaseSession[Running]):
         if not reason:
             return ()
         return (
-            f"The memory of the background processes could not be kept: {reason}. "
-            "The next command will restart them.",
+            Notice(
+                "memory-not-kept",
+                f"The memory of the background processes could not be kept: {reason}. "
+                "The next command will restart them.",
+            ),
         )
 
     def stand_by(self) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
-from forkback.notices import Notice
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon import start
 from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.registry import ProcessRegistry
@@ -41,9 +41,10 @@ NO_MEMORY = "the portable driver does not capture memory"
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _LOST_CHECKPOINT = b"portable"
 _REFUSED = re.compile(rb"Permission denied|Operation not permitted|EACCES|EPERM")
-_WHERE_TO_WRITE = (
+_WHERE_TO_WRITE = Notice(
+    "write-refused",
     "Under the portable driver, commands can write only to the workspace and $TMPDIR, and a "
-    "program finds the workspace by a relative path or one on its command line."
+    "program finds the workspace by a relative path or one on its command line.",
 )
 
 
@@ -99,7 +100,7 @@ class Running:
         variables = with_libraries(given | self._variables() | own, self._libraries)
         return self.shell.start(job, cwd, variables, self.context.umask)
 
-    def review(self, status: int, output: bytes) -> tuple[str, ...]:
+    def review(self, status: int, output: bytes) -> Notices:
         self.work_dir.is_touched = True  # A capture may have come while the job ran.
         hints = (_WHERE_TO_WRITE,) if status and _REFUSED.search(output) else ()
         return hints + self.proxy.take_refusals()
@@ -112,7 +113,7 @@ class Running:
         self.work_dir.show(new)
         return replaced_notices(held, self._store.trees, self._workspace, old, new)
 
-    def capture(self, template: Snapshot | None = None) -> tuple[str, ...]:
+    def capture(self, template: Snapshot | None = None) -> Notices:
         """Bring `snapshot` up to date, and give the notices. A template supplies all but files."""
         # A job that ends with `&` can return before its last fork has become its program.
         wait_until(lambda: not any(self._unlaunched()), 0.05)
@@ -143,7 +144,7 @@ class Running:
     def live_processes(self) -> tuple[Process, ...]:
         return self._registry.live()
 
-    def restart(self) -> str:
+    def restart(self) -> Notice:
         """Start the snapshot's processes anew, and give the notice that says so."""
         return self._restarts.start(self.snapshot.processes, NO_MEMORY)
 

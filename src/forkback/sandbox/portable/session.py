@@ -1,5 +1,6 @@
 """One branch's sandbox in the daemon. It borrows a work directory from the pool."""
 
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.session import BaseSession, not_restored
 from forkback.sandbox.daemon.tasks import Task
@@ -9,11 +10,15 @@ from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.running import NO_MEMORY, Running
 from forkback.sandbox.protocol import Captured
 
-_UNCONFINED = (
+_UNCONFINED = Notice(
+    "not-confined",
     f"Commands are not confined, as {policy.NO_CONFINEMENT}. What they write outside the "
-    "workspace changes the host, and cannot be reverted."
+    "workspace changes the host, and cannot be reverted.",
 )
-_LEFT_OUT = "The portable driver does not show what another driver captured outside the workspace."
+_LEFT_OUT = Notice(
+    "other-driver",
+    "The portable driver does not show what another driver captured outside the workspace.",
+)
 
 
 class Session(BaseSession[Running]):
@@ -30,16 +35,17 @@ class Session(BaseSession[Running]):
             self._notices += running.capture(new)
             return self._deliver(running)
 
-    def wake(self, at: bytes, context: Context, strict: bool) -> tuple[str, ...]:
+    def wake(self, at: bytes, context: Context, strict: bool) -> Notices:
         with self._using(at):
             self._start(at, context, strict)
             return tuple(self._notices)
 
-    def park(self) -> tuple[str, ...]:
+    def park(self) -> Notices:
         had_processes = bool(self.live_processes())
         self.drop()
-        notice = f"The next command will restart the background processes, as {NO_MEMORY}."
-        return (notice,) * had_processes
+        text = f"The next command will restart the background processes, as {NO_MEMORY}."
+        notice = Notice("memory-not-kept", text)
+        return (notice,) if had_processes else ()
 
     def _end(self) -> None:
         running, self.running = self.running, None

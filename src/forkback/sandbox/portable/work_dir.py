@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
+from forkback.notices import Notices
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.portable.clone import Donor
 from forkback.sandbox.portable.mirror import Knowledge, Mirror
@@ -106,7 +107,7 @@ class WorkDir:
             tree = self._store.trees.child(tree, name)
         return bool(snapshot.disk)
 
-    def notices(self) -> tuple[str, ...]:
+    def notices(self) -> Notices:
         notices = describe_skipped(self._files.skipped | self._temporary.skipped)
         for mirror in (self._files, self._temporary):
             notices += refusals.take_notices(mirror.refused)

@@ -3,6 +3,7 @@
 import threading
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.notices import Notice, Notices
 from forkback.sandbox.protocol import Capabilities, Captured, Job, Sandbox
 from forkback.sandbox.remote.guest.wire import as_bytes
 from forkback.sandbox.remote.mirror import Resident
@@ -26,7 +27,7 @@ class RemoteSandbox(Sandbox):
         self._site = site
         self._name = site.fleet.name
         self._lock = threading.RLock()
-        self._notices: list[str] = []
+        self._notices: list[Notice] = []
         self.session: Session | None = None
 
     def spawn(self, at: bytes, job: Job) -> RemoteProcess:
@@ -47,17 +48,18 @@ class RemoteSandbox(Sandbox):
                 session.push(target)
             elif session:
                 if session.pids:
-                    self._notices.append("The background processes ended, as the disk changed.")
+                    text = "The background processes ended, as the disk changed."
+                    self._notices.append(Notice("processes-ended", text))
                 self.drop()
             return self.capture(target)
 
-    def wake(self, at: bytes, *, strict: bool = False) -> tuple[str, ...]:
+    def wake(self, at: bytes, *, strict: bool = False) -> Notices:
         if not self._site.store.snapshot(at).processes:
             return ()
         problem = f"The background processes cannot be restored under {self._name}."
         if strict:
             raise ForkbackError(f"{problem} Use the driver that recorded them.")
-        return (problem,)
+        return (Notice("processes-not-back", problem),)
 
     def processes(self, at: bytes) -> tuple[Process, ...]:
         return tuple(
@@ -86,10 +88,11 @@ class RemoteSandbox(Sandbox):
     def stop_process(self, at: bytes, pid: int) -> None:
         self._find(at, pid)[0].link.tell("processes.stop", pid=pid)
 
-    def park(self) -> tuple[str, ...]:
+    def park(self) -> Notices:
         had_processes = self.session and self.session.pids
         self.drop()
-        return ("The background processes ended, and will not come back.",) if had_processes else ()
+        text = "The background processes ended, and will not come back."
+        return (Notice("processes-ended", text),) if had_processes else ()
 
     def drop(self) -> None:
         session, self.session = self.session, None
@@ -103,8 +106,11 @@ class RemoteSandbox(Sandbox):
         if self.session and not self.session.is_alive():
             self.drop()
             self._notices.append(
-                f"The machine was ended by {self._name}, with its processes and whatever was "
-                "written since the last step. The branch goes on from that step."
+                Notice(
+                    "machine-ended",
+                    f"The machine was ended by {self._name}, with its processes and whatever was "
+                    "written since the last step. The branch goes on from that step.",
+                )
             )
         return self.session
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from forkback import settings
 from forkback.errors import ForkbackError
+from forkback.notices import Notice
 from forkback.sandbox.daemon.writers import replaced_notices
 from forkback.sandbox.protocol import Captured, Job
 from forkback.sandbox.remote.disks import Disks
@@ -48,11 +49,14 @@ class Session:
         self.offline = offline
         state = site.store.snapshot(at)
         self.state = replace(state, processes=(), checkpoint=None)
-        self.notices = []
+        self.notices: list[Notice] = []
         if (state.disk and not site.disk_of(state)) or state.system or state.processes:
             self.notices.append(
-                "Of what another driver recorded, only the workspace is here: no other files, "
-                "and no processes."
+                Notice(
+                    "other-driver",
+                    "Of what another driver recorded, only the workspace is here: no other files, "
+                    "and no processes.",
+                )
             )
         self.machine = self._rent()
         try:
@@ -99,12 +103,16 @@ class Session:
             self.at = store.put_snapshot(self.state)
         self.notices += refusals.take_notices(self._mirror.refused)
         if scan.too_deep:
-            self.notices.append(f"Folders more than {MAX_DEPTH} deep were left out.")
+            text = f"Folders more than {MAX_DEPTH} deep were left out."
+            self.notices.append(Notice("files-not-captured", text))
         known, self.pids = self.pids, {each.pid for each in scan.processes}
         if self.pids - known:
             self.notices.append(
-                f"Background processes are not saved under {self._site.fleet.name}. A fork has "
-                "none, and they end with this sandbox."
+                Notice(
+                    "processes-not-saved",
+                    f"Background processes are not saved under {self._site.fleet.name}. A fork has "
+                    "none, and they end with this sandbox.",
+                )
             )
         notices, self.notices = self.notices, []
         return Captured(self.at, tuple(notices))
@@ -129,8 +137,11 @@ class Session:
         except ForkbackError as error:
             if has_changed:
                 self.notices.append(
-                    "What changed outside the workspace is not in this step. The next one tries "
-                    f"again. {error}"
+                    Notice(
+                        "capture-postponed",
+                        "What changed outside the workspace is not in this step. The next one "
+                        f"tries again. {error}",
+                    )
                 )
             return
         if has_changed:

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
-from forkback.notices import Notice
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.linux.files import links
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers, stack_of
@@ -123,7 +123,7 @@ class Overlays:
             )
         return found
 
-    def notices(self) -> tuple[str, ...]:
+    def notices(self) -> Notices:
         skipped: dict[bytes, str] = {}
         parted: list[bytes] = []
         for overlay in self.by_mount_point.values():

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from forkback.notices import Notices
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.table import MountTable
 
@@ -66,7 +67,7 @@ class Host:
                 self._layout, self._program_folders = None, self._program_folders | new
 
 
-def not_yet_told(notices: tuple[str, ...]) -> tuple[str, ...]:
+def not_yet_told(notices: Notices) -> Notices:
     """Sandboxes start every few seconds, so each notice about the host is given only once."""
     if not notices:
         return ()

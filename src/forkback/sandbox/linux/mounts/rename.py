@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from forkback.notices import Notice, Notices
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.preload import compile_library
 from forkback.snapshot.store import Store
@@ -15,7 +16,7 @@ def library(store: Store) -> bytes | None:
     return None if IS_ROOT else compile_library(store, [Path(__file__).with_suffix(".c")])
 
 
-def explain_failure(output: bytes, *, preloaded: bool) -> tuple[str, ...]:
+def explain_failure(output: bytes, *, preloaded: bool) -> Notices:
     if not any(sign in output for sign in _SIGNS):
         return ()
     notice = (
@@ -26,4 +27,4 @@ def explain_failure(output: bytes, *, preloaded: bool) -> tuple[str, ...]:
         notice += (
             " in static programs." if preloaded else ", unless a C compiler (cc) is installed."
         )
-    return (f"{notice} `mv` and `cp` work.",)
+    return (Notice("rename-refused", f"{notice} `mv` and `cp` work."),)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from forkback.errors import ForkbackError
-from forkback.notices import Notice
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.registry import ProcessRegistry
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.restart import Restarts, command_for, names_of
@@ -108,7 +108,7 @@ class BackgroundProcesses:
         self._dumping = threading.Thread(target=self._dump, args=arguments, daemon=True)
         self._dumping.start()
 
-    def take_notices(self, problem_before: str) -> tuple[str, ...]:
+    def take_notices(self, problem_before: str) -> Notices:
         """Say once, not at every step, that memory is not being kept."""
         problem = self.problem or problem_before
         told, self._told = self._told, problem
@@ -140,14 +140,14 @@ class BackgroundProcesses:
         self._container.overlays.restore_directory_times()
         return criu
 
-    def restart_left_out(self, snapshot: Snapshot) -> tuple[str, ...]:
+    def restart_left_out(self, snapshot: Snapshot) -> Notices:
         """After `restore`, start the processes that the checkpoint lacked."""
         missing = [process for process in snapshot.processes if process.pid in self.left_out.pids]
         if not missing:
             return ()
         return (self.restarts.start(missing, self.left_out.reason, of_many=True),)
 
-    def restart(self, processes: tuple[Process, ...], reason: str) -> str:
+    def restart(self, processes: tuple[Process, ...], reason: str) -> Notice:
         # A server takes its old pid file for a live one if any process now has that id.
         self._container.first_pid = max(process.pid for process in processes) + 1
         return self.restarts.start(processes, reason)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
+from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.init import Init
@@ -41,7 +42,7 @@ class Watchdog:
         self._container = container
         self._trees = trees
         self._memory, self._processes, self._disk = map(snapshot.permissions.limit, LIMITS)
-        self._notices: dict[str, str] = {}
+        self._notices: dict[str, Notice] = {}
         self._lock = threading.Lock()
         self._woken = threading.Event()
         self._is_stopped = self._is_in_a_job = False
@@ -67,7 +68,7 @@ class Watchdog:
         if self._disk and was_refused:
             self._report("disk", self._disk, "a write was refused")
 
-    def take_notices(self) -> tuple[str, ...]:
+    def take_notices(self) -> Notices:
         with self._lock:
             notices, self._notices = self._notices, {}
         return tuple(notices.values())
@@ -132,9 +133,10 @@ class Watchdog:
 
     def _report(self, name: str, limit: int, consequence: str) -> None:
         amount = f"{limit:,}" if name == "processes" else f"{limit / 2**20:,.4g} MiB"
-        self._notices[name] = (
+        self._notices[name] = Notice(
+            "limit-reached",
             f"The branch reached its {name} limit of {amount}, so {consequence}. "
-            f"A new branch can have a higher --{name}."
+            f"A new branch can have a higher --{name}.",
         )
 
     def _sum(
