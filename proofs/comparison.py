@@ -11,8 +11,10 @@ from forkback import ConflictError, ForkbackError, Repo, create_deep_agent
 from forkback.agent.folds import Folds
 from forkback.repo.repo import core_of, existing
 from forkback.repo.steps import parent_steps
+from forkback.snapshot import hardlinks
 from forkback.testing import ScriptedModel
 from tests.support.files import sh, write
+from tests.support.metadata import SET_XATTR
 
 PATHS = ["a", "b", "c", "d/a", "d/b", "d/e/a", "f/a", "f/b"]
 DIRECTORIES = ["d", "d/e", "f"]
@@ -51,7 +53,7 @@ class Model:
 def compare(model: Model, workspace: Path, seed: int, length: int) -> Counter:
     """Gives how often each kind of request was done, was refused, or met a conflict."""
     write(workspace, WORKSPACE)
-    model.send({"start": [_set(path, content) for path, content in WORKSPACE.items()]})
+    model.send({"start": [_write(path, content) for path, content in WORKSPACE.items()]})
     random, tally = Random(seed), Counter()
     with Repo.open(workspace) as repo:
         pair = _Pair(model, repo, random)
@@ -77,18 +79,19 @@ class _Pair:
         self._sent = []
 
     def execute(self) -> None:
-        name, layer, lines = self._branch(), [], []
-        for _ in range(self._random.randint(0, 2)):
-            change, line = self._change()
-            layer.insert(0, change)
-            lines.append(line)
-        self._step(name, {"executed": {"changes": layer}})
+        name, commands = (
+            self._branch(),
+            [self._command() for _ in range(self._random.randint(0, 3))],
+        )
+        self._send({"run": [name, [command for command, _ in commands]]})
+        lines = [line for _, line in commands]
         branch = existing(self._repo, name)
         output = sh(branch, " && ".join([*lines, "find . -type f -exec grep -H '' {} +"]))
         self._commits.append(branch.head)
         seen = dict(line.removeprefix("./").split(":") for line in output.splitlines())
+        expected = self._model.commits[len(self._commits) - 1]["files"]
         self._agree(
-            "what a command sees", self._model.commits[len(self._commits) - 1]["files"], seen
+            "what a command sees", {p: file["content"] for p, file in expected.items()}, seen
         )
 
     def talk(self) -> None:
@@ -148,7 +151,7 @@ class _Pair:
         for number, expected in model.commits.items():
             commit = repo.resolve(self._commits[number].id)
             held = {
-                "parents": [numbers[parent] for parent in parent_steps(repo, commit)],
+                "parents": [numbers[parent] for parent in parent_steps(core_of(repo), commit)],
                 "messages": list(map(_message, Folds(repo, {}).state_at(commit).messages)),
                 "files": _files(repo, commit),
             }
@@ -183,18 +186,32 @@ class _Pair:
             return self._random.choice(list(self._model.heads.values()))
         return self._random.randrange(len(self._commits))
 
-    def _change(self) -> tuple[dict, str]:
+    def _command(self) -> tuple[dict, str]:
         """For the model, and for a shell."""
-        path, directory = self._random.choice(PATHS), self._random.choice(DIRECTORIES)
-        text = next(self._texts)
-        written = (_set(path, text), f"mkdir -p {Path(path).parent} && printf {text} > {path}")
-        deleted = (_set(path, None), f"rm -f {path}")
-        cleared = ({"clear": {"directory": directory.split("/")}}, f"rm -rf {directory}")
-        return self._random.choices([written, deleted, cleared], [4, 2, 1])[0]
+        path, name = self._random.sample(PATHS, 2)
+        present = self._random.choice(list(WORKSPACE))
+        name = path if name == present else name
+        directory, text = self._random.choice(DIRECTORIES), next(self._texts)
+        choices = {
+            f"mkdir -p {Path(path).parent} && printf {text} > {path}": (_write(path, text), 4),
+            f"rm -f {path}": ({"remove": {"path": path.split("/")}}, 2),
+            f"rm -rf {directory}": ({"remove": {"path": directory.split("/")}}, 1),
+            f"if [ -f {present} ]; then {SET_XATTR} {present} user.note {text}; fi": (
+                {"setXattr": {"path": present.split("/"), "value": text}},
+                2,
+            ),
+            f"if [ -f {present} ]; then mkdir -p {Path(name).parent}; rm -f {name}; "
+            f"ln {present} {name}; fi": (
+                {"link": {"path": present.split("/"), "name": name.split("/")}},
+                2,
+            ),
+        }
+        (line,) = self._random.choices(list(choices), [weight for _, weight in choices.values()])
+        return choices[line][0], line
 
 
-def _set(path: str, content: str | None) -> dict:
-    return {"set": {"path": path.split("/"), "content": content}}
+def _write(path: str, content: str) -> dict:
+    return {"write": {"path": path.split("/"), "content": content}}
 
 
 def _message(message) -> dict | str:
@@ -205,10 +222,16 @@ def _message(message) -> dict | str:
     return {"user" if message.role == "user" else "model": {"text": message.text}}
 
 
-def _files(repo: Repo, commit) -> dict[str, str]:
+def _files(repo: Repo, commit) -> dict[str, dict]:
     store = core_of(repo).store
+    tree = store.snapshot(commit.snapshot).workspace
+    groups = hardlinks.groups(store.trees, tree)
     return {
-        path.decode(): store.objects.content(entry.content, entry.size).decode()
-        for path, _, entry in store.trees.changes(None, store.snapshot(commit.snapshot).workspace)
+        path.decode(): {
+            "content": store.objects.content(entry.content, entry.size).decode(),
+            "xattr": dict(entry.xattrs).get(b"user.note", b"").decode() or None,
+            "names": sorted(name.decode().split("/") for name in groups.get(entry, [path])),
+        }
+        for path, _, entry in store.trees.changes(None, tree)
         if entry.is_file
     }

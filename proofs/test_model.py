@@ -6,11 +6,13 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from forkback.agent import state
 from forkback.repo import gc
+from forkback.snapshot import merge
 from forkback.snapshot.merge import Merge
-from forkback.trace.history import History
+from forkback.snapshot.walk import Walk
 from forkback.trace.operations import Operations
 from proofs.comparison import WEIGHTS, Disagreement, Model, compare
 
@@ -40,16 +42,20 @@ def test_the_repo_does_what_the_model_does(model, tmp_path):
     assert tally["merge", "conflict"], tally
 
 
-def gc_ignores_the_log_of_operations(mark, repo, operations):
-    return mark(repo, [])
+def gc_ignores_the_log_of_operations(roots, core, operations):
+    return roots(core, [])
 
 
-def walks_miss_merged_parents(walk, history, heads, first_parents=False):
-    return walk(history, heads, first_parents=True)
+def gc_misses_merged_parents(named_in, walk, commit):
+    return named_in(walk, replace(commit, parents=commit.parents[:1]))
 
 
 def merge_ignores_deletions(entry, merge, path, base, ours, theirs):
     return entry(merge, path, base, ours, theirs or base)
+
+
+def merge_ignores_links_and_attributes(merge_metadata, editor, base, ours, theirs, merged):
+    return merged, []
 
 
 def redo_outlives_a_new_operation(find, operations, wanted):
@@ -67,11 +73,12 @@ def fold_drops_news(news, event):
     [
         pytest.param(owner, name, fault, id=fault.__name__)
         for owner, name, fault in [
-            (gc, "_mark", gc_ignores_the_log_of_operations),
-            (History, "_walk", walks_miss_merged_parents),
+            (gc, "stored_roots", gc_ignores_the_log_of_operations),
+            (Walk, "_in_commit", gc_misses_merged_parents),
             (Merge, "_entry", merge_ignores_deletions),
+            (merge, "merge_metadata", merge_ignores_links_and_attributes),
             (Operations, "next", redo_outlives_a_new_operation),
-            (state, "_news", fold_drops_news),
+            (state, "news_of", fold_drops_news),
         ]
     ],
 )

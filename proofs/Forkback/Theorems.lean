@@ -1,3 +1,4 @@
+import Forkback.Lemmas.Commands
 import Forkback.Lemmas.Requests
 
 /-!
@@ -146,6 +147,15 @@ theorem merge_order_is_irrelevant {base one other : Files} (disjoint : Disjoint 
     combine base (combine base target one) other = combine base (combine base target other) one := by
   funext p
   grind [combine, Disjoint]
+
+/-! ## Hard links -/
+
+/-- Whatever commands run, all names of a file show the same content and attributes. -/
+theorem links_stay_together {files : Files} (coherent : Coherent files) (commands : List Command) :
+    Coherent (commands.foldl Command.run files) := by
+  induction commands generalizing files with
+  | nil => exact coherent
+  | cons command rest ih => exact ih (coherent.run command)
 
 /-! ## gc -/
 
