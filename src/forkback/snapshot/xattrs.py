@@ -71,7 +71,8 @@ def _names(descriptor: int) -> list[bytes]:
     try:
         names = os.listxattr(descriptor)
     except OSError as error:
-        if error.errno != errno.ENOTSUP:
+        # Network and FUSE filesystems have several ways to say that they keep no attributes.
+        if error.errno not in (errno.ENOTSUP, errno.ENODATA, errno.EINVAL):
             raise
         return []
     return [name for name in map(os.fsencode, names) if is_kept(name)]
