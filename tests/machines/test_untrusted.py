@@ -11,7 +11,7 @@ from forkback import ForkbackError, Permissions
 from forkback.repo.repo import core_of
 from forkback.repo.transfer.outgoing import Outgoing
 from forkback.repo.transfer.remote import Remote
-from forkback.snapshot.snapshot import Origin, Process, Snapshot
+from forkback.snapshot.snapshot import Origin, ProcessRecord, Snapshot
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, WHITEOUT, Entry
 from forkback.trace.events import Started
 
@@ -88,9 +88,9 @@ CASES = {
     ),
     "workspace": (lambda f: Snapshot(origin=Origin(path=b"/a/../b")), "no plain absolute path"),
     "rule": (lambda f: Snapshot(permissions=Permissions(hidden=["a"])), "no plain absolute path"),
-    "process": (lambda f: Snapshot(processes=(Process(5, 0, ()),)), "process is malformed"),
+    "process": (lambda f: Snapshot(processes=(ProcessRecord(5, 0, ()),)), "process is malformed"),
     "cycle": (
-        lambda f: Snapshot(processes=(Process(5, 5, (b"a",), environment=f.file.content),)),
+        lambda f: Snapshot(processes=(ProcessRecord(5, 5, (b"a",), environment=f.file.content),)),
         "form no tree",
     ),
 }

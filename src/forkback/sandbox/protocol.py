@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from forkback.errors import UsageError
 from forkback.notices import Notice, Notices
 from forkback.sandbox.process import OUTPUT_LIMIT, Completed, OnOutput, Process, Size, Supervisor
-from forkback.snapshot.snapshot import Process as ProcessRecord
+from forkback.snapshot.snapshot import ProcessRecord
 from forkback.trace.permissions import Permissions
 
 if TYPE_CHECKING:

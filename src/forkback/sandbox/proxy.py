@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from forkback.notices import Notice, Notices
-from forkback.sandbox.gate import Gate, RefusedError
 from forkback.sandbox.indexes import Address
+from forkback.sandbox.network_policy import NetworkPolicy, RefusedError
 
 _MOST_REFUSALS = 10
 _REMEDY = "A new branch can be given it with --network."
@@ -30,7 +30,7 @@ class Proxy:
 
     def __init__(self) -> None:
         self.is_open = True
-        self.gate = Gate()
+        self.policy = NetworkPolicy()
         self.upstream: dict[str, str] = {}
         """The host's own proxies, as `host_proxies` gives them."""
         self._lock = threading.Lock()
@@ -45,7 +45,7 @@ class Proxy:
         return tuple(log)
 
     def take_refusals(self) -> Notices:
-        """A notice for each place that the gate refused since the last call."""
+        """A notice for each place that the policy refused since the last call."""
         with self._lock:
             refusals, self._refusals = self._refusals, {}
         return tuple(refusals)
@@ -103,10 +103,10 @@ class Proxy:
         try:
             if via:
                 with suppress(socket.gaierror):  # Behind a proxy, often only it can look names up.
-                    self.gate.addresses(host, port)
+                    self.policy.addresses(host, port)
                 server = socket.create_connection((via.hostname, via.port or 80), _PATIENCE)
             else:
-                server = self.gate.connect(host, port)
+                server = self.policy.connect(host, port)
         except RefusedError as error:
             why = f"The connection to {host[:255]}:{port} was refused, as {error}. {_REMEDY}"
             with self._lock:

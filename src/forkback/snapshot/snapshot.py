@@ -15,7 +15,7 @@ class User(Record, frozen=True):
     groups: tuple[int, ...] = ()
 
 
-class Process(Record, frozen=True):
+class ProcessRecord(Record, frozen=True):
     """A live process, with what it takes to start it again."""
 
     pid: int
@@ -77,7 +77,7 @@ class Snapshot(Record, frozen=True):
     system: Entry | None = None
     """What was written anywhere else, from `/` down. It lies over the live host."""
     origin: Origin = Origin()
-    processes: tuple[Process, ...] = ()
+    processes: tuple[ProcessRecord, ...] = ()
     checkpoint: bytes | None = msgspec.field(default=None, name="image")
     """The key under which the memory of the processes is kept, if it is."""
     parent: bytes | None = None

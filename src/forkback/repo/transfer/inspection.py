@@ -9,7 +9,7 @@ from forkback.repo.report import readable
 from forkback.snapshot import hardlinks, xattrs
 from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.files import MAX_DEPTH
-from forkback.snapshot.snapshot import Process, Snapshot
+from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.snapshot.tree import BUCKETS, EMPTY, WHITEOUT, Entry, Node, bucket_of, decode, node_of
 from forkback.snapshot.walk import Key, Kind
 from forkback.store.objects import BLOCK_SIZE, ID_SIZE
@@ -85,7 +85,7 @@ class Inspection:
         if new.system:
             self._root(new.system, passed.system, b"")
 
-    def _process(self, process: Process) -> None:
+    def _process(self, process: ProcessRecord) -> None:
         texts = (*process.argv, process.cwd, process.executable, process.log, process.root)
         is_sound = process.pid > 0 and process.argv and len(process.environment) == ID_SIZE
         _require(is_sound and not any(b"\0" in text for text in texts), "a process is malformed")

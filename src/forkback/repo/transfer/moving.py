@@ -12,7 +12,7 @@ from forkback.errors import UsageError
 from forkback.repo.core import Core
 from forkback.snapshot import files
 from forkback.snapshot.checkpoints import Checkpoints
-from forkback.snapshot.snapshot import Process, Snapshot
+from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
 from forkback.trace.permissions import Access, Permissions
 
@@ -71,7 +71,9 @@ class Mover:
             view, checkpoint=view.checkpoint and WITHHELD, permissions=permissions, disk=""
         )
 
-    def _process(self, editor: TreeEditor, paths: "_Paths", process: Process) -> Process:
+    def _process(
+        self, editor: TreeEditor, paths: "_Paths", process: ProcessRecord
+    ) -> ProcessRecord:
         return replace(
             process,
             argv=tuple(map(paths.moved, process.argv)),

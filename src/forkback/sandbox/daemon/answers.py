@@ -9,8 +9,8 @@ from typing import Any
 from forkback.errors import ForkbackError
 from forkback.sandbox.child import readable
 from forkback.sandbox.daemon import messages
+from forkback.sandbox.daemon.managed import ManagedJob, ManagedSandbox
 from forkback.sandbox.daemon.messages import Failure, Reply, Request, Signal
-from forkback.sandbox.daemon.session import BaseSession, SessionJob
 from forkback.sandbox.daemon.trouble import explain_kernel_error
 from forkback.sandbox.daemon.wire import Wire
 from forkback.sandbox.process import Exit
@@ -20,35 +20,35 @@ class _CallerGoneError(Exception):
     pass
 
 
-def perform(session: BaseSession[Any], request: Request[Any]) -> object:
+def perform(sandbox: ManagedSandbox[Any], request: Request[Any]) -> object:
     match request:
         case messages.Spawn(_, at, context, job):
-            return session.spawn(at, context, job)
+            return sandbox.spawn(at, context, job)
         case messages.Capture(_, at):
-            return session.capture(at)
+            return sandbox.capture(at)
         case messages.Update(_, at, context, target):
-            return session.update(at, context, target)
+            return sandbox.update(at, context, target)
         case messages.Wake(_, at, context, strict):
-            return session.wake(at, context, strict)
+            return sandbox.wake(at, context, strict)
         case messages.Connect(_, at, context, port):
-            return session.connect(at, context, port)
+            return sandbox.connect(at, context, port)
         case messages.ListProcesses(_, at, context):
-            return session.processes(at, context)
+            return sandbox.processes(at, context)
         case messages.ReadProcess(_, at, context, pid):
-            with session.console(at, context, pid) as console:
+            with sandbox.console(at, context, pid) as console:
                 return console.read()
         case messages.WriteProcess(_, at, context, pid, text):
-            with session.console(at, context, pid) as console:
+            with sandbox.console(at, context, pid) as console:
                 return console.write(text)
         case messages.StopProcess(_, at, context, pid):
-            with session.console(at, context, pid) as console:
+            with sandbox.console(at, context, pid) as console:
                 console.stop()
         case messages.IsUp():
-            return session.is_up()
+            return sandbox.is_up()
         case messages.Park():
-            return session.park()
+            return sandbox.park()
         case messages.Drop():
-            return session.drop()
+            return sandbox.drop()
     return None
 
 
@@ -56,7 +56,7 @@ def answer(wire: Wire, work: Callable[[], object]) -> None:
     """Send a request's result or its failure. A job is relayed until it exits."""
     try:
         result = work()
-        if isinstance(result, SessionJob):
+        if isinstance(result, ManagedJob):
             with closing(result):
                 result = _relay(result, wire)
     except _CallerGoneError:
@@ -71,7 +71,7 @@ def answer(wire: Wire, work: Callable[[], object]) -> None:
         wire.send(result if isinstance(result, Exit | Failure) else Reply(result))
 
 
-def _relay(job: SessionJob, wire: Wire) -> Exit:
+def _relay(job: ManagedJob, wire: Wire) -> Exit:
     """Pass a job's output to its caller, and the caller's signals to the job, until it exits."""
     keys, caller = job.child.input, wire.socket.fileno()
     with _talking():

@@ -23,7 +23,7 @@ from forkback.sandbox.daemon.wire import KEY, KEY_SIZE, OTHER_VERSION, SOCKET, W
 from forkback.sandbox.environment import harmless_variables, host_proxies
 from forkback.sandbox.process import Chunk, Exit, Process, Size
 from forkback.sandbox.protocol import Capabilities, Captured, Check, Job, Sandbox
-from forkback.snapshot.snapshot import Process as ProcessRecord
+from forkback.snapshot.snapshot import ProcessRecord
 from forkback.snapshot.store import Store
 from forkback.store.locks import DAEMON
 

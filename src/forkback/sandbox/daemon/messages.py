@@ -7,7 +7,7 @@ from msgspec import Struct
 from forkback.notices import Notices
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.protocol import Captured, Check, Job
-from forkback.snapshot.snapshot import Process
+from forkback.snapshot.snapshot import ProcessRecord
 
 VERSION = 3
 """Raise it in any release that changes a message, or a type that a message holds."""
@@ -44,7 +44,7 @@ class Request(Struct, Generic[_Result]):
     pass
 
 
-class ListRunning(Request[dict[str, tuple[Process, ...]]]):
+class ListRunning(Request[dict[str, tuple[ProcessRecord, ...]]]):
     pass
 
 
@@ -95,7 +95,7 @@ class Wake(WakingRequest[Notices]):
     strict: bool
 
 
-class ListProcesses(WakingRequest[tuple[Process, ...]]):
+class ListProcesses(WakingRequest[tuple[ProcessRecord, ...]]):
     pass
 
 

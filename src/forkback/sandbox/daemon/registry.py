@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from forkback.sandbox.daemon.jobs import TERMINAL
 from forkback.sandbox.daemon.sighting import Sighting
 from forkback.sandbox.daemon.tasks import BaseTable, Task
-from forkback.snapshot.snapshot import Process
+from forkback.snapshot.snapshot import ProcessRecord
 from forkback.store.objects import Batch, Objects
 
 _SHELLS = (b"sh", b"bash", b"dash", b"zsh")
@@ -25,7 +25,7 @@ class ProcessRegistry:
         table: BaseTable,
         sight: Callable[[int], Sighting],
         objects: Objects,
-        known: tuple[Process, ...] = (),
+        known: tuple[ProcessRecord, ...] = (),
     ) -> None:
         self.table = table
         self._sight = sight
@@ -37,22 +37,22 @@ class ProcessRegistry:
     def record_job(self, line: str, variables: dict[str, str]) -> None:
         self._line, self._variables = line, variables
 
-    def record_restart(self, process: Process) -> None:
+    def record_restart(self, process: ProcessRecord) -> None:
         self._known[process.pid] = process
 
-    def take(self, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
+    def take(self, tasks: dict[int, Task], batch: Batch) -> tuple[ProcessRecord, ...]:
         """Describe the processes, and forget those that have ended."""
         processes = self._describe_all(tasks, batch)
         self._known = {process.pid: process for process in processes}
         return processes
 
-    def live(self) -> tuple[Process, ...]:
+    def live(self) -> tuple[ProcessRecord, ...]:
         with self._objects.batch() as batch:
             return self._describe_all(self.table.tasks(), batch)
 
-    def _describe_all(self, tasks: dict[int, Task], batch: Batch) -> tuple[Process, ...]:
+    def _describe_all(self, tasks: dict[int, Task], batch: Batch) -> tuple[ProcessRecord, ...]:
         tasks = self.table.background(tasks)
-        found: dict[int, Process] = {}
+        found: dict[int, ProcessRecord] = {}
         for pid, task in tasks.items():
             relative = self._known.get(pid) or found.get(task.parent)
             relative = relative or self._known.get(task.session)
@@ -63,7 +63,7 @@ class ProcessRegistry:
             )
         return tuple(found.values())
 
-    def _describe(self, seen: Sighting, task: Task, batch: Batch) -> Process:
+    def _describe(self, seen: Sighting, task: Task, batch: Batch) -> ProcessRecord:
         argv, environment = seen.argv, seen.environment
         known = self._known.get(task.pid)
         is_known = known and not known.is_subshell and known.executable == seen.executable
@@ -73,7 +73,7 @@ class ProcessRegistry:
             argv = self._guess_arguments(seen)
         if environment is None:
             environment = os.fsencode("".join(f"{k}={v}\0" for k, v in self._variables.items()))
-        return Process(
+        return ProcessRecord(
             pid=task.pid,
             parent=0,
             argv=argv,

@@ -11,7 +11,7 @@ from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.registry import ProcessRegistry
 from forkback.sandbox.output import Output
 from forkback.sandbox.preload import with_libraries
-from forkback.snapshot.snapshot import Process
+from forkback.snapshot.snapshot import ProcessRecord
 from forkback.store.objects import Objects
 
 _QUIET_SECONDS, _PATIENCE_SECONDS = 0.05, 3.0
@@ -21,12 +21,12 @@ _OUTPUT_TOLD = 400
 _BY_NAME_OR_EXECUTABLE = b'command -v -- "$1" >/dev/null || { shift; set -- "$0" "$@"; }; exec "$@"'
 
 
-Launch = Callable[[Process], tuple[int, Output]]
+Launch = Callable[[ProcessRecord], tuple[int, Output]]
 """Starts a process in the background, and returns its new id, or 0, and its output."""
 
 
 class _Restart(NamedTuple):
-    process: Process
+    process: ProcessRecord
     pids: set[int]
     """The process that was started, and any that it left in its place as it became a daemon."""
     output: Output
@@ -39,7 +39,9 @@ class Restarts:
         self._registry = registry
         self._watched: list[_Restart] = []
 
-    def start(self, processes: Sequence[Process], reason: str, *, of_many: bool = False) -> Notice:
+    def start(
+        self, processes: Sequence[ProcessRecord], reason: str, *, of_many: bool = False
+    ) -> Notice:
         """Start the processes anew, and give the notice that says how that went.
 
         `of_many` means that the sandbox's other processes were restored.
@@ -91,18 +93,18 @@ def _failure(restart: _Restart) -> Notice:
     return Notice("restart-failed", notice)
 
 
-def names_of(processes: Iterable[Process]) -> str:
+def names_of(processes: Iterable[ProcessRecord]) -> str:
     return ", ".join(f"`{process.command[:80]}`" for process in processes) or "none"
 
 
-def leaders(processes: Sequence[Process]) -> list[Process]:
+def leaders(processes: Sequence[ProcessRecord]) -> list[ProcessRecord]:
     """The processes that start all the others.
 
     A subshell is passed over, because its arguments are a whole shell line. Of the forks of one
     program, only one is taken, because it will fork the rest again.
     """
     subshells = {process.pid: process.parent for process in processes if process.is_subshell}
-    by_start: dict[object, Process] = {}
+    by_start: dict[object, ProcessRecord] = {}
     for process in processes:
         parent = process.parent
         while parent in subshells:
@@ -114,7 +116,7 @@ def leaders(processes: Sequence[Process]) -> list[Process]:
 
 def command_for(
     objects: Objects,
-    process: Process,
+    process: ProcessRecord,
     libraries: Sequence[str],
     own_variables: Mapping[str, str] = {},
     translate: Callable[[bytes], bytes] = bytes,

@@ -20,9 +20,9 @@ from typing import Any, Generic, NoReturn, TypeVar
 from forkback.errors import BusyError
 from forkback.sandbox.daemon import messages
 from forkback.sandbox.daemon.answers import answer, failure, perform
+from forkback.sandbox.daemon.managed import ManagedSandbox
 from forkback.sandbox.daemon.messages import Leave, Request, SandboxRequest
 from forkback.sandbox.daemon.request import Context
-from forkback.sandbox.daemon.session import BaseSession
 from forkback.sandbox.daemon.tasks import wait_until
 from forkback.sandbox.daemon.wire import Wire, read_key
 from forkback.sandbox.protocol import Check
@@ -39,19 +39,19 @@ _BUSY = {
     "park": "An older version of Forkback is running a command here. Try again once it has ended.",
 }
 
-_Session = TypeVar("_Session", bound=BaseSession[Any])
+_Sandbox = TypeVar("_Sandbox", bound=ManagedSandbox[Any])
 
 
-class Daemon(ABC, Generic[_Session]):
+class Daemon(ABC, Generic[_Sandbox]):
     driver: str
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._key = read_key(store.path)
-        self._sessions: dict[str, _Session] = {}
+        self._sandboxes: dict[str, _Sandbox] = {}
         self._asking: Counter[str | None] = Counter()
-        """How many requests are under way for each session."""
-        self._sessions_lock = threading.Lock()
+        """How many requests are under way for each sandbox."""
+        self._sandboxes_lock = threading.Lock()
         self._accepting = threading.Lock()
         """It is held to accept a caller, and is never released once the daemon begins to exit."""
         self._callers: set[Wire] = set()
@@ -83,14 +83,14 @@ class Daemon(ABC, Generic[_Session]):
             time.sleep(_TICK)
             self._tick()
             with self._accepting:
-                if self._callers or any(session.is_up() for session in self._sessions.values()):
+                if self._callers or any(sandbox.is_up() for sandbox in self._sandboxes.values()):
                     self._last_needed = time.monotonic()
                 elif time.monotonic() - self._last_needed > _LINGER:
                     self._leave()
         os._exit(0)  # The store was deleted.
 
     @abstractmethod
-    def _new_session(self, name: str) -> _Session: ...
+    def _new_sandbox(self, name: str) -> _Sandbox: ...
 
     @abstractmethod
     def _trees_in_use(self) -> Iterable[Entry]: ...
@@ -106,12 +106,12 @@ class Daemon(ABC, Generic[_Session]):
         """End every sandbox, as the daemon leaves."""
 
     def _tick(self) -> None:
-        for name, session in list(self._sessions.items()):
-            session.tend(alone=not self._callers)
+        for name, sandbox in list(self._sandboxes.items()):
+            sandbox.tend(alone=not self._callers)
             # Those that are down are forgotten, as a daemon may serve millions of short forks.
-            with self._sessions_lock:
-                if session.is_gone() and not self._asking[name]:
-                    del self._sessions[name]
+            with self._sandboxes_lock:
+                if sandbox.is_gone() and not self._asking[name]:
+                    del self._sandboxes[name]
 
     def _after_answer(self, wire: Wire, request: Request[Any]) -> None:
         """Do the background work that no caller should wait for."""
@@ -119,14 +119,14 @@ class Daemon(ABC, Generic[_Session]):
     def _dismiss(self, asker: Wire, request: Leave) -> NoReturn:
         """The asker's connection closes last, which tells it that the daemon has gone."""
         wait_until(lambda: not self._asking, _TICK)
-        with self._sessions_lock:  # While this is held, no request can begin.
-            sessions = list(self._sessions.values())
+        with self._sandboxes_lock:  # While this is held, no request can begin.
+            sandboxes = list(self._sandboxes.values())
             if request.sandboxes != "end":
-                has_processes = any(session.live_processes() for session in sessions)
+                has_processes = any(sandbox.live_processes() for sandbox in sandboxes)
                 if self._asking or (has_processes and request.sandboxes == "none"):
                     raise BusyError(_BUSY[request.sandboxes].format(self.driver))
-                for session in sessions:
-                    session.put_away()
+                for sandbox in sandboxes:
+                    sandbox.put_away()
             with self._accepting:
                 for wire in self._callers - {asker}:
                     with suppress(OSError):
@@ -161,14 +161,14 @@ class Daemon(ABC, Generic[_Session]):
 
     def _perform(self, request: Request[Any]) -> object:
         if isinstance(request, SandboxRequest):
-            return perform(self._sessions[request.sandbox], request)
-        sessions = dict(self._sessions)
+            return perform(self._sandboxes[request.sandbox], request)
+        sandboxes = dict(self._sandboxes)
         match request:
             case messages.ListRunning():
-                listed = ((name, session.live_processes()) for name, session in sessions.items())
+                listed = ((name, sandbox.live_processes()) for name, sandbox in sandboxes.items())
                 return {name: processes for name, processes in listed if processes}
             case messages.ListSnapshots():
-                up = filter(None, (session.running for session in sessions.values()))
+                up = filter(None, (sandbox.running for sandbox in sandboxes.values()))
                 cached = (self._store.put_snapshot(Snapshot(tree)) for tree in self._trees_in_use())
                 return {*(running.snapshot_id for running in up), *cached}
             case messages.Trim(keep):
@@ -179,15 +179,15 @@ class Daemon(ABC, Generic[_Session]):
 
     @contextmanager
     def _keeping(self, name: str | None) -> Iterator[None]:
-        """Make the session of that name if there is none, and keep it until the block ends."""
-        with self._sessions_lock:
-            if name is not None and name not in self._sessions:
-                self._sessions[name] = self._new_session(name)
+        """Make the sandbox of that name if there is none, and keep it until the block ends."""
+        with self._sandboxes_lock:
+            if name is not None and name not in self._sandboxes:
+                self._sandboxes[name] = self._new_sandbox(name)
             self._asking[name] += 1
         try:
             yield
         finally:
-            with self._sessions_lock:
+            with self._sandboxes_lock:
                 self._asking[name] -= 1
                 if not self._asking[name]:
                     del self._asking[name]

@@ -14,7 +14,7 @@ from forkback.sandbox.daemon.server import Daemon, refuse
 from forkback.sandbox.daemon.wire import Wire
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.pool import Pool
-from forkback.sandbox.linux.session import Session
+from forkback.sandbox.linux.sandbox import LinuxSandbox
 from forkback.sandbox.protocol import Check
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry
@@ -42,7 +42,7 @@ def _end_with(init_parent: socket.socket) -> NoReturn:
     os._exit(1)
 
 
-class LinuxDaemon(Daemon[Session]):
+class LinuxDaemon(Daemon[LinuxSandbox]):
     driver = "linux"
 
     def __init__(self, store: Store, workspace: str, init_parent: socket.socket) -> None:
@@ -50,7 +50,7 @@ class LinuxDaemon(Daemon[Session]):
         self._pool = Pool(store, workspace, init_parent)
         self._checkpoints = CheckpointCache(store)
         self._history = History(store.database)
-        self._unchanged: list[Session] = []
+        self._unchanged: list[LinuxSandbox] = []
 
     def _trees_in_use(self) -> Iterable[Entry]:
         return self._pool.trees_in_use()
@@ -64,12 +64,12 @@ class LinuxDaemon(Daemon[Session]):
 
         return diagnose(self._pool, self._checkpoints, context)
 
-    def _new_session(self, name: str) -> Session:
-        return Session(name, self._pool, self._checkpoints)
+    def _new_sandbox(self, name: str) -> LinuxSandbox:
+        return LinuxSandbox(name, self._pool, self._checkpoints)
 
     def _close(self) -> None:
-        for session in list(self._sessions.values()):
-            if running := session.running:
+        for sandbox in list(self._sandboxes.values()):
+            if running := sandbox.running:
                 running.background.wait()
         self._checkpoints.flush()
         self._pool.close()
@@ -84,17 +84,17 @@ class LinuxDaemon(Daemon[Session]):
         if isinstance(request, Spawn | Wake) and wire.has_more(within=0.002):
             return
         if isinstance(request, SandboxRequest):
-            self._restock(self._sessions[request.sandbox])
+            self._restock(self._sandboxes[request.sandbox])
         self._pool.refill()
         self._pool.tidy(self._heads)
 
     def _heads(self) -> set[bytes]:
-        """Each branch's latest snapshot. A session knows of one before it is committed."""
+        """Each branch's latest snapshot. A sandbox knows of one before it is committed."""
         heads = {name: head.snapshot for name, head in self._history.heads().items()}
-        heads |= {name: each.head for name, each in list(self._sessions.items()) if each.head}
+        heads |= {name: each.head for name, each in list(self._sandboxes.items()) if each.head}
         return {*heads.values(), *Unsaved(self._store).snapshots()}
 
-    def _restock(self, used: Session) -> None:
+    def _restock(self, used: LinuxSandbox) -> None:
         used.stand_by()
         # A sandbox that has changed nothing loses nothing by handing its container on.
         if used.is_unchanged() and used not in self._unchanged:

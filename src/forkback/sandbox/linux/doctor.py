@@ -11,7 +11,7 @@ from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.checkpoints.criu import HOW_TO_GET
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.pool import Pool
-from forkback.sandbox.linux.session import Session
+from forkback.sandbox.linux.sandbox import LinuxSandbox
 from forkback.sandbox.protocol import Check, Job
 from forkback.snapshot.snapshot import Snapshot
 
@@ -45,8 +45,8 @@ _NEW_WORK = {
 
 def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list[Check]:
     original, fork = (
-        Session("~doctor", pool, checkpoints),
-        Session("~doctor's fork", pool, checkpoints),
+        LinuxSandbox("~doctor", pool, checkpoints),
+        LinuxSandbox("~doctor's fork", pool, checkpoints),
     )
     try:
         with pool.store.pinned(queue=False):
@@ -85,7 +85,7 @@ def _renames(has_preload: bool) -> Check:
     return Check("renames", "warning", detail)
 
 
-def _processes(fork: Session, at: bytes, context: Context) -> Check:
+def _processes(fork: LinuxSandbox, at: bytes, context: Context) -> Check:
     try:
         fork.wake(at, context, strict=True)
         for failure, line in _NEW_WORK.items():

@@ -11,7 +11,6 @@ from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.daemon.writers import replaced_notices
-from forkback.sandbox.gate import Gate
 from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.container import Container
@@ -21,13 +20,14 @@ from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.processes.background import BackgroundProcesses
 from forkback.sandbox.linux.processes.file_server import FileServer
 from forkback.sandbox.linux.processes.limits import Watchdog, has_limits
+from forkback.sandbox.network_policy import NetworkPolicy
 from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import Job
 from forkback.sandbox.proxy import proxy_variables
 from forkback.snapshot import files, refusals, snapshot
 from forkback.snapshot.checkout import patch_directory
 from forkback.snapshot.checkpoints import KEY_SIZE
-from forkback.snapshot.snapshot import Process, Snapshot
+from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import node_of
 
@@ -54,8 +54,10 @@ class Running:
             container, store, checkpoints, self.snapshot.processes
         )
         permissions = self.snapshot.permissions
-        container.proxy.gate = Gate(permissions.hosts, configured_indexes(context.variables))
-        for host, port in container.proxy.gate.loopback_ports():
+        container.proxy.policy = NetworkPolicy(
+            permissions.hosts, configured_indexes(context.variables)
+        )
+        for host, port in container.proxy.policy.loopback_ports():
             container.lead_to_host(host, port)
         self._watchdog = None
         if has_limits(permissions):
@@ -100,7 +102,7 @@ class Running:
         self.background.hears_from_host = True
         return self.container.connect(port)
 
-    def live_processes(self) -> tuple[Process, ...]:
+    def live_processes(self) -> tuple[ProcessRecord, ...]:
         return self.background.registry.live()
 
     def write(self, old: Snapshot, new: Snapshot) -> list[Notice]:

@@ -9,7 +9,7 @@ from forkback.sandbox.portable import landlock, policy
 from forkback.sandbox.portable.clone import clone
 from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.running import NO_MEMORY
-from forkback.sandbox.portable.session import Session
+from forkback.sandbox.portable.sandbox import PortableSandbox
 from forkback.sandbox.protocol import Check, Job
 from forkback.snapshot import files
 from forkback.snapshot.snapshot import Snapshot
@@ -23,17 +23,17 @@ _SINCE = {
 
 
 def diagnose(pool: WorkDirPool, context: Context) -> list[Check]:
-    session = Session("~doctor", pool)
+    sandbox = PortableSandbox("~doctor", pool)
     try:
         with pool.store.pinned(queue=False):
             empty = pool.store.put_snapshot(Snapshot())
             # The folder above a branch's files is in the store, and closed to it.
             job = Job("echo inside > trial && { ! echo outside > ../trial || rm ../trial; }")
-            done = session.run(empty, context, job)
-        if done.exit_code or not session.running:
+            done = sandbox.run(empty, context, job)
+        if done.exit_code or not sandbox.running:
             detail = f"a trial command ended with status {done.exit_code}: {done.text}"
             return [Check("sandbox", "failed", detail)]
-        how = "clones" if _can_clone(session.running.work_dir.paths.files) else "copies"
+        how = "clones" if _can_clone(sandbox.running.work_dir.paths.files) else "copies"
         return [
             Check("sandbox", "ok", f"each branch works in a directory of its own, made of {how}"),
             Check("captured", "ok", "the workspace and $TMPDIR"),
@@ -42,7 +42,7 @@ def diagnose(pool: WorkDirPool, context: Context) -> list[Check]:
             Check("processes", "warning", f"forks restart them, as {NO_MEMORY}"),
         ]
     finally:
-        session.drop()
+        sandbox.drop()
 
 
 def _can_clone(path: str) -> bool:

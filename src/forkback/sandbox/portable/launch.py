@@ -11,7 +11,7 @@ from forkback.sandbox.daemon.server import Daemon, refuse
 from forkback.sandbox.portable.doctor import diagnose
 from forkback.sandbox.portable.pool import WorkDirPool
 from forkback.sandbox.portable.processes import end_strays
-from forkback.sandbox.portable.session import Session
+from forkback.sandbox.portable.sandbox import PortableSandbox
 from forkback.sandbox.protocol import Check
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry
@@ -38,7 +38,7 @@ def main() -> None:
     daemon.serve(listener)
 
 
-class PortableDaemon(Daemon[Session]):
+class PortableDaemon(Daemon[PortableSandbox]):
     driver = "portable"
 
     def __init__(self, store: Store, workspace: str) -> None:
@@ -57,15 +57,15 @@ class PortableDaemon(Daemon[Session]):
     def _diagnose(self, context: Context) -> list[Check]:
         return diagnose(self._pool, context)
 
-    def _new_session(self, name: str) -> Session:
-        return Session(name, self._pool)
+    def _new_sandbox(self, name: str) -> PortableSandbox:
+        return PortableSandbox(name, self._pool)
 
     def _tick(self) -> None:
         super()._tick()
         self._pool.record_size()
 
     def _close(self) -> None:
-        for session in list(self._sessions.values()):
-            session.end()
+        for sandbox in list(self._sandboxes.values()):
+            sandbox.end()
         self._pool.close()
         os.unlink(_AT_WORK)

@@ -19,8 +19,8 @@ from forkback.sandbox.daemon.restart import Restarts, command_for
 from forkback.sandbox.daemon.sighting import Sighting
 from forkback.sandbox.daemon.tasks import wait_until
 from forkback.sandbox.daemon.writers import Writers, replaced_notices
-from forkback.sandbox.gate import Gate
 from forkback.sandbox.indexes import configured_indexes
+from forkback.sandbox.network_policy import NetworkPolicy
 from forkback.sandbox.output import Output
 from forkback.sandbox.portable import policy, seatbelt
 from forkback.sandbox.portable.pool import WorkDirPool
@@ -33,7 +33,7 @@ from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import Job
 from forkback.sandbox.proxy import Proxy, proxy_variables
 from forkback.snapshot.checkpoints import Checkpoints
-from forkback.snapshot.snapshot import Process, Snapshot
+from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.trace.permissions import Access
 
 NO_MEMORY = "the portable driver does not capture memory"
@@ -60,7 +60,7 @@ class Running:
             Path(work_dir.root, start.LIBRARY).write_bytes(pool.start_library)
             self._libraries.append(f"{work_dir.paths.shortcut}/{start.LIBRARY}")
         self.proxy = Proxy()
-        self.proxy.gate = Gate(
+        self.proxy.policy = NetworkPolicy(
             self.snapshot.permissions.hosts, configured_indexes(context.variables)
         )
         self.use(context)
@@ -141,7 +141,7 @@ class Running:
             f"Nothing listens on port {port} in that branch. Start its server first."
         )
 
-    def live_processes(self) -> tuple[Process, ...]:
+    def live_processes(self) -> tuple[ProcessRecord, ...]:
         return self._registry.live()
 
     def restart(self) -> Notice:
@@ -160,7 +160,7 @@ class Running:
             root=outward(seen.root),
         )
 
-    def _launch(self, process: Process) -> tuple[int, Output]:
+    def _launch(self, process: ProcessRecord) -> tuple[int, Output]:
         inward, own = self.work_dir.paths.inward, self._variables()
         libraries = () if process.user else self._libraries  # Another user cannot read them.
         argv = command_for(self._store.objects, process, libraries, own, inward)
@@ -194,7 +194,7 @@ class Running:
         if self._libraries:
             found[f"{self.work_dir.root}/{start.LIBRARY}"] = Access.read_only
         rules = {path: int(access) for path, access in found.items()}
-        ports = {self._port, *(port for _, port in self.proxy.gate.loopback_ports())}
+        ports = {self._port, *(port for _, port in self.proxy.policy.loopback_ports())}
         stated = None if permissions.network is None else ports
         profile = seatbelt.profile(rules, stated) if system.has_seatbelt else ""
         return Confinement(profile, rules, system.landlock, offline=not permissions.hosts)

@@ -7,9 +7,9 @@ from forkback.errors import ForkbackError
 from forkback.sandbox.protocol import Check
 from forkback.sandbox.remote.disks import Disks
 from forkback.sandbox.remote.fleet import Fleet
+from forkback.sandbox.remote.rental import Site
 from forkback.sandbox.remote.sandbox import CAPABILITIES, RemoteSandbox
-from forkback.sandbox.remote.session import Site
-from forkback.snapshot.snapshot import Process
+from forkback.snapshot.snapshot import ProcessRecord
 from forkback.snapshot.store import Store
 from forkback.trace.history import History
 from forkback.trace.permissions import LIMITS, Access, Permissions
@@ -50,16 +50,16 @@ class RemoteDriver:
     def sandbox(self, name: str) -> RemoteSandbox:
         return self._sandboxes.setdefault(name, RemoteSandbox(self._site))
 
-    def running(self) -> dict[str, tuple[Process, ...]]:
+    def running(self) -> dict[str, tuple[ProcessRecord, ...]]:
         found = {
-            name: sandbox.processes(session.at)
+            name: sandbox.processes(rental.at)
             for name, sandbox in list(self._sandboxes.items())
-            if (session := sandbox.session)
+            if (rental := sandbox.rental)
         }
         return {name: processes for name, processes in found.items() if processes}
 
     def snapshots_in_use(self) -> set[bytes]:
-        return {session.at for each in list(self._sandboxes.values()) if (session := each.session)}
+        return {rental.at for each in list(self._sandboxes.values()) if (rental := each.rental)}
 
     def trim(self, keep: Collection[bytes]) -> None:
         """A disk is no cache, so that of every commit stays."""

@@ -8,8 +8,8 @@ from forkback.sandbox.protocol import Capabilities, Captured, Job, Sandbox
 from forkback.sandbox.remote.guest.wire import as_bytes
 from forkback.sandbox.remote.mirror import Resident
 from forkback.sandbox.remote.process import RemoteProcess
-from forkback.sandbox.remote.session import Session, Site
-from forkback.snapshot.snapshot import Process
+from forkback.sandbox.remote.rental import Rental, Site
+from forkback.snapshot.snapshot import ProcessRecord
 
 CAPABILITIES = Capabilities(
     memory=False,
@@ -28,7 +28,7 @@ class RemoteSandbox(Sandbox):
         self._name = site.fleet.name
         self._lock = threading.RLock()
         self._notices: list[Notice] = []
-        self.session: Session | None = None
+        self.rental: Rental | None = None
 
     def spawn(self, at: bytes, job: Job) -> RemoteProcess:
         with self._lock:
@@ -36,18 +36,18 @@ class RemoteSandbox(Sandbox):
 
     def capture(self, at: bytes) -> Captured:
         with self._lock:
-            session = self._live(at)
-            captured = session.capture() if session else Captured(at)
+            rental = self._live(at)
+            captured = rental.capture() if rental else Captured(at)
             notices, self._notices = self._notices, []
             return Captured(captured.snapshot, (*notices, *captured.notices))
 
     def update(self, at: bytes, target: bytes) -> Captured:
         with self._lock:
-            session = self._live(at)
-            if session and session.state.disk == self._site.store.snapshot(target).disk:
-                session.push(target)
-            elif session:
-                if session.pids:
+            rental = self._live(at)
+            if rental and rental.state.disk == self._site.store.snapshot(target).disk:
+                rental.push(target)
+            elif rental:
+                if rental.pids:
                     text = "The background processes ended, as the disk changed."
                     self._notices.append(Notice("processes-ended", text))
                 self.drop()
@@ -61,9 +61,9 @@ class RemoteSandbox(Sandbox):
             raise ForkbackError(f"{problem} Use the driver that recorded them.")
         return (Notice("processes-not-back", problem),)
 
-    def processes(self, at: bytes) -> tuple[Process, ...]:
+    def processes(self, at: bytes) -> tuple[ProcessRecord, ...]:
         return tuple(
-            Process(
+            ProcessRecord(
                 each.pid,
                 each.parent,
                 tuple(map(as_bytes, each.argv)),
@@ -72,38 +72,38 @@ class RemoteSandbox(Sandbox):
             for each in self._residents(at)
         )
 
-    def parked(self, at: bytes) -> tuple[Process, ...]:
+    def parked(self, at: bytes) -> tuple[ProcessRecord, ...]:
         return ()
 
     def read_process(self, at: bytes, pid: int) -> bytes:
-        session, process = self._find(at, pid)
-        return session.link.tell("processes.talk", job=process.job)
+        rental, process = self._find(at, pid)
+        return rental.link.tell("processes.talk", job=process.job)
 
     def write_process(self, at: bytes, pid: int, text: bytes) -> bytes:
-        session, process = self._find(at, pid)
+        rental, process = self._find(at, pid)
         if not process.has_terminal:
             raise UsageError(f"Process {pid} has no terminal. Start it with start_process.")
-        return session.link.tell("processes.talk", text, job=process.job)
+        return rental.link.tell("processes.talk", text, job=process.job)
 
     def stop_process(self, at: bytes, pid: int) -> None:
         self._find(at, pid)[0].link.tell("processes.stop", pid=pid)
 
     def park(self) -> Notices:
-        had_processes = self.session and self.session.pids
+        had_processes = self.rental and self.rental.pids
         self.drop()
         text = "The background processes ended, and will not come back."
         return (Notice("processes-ended", text),) if had_processes else ()
 
     def drop(self) -> None:
-        session, self.session = self.session, None
-        if session:
-            session.end()
+        rental, self.rental = self.rental, None
+        if rental:
+            rental.end()
 
-    def _live(self, at: bytes) -> Session | None:
-        """The session, unless the branch has moved or the vendor has ended the machine."""
-        if self.session and self.session.at != at:
+    def _live(self, at: bytes) -> Rental | None:
+        """The rental, unless the branch has moved or the vendor has ended the machine."""
+        if self.rental and self.rental.at != at:
             self.drop()
-        if self.session and not self.session.is_alive():
+        if self.rental and not self.rental.is_alive():
             self.drop()
             self._notices.append(
                 Notice(
@@ -112,23 +112,23 @@ class RemoteSandbox(Sandbox):
                     "written since the last step. The branch goes on from that step.",
                 )
             )
-        return self.session
+        return self.rental
 
-    def _started(self, at: bytes, job: Job) -> Session:
+    def _started(self, at: bytes, job: Job) -> Rental:
         offline = not (job.network and self._site.store.snapshot(at).permissions.hosts)
-        session = self.session = self._live(at) or Session(self._site, at, offline=offline)
-        if offline and not session.offline:
+        rental = self.rental = self._live(at) or Rental(self._site, at, offline=offline)
+        if offline and not rental.offline:
             raise UsageError(f"A running {self._name} sandbox cannot go offline. Use a fork.")
-        return session
+        return rental
 
     def _residents(self, at: bytes) -> list[Resident]:
-        session = self.session
-        if session and session.at == at and session.is_alive():
-            return session.link.ask(list[Resident], "processes.listing")[0]
+        rental = self.rental
+        if rental and rental.at == at and rental.is_alive():
+            return rental.link.ask(list[Resident], "processes.listing")[0]
         return []
 
-    def _find(self, at: bytes, pid: int) -> tuple[Session, Resident]:
+    def _find(self, at: bytes, pid: int) -> tuple[Rental, Resident]:
         for process in self._residents(at):
-            if process.pid == pid and self.session:
-                return self.session, process
+            if process.pid == pid and self.rental:
+                return self.rental, process
         raise UsageError(f"No background process has the id {pid}. List them to see their ids.")

@@ -19,7 +19,7 @@ from forkback.sandbox.linux.processes.partial import LeftOut, blamed_by_criu, ob
 from forkback.sandbox.linux.processes.shell import quote
 from forkback.sandbox.output import Output
 from forkback.snapshot.checkpoints import Checkpoints, NoCheckpointError
-from forkback.snapshot.snapshot import Process, Snapshot
+from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.snapshot.store import Store
 
 
@@ -29,7 +29,7 @@ class BackgroundProcesses:
         container: Container,
         store: Store,
         checkpoints: CheckpointCache,
-        known: tuple[Process, ...],
+        known: tuple[ProcessRecord, ...],
     ) -> None:
         self._container = container
         self._table = container.table
@@ -147,12 +147,12 @@ class BackgroundProcesses:
             return ()
         return (self.restarts.start(missing, self.left_out.reason, of_many=True),)
 
-    def restart(self, processes: tuple[Process, ...], reason: str) -> Notice:
+    def restart(self, processes: tuple[ProcessRecord, ...], reason: str) -> Notice:
         # A server takes its old pid file for a live one if any process now has that id.
         self._container.first_pid = max(process.pid for process in processes) + 1
         return self.restarts.start(processes, reason)
 
-    def _launch(self, process: Process) -> tuple[int, Output]:
+    def _launch(self, process: ProcessRecord) -> tuple[int, Output]:
         shell = self._container.shell
         argv = command_for(self._store.objects, process, self._container.libraries)
         line = shell.launcher(argv, terminal=process.holds_terminal)
@@ -168,7 +168,7 @@ class BackgroundProcesses:
         self,
         criu: Criu,
         key: bytes,
-        processes: tuple[Process, ...],
+        processes: tuple[ProcessRecord, ...],
         context: Context,
         files_differ: Callable[[], bool] | None,
     ) -> None:
@@ -190,7 +190,9 @@ class BackgroundProcesses:
             if (activity := self._table.wait_for_quiet(0.001, 0.004)) and not files_differ():
                 self._at_rest = activity, holdings
 
-    def _dump_what_can_be(self, criu: Criu, processes: tuple[Process, ...], directory: str) -> None:
+    def _dump_what_can_be(
+        self, criu: Criu, processes: tuple[ProcessRecord, ...], directory: str
+    ) -> None:
         """Dump again without each process that CRIU blames for a failure."""
         container, left_out = self._container, self.left_out
         jobs = self._table.foreground(self._table.tasks())

@@ -12,7 +12,7 @@ from forkback.sandbox.daemon.restart import names_of
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.processes.table import ProcessTable
 from forkback.snapshot.checkpoints import NoCheckpointError
-from forkback.snapshot.snapshot import Process
+from forkback.snapshot.snapshot import ProcessRecord
 
 _FILE = "left-out.msgpack"
 _BLAME = re.compile(rb"Error .*\(pid: (\d+)\)|(\d+): Error ")
@@ -33,7 +33,11 @@ class LeftOut(msgspec.Struct):
         return "; ".join(self.reasons)
 
     def add(
-        self, container: Container, processes: Sequence[Process], culprit: Process, why: str
+        self,
+        container: Container,
+        processes: Sequence[ProcessRecord],
+        culprit: ProcessRecord,
+        why: str,
     ) -> None:
         """Leave out a process and all that are tied to it. It is an error if none remains."""
         if culprit.pid not in self.pids:
@@ -61,7 +65,9 @@ def obstacle(table: ProcessTable, pid: int) -> str:
     return ""
 
 
-def blamed_by_criu(container: Container, processes: Sequence[Process]) -> Process | None:
+def blamed_by_criu(
+    container: Container, processes: Sequence[ProcessRecord]
+) -> ProcessRecord | None:
     """The process that the log of a failed dump or restore names, if it names one."""
     log = Path(container.directory, "log")
     named = _BLAME.findall(log.read_bytes()) if log.exists() else []
@@ -69,7 +75,7 @@ def blamed_by_criu(container: Container, processes: Sequence[Process]) -> Proces
     return next((by_pid[pid] for pid in map(b"".join, named) if pid in by_pid), None)
 
 
-def _tied_to(pid: int, container: Container, processes: Sequence[Process]) -> set[int]:
+def _tied_to(pid: int, container: Container, processes: Sequence[ProcessRecord]) -> set[int]:
     """A process and all that share something with it which a restart would not give back."""
     peers = _unix_peers(container)
     shares = {process.pid: set(_shares(container.table, process, peers)) for process in processes}
@@ -79,7 +85,9 @@ def _tied_to(pid: int, container: Container, processes: Sequence[Process]) -> se
     return set(tied)
 
 
-def _shares(table: ProcessTable, process: Process, peers: dict[bytes, bytes]) -> Iterator[object]:
+def _shares(
+    table: ProcessTable, process: ProcessRecord, peers: dict[bytes, bytes]
+) -> Iterator[object]:
     """Its relatives, tracer, pipes, Unix connections, terminals and shared memory.
 
     A TCP connection is no tie: it is reset, and programs are written to expect that.

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
+from forkback.sandbox.daemon.managed import ManagedSandbox, not_restored
 from forkback.sandbox.daemon.request import Context
-from forkback.sandbox.daemon.session import BaseSession, not_restored
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.pool import Pool
@@ -19,7 +19,7 @@ _SEAL_WEIGHT = 24
 """Past this, upper directories become layers, so that later steps and forks need not read them."""
 
 
-class Session(BaseSession[Running]):
+class LinuxSandbox(ManagedSandbox[Running]):
     empty_seconds = 2.0
 
     def __init__(self, name: str, pool: Pool, checkpoints: CheckpointCache) -> None:

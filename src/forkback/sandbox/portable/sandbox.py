@@ -1,8 +1,8 @@
 """One branch's sandbox in the daemon. It borrows a work directory from the pool."""
 
 from forkback.notices import Notice, Notices
+from forkback.sandbox.daemon.managed import ManagedSandbox, not_restored
 from forkback.sandbox.daemon.request import Context
-from forkback.sandbox.daemon.session import BaseSession, not_restored
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.portable import policy
 from forkback.sandbox.portable.console import Console
@@ -21,7 +21,7 @@ _LEFT_OUT = Notice(
 )
 
 
-class Session(BaseSession[Running]):
+class PortableSandbox(ManagedSandbox[Running]):
     empty_seconds = 30.0
 
     def __init__(self, name: str, pool: WorkDirPool) -> None:

@@ -16,7 +16,7 @@ class RefusedError(Exception):
     pass
 
 
-class Gate(NamedTuple):
+class NetworkPolicy(NamedTuple):
     rules: tuple[str, ...] = (hosts.PUBLIC,)
     indexes: Collection[Address] = ()
     """These count as public."""

@@ -42,7 +42,7 @@ class Site(Struct, frozen=True):
         return disk if vendor == self.fleet.name else ""
 
 
-class Session:
+class Rental:
     def __init__(self, site: Site, at: bytes, *, offline: bool) -> None:
         self._site = site
         self.at = at

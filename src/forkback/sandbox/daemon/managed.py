@@ -18,7 +18,7 @@ from forkback.sandbox.daemon.tasks import BaseTable, Task
 from forkback.sandbox.process import Chunk, Completed, Exit, Process, Size, Supervisor
 from forkback.sandbox.protocol import Captured, Job
 from forkback.sandbox.proxy import Proxy
-from forkback.snapshot.snapshot import Process as ProcessRecord
+from forkback.snapshot.snapshot import ProcessRecord
 from forkback.snapshot.store import Store
 
 _BUSY_TICKS = 3
@@ -49,7 +49,7 @@ class Up(Protocol):
 _Running = TypeVar("_Running", bound=Up)
 
 
-class BaseSession(ABC, Generic[_Running]):
+class ManagedSandbox(ABC, Generic[_Running]):
     """It carries out the requests of the Sandbox protocol, and the daemon's periodic checks."""
 
     empty_seconds: float
@@ -72,7 +72,7 @@ class BaseSession(ABC, Generic[_Running]):
         self._last_used = self._ticks = 0.0
         self.running: _Running | None = None
 
-    def spawn(self, at: bytes, context: Context, job: Job) -> "SessionJob":
+    def spawn(self, at: bytes, context: Context, job: Job) -> "ManagedJob":
         with ExitStack() as launch, ExitStack() as held:
             if not job.serves_files:
                 (held if job.is_exclusive else launch).enter_context(self._launching)
@@ -84,7 +84,7 @@ class BaseSession(ABC, Generic[_Running]):
                     other.is_latest &= job.serves_files
                 self._children.add(child)
             held.callback(self._finish, job, child)
-            return SessionJob(self, child, held.pop_all())
+            return ManagedJob(self, child, held.pop_all())
 
     def run(self, at: bytes, context: Context, job: Job) -> Completed:
         """Run a job of the daemon's own to its end."""
@@ -262,20 +262,20 @@ class BaseSession(ABC, Generic[_Running]):
         return 0 < running.context.park_after < now - self._last_used
 
 
-class SessionJob(Process):
-    """A running job, which takes its session's lock for whatever a capture must not meet."""
+class ManagedJob(Process):
+    """A running job, which takes its sandbox's lock for whatever a capture must not meet."""
 
-    def __init__(self, session: BaseSession[Any], child: LocalChild, held: ExitStack) -> None:
-        """Closing `held` tells the session that the job is over."""
+    def __init__(self, sandbox: ManagedSandbox[Any], child: LocalChild, held: ExitStack) -> None:
+        """Closing `held` tells the sandbox that the job is over."""
         self.child = child
-        self._session = session
+        self._sandbox = sandbox
         self._held = held
 
     def read(self, timeout: float | None = None, wake: int | None = None) -> Chunk | Exit | None:
         event = self.child.read(timeout, wake)
         if isinstance(event, Exit):
             self.close()
-            return event._replace(notices=self._session.take_notices())
+            return event._replace(notices=self._sandbox.take_notices())
         return event
 
     def write(self, data: bytes) -> None:
@@ -285,11 +285,11 @@ class SessionJob(Process):
         self.child.resize(size)
 
     def signal(self, number: int) -> None:
-        with self._session.settled():
+        with self._sandbox.settled():
             self.child.signal(number)
 
     def kill(self) -> None:
-        with self._session.settled():
+        with self._sandbox.settled():
             self.child.kill()
 
     def close(self) -> None:
