@@ -1,6 +1,14 @@
-"""Notices: what the user is told was skipped, restarted or could not be taken back."""
+"""Notices: what the user is told was skipped, restarted or could not be taken back.
 
-from typing import TYPE_CHECKING, Self
+This module also runs in a vendor's machine, so it needs only the standard library of Python 3.9.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing import Self
 
 UNKNOWN = "unknown"
 """The code of a notice that was recorded before notices had codes."""

@@ -85,6 +85,7 @@ def _program() -> bytes:
     sources["__main__.py"] = b"from forkback.sandbox.remote.guest.main import main; main()"
     for name in _SHARED_MODULES:
         sources[f"forkback/sandbox/{name}.py"] = (sandbox / f"{name}.py").read_bytes()
+    sources["forkback/notices.py"] = (files("forkback") / "notices.py").read_bytes()
     for module in (sandbox / "remote" / "guest").iterdir():
         if module.name.endswith(".py"):
             sources[f"{_PACKAGES[-1]}/guest/{module.name}"] = module.read_bytes()
