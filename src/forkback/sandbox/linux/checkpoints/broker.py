@@ -24,10 +24,12 @@ _OPENAT, _STATAT, _PRLIMIT, _SECCOMP = (
 )
 _SET_FILTER, _ALLOW_SPECULATION, _NEW_LISTENER = 1, 4, 8
 _RECEIVE, _RESPOND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
+_SET_FLAGS, _WAKE_ON_SAME_PROCESSOR = 0x40082104, 1
 _LET_KERNEL_ANSWER = 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _NOTIFY, _ALLOW = 0x7FC00000, 0x7FFF0000
+_NUMBER, _FIRST_ARGUMENT, _AT_FDCWD = 0, 16, -100 & 0xFFFFFFFF
 _SYS_RESOURCE = 24
 _LIMIT = re.compile(rb" (\d+|unlimited) +(\d+|unlimited) ")
 _UNLIMITED = (1 << 64) - 1
@@ -83,14 +85,26 @@ class Broker:
 
     def install_filter(self) -> int:
         """Filter this process and its next program. Return the descriptor for `answer`."""
-        instructions = [(_LOAD, 0, 0, 0)]
+        instructions = []
         for number in self._handlers:
-            instructions += (_JUMP_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _NOTIFY)
+            # Of CRIU's thousands of calls, `stat` matters only by a whole path, and the others only
+            # with a descriptor or a process as their first argument.
+            jumps = (0, 1) if number == _STATAT else (1, 0)
+            instructions += [
+                (_LOAD, 0, 0, _NUMBER),
+                (_JUMP_IF_EQUAL, 0, 3, number),
+                (_LOAD, 0, 0, _FIRST_ARGUMENT),
+                (_JUMP_IF_EQUAL, *jumps, _AT_FDCWD),
+                (_RETURN, 0, 0, _NOTIFY),
+            ]
         instructions.append((_RETURN, 0, 0, _ALLOW))
         code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *i) for i in instructions))
         program = struct.pack("HP", len(instructions), ctypes.addressof(code))
         flags = _NEW_LISTENER | _ALLOW_SPECULATION
-        return checked(libc.syscall(_SECCOMP, _SET_FILTER, flags, program), "seccomp")
+        listener = checked(libc.syscall(_SECCOMP, _SET_FILTER, flags, program), "seccomp")
+        with suppress(OSError):  # Since Linux 6.6, the two sides can take turns on one processor.
+            fcntl.ioctl(listener, _SET_FLAGS, _WAKE_ON_SAME_PROCESSOR)
+        return listener
 
     def answer(self, listener: int) -> None:
         """Answer one call. If a signal interrupts it meanwhile, the caller makes it again."""
