@@ -179,6 +179,18 @@ os.wait()
         assert all(int(ask(branch, kilobytes)) < 200_000 for branch in (main, fork))
 
 
+@pytest.mark.skipif(not tracee.IS_SUPPORTED, reason="calls are injected only on x86-64")
+def test_stopped_process_keeps_its_pending_signals(repo, main):
+    handle = "import signal; seen = []; signal.signal(10, lambda *_: seen.append('USR1'))"
+    start(main, handle)
+    pid = ask(main, "os.getpid()")
+    stopped = f"until grep -q '^State:.T' /proc/{pid}/status; do sleep 0.01; done"
+    sh(main, f"kill -STOP {pid}; {stopped}; kill -USR1 {pid}; kill -STOP {pid}")
+    for branch in (fork_twice(repo, main), main):
+        sh(branch, f"kill -CONT {pid}")
+        assert ask(branch, "seen") == "['USR1']"
+
+
 def test_named_semaphore_stays_one_with_its_name(repo, main):
     start(main, "semaphore = ctypes.c_void_p(libc.sem_open(b'/s', os.O_CREAT, 0o600, 0))")
     fork = fork_twice(repo, main)

@@ -17,7 +17,7 @@ from typing import NoReturn
 from forkback.sandbox import file_server
 from forkback.sandbox.libc import adopt_orphans
 from forkback.sandbox.linux import kernel, link
-from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner, terminals
+from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner, terminals, tracee
 from forkback.sandbox.linux.children import Program, execute, until_exec, waiting_for_children
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.link import Descriptors
@@ -207,6 +207,10 @@ class Init:
     def assign_keys(self, pid: int, ranges: list[pkeys.KeyedRange]) -> bool:
         with waiting_for_children():
             return pkeys.assign(pid, ranges)
+
+    def discard_pending_stop(self, pid: int) -> None:
+        with waiting_for_children():
+            tracee.discard_pending_stop(pid)
 
     def reopen_terminal(self, pid: int, numbers: list[int]) -> None:
         with waiting_for_children():

@@ -74,9 +74,7 @@ def dump(
         raise NoCheckpointError("a command stopped the shell that is their parent")
     table = container.table
     descriptors = {pid: table.descriptors(pid) for pid in table.tasks() if pid not in left_out}
-    for pid, numbers in _descriptors_for(b"/dev/tty", descriptors).items():
-        if table.is_at_rest(pid):
-            container.ask(Init.reopen_terminal, pid, numbers)
+    _prepare(container, descriptors)
     watches.locate(container, _descriptors_for(b"anon_inode:inotify", descriptors))
     output = container.pipes.drain()
     surroundings = _Surroundings(
@@ -139,6 +137,20 @@ def restore(criu: Criu, container: Container, directory: str) -> None:
         databases.update_records(table, pid, records)
     container.watched_paths = list(map(os.fsdecode, surroundings.watched_paths))
     table.thaw(surroundings.frozen)
+
+
+def _prepare(container: Container, descriptors: dict[int, dict[int, bytes]]) -> None:
+    """Rid the stopped processes of what would make CRIU fail, with no change that they can tell."""
+    table = container.table
+    wait_until(lambda: all(map(table.is_at_rest, descriptors)), 1.0)  # A failed dump wakes them.
+    # CRIU leaves a SIGSTOP pending. To skip it the next time, it discards the lowest pending
+    # signal, which in a shell is often SIGCHLD.
+    for pid in descriptors:
+        if table.has_stop_pending(pid) and table.is_at_rest(pid):
+            container.ask(Init.discard_pending_stop, pid)
+    for pid, numbers in _descriptors_for(b"/dev/tty", descriptors).items():
+        if table.is_at_rest(pid):
+            container.ask(Init.reopen_terminal, pid, numbers)
 
 
 def _descriptors_for(

@@ -6,6 +6,7 @@ Some state can be set only by the process that owns it, and CRIU leaves that sta
 import ctypes
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,12 +17,14 @@ IS_SUPPORTED = os.uname().machine == "x86_64"
 _TRACE_ME, _STEP, _GET_REGISTERS, _SET_REGISTERS, _DETACH = 0, 9, 12, 13, 17
 _SEIZE, _GET_MASK, _SET_MASK = 0x4206, 0x420A, 0x420B
 _ANY_CHILD = 0x40000000
+_GETPID = 39
 # Indexes into x86-64's user_regs_struct. The arguments go in rdi, rsi, rdx, r10, r8 and r9.
 _RAX, _ORIG_RAX, _RIP, _RSP = 10, 15, 16, 19
 _ARGUMENTS = (14, 13, 12, 7, 9, 8)
 _Registers = ctypes.c_int64 * 27
 _SYSCALL_INSTRUCTION = b"\x0f\x05"
 _BELOW_RED_ZONE = 256
+_SECONDS_TO_STOP = 5
 
 
 class Tracee:
@@ -67,6 +70,17 @@ def attached(pid: int) -> Iterator[Tracee]:
     _ptrace(_SEIZE, pid)
     with once_stopped(pid) as tracee:
         yield tracee
+    # It wakes in order to stop again, and CRIU would miscount its stops if it came in between.
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    while _state(pid) == b"R" and time.monotonic() < deadline:
+        time.sleep(0.0001)
+
+
+def discard_pending_stop(pid: int) -> None:
+    """Take a second SIGSTOP from a stopped process, and leave its other signals pending."""
+    if IS_SUPPORTED:
+        with attached(pid) as tracee:
+            tracee.call(_GETPID)
 
 
 def stop_after_exec() -> None:
@@ -88,6 +102,11 @@ def once_stopped(pid: int) -> Iterator[Tracee]:
         _ptrace(_SET_MASK, pid, 8, mask)
     finally:
         _ptrace(_DETACH, pid)
+
+
+def _state(pid: int) -> bytes:
+    with open(f"/proc/{pid}/stat", "rb") as status:
+        return status.read().rpartition(b")")[2].split()[0]
 
 
 def _find_syscall_instruction(pid: int, memory: int) -> int:

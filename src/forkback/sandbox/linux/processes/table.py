@@ -138,7 +138,7 @@ class ProcessTable(BaseTable):
         stopped: dict[int, None] = {}
 
         def stop(pids: Iterable[int]) -> None:
-            ours = [pid for pid in pids if pid in stopped or not self._was_told_to_stop(pid)]
+            ours = [pid for pid in pids if not self._was_told_to_stop(pid)]
             self.send(ours, signal.SIGSTOP)
             stopped.update(dict.fromkeys(ours))
 
@@ -163,14 +163,16 @@ class ProcessTable(BaseTable):
     def is_at_rest(self, pid: int) -> bool:
         return _AT_REST.issuperset(self._thread_states(pid))
 
+    def has_stop_pending(self, pid: int) -> bool:
+        pending = _PENDING_SIGNALS.findall(self.read(pid, "status"))
+        return any(int(mask, 16) >> signal.SIGSTOP - 1 & 1 for mask in pending)
+
     def _was_told_to_stop(self, pid: int) -> bool:
-        """Whether a command has sent it SIGSTOP, which takes effect only when it next runs.
+        """Whether it has been sent SIGSTOP, which takes effect only when it next runs.
 
         The signal leaves the pending set as the first thread stops, so they are read in that order.
         """
-        pending = _PENDING_SIGNALS.findall(self.read(pid, "status"))
-        is_pending = any(int(mask, 16) >> signal.SIGSTOP - 1 & 1 for mask in pending)
-        return is_pending or "T" in self._thread_states(pid)
+        return self.has_stop_pending(pid) or "T" in self._thread_states(pid)
 
     def _thread_states(self, pid: int) -> list[str]:
         stats = (self.read(pid, f"task/{thread}/stat") for thread in self.names(pid, "task"))
