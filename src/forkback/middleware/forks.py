@@ -1,9 +1,10 @@
-"""Giving a subagent a branch of its own, and bringing its work back."""
+"""Bringing the work of a subagent back to its parent's branch."""
 
 from collections.abc import Mapping
 from functools import partial
 
 from forkback.agent.conversation import Conversation
+from forkback.agent.folds import Folds
 from forkback.errors import ConflictError
 from forkback.notices import Notices
 from forkback.repo.merge import merge
@@ -14,16 +15,17 @@ from forkback.trace.conversation import Updated
 Files = Mapping[str, bytes]
 
 
-async def merge_back(
-    home: Conversation, head: Commit, label: str, base: Files, theirs: Files
-) -> Notices:
+async def merge_back(home: Conversation, head: Commit, label: str, since: str | None) -> Notices:
     """Merge all or nothing, and return the notices, which the caller must pass on.
 
-    `base` and `theirs` are the files that are kept in the trace.
+    `since` is the last of the subagent's commits that was merged, if any.
     """
+    folds = Folds(home.branch.repo, {})
+    theirs = folds.state_at(head)
+    base = folds.state_at(home.core.resolve(since or theirs.root))
     notices: Notices = ()
     async with home.changing:
-        files = _merged_files(base, home.state.files, theirs)
+        files = _merged_files(base.files, home.state.files, theirs.files)
         if home.writer.sandbox:
             sides = (home.core, home.writer, head, label)
             notices = (await home.write(partial(merge, *sides, logged=False), slow=True)).notices
@@ -33,6 +35,7 @@ async def merge_back(
 
 
 def _merged_files(base: Files, ours: Files, theirs: Files) -> dict[str, bytes | None]:
+    """Merge the files that are kept in the trace, as opposed to those in a sandbox."""
     changes, clashes = {}, []
     for path in sorted({*base, *theirs}):
         old, own, new = base.get(path), ours.get(path), theirs.get(path)

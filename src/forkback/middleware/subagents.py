@@ -140,12 +140,8 @@ class _Task:
 
     async def _merge(self, child: Run) -> tuple[str, ...]:
         branch, state = child.conversation.branch, child.state
-        started = child.conversation.core.history.commit(state.root).event
-        assert isinstance(started, SubagentStarted)
         try:
-            return await merge_back(
-                self.parent.conversation, branch.head, branch.name, started.files, state.files
-            )
+            return await merge_back(self.parent.conversation, branch.head, branch.name, None)
         except ConflictError as error:
             raise ToolError(
                 f"Nothing of {self.name}'s work was merged, as it conflicts with changes here "

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from forkback.agent.agent import Agent, definition_of
-from forkback.agent.folds import Folds
+from forkback.agent.agent import Agent
 from forkback.agent.middleware import Middleware
 from forkback.agent.run import Options
 from forkback.agent.runtime import Runtime
@@ -81,18 +80,12 @@ class Helper:
             client = self.client(Parent.of(runtime), home)
             await _apply(runtime, await client.call(RunService.diff, run.id, since, run.head))
             return ("A server sends no ignored files, and none from outside the workspace.",)
-        repo = runtime.branch.repo
-        folds, head = Folds(repo, definition_of(self.agent).reducers), repo.resolve(run.head)
-        theirs = folds.state_at(head)
-        base = folds.state_at(repo.resolve(since or theirs.root))
+        head = runtime.branch.repo.resolve(run.head)
         try:
-            return await merge_back(
-                runtime.run.conversation, head, run.branch, base.files, theirs.files
-            )
+            return await merge_back(runtime.run.conversation, head, run.branch, since)
         except ConflictError as error:
-            raise _unmerged(
-                f"It conflicts with changes here in {', '.join(error.paths)}."
-            ) from None
+            paths = ", ".join(error.paths)
+            raise _unmerged(f"It conflicts with changes here in {paths}.") from None
 
 
 async def _apply(runtime: Runtime[Any], patch: bytes) -> None:

@@ -7,7 +7,7 @@ let trace, refresh;
 
 export function enableActions(shown, onChange) {
   [trace, refresh] = [shown, onChange];
-  for (const way of ["undo", "redo"]) $(`#${way}`).onclick = () => turn(way, trace[way]);
+  for (const way of ["undo", "redo"]) $(`#${way}`).onclick = () => undoOrRedo(way, trace[way]);
 }
 
 export function askFork(step) {
@@ -50,7 +50,7 @@ function ask(operation, step, answers) {
       await refresh();
       const title = trace.undo; // It is only offered if it is this operation's own.
       const isOwn = title !== before && title?.startsWith(operation) && title.includes(short(step));
-      report(done, isOwn && button("Undo", () => turn("undo", title)));
+      report(done, isOwn && button("Undo", () => undoOrRedo("undo", title)));
     } catch (error) {
       if (dialog.open) fill(problem, error.message);
       else reportFailure(error);
@@ -60,7 +60,7 @@ function ask(operation, step, answers) {
   dialog.showModal();
 }
 
-async function turn(way, title) {
+async function undoOrRedo(way, title) {
   try {
     report(await call(way, { title }, "POST"));
   } catch (error) {
