@@ -12,7 +12,7 @@ import pytest
 from forkback import ConflictError, Repo
 from forkback.repo.repo import core_of
 from forkback.snapshot import hardlinks
-from tests.support.files import sh, write
+from tests.support.files import commit_all, sh, write
 from tests.support.metadata import LINKS_AND_XATTRS, SET_XATTR
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's attributes.")
@@ -151,6 +151,15 @@ def test_links_made_in_an_earlier_step_follow_and_rival_writes_are_both_kept(rep
 
     assert [notice.code for notice in done.notices] == ["hard-links-parted"]
     assert sh(main, "cat store/1 used/1 used/2") == "1\na\n1\nb\n2\nc\n"
+
+
+@pytest.mark.parametrize("repo", ["linux"], indirect=True)
+def test_git_clones_a_repository_from_an_earlier_step(repo, workspace):
+    write(workspace, {f"many/{number}": f"{number}" for number in range(MANY)})
+    commit_all(workspace)
+    on_host(workspace, "git clone -q . first")
+
+    assert sh(repo.branch("main"), "git clone -q . new && git -C new fsck && cat new/many/7") == "7"
 
 
 @pytest.mark.parametrize("repo", ["linux"], indirect=True)

@@ -48,7 +48,7 @@ class Pool:
         self._reactor = Reactor()
         self._preload = {
             rename.NAME: rename.library(store),
-            start.LIBRARY: start.library(store, NO_RINGS),
+            start.LIBRARY: start.library(store, NO_RINGS, rename.GIT_CLONE),
         }
         self._numbers = itertools.count()
         self._lock = threading.Lock()

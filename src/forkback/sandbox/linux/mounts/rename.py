@@ -9,6 +9,8 @@ from forkback.snapshot.store import Store
 
 NAME = "rename.so"
 _SIGNS = (b"ross-device link", b"EXDEV")
+GIT_CLONE = Path(__file__).with_name("git_clone.c")
+"""Code to preload into every user's commands, for a like gap in how overlayfs makes links."""
 
 
 def library(store: Store) -> bytes | None:
