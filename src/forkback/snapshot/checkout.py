@@ -10,7 +10,7 @@ from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, join, node_of
 
 Shortcut = Callable[[int, bytes, bytes, Entry], bool]
-"""Takes a parent, a name, a path and an entry, and says whether it has created that itself."""
+"""May create an entry its own way, given its parent, name and path. Returns whether it did."""
 
 
 class Linker:
@@ -24,12 +24,9 @@ class Linker:
         """Return whether it made the name. If not, the caller must write the file there."""
         if not entry.hard_link or (first := self._first_paths.setdefault(entry, path)) == path:
             return False
-        place, first_name = os.path.split(first)
         try:
-            with files.directory_below(self._root, place) as source:
-                os.link(
-                    first_name, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False
-                )
+            with files.parent_of(self._root, first) as (source, old):
+                os.link(old, name, src_dir_fd=source, dst_dir_fd=parent, follow_symlinks=False)
         except OSError:
             refusals.record("hard links")
             return False
@@ -46,7 +43,7 @@ def patch_directory(
     path: bytes = b"",
     linker: Linker | None = None,
 ) -> None:
-    """Make a directory that shows one node show another. What neither names is left alone."""
+    """Update a directory from the old node to the new one. Names in neither are left alone."""
     linker = linker or Linker(parent)
     # Removals come first, because where case is ignored a new name may equal a removed one.
     changes = sorted(store.trees.differing(old_id, new_id), key=lambda each: each.new is not None)

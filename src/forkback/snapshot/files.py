@@ -1,11 +1,11 @@
-"""Single entries, read from a directory and written to one. No symlink is ever followed."""
+"""Reads single entries from a real directory and writes them to one, never following a symlink."""
 
 import os
 import stat
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from hashlib import sha256
 
 from forkback.snapshot import refusals, xattrs
@@ -25,18 +25,13 @@ _CAN_CHOWN = os.geteuid() == 0
 _OWNER = (os.geteuid(), os.getegid())
 
 
-@contextmanager
-def directory(name: bytes | str, parent: int | None = None) -> Iterator[int]:
-    descriptor = os.open(name, _DIRECTORY, dir_fd=parent)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def directory(name: bytes | str, parent: int | None = None) -> AbstractContextManager[int]:
+    return opened(name, parent, _DIRECTORY)
 
 
 @contextmanager
-def opened(name: bytes, parent: int | None = None) -> Iterator[int]:
-    descriptor = os.open(name, _READ, dir_fd=parent)
+def opened(name: bytes | str, parent: int | None = None, flags: int = _READ) -> Iterator[int]:
+    descriptor = os.open(name, flags, 0o600, dir_fd=parent)
     try:
         yield descriptor
     finally:
@@ -46,12 +41,9 @@ def opened(name: bytes, parent: int | None = None) -> Iterator[int]:
 @contextmanager
 def created(name: bytes, parent: int, entry: Entry) -> Iterator[int]:
     """A new file, which gets the entry's attributes once the block has filled it."""
-    descriptor = os.open(name, _CREATE, 0o600, dir_fd=parent)
-    try:
+    with opened(name, parent, _CREATE) as descriptor:
         yield descriptor
         set_attributes(descriptor, entry)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -60,6 +52,13 @@ def directory_below(root: int, path: bytes) -> Iterator[int]:
         for name in (b".", *filter(None, path.split(b"/"))):
             root = stack.enter_context(directory(name, root))
         yield root
+
+
+@contextmanager
+def parent_of(root: int, path: bytes) -> Iterator[tuple[int, bytes]]:
+    """Open the directory that holds a path below `root`, and yield it with the last name."""
+    with directory_below(root, os.path.dirname(path)) as parent:
+        yield parent, os.path.basename(path)
 
 
 def names_in(descriptor: int) -> list[bytes]:
@@ -71,7 +70,10 @@ def fingerprint(status: os.stat_result) -> Fingerprint:
 
 
 def is_settled(status: os.stat_result) -> bool:
-    """Whether another write would change the fingerprint. Within one clock tick it might not."""
+    """Whether another write would change the fingerprint.
+
+    A write in the same clock tick as the last one might not, and some filesystems tick in seconds.
+    """
     whole_seconds = status.st_ctime_ns % 10**9 == 0
     return time.time_ns() - status.st_ctime_ns > (2 * 10**9 if whole_seconds else 20 * 10**6)
 
@@ -91,7 +93,7 @@ def directory_entry(descriptor: int, node_id: bytes, status: os.stat_result | No
 
 
 def read_entry(batch: Batch, parent: int, name: bytes, status: os.stat_result) -> Entry:
-    """Store anything but a directory."""
+    """Store a file, symlink or special file, and return its entry."""
     if stat.S_ISLNK(status.st_mode):
         return entry_from(status, os.readlink(name, dir_fd=parent))
     if not stat.S_ISREG(status.st_mode):
@@ -109,7 +111,7 @@ def read_entry(batch: Batch, parent: int, name: bytes, status: os.stat_result) -
 
 
 def write_entry(objects: Objects, parent: int, name: bytes, entry: Entry) -> None:
-    """Create anything but a directory, under a name that is free."""
+    """Create a file, symlink or special file. The name must not exist yet."""
     if entry.is_file:
         with created(name, parent, entry) as descriptor:
             write_content(objects, descriptor, entry.content, entry.size)

@@ -36,7 +36,7 @@ def patch(objects: Objects, change: Change) -> bytes:
 
 
 def patch_of_contents(path: bytes, before: bytes | None, after: bytes | None) -> bytes:
-    """For a plain file that is in no tree. None is no file."""
+    """The patch for a regular file that is in no tree. None means that it does not exist."""
     old, new = (None if data is None else _Blob(b"100644", data) for data in (before, after))
     return b"" if old == new else b"".join(_section(path, old, new))
 

@@ -22,7 +22,7 @@ decode_record = msgspec.msgpack.Decoder(tuple[bytes, _Marks]).decode
 """Gives a directory's node id, and the fingerprint that each file had when it was read."""
 _encode = msgspec.msgpack.Encoder().encode
 SMALL_WORKSPACE = 10_000
-"""Up to so many entries, a scan is quick wherever they lie."""
+"""A scan of up to this many entries is quick, even if they must be read from the disk."""
 
 
 def scan_workspace(
@@ -107,7 +107,10 @@ class _Quota:
 
 
 class Scan:
-    """One walk. It takes from `known` the records that it visits, and fills `learned`."""
+    """One walk of a directory, which reuses the records of an earlier one to skip unchanged files.
+
+    Records that it visits are removed from `known`, so those left are of deleted directories.
+    """
 
     def __init__(
         self,
@@ -182,7 +185,7 @@ class Scan:
     def _file(
         self, parent: int, name: bytes, path: bytes, status: os.stat_result
     ) -> tuple[Entry, bool]:
-        """Its entry, and whether its fingerprint vouches for that entry from now on."""
+        """Store a file. Also return whether any later write is sure to change its fingerprint."""
         settled = files.is_settled(status)
         return files.read_entry(self._editor.batch, parent, name, status), settled
 

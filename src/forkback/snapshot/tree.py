@@ -96,7 +96,7 @@ def join(directory: bytes, name: bytes) -> bytes:
 
 
 def node_of(entry: Entry | None) -> bytes:
-    """The id of the node that lists an entry's children. All but a directory have none."""
+    """The id of the node that lists an entry's children, which is `EMPTY` for a file or None."""
     return entry.content if entry and entry.is_dir else EMPTY
 
 
@@ -180,7 +180,7 @@ class TreeEditor(Trees):
         self.batch = batch
 
     def edit(self, node_id: bytes, changes: Mapping[bytes, Entry | None], depth: int = 0) -> bytes:
-        """The id of a node with some children set, or with None removed."""
+        """The id of a node with these children changed. A child whose entry is None is removed."""
         if not changes:
             return node_id
         node = self.node(node_id)

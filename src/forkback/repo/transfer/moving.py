@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from forkback.errors import UsageError
 from forkback.repo.core import Core
-from forkback.snapshot import files
 from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot
+from forkback.snapshot.system import as_on_host, plant
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
 from forkback.trace.permissions import Access, Permissions
 
@@ -94,7 +94,7 @@ class Mover:
         if system and written and written.is_dir and here.home[1:] and here.home != there.home:
             system = editor.edit_paths(system, {there.home[1:]: None})
             for name, entry in editor.listing(written.content).items():
-                system = _plant(editor, system, b"", (here.home + b"/" + name)[1:], entry)
+                system = plant(editor, system, b"/", (here.home + b"/" + name)[1:], entry)
         if there.path in (b"", here.path):
             return system
         if system and editor.find(system, here.path[1:]):  # An earlier pull put a link here.
@@ -105,7 +105,7 @@ class Mover:
         ) and not there.path.startswith(here.path + b"/")
         if is_apart and os.path.realpath(parent) == parent:
             link = Entry(stat.S_IFLNK | 0o777, here.path, uid=os.geteuid(), gid=os.getegid())
-            return _plant(editor, system or _as_on_host(b"/"), b"", there.path[1:], link)
+            return plant(editor, system or as_on_host(b"/"), b"/", there.path[1:], link)
         return system
 
 
@@ -127,17 +127,6 @@ class _Paths:
         return replace(given, **{a.name: [*map(move, getattr(given, a.name))] for a in Access})
 
 
-def _plant(editor: TreeEditor, root: Entry, location: bytes, path: bytes, entry: Entry) -> Entry:
-    """Put an entry at a path. Directories that are missing on the way are made as on the host."""
-    name, _, rest = path.partition(b"/")
-    if rest:
-        location += b"/" + name
-        child = editor.child(root, name)
-        child = child if child and child.is_dir else _as_on_host(location)
-        entry = _plant(editor, child, location, rest, entry)
-    return replace(root, content=editor.edit(root.content, {name: entry}))
-
-
 def _uproot(editor: TreeEditor, root: Entry, path: bytes) -> Entry:
     """Remove a path, with the directories above it that held nothing else."""
     name, _, rest = path.partition(b"/")
@@ -145,9 +134,3 @@ def _uproot(editor: TreeEditor, root: Entry, path: bytes) -> Entry:
     left = _uproot(editor, child, rest) if child and rest else None
     kept = left if left and left.content != EMPTY else None
     return replace(root, content=editor.edit(root.content, {name: kept}))
-
-
-def _as_on_host(path: bytes) -> Entry:
-    if os.path.isdir(path):
-        return files.entry_from(os.stat(path), EMPTY)
-    return replace(EMPTY_DIRECTORY, uid=os.geteuid(), gid=os.getegid())

@@ -40,11 +40,10 @@ class Console(BaseConsole):
         root = os.fsencode(self._running.work_dir.root)
         if not (path := self._running.table.sight(self._pid).log).startswith(root + b"/"):
             return b""
-        folder, name = os.path.split(path.removeprefix(root))
         with (
             suppress(OSError),
             files.directory(root) as top,
-            files.directory_below(top, folder) as parent,
+            files.parent_of(top, path.removeprefix(root)) as (parent, name),
             files.opened(name, parent) as log,
         ):
             return end_of(log)

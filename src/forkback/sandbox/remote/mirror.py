@@ -1,6 +1,7 @@
 """Keeps a machine's workspace and a stored tree equal, by sending only what differs.
 
-So diff, merge and apply need no machine, and the work outlives the vendor's snapshots.
+As the store has the files, diff, merge and apply need no machine, and the work outlives the
+vendor's snapshots.
 """
 
 import os
@@ -41,7 +42,7 @@ class Row(Struct):
     size: Annotated[int, Meta(ge=0)] = 0
     chunks: tuple[_Digest, ...] = ()
     start: int = 0
-    """Where the guest staged its content."""
+    """The offset of its content in the guest's staging file."""
     xattrs: dict[_XattrName, _XattrValue] = {}
     link: str = ""
     """The names of one file have the same text here, and are always reported together."""
@@ -57,9 +58,7 @@ class Row(Struct):
         return Entry(self.mode, content, self.size, self.mtime, xattrs=kept)
 
 
-class Resident(Struct):
-    """A background process."""
-
+class BackgroundProcess(Struct):
     pid: int
     parent: int
     argv: list[_Bytes]
@@ -70,10 +69,10 @@ class Resident(Struct):
 class Scan(Struct):
     rows: dict[_Bytes, Row]
     removed: list[_Bytes] | None
-    """None if `rows` holds all that there is."""
+    """None if the guest had no earlier scan to compare with, so that `rows` has every file."""
     outside: str
-    """It changes with any file outside the workspace."""
-    processes: list[Resident]
+    """A digest that changes whenever a file outside the workspace does."""
+    processes: list[BackgroundProcess]
     held: list[tuple[int, _Bytes]]
     """Each background process, with each path that it has mapped or open for writing."""
     too_deep: bool
@@ -90,10 +89,11 @@ class Mirror:
             if path.startswith(f"{workspace}/")
         }
         self._files: dict[bytes, Entry] = {}
-        """What the machine holds, with no owners and no directory's content."""
+        """The machine's workspace by path, in the form that `_bare` gives."""
         self._token = ""
+        """Names the last scan that was stored, so that the guest can send only what differs."""
         self.moved = 0
-        """How many bytes have travelled."""
+        """How many bytes of content have been sent or fetched."""
         self.refused: set[str] = set()
         """The extended attributes that the machine would not set."""
 
@@ -248,7 +248,7 @@ def _in_place_of(old: Entry | None, new: Entry, root: Entry) -> Entry:
 
 
 def _is_in_folder(path: bytes, files: dict[bytes, Entry]) -> bool:
-    """If not, it went with its folder, whose name may now be a link to somewhere else."""
+    """Whether a path's parent is still a directory. If not, a removal might follow a symlink."""
     parent = files.get(os.path.dirname(path))
     return bool(parent and parent.is_dir)
 

@@ -6,7 +6,7 @@ from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice, Notices
 from forkback.sandbox.protocol import Capabilities, Captured, Job, Sandbox
 from forkback.sandbox.remote.guest.wire import as_bytes
-from forkback.sandbox.remote.mirror import Resident
+from forkback.sandbox.remote.mirror import BackgroundProcess
 from forkback.sandbox.remote.process import RemoteProcess
 from forkback.sandbox.remote.rental import Rental, Site
 from forkback.snapshot.snapshot import ProcessRecord
@@ -69,7 +69,7 @@ class RemoteSandbox(Sandbox):
                 tuple(map(as_bytes, each.argv)),
                 holds_terminal=each.has_terminal,
             )
-            for each in self._residents(at)
+            for each in self._background_processes(at)
         )
 
     def parked(self, at: bytes) -> tuple[ProcessRecord, ...]:
@@ -121,14 +121,14 @@ class RemoteSandbox(Sandbox):
             raise UsageError(f"A running {self._name} sandbox cannot go offline. Use a fork.")
         return rental
 
-    def _residents(self, at: bytes) -> list[Resident]:
+    def _background_processes(self, at: bytes) -> list[BackgroundProcess]:
         rental = self.rental
         if rental and rental.at == at and rental.is_alive():
-            return rental.link.ask(list[Resident], "processes.listing")[0]
+            return rental.link.ask(list[BackgroundProcess], "processes.listing")[0]
         return []
 
-    def _find(self, at: bytes, pid: int) -> tuple[Rental, Resident]:
-        for process in self._residents(at):
+    def _find(self, at: bytes, pid: int) -> tuple[Rental, BackgroundProcess]:
+        for process in self._background_processes(at):
             if process.pid == pid and self.rental:
                 return self.rental, process
         raise UsageError(f"No background process has the id {pid}. List them to see their ids.")

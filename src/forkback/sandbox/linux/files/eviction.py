@@ -102,8 +102,7 @@ class Evictor:
         for layer in dropped:
             files.remove(layer.path)
         for layer, path in hidden:
-            folder, name = os.path.split(path)
-            with files.directory(layer.path) as top, files.directory_below(top, folder) as parent:
+            with files.directory(layer.path) as top, files.parent_of(top, path) as (parent, name):
                 os.close(os.open(name, os.O_WRONLY | os.O_TRUNC, dir_fd=parent))
 
     def _plan(self, tops: set[Layer]) -> tuple[set[Layer], set[tuple[Layer, bytes]], set[Layer]]:

@@ -11,8 +11,6 @@ The first write to a file in a layer copies up only the name that was used. The 
 
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -35,11 +33,11 @@ def write_few(store: Store, upper: int, tree: Entry) -> Groups:
     groups, linker = _few(store.trees, tree), Linker(upper)
     directories = directories_of(groups)
     for place in directories:
-        with _parent(upper, place) as (parent, name):
+        with files.parent_of(upper, place) as (parent, name):
             os.mkdir(name, dir_fd=parent)
     for entry, paths in groups.items():
         for path in paths:
-            with _parent(upper, path) as (parent, name):
+            with files.parent_of(upper, path) as (parent, name):
                 if not linker.link(parent, name, path, entry):
                     files.write_entry(store.objects, parent, name, entry)
     for place in directories:
@@ -116,7 +114,7 @@ class Links:
         """Call this before the upper directory becomes a layer."""
         with files.directory(self._upper) as root:
             for entry, paths in self._in_upper.items():
-                with _parent(root, paths[0]) as (parent, name):
+                with files.parent_of(root, paths[0]) as (parent, name):
                     stamps.put(parent, name, entry)
 
     def _touched(self, trees: Trees, before: Entry, after: Entry) -> set[Entry]:
@@ -162,7 +160,7 @@ class Links:
         in_use = {p for p in copies if len(copies) > 1 and is_open_for_writing(root, p)}
         names = sorted(copies, key=lambda p: (copies[p] == original, p not in in_use)) + untouched
         for path in names[1:]:
-            with _parent(root, names[0]) as source, _parent(root, path) as target:
+            with files.parent_of(root, names[0]) as source, files.parent_of(root, path) as target:
                 if path in copies and _is_same_upper_file(self._upper, names[0], path):
                     continue
                 is_spare = path not in copies or copies[path] in (original, copies[names[0]])
@@ -172,7 +170,7 @@ class Links:
                     self._parted.append(path)
         if group.is_file:
             for path in names if len(names) > 1 else copies:
-                with _parent(root, path) as (parent, name):
+                with files.parent_of(root, path) as (parent, name):
                     stamps.remove(parent, name)
 
 
@@ -215,12 +213,6 @@ def _linked_children(trees: Trees, node_id: bytes) -> tuple[_Children, _Children
         linked += more_linked
         subdirectories += more_subdirectories
     return linked[: _MOST_NAMES + 1], subdirectories[: _MOST_NAMES + 1]
-
-
-@contextmanager
-def _parent(root: int, path: bytes) -> Iterator[tuple[int, bytes]]:
-    with files.directory_below(root, os.path.dirname(path)) as parent:
-        yield parent, os.path.basename(path)
 
 
 def _is_same_upper_file(upper: bytes, one: bytes, other: bytes) -> bool:

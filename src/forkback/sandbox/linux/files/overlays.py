@@ -19,7 +19,8 @@ from forkback.snapshot import files, refusals
 from forkback.snapshot.scan import describe_skipped
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor, node_of
+from forkback.snapshot.system import as_on_host, plant
+from forkback.snapshot.tree import EMPTY, Entry, TreeEditor, node_of
 
 _FURTHEST_ANCESTOR = 256
 
@@ -59,7 +60,7 @@ class Overlays:
     def prepare_system(self, snapshot: Snapshot) -> None:
         self.system = self._mounted_system = snapshot.system
         for mount_point in self._mount_points:
-            tree = self._share(snapshot.system, mount_point) or _as_on_host(mount_point)
+            tree = self._share(snapshot.system, mount_point) or as_on_host(mount_point)
             earlier = self._nodes(mount_point, self._ancestors(snapshot))
             self._prepare(mount_point, mount_point, tree, earlier)
         self.make_upper(WORKSPACE)
@@ -222,8 +223,8 @@ class Overlays:
         old = editor.find(self.system, place)
         for path in self._inner_mount_points(mount_point):
             if kept := editor.find(old, path):
-                tree = _plant(editor, tree, mount_point, path, kept)
-        return _plant(editor, self.system or _as_on_host("/"), "/", place, tree) if place else tree
+                tree = plant(editor, tree, os.fsencode(mount_point), path, kept)
+        return plant(editor, self.system or as_on_host("/"), b"/", place, tree) if place else tree
 
 
 def _describe_parted(paths: list[bytes]) -> tuple[Notice, ...]:
@@ -235,21 +236,3 @@ def _describe_parted(paths: list[bytes]) -> tuple[Notice, ...]:
         f"them: {shown}{' and more' if len(paths) > 5 else ''}. Use `ln -f` to join them again."
     )
     return (Notice("hard-links-parted", text),)
-
-
-def _plant(editor: TreeEditor, root: Entry, location: str, path: bytes, tree: Entry) -> Entry:
-    """Put a tree at a path. Directories that are missing on the way look as they do on the host."""
-    name, _, rest = path.partition(b"/")
-    if rest:
-        location = os.path.join(location, os.fsdecode(name))
-        child = editor.child(root, name)
-        child = child if child and child.is_dir else _as_on_host(location)
-        tree = _plant(editor, child, location, rest, tree)
-    return replace(root, content=editor.edit(root.content, {name: tree}))
-
-
-def _as_on_host(path: str) -> Entry:
-    try:
-        return files.entry_from(os.stat(path), EMPTY)
-    except FileNotFoundError:
-        return EMPTY_DIRECTORY

@@ -84,7 +84,7 @@ def fetch(ranges: list[list[int]]) -> tuple[object, bytes]:
 
 
 def unstage(open_jobs: list[str]) -> tuple[object, bytes]:
-    """Keep copies, and the input and output of ended jobs, out of a snapshot."""
+    """Remove staged content and the files of ended jobs, so that a disk snapshot omits them."""
     os.truncate(_STAGED, 0)
     forget_ended(but=open_jobs)
     return None, b""
@@ -123,7 +123,7 @@ def write(workspace: str, steps: list[list[Any]], data: bytes = b"") -> tuple[ob
 
 
 def _reset() -> None:
-    """Clear away what the machine that this disk came from left here."""
+    """A disk from a snapshot still has the earlier machine's mail and jobs, so remove them."""
     shutil.rmtree(HOME, ignore_errors=True)
     for folder in ("mail", "jobs"):
         os.makedirs(f"{HOME}/{folder}")
@@ -138,7 +138,7 @@ def _index(token: str) -> dict[str, Any]:
 
 
 def _walk(top: bytes, skipped: Container[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
-    """Parents first, in a fixed order."""
+    """Yield every path with its status, parents first, and in the same order every time."""
     pending = [top]
     while pending:
         if (path := pending.pop()) in skipped:
@@ -201,7 +201,7 @@ def _row(path: bytes, status: os.stat_result, staged: BinaryIO | None) -> dict[s
     elif stat.S_ISREG(status.st_mode):
         row.update(start=staged.tell() if staged else 0, size=0, chunks=[])
         with open(path, "rb") as file:
-            # No further than the size that it had, or a growing log would never end.
+            # Stop at the size from `lstat`, or reading a growing log might never end.
             while chunk := file.read(min(CHUNK_SIZE, status.st_size - row["size"])):
                 row["size"] += len(chunk)
                 row["chunks"].append(sha256(chunk).hexdigest())
