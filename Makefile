@@ -6,14 +6,14 @@ PYTEST_FLAGS := -n auto --maxprocesses 4 --dist worksteal -ra $(ARGS)
 PYTEST := "$(BIN)/pytest" $(PYTEST_FLAGS)
 MEASURED := $(if $(COVERAGE),-p pytest_cov --cov --cov-append --cov-report=)
 # The sandbox works differently without root, so root runs these again as a plain user.
-PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/drivers/portable \
+PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/store tests/drivers/portable \
 	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
 # These start other people's SDKs, clients and servers, which takes minutes.
 SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server
 
 # What differs between Pythons and their builds.
 PORTED := tests/drivers/test_contract.py tests/sandbox/test_live_lifecycle.py tests/cli/test_exec.py \
-	tests/agent tests/middleware/test_processes.py tests/trials/test_format_1.py
+	tests/agent tests/middleware/test_processes.py tests/trials/test_samples.py
 
 .PHONY: test test-services test-newest test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
 

@@ -88,6 +88,20 @@ print(main.head.id)
         assert repo.fsck().problems == ()
 
 
+def test_an_old_portable_daemon_is_retired_too(old, workspace):
+    job = "(sleep 0.5; echo late > late; exec sleep 600) >/dev/null 2>&1 &"
+    said = old.run(f"""
+import time
+portable = forkback.Repo.open(driver='portable')
+portable.branch('main').exec('{job}')
+while 'sleep 600' not in [each.command for each in portable.ps()]: time.sleep(0.05)
+""")
+    assert said == ""
+    with Repo.open(workspace, driver="portable") as repo:
+        assert sh(repo.branch("main"), "cat late") == "late\n"
+        assert "sleep 600" in [each.command for each in repo.ps()]
+
+
 def test_an_old_process_holds_off_the_upgrade_and_later_ones_refuse_the_store(old, workspace):
     with old.start("print(flush=True); input(); print(main.exec('echo 1 > f').exit_code)") as chat:
         chat.stdout.readline()

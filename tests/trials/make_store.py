@@ -11,6 +11,7 @@ from forkback.store.schema import FORMAT
 from forkback.testing import ScriptedModel
 from tests.support.agents import use
 from tests.support.files import sh, write
+from tests.support.metadata import SET_XATTR
 
 PLAN = [{"content": "Greet the world", "status": "completed"}]
 SCRIPT = [
@@ -19,6 +20,8 @@ SCRIPT = [
     use("execute", command="cat src/app.py"),
     {"text": "It greets the world now."},
 ]
+NUMBERS = "seq -f %0100g 12000"
+"""It prints enough for several blocks and a pack, and compresses well."""
 
 if __name__ == "__main__":
     workspace = Path("/srv/project")
@@ -32,12 +35,17 @@ if __name__ == "__main__":
         repo.merge(side, main)
         repo.apply(main)
         sh(side, "for n in 1 2 3 4 5; do yes $n | head -c 256K; done > large")
-        repo.fork(main, "narrow", permissions=Permissions(read_only=["src"]))
+        narrow = repo.fork(main, "narrow", permissions=Permissions(read_only=["src"]))
+        sh(narrow, f"{NUMBERS} > numbers; ln numbers twin; {SET_XATTR} twin user.tag kept")
+        sh(narrow, "(echo first; cat numbers) > shifted")
+        narrow.post("Unread")
         main.note("Looks right", data={"score": 1})
         sh(main, "echo mistake > README.md")
         main.revert("main~1")
+        repo.push("/srv/remote", "narrow", yes=True)
         repo.stop()
     with tarfile.open(Path(__file__).with_name(f"format-{FORMAT}.tar.xz"), "x:xz") as archive:
         for part in ("store.sqlite", "packs", "workspace"):
             archive.add(f"{repo._store.path}/{part}", f"store/{part}")
         archive.add(workspace, "project")
+        archive.add("/srv/remote", "remote")
