@@ -9,7 +9,7 @@ from pathlib import Path
 
 from forkback.snapshot.store import Store
 
-_OUR_NAMES = ("rename.so", "start.so")
+_OUR_NAMES = ("rename.so", "rename-2.so", "start.so")
 
 
 def compile_library(store: Store, sources: Sequence[Path], *options: str) -> bytes | None:

@@ -50,6 +50,7 @@ class Pool:
             rename.NAME: rename.library(store),
             start.LIBRARY: start.library(store, NO_RINGS, rename.GIT_CLONE),
         }
+        self._earlier_libraries = rename.earlier_libraries(store)
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._tidying = threading.Lock()
@@ -197,6 +198,8 @@ class Pool:
             overlays.prepare_system(snapshot)
             whiteouts = layout.confinement(snapshot.permissions).whiteouts
             container = Container(init, layout, overlays, self._reactor, self._preload, whiteouts)
+            for name, library in self._earlier_libraries.items():
+                container.pipes.put_file(name, library)
         except BaseException as error:
             init.close()
             files.remove(directory)
