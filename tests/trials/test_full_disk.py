@@ -2,13 +2,16 @@
 
 import os
 import random
+import shutil
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from forkback import Repo
+from forkback.store.location import store_path
 from tests.support.files import sh
 from tests.trials.disks import Disk, needs_a_disk, with_private_mounts
 from tests.trials.form import SEED, sized
@@ -77,3 +80,18 @@ def run_out_at_random(family, tmp_path, rounds):
 
 def test_every_operation_survives_a_disk_that_runs_out(tmp_path):
     with_private_mounts(run_out_at_random, tmp_path, sized(2, 160))
+
+
+def upgrade_by_command(family, tmp_path, cli):
+    disk = small_home(tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name("format-1.tar.xz"), tmp_path / "sample")
+    store = shutil.copytree(tmp_path / "sample/store", store_path(str(tmp_path / "project")))
+    Path(store, "locks").mkdir()
+    Path(store, "reserve").write_bytes(bytes(1 << 20))
+    for command in (["log"], ["fsck"], ["gc", "--keep-days", "0"]):
+        fill(disk)
+        cli(*command)
+
+
+def test_with_no_byte_free_an_old_store_is_upgraded_so_that_gc_can_run(tmp_path, workspace, cli):
+    with_private_mounts(upgrade_by_command, tmp_path, cli)

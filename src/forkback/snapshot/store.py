@@ -88,7 +88,8 @@ class Store:
             # While `gc` runs, it has the whole reserve to itself.
             if is_tight and not self.locks.is_held(GC_QUEUE):
                 self.reserve.lend()
-            database = Database(database_path(self.path))
+            room = self.reserve.lent_whole() if is_tight else None
+            database = Database(database_path(self.path), room)
             if not is_tight:
                 self.reserve.fill()
             return database

@@ -4,7 +4,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NoReturn
 
 from forkback.errors import BusyError, ForkbackError
@@ -24,13 +24,14 @@ class OldFormatInUseError(BusyError):
 class Database:
     """A write survives `kill -9` when it returns, and a power cut a second later."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, room: AbstractContextManager[None] | None = None) -> None:
+        """An upgrade runs inside `room`, which makes space for it on a full disk."""
         self.path = path
         self._lock = threading.RLock()
         self._sync_timer: threading.Timer | None = None
         with self._explaining():
             self._connection = wal.connect(path, _BUSY_TIMEOUT)
-            self._prepare()
+            self._prepare(room or nullcontext())
         self._page_size = self.value("PRAGMA page_size")
         if path == MEMORY:  # Nobody closes a conversation in memory, and Python 3.13 warns of that.
             from weakref import finalize
@@ -141,7 +142,7 @@ class Database:
                     self._tend_log()
             self._connection.close()
 
-    def _prepare(self) -> None:
+    def _prepare(self, room: AbstractContextManager[None]) -> None:
         version = self.value("PRAGMA user_version")
         if version > FORMAT:
             self._connection.close()
@@ -150,7 +151,8 @@ class Database:
                 f"{FORMAT}. Upgrade Forkback; the store was not touched."
             )
         if version == 1:
-            self._upgrade()
+            with room:
+                self._upgrade()
         self.rows("PRAGMA synchronous = NORMAL")
         self.rows("PRAGMA secure_delete = FAST")  # Some builds would log every page that gc frees.
         if version == 0:

@@ -1,7 +1,8 @@
 """A store's room on its disk: the quota that bounds it, and the reserve for when the disk fills."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from forkback.errors import ForkbackError
 from forkback.settings import STORE_QUOTA
@@ -100,6 +101,15 @@ class Reserve:
             full = self._full_size()
             size = self._grow(full + (share := full // 8))
             os.truncate(self._path, max(size - (share if size > full // 2 else _BLOCK), 0))
+
+    @contextmanager
+    def lent_whole(self) -> Iterator[None]:
+        """Give up all of it until the block ends, and then take back what was not used."""
+        self.release()
+        try:
+            yield
+        finally:
+            self.lend()
 
     def release(self) -> None:
         with suppress(FileNotFoundError):
