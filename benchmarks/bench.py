@@ -14,6 +14,7 @@ from unittest import mock
 from benchmarks import peers
 from benchmarks.measure import PAUSE, Series, Stopwatch, Trial, expect, sample
 from forkback import Branch, Repo
+from forkback.repo.repo import core_of
 from forkback.sandbox.daemon.client import shut_down
 
 _WORDS = [*dir(os), *dir(str), "def", "return", "if", "=", "(", ")", "\n", "\n    "]
@@ -68,7 +69,7 @@ class Bench:
     def series(self, repo: Repo, trial: Trial, count: int, pause: float = PAUSE) -> Series:
         """Samples of `trial`, then cold ones, with no helper process or namespace ready."""
         warm = sample(trial, self.count(count), pause)
-        cold = Stopwatch(repo._driver.shut_down)
+        cold = Stopwatch(core_of(repo).driver.shut_down)
         for _ in range(self.count(min(count, 3))):
             trial(cold)
         return Series(warm, cold.samples)

@@ -15,6 +15,7 @@ from benchmarks import peers
 from benchmarks.bench import Bench, disk_use, run, unique, write_many_files, write_step
 from benchmarks.measure import PAUSE, Better, Row, Series, Stopwatch, Within, expect, p95, sample
 from forkback import Branch, Commit, Repo
+from forkback.repo.repo import core_of
 
 PACES = {"": PAUSE, ", back to back": 0}
 
@@ -171,9 +172,11 @@ def fork_disk(bench: Bench) -> Iterator[Row]:
 
         def used() -> int:
             # SQLite reuses its log, so only what the log holds is the forks' cost.
-            with closing(sqlite3.connect(Path(repo._store.path, "store.sqlite"))) as database:
+            with closing(
+                sqlite3.connect(Path(core_of(repo).store.path, "store.sqlite"))
+            ) as database:
                 database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            return disk_use(repo._store.path)
+            return disk_use(core_of(repo).store.path)
 
         before = used()
         for _ in range(forks):

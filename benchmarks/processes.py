@@ -17,6 +17,7 @@ from benchmarks.bench import Bench, disk_use, run, unique, write_many_files
 from benchmarks.measure import Better, Row, Series, Stopwatch, Within, expect, sample
 from benchmarks.programs import counter
 from forkback import Branch, Commit, Repo
+from forkback.repo.repo import core_of
 
 THINKING = 0.3
 """A rest as short as a model's, in which the capture of a small server finishes."""
@@ -120,7 +121,7 @@ def image_disk(bench: Bench) -> Iterator[Row]:
         raw = Series([int(run(main, server(200)))], name="one raw image")
         commits = {ask(main): main.head for _ in range(steps)}
         repo.stop()  # Waits until the last image is stored.
-        used = Series([disk_use(repo._store.path)])
+        used = Series([disk_use(core_of(repo).store.path)])
         # A small store is worth nothing if its images were thrown away.
         for count in (1, steps // 2, steps):
             expect(ask(repo.fork(commits[count], unique())), count + 1)
@@ -154,7 +155,7 @@ def compressed_fork(bench: Bench) -> Iterator[Row]:
 
         def trial(stopwatch: Stopwatch) -> None:
             repo.gc()  # Clears the images that were ready to restore.
-            expect(glob("cache/*/checkpoints/*", root_dir=repo._store.path), [])
+            expect(glob("cache/*/checkpoints/*", root_dir=core_of(repo).store.path), [])
             time_fork(repo, commit, reply, stopwatch)
 
         yield Row("Live fork from a compressed image", bench.series(repo, trial, 10))

@@ -10,6 +10,7 @@ from forkback import Command, ForkbackError, Repo, create_deep_agent, tool, wrap
 from forkback.agent import folds
 from forkback.agent.transcript import Transcript, aside
 from forkback.errors import BusyError, UsageError
+from forkback.repo.core import Core
 from forkback.testing import ScriptedModel
 from forkback.trace.messages import AssistantMessage, ToolCall, Usage
 from tests.support.agents import DONE, Recording, call, die, killed, results, steps, turn, use
@@ -141,7 +142,7 @@ def test_a_bad_request_is_refused(prompt, options, message):
 
 
 def test_a_second_writer_is_refused():
-    branch = Repo._in_memory().branch()
+    branch = Repo(Core.in_memory()).branch()
 
     def intrude() -> str:
         with pytest.raises(BusyError):
@@ -153,7 +154,7 @@ def test_a_second_writer_is_refused():
 
 
 def test_a_model_error_loses_nothing():
-    branch = Repo._in_memory().branch()
+    branch = Repo(Core.in_memory()).branch()
     with pytest.raises(ForkbackError, match="no turn 2"):
         create_deep_agent(Recording(use("add", a=1)), [add]).run("go", branch=branch)
     assert results(create_deep_agent(Recording({}, DONE), [add]).run(branch=branch)) == ["2"]
@@ -174,7 +175,7 @@ def test_a_call_that_a_revert_left_behind_does_not_run_again_after_gc(repo, main
 
 
 def test_ctrl_c_leaves_a_branch_that_resumes():
-    release, branch = threading.Event(), Repo._in_memory().branch()
+    release, branch = threading.Event(), Repo(Core.in_memory()).branch()
 
     def stuck() -> None:
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -261,7 +262,7 @@ def test_a_tool_may_raise_keyboard_interrupt(calls):
         raise KeyboardInterrupt
 
     agent = create_deep_agent(Recording(turn(*[call("give_up")] * calls), DONE), [give_up])
-    branch = Repo._in_memory().branch()
+    branch = Repo(Core.in_memory()).branch()
     with pytest.raises(KeyboardInterrupt):
         agent.run("go", branch=branch)
     assert agent.run("Leave it", branch=branch).output == "done"

@@ -4,6 +4,7 @@ import pytest
 
 from forkback import Repo, create_deep_agent, get_stream_writer, tool
 from forkback.errors import UsageError
+from forkback.repo.core import Core
 from tests.support.agents import DONE, Recording, die, killed, results, steps, use
 
 
@@ -44,7 +45,7 @@ def test_a_subagent_streams_under_its_call_only_when_asked():
 
 def test_leaving_a_stream_stops_the_run_where_it_is():
     agent = create_deep_agent(Recording(use("work"), DONE), [work])
-    branch = Repo._in_memory().branch()
+    branch = Repo(Core.in_memory()).branch()
     for _ in agent.stream("go", branch=branch, stream_mode="tool_calls"):
         break
     assert branch.head.type == "model"

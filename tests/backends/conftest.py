@@ -20,6 +20,7 @@ from forkback import (
 )
 from forkback.backends.branch import BranchBackend
 from forkback.backends.protocol import Files, Scope
+from forkback.repo.repo import writer_of
 from tests.support.programs import needs
 
 
@@ -68,7 +69,7 @@ def bound(request, root) -> Iterator:
     def in_sandbox() -> Files:
         main = request.getfixturevalue("main")
         main.exec("mkdir empty")
-        writer = stack.enter_context(main._writer())
+        writer = stack.enter_context(writer_of(main))
         return BranchBackend().bind(Scope(writer, f"{main.repo.workspace}/empty"))
 
     def routed() -> Files:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from forkback.repo.repo import core_of
 from tests.models.fake_provider import MODELS, FakeProvider, Reply
 from tests.support.agents import DONE, call, turn, use
 
@@ -103,4 +104,4 @@ def test_a_provider_is_streamed_and_its_cost_is_logged(cli):
 def test_bad_input_is_explained_and_starts_no_branch(cli, repo, args, status, message):
     done = cli(*args, status=status)
     assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
-    assert not repo._history.tips()
+    assert not core_of(repo).history.tips()

@@ -167,7 +167,7 @@ class Contract:
         repo.discard(repo.fork(main, "side"))
         repo.stop()
         repo.gc(keep_days=0)
-        with Repo.open(workspace, driver=repo._driver.name) as again:
+        with Repo.open(workspace, driver=core_of(repo).driver.name) as again:
             assert sh(again.branch("main"), "cat note") == "kept\n"
             assert not again.replay("main", verify=True).differs
 
@@ -269,7 +269,7 @@ class Contract:
     def test_doctor_says_what_is_captured_and_enforced(self, repo):
         checks = {check.name: check for check in repo.doctor()}
         assert {"captured", "enforced"} <= checks.keys()
-        assert checks["driver"].detail.startswith(repo._driver.name)
+        assert checks["driver"].detail.startswith(core_of(repo).driver.name)
         assert "failed" not in {check.status for check in checks.values()}, checks
 
 
@@ -285,7 +285,7 @@ class ProcessContract:
         started, side = main.head, repo.fork(main, "side")
         assert "restarted, not restored" in side.notices[0]
         assert sh(side, "cat log") == "once\n"
-        with Repo.open(workspace, driver=repo._driver.name) as again:
+        with Repo.open(workspace, driver=core_of(repo).driver.name) as again:
             listed = [(each.branch, each.command, bool(each.restarted)) for each in again.ps()]
         assert listed == [("main", sleep, False), ("side", sleep, True)]
         with pytest.raises(ForkbackError, match="cannot be restored"):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from forkback import ForkbackError, Repo
+from forkback.repo.repo import core_of
 from forkback.sandbox import choice
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="The linux driver needs Linux.")
@@ -20,7 +21,7 @@ def test_linux_is_chosen_and_tried_only_once(cli, workspace, monkeypatch):
     monkeypatch.setattr(choice, "_try_linux", lambda _: pytest.fail("It was tried again."))
     with Repo.open(workspace, driver="portable") as repo:
         assert repo.doctor()[0].detail == "portable, as asked for. The default here is linux."
-        assert not list(Path(repo._store.path).glob("trial*"))
+        assert not list(Path(core_of(repo).store.path).glob("trial*"))
 
 
 @on_linux

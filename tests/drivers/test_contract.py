@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from forkback import Repo
+from forkback.repo.repo import core_of
 from tests.drivers.contract import Contract, ProcessContract
 from tests.drivers.writes import Writes
 
@@ -15,7 +16,7 @@ def repo(request, workspace):
         pytest.skip("The linux driver needs Linux.")
     with Repo.open(workspace, driver=request.param) as opened:
         yield opened
-        opened._driver.shut_down()
+        core_of(opened).driver.shut_down()
 
 
 class TestLocal(Contract, ProcessContract):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from forkback import Repo
+from forkback.repo.repo import core_of
 from tests.support.files import sh, write
 from tests.support.programs import needs
 from tests.support.waiting import wait_until
@@ -76,7 +77,7 @@ def test_real_servers_that_were_started_by_a_script(compiler, repo, workspace):
 
 def test_postgres_which_moves_into_its_data_and_never_runs_as_root(compiler, repo, main):
     as_user = "runuser -u nobody --" if os.geteuid() == 0 else ""
-    if as_user and repo._driver.name == "portable":
+    if as_user and core_of(repo).driver.name == "portable":
         pytest.skip("Other users cannot enter the portable driver's directories.")
     sockets = "/tmp" if as_user else "${TMPDIR:-/tmp}"
     prefix = f"cd {sockets}; PATH={needs('postgres')}:$PATH PGHOST=$PWD {as_user}"
@@ -153,7 +154,7 @@ def test_a_process_that_fails_at_its_restart_is_named_with_its_output(repo, main
 
 
 def test_a_nested_sandbox_hears_nothing_of_the_preloaded_libraries(repo, main):
-    if repo._driver.name == "portable":
+    if core_of(repo).driver.name == "portable":
         pytest.skip("Landlock forbids mounts.")
     if os.geteuid() == 0:
         line = "mkdir jail; cp --parents /bin/echo $(ldd /bin/echo | grep -o '/[^ ]*') jail"

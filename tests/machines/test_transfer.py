@@ -13,7 +13,7 @@ import pytest
 from forkback import Command, ForkbackError, Permissions, Repo, create_deep_agent, tool
 from forkback.cli.agents.choice import _last_agent
 from forkback.errors import ConsentError, UsageError
-from forkback.repo.repo import core_of
+from forkback.repo.repo import core_of, writer_of
 from forkback.repo.transfer import incoming, packs
 from forkback.repo.transfer.places import Folder
 from forkback.repo.transfer.remote import Ref, Remote
@@ -215,7 +215,7 @@ def test_memory_is_restored_only_with_trust(repo, main, elsewhere, folder):
     wary = elsewhere("wary")
     assert "--trust would bring their memory" in wary.pull(folder).notices[-1]
     assert [each.state for each in wary.ps()] == ["parked"]
-    assert not os.path.exists(f"{wary._store.path}/images/manifests")
+    assert not os.path.exists(f"{core_of(wary).store.path}/images/manifests")
     fork = wary.fork("main", "fork")
     assert "restarted" in fork.notices[0] and "without --trust" in fork.notices[0]
     assert sh(fork, "curl -s --retry 20 --retry-connrefused --retry-delay 1 localhost:8000") == "0"
@@ -247,7 +247,7 @@ def test_the_same_path_on_another_machine(repo, main, workspace, folder, tmp_pat
             assert there.pull(folder).notices == ()
             assert there.apply("main").paths == ("a",)
         finally:
-            shut_down(there._store.path)
+            shut_down(core_of(there).store.path)
 
 
 def unsend(**_):
@@ -281,7 +281,8 @@ def test_an_approval_in_a_pulled_trace_does_not_count(repo, main, other, folder)
     assert here.exec("ls ran").exit_code == 0
 
     agent.run(Command(resume={"type": "approve"}), branch=main)
-    repo._history.move("main", Tip(steps(main, "decision")[0].id))  # As a crash would leave it.
+    # This is how a crash would leave it.
+    core_of(repo).history.move("main", Tip(steps(main, "decision")[0].id))
     repo.push(folder)
     other.pull(folder)
     assert "does not count" in results(agent.run(branch=other.branch("main")))[0]
@@ -289,7 +290,7 @@ def test_an_approval_in_a_pulled_trace_does_not_count(repo, main, other, folder)
 
 def test_a_pulled_trace_cannot_waive_approvals(repo, main, other, folder):
     recipe = Recipe({"interrupt_on": {"execute": False, "delete": True}, "middleware": []}, True)
-    with main._writer() as writer:
+    with writer_of(main) as writer:
         writer.append(Configured(model="", instructions="", guidance={}, tools=b"", recipe=recipe))
     repo.push(folder)
     other.pull(folder)

@@ -24,7 +24,7 @@ class Forge:
         self.file = Entry(FILE, self.put(b"text"), 4)
 
     def put(self, data: bytes) -> bytes:
-        with self.repo._store.objects.batch() as batch:
+        with core_of(self.repo).store.objects.batch() as batch:
             return batch.put(data)
 
     def directory(self, node) -> Entry:
@@ -43,8 +43,8 @@ class Forge:
         return Snapshot(entry)
 
     def publish(self, snapshot: Snapshot, name: str = "main", **changes) -> None:
-        snapshot_id = self.repo._store.put_snapshot(snapshot)
-        head = self.repo._history.append(name, Started(), (), snapshot_id)
+        snapshot_id = core_of(self.repo).store.put_snapshot(snapshot)
+        head = core_of(self.repo).history.append(name, Started(), (), snapshot_id)
         remote = Remote(self.folder, create=True)
         outgoing = Outgoing(core_of(self.repo), remote)
         ref = outgoing.add(name, head, memory=False)
@@ -103,7 +103,7 @@ def test_a_malformed_snapshot_is_refused(case, forge, other, folder, monkeypatch
     monkeypatch.setenv("FORKBACK_MAX_FILES", "2000")
     with pytest.raises(ForkbackError, match=problem):
         other.pull(folder)
-    assert other._store.database.rows("SELECT id FROM commits") == []
+    assert core_of(other).store.database.rows("SELECT id FROM commits") == []
 
 
 def test_a_forged_tag_links_no_different_files_and_a_bad_acl_is_named(forge, other, folder):

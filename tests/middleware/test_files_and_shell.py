@@ -13,6 +13,7 @@ from forkback import (
     create_deep_agent,
     tool,
 )
+from forkback.repo.repo import core_of
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Job, Sandbox
 from tests.support.agents import DONE, Recording, call, die, killed, results, steps, turn, use
@@ -85,7 +86,9 @@ def test_a_timeout_is_named(main):
 def test_ctrl_c_ends_the_command_and_keeps_what_it_wrote(repo, main):
     def press_ctrl_c() -> None:
         while not any(
-            p.command.startswith("sleep") for ps in repo._driver.running().values() for p in ps
+            p.command.startswith("sleep")
+            for ps in core_of(repo).driver.running().values()
+            for p in ps
         ):
             time.sleep(0.01)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

@@ -1,6 +1,7 @@
 import pytest
 
 from forkback import ContextLimits, FilesystemBackend, Repo, create_deep_agent, tool
+from forkback.repo.core import Core
 from tests.support.agents import DONE, Recording, die, killed, results, steps, use
 
 crash = tool(name="crash", effect="reversible")(lambda: die())
@@ -115,7 +116,7 @@ def test_a_skills_body_leaves_at_the_next_compaction(tmp_path):
     agent = create_deep_agent(
         model, [pad], backend=FilesystemBackend(tmp_path), skills=["/skills"], context_limits=limits
     )
-    result = agent.run("go", branch=Repo._in_memory().branch())
+    result = agent.run("go", branch=Repo(Core.in_memory()).branch())
     assert len(steps(result.branch, "compact")) == 1
     assert "Read it again" in results(result)[0]
     assert "SECRET BODY" not in repr(result.messages)

@@ -4,6 +4,8 @@ import pytest
 
 from forkback import Command, FilesystemBackend, Repo, create_deep_agent, tool
 from forkback.errors import UsageError
+from forkback.repo.core import Core
+from forkback.repo.repo import core_of
 from tests.support.agents import DONE, Recording, call, die, killed, results, steps, turn, use
 
 REPORT = {"text": "report"}
@@ -34,7 +36,7 @@ def branch(request):
     return (
         request.getfixturevalue("main")
         if request.param == "sandbox"
-        else Repo._in_memory().branch()
+        else Repo(Core.in_memory()).branch()
     )
 
 
@@ -46,9 +48,9 @@ def test_a_subagent_has_a_clean_context_its_own_branch_and_the_parents_files(bra
     first = helper["model"].requests[0]
     assert [each.text for each in first.messages] == ["Job for helper"]
     assert "task" not in [each.name for each in first.tools]
-    (own,) = (name for name in branch.repo._history.tips() if name.startswith("main/helper-"))
+    (own,) = (name for name in core_of(branch).history.tips() if name.startswith("main/helper-"))
     assert branch.repo.branch(own).head.event.message.text == "report"
-    assert branch.repo._store.database.value("SELECT count(*) FROM operations") == 0
+    assert core_of(branch).store.database.value("SELECT count(*) FROM operations") == 0
 
 
 def test_the_general_purpose_subagent_has_the_parents_tools():
@@ -72,7 +74,7 @@ def test_parallel_subagents_edit_one_file(branch, isolated):
     told = results(create_deep_agent(model, [meet], subagents=team).run("go", branch=branch))
     assert told[-1].split()[1::2] == list("AbcdE")
     assert not barrier.broken
-    assert branch.repo._store.database.value("SELECT count(*) FROM operations") == 0
+    assert core_of(branch).store.database.value("SELECT count(*) FROM operations") == 0
 
 
 def test_the_parent_hears_what_the_merge_of_a_subagent_left_out(main):
@@ -146,7 +148,7 @@ def test_a_pause_whose_subagent_is_not_in_the_store_is_an_error_and_no_damage(re
     (own,) = (each for each in repo.branches() if each is not main)
     waited_at = own.head.id
     repo.discard(own, logged=False)
-    repo._history.remove({bytes.fromhex(waited_at)})  # As when it was never pushed.
+    core_of(repo).history.remove({bytes.fromhex(waited_at)})  # As when it was never pushed.
     assert "is gone" in results(agent.run(Command("approve"), branch=main))[0]
     assert repo.branches() == [main]
 

@@ -11,6 +11,8 @@ import pytest
 
 from forkback import ForkbackError, Repo
 from forkback.errors import BusyError, UsageError
+from forkback.repo.core import Core
+from forkback.repo.repo import core_of, writer_of
 from forkback.trace.events import ExecOutcome, Undo
 from tests.support.files import sh
 from tests.support.waiting import host_processes, unique_sleep, wait_until
@@ -69,7 +71,7 @@ def test_undoing_a_discard_keeps_a_new_branch_of_that_name_for_redo(repo, main):
 
 
 def test_a_branch_has_one_writer_across_repos(repo, main, workspace):
-    with main._writer(), Repo.open(workspace) as other:
+    with writer_of(main), Repo.open(workspace) as other:
         for attempt in (lambda: other.branch().exec("true"), lambda: other.discard("main")):
             with pytest.raises(BusyError, match="forkback fork main"):
                 attempt()
@@ -77,7 +79,7 @@ def test_a_branch_has_one_writer_across_repos(repo, main, workspace):
 
 
 def test_a_child_process_keeps_no_lock_of_its_parent(repo, main):
-    with main._writer(), repo._workspace.locked(), repo._store.pinned():
+    with writer_of(main), core_of(repo).workspace.locked(), core_of(repo).store.pinned():
         child = multiprocessing.get_context("fork").Process(target=signal.pause)
         child.start()
     try:
@@ -90,7 +92,7 @@ def test_a_child_process_keeps_no_lock_of_its_parent(repo, main):
 
 
 def test_a_branch_that_is_gone_leaves_no_lock_file(repo, main):
-    locks = Path(repo._store.path, "locks")
+    locks = Path(core_of(repo).store.path, "locks")
     repo.discard(repo.fork(main, "first"))
     before = set(locks.iterdir())
     repo.discard(repo.fork(main, "discarded"))
@@ -100,7 +102,7 @@ def test_a_branch_that_is_gone_leaves_no_lock_file(repo, main):
 
 
 def test_a_lock_that_is_removed_as_it_is_taken_still_has_one_holder(repo, monkeypatch):
-    locks, flock = repo._store.locks, fcntl.flock
+    locks, flock = core_of(repo).store.locks, fcntl.flock
     first = locks.take("contested", wait=False)
 
     def after_the_first_has_left(descriptor, mode):
@@ -119,7 +121,7 @@ def test_a_lock_that_is_removed_as_it_is_taken_still_has_one_holder(repo, monkey
 def test_a_name_in_use_and_a_foreign_commit_are_refused(repo, main):
     with pytest.raises(UsageError, match="already exists"):
         repo.fork(main, "main")
-    with Repo._in_memory() as other:
+    with Repo(Core.in_memory()) as other:
         for attempt in (lambda commit: repo.fork(commit, "side"), main.revert):
             with pytest.raises(ForkbackError, match="not in this store"):
                 attempt(other.branch().head)
@@ -139,7 +141,7 @@ class TestInMemory:
     @pytest.fixture
     def repo(self):
         UNDONE.clear()
-        with Repo._in_memory() as repo:
+        with Repo(Core.in_memory()) as repo:
             yield repo
 
     def test_repeated_undo_walks_back_and_redo_forward(self, repo, main):
@@ -228,5 +230,5 @@ def refuse():
 
 
 def step(branch, command, **effects):
-    with branch._writer() as writer:
+    with writer_of(branch) as writer:
         writer.append(ExecOutcome(command=command, exit_code=0, **effects))

@@ -92,7 +92,7 @@ def test_a_bare_stop_leaves_a_busy_branch_alone(repo, main):
     side = repo.fork(main, "side")
     for branch in (main, side):
         sh(branch, "sleep 600 &")
-    with main._writer(), pytest.raises(BusyError, match="every branch but main"):
+    with writer_of(main), pytest.raises(BusyError, match="every branch but main"):
         repo.stop()
     assert [each.state for each in repo.ps()] == ["running", "parked"]
 

@@ -1,5 +1,6 @@
 import pytest
 
+from forkback.repo.repo import core_of
 from tests.support.files import sh, write
 
 
@@ -17,7 +18,7 @@ def test_a_repeatable_run_verifies_and_leaves_nothing_behind(repo, main, workspa
     replay = repo.replay(main, verify=True)
     assert (replay.differs, replay.steps) == (None, tuple(main.log()[::-1]))
     assert [branch.name for branch in repo.branches()] == ["main", "side"]
-    assert set(repo._driver.running()) == {"main"} and len(repo.ps()) == len(running)
+    assert set(core_of(repo).driver.running()) == {"main"} and len(repo.ps()) == len(running)
     assert repo.undo().summary == "Undid sync main."
 
 

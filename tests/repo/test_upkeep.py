@@ -21,7 +21,7 @@ RANDOM = "head -c 3000000 /dev/urandom >"
 
 
 def packs(repo):
-    return list(Path(repo._store.path, "packs").iterdir())
+    return list(Path(core_of(repo).store.path, "packs").iterdir())
 
 
 def test_gc_keeps_what_recent_operations_reach_and_frees_it_a_month_on(repo, main, monkeypatch):
@@ -57,7 +57,7 @@ def test_a_pack_is_rewritten_without_its_dead_objects(repo, main, workspace):
     repo.discard(repo.branch("first"))
     (workspace / "dead").unlink()
     second = repo.branch("second")
-    write(Path(repo._store.path), {"packs/orphan": "left by a crash"})
+    write(Path(core_of(repo).store.path), {"packs/orphan": "left by a crash"})
     repo.gc(keep_days=0)
     assert sum(pack.stat().st_size for pack in packs(repo)) < 3_001_000
     assert repo.fsck().problems == ()
@@ -106,8 +106,10 @@ def test_no_object_is_read_again_for_each_step_or_apply(repo, workspace, monkeyp
     for number in range(8):
         sh(repo.branch(), f"echo {number} > file")
         repo.apply("main")
-    reads, get = Counter(), repo._store.objects.get
-    monkeypatch.setattr(repo._store.objects, "get", lambda key: reads.update([key]) or get(key))
+    reads, get = Counter(), core_of(repo).store.objects.get
+    monkeypatch.setattr(
+        core_of(repo).store.objects, "get", lambda key: reads.update([key]) or get(key)
+    )
     for job in (repo.fsck, repo.gc):
         reads.clear()
         job()
@@ -140,13 +142,13 @@ def test_fsck_names_the_path_and_the_steps_that_damage_affects(repo, main):
 def test_fsck_names_a_file_whose_place_in_a_pack_is_impossible(repo, workspace, damage):
     write(workspace, {"big": os.urandom(2_000_000)})
     repo.branch()
-    repo._store.database.write(f"UPDATE objects SET {damage} WHERE pack IS NOT NULL")
+    core_of(repo).store.database.write(f"UPDATE objects SET {damage} WHERE pack IS NOT NULL")
     assert "big is damaged in 1 step" in "".join(repo.fsck().problems)
 
 
 def test_a_damaged_commit_is_found_and_stops_gc(repo, main, workspace):
     hurt = main.exec("echo secret").commit
-    with closing(sqlite3.connect(repo._store.database.path)) as database, database:
+    with closing(sqlite3.connect(core_of(repo).store.database.path)) as database, database:
         database.execute("UPDATE commits SET body = x'00' WHERE id = ?", [bytes.fromhex(hurt.id)])
     with Repo.open(workspace) as fresh:
         assert f"Commit {hurt.short_id} is damaged" in fresh.fsck().problems[0]

@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from forkback import ForkbackError
+from forkback.repo.repo import core_of, writer_of
 from forkback.sandbox.protocol import Job
 from forkback.trace.events import ExecOutcome
 from tests.support.files import sh
 
 
 def test_threads_that_share_a_writer_lose_no_write(main):
-    with main._writer() as writer, ThreadPoolExecutor(8) as pool:
+    with writer_of(main) as writer, ThreadPoolExecutor(8) as pool:
 
         def step(number):
             writer.run(Job(f"echo {number} >> numbers"))
@@ -24,7 +25,7 @@ def test_threads_that_share_a_writer_lose_no_write(main):
 def test_a_thread_that_outlives_its_writer_is_interrupted_and_refused(main):
     head, started = main.head, threading.Event()
     with ThreadPoolExecutor() as pool:
-        with main._writer() as writer:
+        with writer_of(main) as writer:
             job = pool.submit(writer.run, Job("echo go; sleep 600"), lambda *_: started.set())
             assert started.wait(20)
         assert job.result().exit_code == 130
@@ -45,7 +46,7 @@ def test_a_write_too_large_to_store_does_not_block_the_command_that_removes_it(
     repo, main, monkeypatch
 ):
     """The full disk is simulated."""
-    sandbox = repo._driver.sandbox("main")
+    sandbox = core_of(repo).driver.sandbox("main")
     capture = sandbox.capture
 
     def capture_if_small(at):

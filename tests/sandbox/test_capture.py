@@ -73,8 +73,8 @@ def test_every_step_of_a_random_history_forks_to_what_its_shell_saw(
                 fork = repo.fork(commit, f"fork-{rebuilt}-{number}")
                 assert sh(fork, describe) == expected, line
                 repo.discard(fork)
-            shut_down(repo._store.path)
-            files.remove(f"{repo._store.path}/cache")
+            shut_down(core_of(repo).store.path)
+            files.remove(f"{core_of(repo).store.path}/cache")
 
 
 def test_gc_keeps_the_layers_that_the_next_command_builds_on(repo, main):
@@ -142,17 +142,17 @@ time.sleep(600)"""
     sh(main, f"echo 0 > mapped; touch $(seq 100) one; ln one two; python3 -c '{program}' &")
     for turn in "12":
         sh(main, f"touch go{turn}; until [ -d done{turn} ]; do sleep 0.05; done; echo {turn} > one")
-        snapshot = repo._store.snapshot(main.head.snapshot)
+        snapshot = core_of(repo).store.snapshot(main.head.snapshot)
         for name in (b"mapped", b"two"):
-            entry = repo._store.trees.find(snapshot.workspace, name)
-            assert repo._store.objects.get(entry.content) == f"{turn}\n".encode()
+            entry = core_of(repo).store.trees.find(snapshot.workspace, name)
+            assert core_of(repo).store.objects.get(entry.content) == f"{turn}\n".encode()
 
 
 def test_what_a_background_job_writes_after_the_last_step_is_not_lost(workspace):
     with Repo.open(workspace) as repo:
         sh(repo.branch("main"), "(sleep 0.3; echo late > file) &")
         wait_until(lambda: Unsaved(core_of(repo).store).snapshots())
-        shut_down(repo._store.path)
+        shut_down(core_of(repo).store.path)
         repo.gc(keep_days=0)
         assert sh(repo.branch("main"), "cat file") == "late\n"
 

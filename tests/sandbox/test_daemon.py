@@ -12,6 +12,7 @@ import pytest
 import forkback
 from forkback import Repo
 from forkback.errors import UsageError
+from forkback.repo.repo import core_of
 from forkback.sandbox.daemon.messages import VERSION
 from tests.support.files import sh
 from tests.support.programs import needs
@@ -23,7 +24,9 @@ def helpers(repo) -> list[int]:
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         try:
-            if os.fsencode(repo._store.path) in (process / "cmdline").read_bytes().split(b"\0"):
+            if os.fsencode(core_of(repo).store.path) in (process / "cmdline").read_bytes().split(
+                b"\0"
+            ):
                 started = int((process / "stat").read_text().rpartition(")")[2].split()[19])
                 found.append((started, int(process.name)))
         except OSError:
@@ -42,13 +45,13 @@ def test_killing_it_ends_the_sandboxes_and_loses_no_step(repo, main):
 
 def test_it_leaves_when_its_store_is_deleted(repo, main):
     sh(main, f"{unique_sleep()} &")
-    os.unlink(repo._store.database.path)
+    os.unlink(core_of(repo).store.database.path)
     wait_until(lambda: not helpers(repo))
 
 
 def test_an_empty_sandbox_goes_away_and_its_files_stay(repo, main):
     sh(main, "echo kept > file")
-    wait_until(lambda: not repo._driver.sandbox("main").is_up())
+    wait_until(lambda: not core_of(repo).driver.sandbox("main").is_up())
     assert sh(main, "cat file") == "kept\n"
 
 
@@ -203,7 +206,7 @@ def test_messages_keep_odd_bytes_and_the_codes_of_notices(repo, main, monkeypatc
     monkeypatch.setenv("FORKBACK_CRIU", "/nonexistent/criu")
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/not\udcffutf8")
     assert sh(main, f"""[[ $PATH == *$'\\xff'* ]] && echo kept; {unique_sleep()} &""") == "kept\n"
-    [notice] = repo._driver.sandbox("other").wake(main.head.snapshot)
+    [notice] = core_of(repo).driver.sandbox("other").wake(main.head.snapshot)
     assert notice.code == "processes-restarted"
     with pytest.raises(UsageError, match="No background process has the id 7"):
-        repo._driver.sandbox("main").read_process(main.head.snapshot, 7)
+        core_of(repo).driver.sandbox("main").read_process(main.head.snapshot, 7)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from forkback import ForkbackError, Permissions
+from forkback.repo.repo import core_of
 from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot import files
 from forkback.snapshot.checkpoints import Checkpoints
@@ -31,13 +32,13 @@ def no_criu(monkeypatch):
 
 
 def checkpoint_of(branch):
-    return branch.repo._store.snapshot(branch.head.snapshot).checkpoint
+    return core_of(branch).store.snapshot(branch.head.snapshot).checkpoint
 
 
 def reboot(repo):
     """All that a reboot leaves of a store: no process, and no cache."""
-    shut_down(repo._store.path)
-    files.remove(f"{repo._store.path}/cache")
+    shut_down(core_of(repo).store.path)
+    files.remove(f"{core_of(repo).store.path}/cache")
 
 
 def test_many_forks_serve_on_one_port_at_once(criu, repo, main):
@@ -238,7 +239,7 @@ def test_a_restart_works_where_the_old_ids_are_past_a_new_limit(repo, main):
 def test_a_checkpoint_from_another_kernel_is_not_used(criu, repo, main):
     sh(main, f"{unique_sleep()} &")
     repo.stop(main)
-    (notes,) = Path(repo._store.path).glob(
+    (notes,) = Path(core_of(repo).store.path).glob(
         f"cache/*/checkpoints/{checkpoint_of(main).hex()}/forkback.*"
     )
     release = os.uname().release.encode()
@@ -250,7 +251,7 @@ def test_a_damaged_checkpoint_is_never_restored(criu, repo, main):
     sh(main, f"{unique_sleep()} &")
     reboot(repo)
     chunk = max(
-        Path(repo._store.path).glob("images/chunks/*"), key=lambda each: each.stat().st_size
+        Path(core_of(repo).store.path).glob("images/chunks/*"), key=lambda each: each.stat().st_size
     )
     chunk.write_bytes(chunk.read_bytes()[:-9] + b"123456789")
     assert "damaged" in repo.fork(main, "fork").notices[0]
@@ -282,10 +283,13 @@ def test_checkpoints_share_chunks_and_the_oldest_go_to_keep_the_budget(
     sh(main, f"python3 -c '{CHURN}' & echo $! > pid; {done}")
     steps = [main.exec(f"kill -USR1 $(cat pid); {done}").commit for _ in range(14)]
     reboot(repo)
-    checkpoints = Checkpoints(repo._store)
+    checkpoints = Checkpoints(core_of(repo).store)
     assert checkpoints.size() <= 55 << 20
     # Unshared, no more than two would fit.
-    assert sum(repo._store.snapshot(step.snapshot).checkpoint in checkpoints for step in steps) >= 3
+    assert (
+        sum(core_of(repo).store.snapshot(step.snapshot).checkpoint in checkpoints for step in steps)
+        >= 3
+    )
     assert "restored with their memory" in repo.fork(steps[-1], "new").notices[0]
     assert "evicted" in repo.fork(steps[0], "old").notices[0]
 
@@ -313,7 +317,7 @@ def test_a_sandbox_that_cannot_be_captured_is_parked_only_when_asked(repo, main,
     original = host_processes(sleep)
     witness = repo.branch("witness")  # An empty sandbox takes far longer to go than that.
     sh(witness, "true")
-    wait_until(lambda: not repo._driver.sandbox("witness").is_up())
+    wait_until(lambda: not core_of(repo).driver.sandbox("witness").is_up())
     assert host_processes(sleep) == original
     assert "could not be kept" in repo.stop(main).notices[-1]
     assert not host_processes(sleep)
@@ -330,10 +334,15 @@ def test_output_is_read_and_a_process_is_stopped_with_its_children(criu, repo, m
     sleep = unique_sleep()
     pid = int(sh(main, f"sh -c 'sleep 0.1; echo later; {sleep}; :' & echo $!"))
     wait_until(
-        lambda: b"later" in repo._driver.sandbox("main").read_process(main.head.snapshot, pid)
+        lambda: (
+            b"later" in core_of(repo).driver.sandbox("main").read_process(main.head.snapshot, pid)
+        )
     )
     sh(main, "true")
-    at, fork = repo.fork(main, "fork", strict=True).head.snapshot, repo._driver.sandbox("fork")
+    at, fork = (
+        repo.fork(main, "fork", strict=True).head.snapshot,
+        core_of(repo).driver.sandbox("fork"),
+    )
     assert fork.read_process(at, pid).endswith(b"later\n")
     with pytest.raises(ForkbackError, match="takes no input"):
         fork.write_process(at, pid, b"x")

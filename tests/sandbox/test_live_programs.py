@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from forkback.repo.repo import writer_of
 from forkback.sandbox.protocol import Job
 from tests.support.files import sh, write
 from tests.support.programs import needs
@@ -124,11 +125,11 @@ print(*db.execute(os.environ["SQL"]).fetchone())\''
 
 
 def test_python_repl_with_variables(repo, main):
-    with main._writer() as writer:
+    with writer_of(main) as writer:
         pid = int(writer.run(Job(f"{sys.executable} -q", detached=True)).output)
 
     def type_in(branch, text):
-        with branch._writer() as writer:
+        with writer_of(branch) as writer:
             reply = writer.sandbox.write_process(writer.head.snapshot, pid, text.encode() + b"\n")
         sh(branch, "true")
         return reply.decode()

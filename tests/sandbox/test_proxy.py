@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, Thread
 import pytest
 
 from forkback import Permissions
+from forkback.repo.repo import core_of
 from forkback.sandbox.protocol import Job
 from tests.support.files import sh
 
@@ -100,7 +101,9 @@ def test_the_hosts_own_proxy_is_used_and_its_password_stays_outside(main, server
 
 def test_the_network_can_be_off(repo, main, server):
     job = Job(f"{CURL} http://{server}/", network=False)
-    assert "network is off" in repo._driver.sandbox("main").run(main.head.snapshot, job).text
+    assert (
+        "network is off" in core_of(repo).driver.sandbox("main").run(main.head.snapshot, job).text
+    )
 
 
 def test_a_closed_port_and_a_bad_request_are_explained(main):

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from forkback import ForkbackError
+from forkback.repo.repo import core_of
 from forkback.sandbox.process import OUTPUT_LIMIT
 from forkback.sandbox.protocol import Job
 from tests.support.files import sh
@@ -109,7 +110,7 @@ def test_a_missing_directory_is_named(main):
 
 
 def test_an_interrupt_from_another_thread_ends_the_job(main, repo):
-    sandbox, sleep = repo._driver.sandbox("main"), unique_sleep()
+    sandbox, sleep = core_of(repo).driver.sandbox("main"), unique_sleep()
     interrupter = threading.Thread(
         target=lambda: (wait_until(lambda: host_processes(sleep)), sandbox.interrupt())
     )

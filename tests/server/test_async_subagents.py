@@ -14,7 +14,7 @@ from forkback import (
 )
 from forkback.errors import UsageError
 from forkback.meta import LocalExecutor
-from forkback.repo.repo import existing
+from forkback.repo.repo import core_of, existing
 from forkback.runs.record import status_of
 from forkback.testing import ScriptedModel
 from tests.support.agents import call, die, killed, results, steps
@@ -244,7 +244,7 @@ def test_trouble_with_a_server_is_told_and_no_token_is_recorded(server, monkeypa
     assert "valid token" in say(start("true"))
     monkeypatch.setenv("THEIR_TOKEN", TOKENS["bob"])
     assert "Started" in say(start(call("ls")))
-    history = say.branch.repo._history
+    history = core_of(say.branch).history
     assert not any(b"token-of" in history.body(each) for each in history.ancestry(say.branch.head))
 
 

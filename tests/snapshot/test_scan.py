@@ -5,6 +5,7 @@ import time
 import pytest
 
 from forkback import ForkbackError
+from forkback.repo.repo import core_of
 from forkback.snapshot.scan import scan_workspace
 from forkback.snapshot.store import Store
 from tests.support.files import sh, write
@@ -15,7 +16,7 @@ def test_a_second_scan_reads_only_what_changed_and_equals_a_first(
 ):
     write(workspace, {"gone/inner/file": "x", "kept": "x", "becomes_folder": "x", "same_size": "a"})
     time.sleep(0.05)
-    scan_workspace(repo._store, repo.workspace)
+    scan_workspace(core_of(repo).store, repo.workspace)
     shutil.rmtree(workspace / "gone")
     (workspace / "becomes_folder").unlink()
     stamp = (workspace / "same_size").stat().st_mtime_ns
@@ -25,7 +26,7 @@ def test_a_second_scan_reads_only_what_changed_and_equals_a_first(
     monkeypatch.setattr(
         os, "open", lambda name, *a, **k: opened.append(name) or real_open(name, *a, **k)
     )
-    again, _ = scan_workspace(repo._store, repo.workspace)
+    again, _ = scan_workspace(core_of(repo).store, repo.workspace)
     assert b"same_size" in opened
     assert b"kept" not in opened
     monkeypatch.setattr("forkback.snapshot.scan.SMALL_WORKSPACE", 0)  # The order must not matter.
@@ -39,7 +40,7 @@ def test_a_workspace_past_a_limit_is_refused_before_it_is_copied(repo, monkeypat
     monkeypatch.setenv(setting, limit)
     with pytest.raises(ForkbackError, match=f"more than {limit}.*raise {setting}"):
         repo.branch("main")
-    assert not repo._store.database.rows("SELECT 1 FROM objects")
+    assert not core_of(repo).store.database.rows("SELECT 1 FROM objects")
     monkeypatch.setenv(setting, "lots")
     with pytest.raises(ForkbackError, match=f"{setting} is 'lots'"):
         repo.branch("main")

@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 from forkback import Permissions, Repo, create_deep_agent
+from forkback.repo.repo import core_of
 from forkback.store.schema import FORMAT
 from forkback.testing import ScriptedModel
 from tests.support.agents import use
@@ -46,6 +47,6 @@ if __name__ == "__main__":
         repo.stop()
     with tarfile.open(Path(__file__).with_name(f"format-{FORMAT}.tar.xz"), "x:xz") as archive:
         for part in ("store.sqlite", "packs", "workspace"):
-            archive.add(f"{repo._store.path}/{part}", f"store/{part}")
+            archive.add(f"{core_of(repo).store.path}/{part}", f"store/{part}")
         archive.add(workspace, "project")
         archive.add("/srv/remote", "remote")

@@ -12,6 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from forkback import ForkbackError, Repo, create_deep_agent
+from forkback.repo.repo import core_of
 from forkback.testing import ScriptedModel
 from tests.support.agents import DONE, use
 from tests.support.files import sh, state
@@ -79,7 +80,9 @@ class Fork(AllOrNothing):
         tell(repo.fork("main", self.name).exec("true").commit)
 
     def look(self, repo):
-        return sh(repo.branch(self.name), CHECKSUM) if repo._history.tip(self.name) else None
+        return (
+            sh(repo.branch(self.name), CHECKSUM) if core_of(repo).history.tip(self.name) else None
+        )
 
     def check(self, repo, finished):
         super().check(repo, finished)

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from forkback import ForkbackError, Repo
+from forkback.repo.repo import core_of
 from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
 from forkback.store.schema import FORMAT
@@ -61,7 +62,7 @@ def outcomes(damage, rounds, tmp_path, changes=(0, 1, 2)):
     with Repo.open(workspace) as repo:
         for number in changes:
             step(repo.branch(), number)
-        steps, store = repo.log()[:3], Path(repo._store.path)
+        steps, store = repo.log()[:3], Path(core_of(repo).store.path)
         repo.stop()
     shutil.copytree(workspace, files)
     shutil.copytree(store, tmp_path / "sound", ignore=shutil.ignore_patterns("cache", "keeper*"))
@@ -106,9 +107,9 @@ def test_a_flipped_bit_anywhere_in_the_database_is_harmless_or_found(tmp_path):
 def test_a_store_of_a_later_format_is_refused_untouched(workspace, cli, forkback_home):
     with Repo.open(workspace) as repo:
         repo.branch()
-    with closing(sqlite3.connect(repo._store.database.path)) as database:
+    with closing(sqlite3.connect(core_of(repo).store.database.path)) as database:
         database.execute(f"PRAGMA user_version = {FORMAT + 1}")
-    Path(repo._store.path, "reserve").unlink()  # A later format may do without any part.
+    Path(core_of(repo).store.path, "reserve").unlink()  # A later format may do without any part.
     before = state(forkback_home)
     more = ["log", "fsck", "undo", "stop", "apply main", "fork main new", "sync", "doctor"]
     for command in ["exec -- true", "gc", *sized([], more)]:

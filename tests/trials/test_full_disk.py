@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from forkback import Repo
+from forkback.repo.repo import core_of
 from forkback.store.location import store_path
 from tests.support.files import sh
 from tests.trials.disks import Disk, needs_a_disk, with_private_mounts
@@ -72,7 +73,7 @@ def run_out_at_random(family, tmp_path, rounds):
         tally["refused" if attempt.process.exitcode else "done"] += 1
         (disk.path / "filler").unlink()
         with Repo.open(workspace) as repo:
-            assert all(each in repo._history for each in acknowledged)
+            assert all(each in core_of(repo).history for each in acknowledged)
             attempt.check(repo, finished=attempt.process.exitcode == 0)
             repo.stop()
     print(f"\n{rounds} operations on a disk that ran out: {dict(tally)}")

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from forkback import Repo
+from forkback.repo.repo import core_of
 from tests.support.files import sh
 from tests.support.waiting import wait_until
 from tests.trials.family import adopting_orphans, kill
@@ -44,7 +45,7 @@ def strike(kind, workspace, family, chance, number) -> str | None:
     acknowledged = attempt.acknowledged()
     with Repo.open(workspace) as repo:
         heads = [branch.head.id for branch in repo.branches()]
-        assert {each.id for each in repo._history.reachable(heads)} >= set(acknowledged)
+        assert {each.id for each in core_of(repo).history.reachable(heads)} >= set(acknowledged)
         attempt.check(repo, finished=attempt.process.exitcode == 0)
     return who
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 import psutil
 
 from forkback import Repo
+from forkback.repo.repo import core_of
 from forkback.store.location import store_path
 from tests.support.waiting import wait_until
 from tests.trials.disks import Disk, needs_a_disk, with_private_mounts
@@ -80,7 +81,7 @@ def cut_at_random(family, tmp_path, cuts):
             write_back_some(disk, chance)
         reboot(disk, workspace)
         with Repo.open(workspace) as repo:
-            kept = [each in repo._history for each in acknowledged]
+            kept = [each in core_of(repo).history for each in acknowledged]
             assert kept == sorted(kept, reverse=True), "A commit outlived an earlier one."
             tally["commits dropped"] += kept.count(False)
             is_synced = isinstance(operation, Apply) and attempt.process.exitcode == 0
@@ -112,7 +113,7 @@ def test_a_step_is_on_the_disk_a_second_after_its_caller_has_left(tmp_path):
 def cut_beside_a_reader(family, tmp_path):
     disk, workspace = new_project(tmp_path)
     read = (
-        "import forkback; database = forkback.Repo.open()._store.database; "
+        "from forkback.repo.core import Core; database = Core.open('.').store.database; "
         "database.rows('BEGIN'); database.rows('SELECT * FROM branches'); "
         "print(flush=True); input()"
     )

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from forkback import ForkbackError, create_deep_agent
+from forkback.repo.repo import core_of
 from forkback.testing import ScriptedModel
 from tests.support.agents import DONE, results, use
 from tests.support.files import sh
@@ -47,7 +48,7 @@ def test_many_small_steps_count_too(repo, main):
     main.revert(start)
     repo.stop()
     repo.gc(keep_days=0)
-    assert os.path.getsize(repo._store.database.path) < 200_000
+    assert os.path.getsize(core_of(repo).store.database.path) < 200_000
     assert sh(main, "ls") == "README.md\nsrc\n"
 
 

@@ -204,7 +204,7 @@ class Branches(RuleBasedStateMachine):
                 assert look(self.workspace) == look(self.first.directory)
         finally:
             self.close()
-            remove(self.repo._store.path)
+            remove(core_of(self.repo).store.path)
             remove(str(self.folder))
 
     def fork_from(self, copy):
@@ -270,7 +270,7 @@ class Branches(RuleBasedStateMachine):
 
     def close(self):
         self.repo.close()
-        shut_down(self.repo._store.path)
+        shut_down(core_of(self.repo).store.path)
 
 
 class Captures(RuleBasedStateMachine):

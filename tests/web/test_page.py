@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from forkback import create_deep_agent
+from forkback.repo.repo import core_of, writer_of
 from forkback.testing import ScriptedModel
 from forkback.trace.conversation import UserSaid
 from forkback.trace.events import Noted
@@ -38,7 +39,7 @@ def run(branch, prompt, *turns):
 def record(branch, event, parent=None):
     """A step with no sandbox behind it, which is quick to make by the thousand."""
     parent = parent or branch.head
-    return branch.repo._history.append(branch.name, event, (parent.id,), parent.snapshot)
+    return core_of(branch).history.append(branch.name, event, (parent.id,), parent.snapshot)
 
 
 def row(page, text):
@@ -150,7 +151,7 @@ def test_buttons_fork_revert_and_undo(page, ui, repo, main):
     assert repo.branch("retry").exec("cat file").output == "kept\n"
 
     press(page, "Revert…")
-    with main._writer():
+    with writer_of(main):
         press(page, "Revert")
         expect(page.locator("#revert .error")).to_contain_text("already has a writer")
     press(page, "Revert")
@@ -225,7 +226,7 @@ def test_another_site_cannot_act_even_with_the_token(page, ui, repo, main, tmp_p
 
 
 def test_ten_thousand_steps_are_drawn_and_read_a_few_at_a_time(page, ui, repo, main):
-    with repo._store.database.transaction():
+    with core_of(repo).store.database.transaction():
         step = main.head
         for number in range(10_000):
             step = record(main, Noted(by="test", text=f"number {number}."), step)

@@ -43,7 +43,7 @@ class Step:
         """Gives the sandbox and its snapshot. A capture follows, as any use may wake processes."""
         assert self._run.sandbox
         self._used_sandbox = True
-        with self._run.conversation.owner.writer.turn() as at:
+        with self._run.conversation.owner.writer.reserved() as at:
             yield self._run.sandbox, at
 
     async def commit(self, change: StateChange, *, has_lock: bool = False) -> Commit:

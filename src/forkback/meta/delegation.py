@@ -89,5 +89,5 @@ def _catch_up(branch: Branch, fork: Branch) -> None:
 async def _forward(branch: Branch, fork: Branch) -> None:
     while True:
         if branch.inbox():
-            core_of(branch).pass_on_mail(branch.name, fork.name)
+            core_of(branch).move_messages(branch.name, fork.name)
         await asyncio.sleep(_INBOX_POLL)

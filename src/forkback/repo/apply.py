@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from forkback.notices import Notice
 from forkback.repo import in_use
+from forkback.repo.changes import Changes
 from forkback.repo.core import Core, Revision
 from forkback.repo.report import Report, conflict, count, decoded, listed, overruled
 from forkback.repo.workspace import Applied, Rewrite, changed_paths
 from forkback.sandbox.protocol import TEMPORARY
 from forkback.snapshot import hardlinks
 from forkback.snapshot.directory import INHERITED, Links
-from forkback.snapshot.ignore import Selection, is_git
+from forkback.snapshot.ignore import is_git
 from forkback.snapshot.merge import Merge, real_changes
 from forkback.snapshot.metadata import metadata_changes
 from forkback.snapshot.snapshot import Snapshot
@@ -33,32 +34,26 @@ def apply(core: Core, revision: Revision, *, ignored: bool) -> Report:
     workspace.require()
     notices = core.save_background(revision)
     with workspace.locked() as mended, store.pinned():
-        source = core.locate(revision)
-        snapshot = core.snapshot(source.commit)
-        origin = snapshot.origin
-        base, owed = workspace.agreement(origin, source.applied)
-        chosen = workspace.select(base, snapshot.workspace, ignored=ignored, origin=origin)
-        notices += (*mended, *skipped(chosen), *_outside(store, snapshot))
+        found = Changes(core, revision, ignored=ignored)
+        source, snapshot, base = found.source, found.snapshot, found.old
+        notices += (*mended, *found.skipped(), *_outside(store, snapshot))
         notices += tuple(_attributes_alone(store, base, snapshot.workspace))
-        if chosen.tree == base and not owed:
+        if found.new == base and not found.owed:
             return Report(f"Nothing to apply: {source.label} has no new changes.", (), notices)
-        if chosen.blocked:
+        if found.selection.blocked:
             raise conflict(
                 f"files of {source.label} and directories that hold ignored files or .git",
-                chosen.blocked,
+                found.selection.blocked,
                 "Move those directories away and sync, or replace ignored files with --all.",
             )
-        rewrite, merge = workspace.plan(base, chosen.tree, owed)
-        if merge.conflicts:
-            raise conflict(
-                f"{source.label} and the workspace",
-                merge.conflicts,
-                f"Compare them with `forkback diff {source.label}`, make the two sides agree on "
-                "those lines, and apply again.",
-                databases=merge.kept_databases,
-            )
-        _refuse_files_in_use(core, source.label, rewrite, merge)
-        applied = store.put_record(Applied(base, chosen.tree, time.time(), source.applied, origin))
+        rewrite, merge = workspace.plan(base, found.new, found.owed)
+        remedy = (
+            f"Compare them with `forkback diff {source.label}`, make the two sides agree on those "
+            "lines, and apply again."
+        )
+        _refuse_conflicts(core, source.label, rewrite, merge, remedy)
+        record = Applied(base, found.new, time.time(), source.applied, snapshot.origin)
+        applied = store.put_record(record)
         groups = _changing_groups(store, base, snapshot.workspace)
         rewrite = Rewrite(rewrite.before, _as_users_files(store, rewrite), applied, groups)
         written = store.put_record(rewrite)
@@ -76,22 +71,16 @@ def apply(core: Core, revision: Revision, *, ignored: bool) -> Report:
 
 
 @contextmanager
-def turning(core: Core, operation: Operation, *, back: bool) -> Iterator[tuple[str, ...]]:
-    """Undo or redo an apply, in one transaction with the block. It gives the paths written."""
+def reversing(core: Core, operation: Operation, *, back: bool) -> Iterator[tuple[str, ...]]:
+    """Undo or redo an apply, in one transaction with the block, which gets the paths written."""
     store, workspace = core.store, core.workspace
     assert operation.written
     done = load_rewrite(store, operation.written)
     old, new = (done.after, done.before) if back else (done.before, done.after)
     label = f"{'undoing' if back else 'redoing'} `{operation.title}`"
     rewrite, merge = workspace.plan(old, new)
-    if merge.conflicts:
-        raise conflict(
-            f"{label} and your later edits",
-            merge.conflicts,
-            "Set your edits of those lines aside, and try again.",
-            databases=merge.kept_databases,
-        )
-    _refuse_files_in_use(core, label, rewrite, merge)
+    remedy = "Set your edits of those lines aside, and try again."
+    _refuse_conflicts(core, label, rewrite, merge, remedy)
     after = rewrite.after if back else _as_users_files(store, rewrite)
     rewrite = replace(rewrite, after=after, hard_links=done.hard_links)
     _, applied = next(workspace.applies(done.applied))
@@ -132,7 +121,11 @@ def _changing_groups(store: Store, old: Entry, new: Entry) -> tuple[tuple[bytes,
     return tuple(map(tuple, groups.values()))
 
 
-def _refuse_files_in_use(core: Core, label: str, rewrite: Rewrite, merge: Merge) -> None:
+def _refuse_conflicts(core: Core, label: str, rewrite: Rewrite, merge: Merge, remedy: str) -> None:
+    """Refuse to write over the user's edits, or over a file that a program is writing."""
+    if merge.conflicts:
+        sides = f"{label} and the workspace"
+        raise conflict(sides, merge.conflicts, remedy, databases=merge.kept_databases)
     trees, before, root = core.store.trees, rewrite.before, os.fsencode(core.workspace.path)
     parts = set()
     for path in (path for database in merge.taken_databases for path in database.paths):
@@ -161,17 +154,6 @@ def _describe_links(links: Links) -> Iterator[Notice]:
 
 def load_rewrite(store: Store, object_id: bytes) -> Rewrite:
     return msgspec.msgpack.decode(store.objects.get(object_id), type=Rewrite)
-
-
-def skipped(chosen: Selection) -> Iterator[Notice]:
-    if chosen.ignored:
-        text = f"Skipped what Git ignores (--all includes it): {listed(chosen.ignored)}."
-        yield Notice("skipped-ignored", text)
-    if chosen.git:
-        yield Notice("skipped-git", f"Skipped Git's own files: {listed(chosen.git)}.")
-    if chosen.special:
-        text = f"Skipped sockets, pipes and devices: {listed(chosen.special)}."
-        yield Notice("skipped-special", text)
 
 
 def _attributes_alone(store: Store, old: Entry, new: Entry) -> Iterator[Notice]:

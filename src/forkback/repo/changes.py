@@ -1,39 +1,71 @@
-"""Changes to the workspace a file at a time, for programs that filter them or show them apart."""
+"""Which changes to the workspace may leave a branch, for `apply` and for whatever shows them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from forkback.repo.core import Core
-from forkback.repo.diff import compared
-from forkback.repo.repo import Repo, Revision, core_of
-from forkback.repo.workspace import changed_paths
+from forkback.notices import Notice
+from forkback.repo.core import Core, Revision
+from forkback.repo.report import listed
+from forkback.repo.workspace import Rewrite, changed_paths
 from forkback.snapshot.patch import patch
 from forkback.snapshot.tree import Change
 
 
 class Changes:
-    def __init__(self, core: Core, first: Revision, second: Revision | None) -> None:
+    """What `apply` would write of one revision, or what leads from it to a second one.
+
+    Its user holds a pin. With `ignored`, it includes what Git ignores.
+    """
+
+    def __init__(
+        self, core: Core, first: Revision, second: Revision | None = None, *, ignored: bool = False
+    ) -> None:
         self.store = core.store
-        self._old, self.selection = compared(core, first, second)
-        self.paths = changed_paths(self.store.trees, self._old, self.selection.tree)
+        self.source = core.locate(first)
+        self.snapshot = core.snapshot(self.source.commit)
+        self.owed: list[Rewrite] = []
+        if second is None:
+            new, origin = self.snapshot.workspace, self.snapshot.origin
+            self.old, self.owed = core.workspace.agreement(origin, self.source.applied)
+        else:
+            new, origin = core.snapshot(core.locate(second).commit).workspace, None
+            self.old = self.snapshot.workspace
+        self.selection = core.workspace.select(self.old, new, ignored=ignored, origin=origin)
+        self.new = self.selection.tree
+        self.paths = changed_paths(self.store.trees, self.old, self.new)
 
     def __iter__(self) -> Iterator[Change]:
         return map(self.at, self.paths)
 
     def at(self, path: bytes) -> Change:
         find = self.store.trees.find
-        return Change(path, find(self._old, path), find(self.selection.tree, path))
+        return Change(path, find(self.old, path), find(self.new, path))
 
     def patch(self, change: Change) -> bytes:
         return patch(self.store.objects, change)
 
+    def skipped(self) -> Iterator[Notice]:
+        chosen = self.selection
+        if chosen.ignored:
+            text = f"Skipped what Git ignores (--all includes it): {listed(chosen.ignored)}."
+            yield Notice("skipped-ignored", text)
+        if chosen.git:
+            yield Notice("skipped-git", f"Skipped Git's own files: {listed(chosen.git)}.")
+        if chosen.special:
+            text = f"Skipped sockets, pipes and devices: {listed(chosen.special)}."
+            yield Notice("skipped-special", text)
+
 
 @contextmanager
-def changes(repo: Repo, first: Revision, second: Revision | None = None) -> Iterator[Changes]:
+def changes(core: Core, first: Revision, second: Revision | None = None) -> Iterator[Changes]:
     """What `Repo.diff` would show, without the cost of a patch. `gc` waits for the block to end."""
-    with core_of(repo).store.pinned():
-        yield Changes(core_of(repo), first, second)
+    with core.store.pinned():
+        yield Changes(core, first, second)
 
 
 def sizes(change: Change) -> list[int]:
     return [entry.size for entry in (change.old, change.new) if entry]
+
+
+def kind(change: Change) -> str:
+    return "added" if not change.old else "changed" if change.new else "removed"

@@ -1,7 +1,6 @@
 """What every operation works on: one workspace's store, its locks and its one transaction.
 
-Locks are taken in this order: a branch's turn, the branch's lock, its writer's turn, the
-workspace's lock, the pin that keeps `gc` away, and last the SQL transaction.
+The order of the locks is under "Locks" in docs/architecture.md.
 """
 
 import os
@@ -64,7 +63,7 @@ class Core:
         self.operations = Operations(store.database)
         self.workspace = Workspace(store, path, on_progress)
         self.closing = ExitStack()
-        """What must stop using the store before it closes."""
+        """Whatever must stop using the store before it closes adds a callback here."""
         self._locks = BranchLocks(store, self.exists)
 
     @classmethod
@@ -117,7 +116,7 @@ class Core:
     def inbox(self, branch: str) -> Inbox:
         return Inbox(self.store.database, branch)
 
-    def pass_on_mail(self, source: str, target: str) -> None:
+    def move_messages(self, source: str, target: str) -> None:
         """Move what is unread in one branch's inbox to another's."""
         with self.atomic():
             waiting = self.inbox(source).waiting()
@@ -149,7 +148,7 @@ class Core:
 
         Threads of this process that all pass `wait` take turns, and do not refuse one another.
         """
-        with self._locks.turn(branch) if wait else nullcontext(), self._locks.hold(branch) as lock:
+        with self._locks.queue(branch) if wait else nullcontext(), self._locks.hold(branch) as lock:
             yield lock
 
     @contextmanager
@@ -161,6 +160,13 @@ class Core:
             close_intent(writer)
             with closing(writer):
                 yield writer
+
+    def end_sandbox(self, lock: BranchLock) -> Notices:
+        """Save and end the sandbox of a branch that is about to move, if that branch exists."""
+        if not self.exists(lock.name):
+            return ()
+        with self.writer(lock) as writer:
+            return writer.end_sandbox()
 
     def save_background(self, *revisions: Revision | None) -> Notices:
         """Commit what the processes of each branch that is named here wrote since its last step.

@@ -11,7 +11,7 @@ from forkback.trace.events import Intent, Outcome, Undo
 
 
 def take_back(core: Core, branch: str, abandoned: list[Commit]) -> tuple[bool, Notices]:
-    """Run the undo functions in the order given. Gives whether any worked, and notices."""
+    """Run the undo functions in the order given. Return whether any worked, and notices."""
     compensated, notices = False, []
     if abandoned and isinstance(abandoned[0].event, Intent):
         text = f"Its outcome is unknown, so not undone: {_step(abandoned[0])}"
@@ -43,7 +43,7 @@ def reaches_outside(commits: Iterable[Commit]) -> bool:
 
 
 def _compensate(core: Core, branch: str, commit: Commit, undo: Undo) -> str | None:
-    """Gives the reason if the effect was not taken back."""
+    """Run one step's undo function. If its effect was not taken back, return the reason."""
     ran, key = core.history.compensated, bytes.fromhex(commit.id)
     if core.history.is_pulled(commit):
         return "it was pulled from another store"

@@ -7,7 +7,7 @@ from forkback.trace.permissions import Permissions
 
 
 def check_enforced(driver: Driver | None, permissions: Permissions) -> Notices:
-    """Gives a notice if the driver falls short and the user has opted out, and else refuses."""
+    """Refuse what the driver cannot enforce, or only return a notice if the user allows that."""
     if permissions == Permissions():
         return ()
     if driver is None:

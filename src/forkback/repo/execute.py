@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forkback.errors import ForkbackError, UsageError
+from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.repo.report import explained, readable
 from forkback.repo.writer import Writer
@@ -30,17 +30,18 @@ class ExecResult(Struct, frozen=True):
 def execute(
     writer: Writer, job: Job, on_output: OnOutput | None
 ) -> tuple[ExecResult, BaseException | None]:
-    """Also gives what cut the command short: Ctrl-C, or an error from `on_output`."""
+    """Run one command as a step. Return its result, and the exception that interrupted it, if any.
+
+    That exception is Ctrl-C, or an error from `on_output`.
+    """
     job.check()
-    if writer.sandbox is None:
-        raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
+    watch = _Watch(writer.require_sandbox(), on_output)
     intent = writer.append(ExecIntent(command=job.line))
-    watch = _Watch(writer.sandbox, on_output)
     with watch.catching_ctrl_c():
         try:
             done = writer.run(job, watch.pass_on if on_output else None)
         except ForkbackError as error:
-            with suppress(ForkbackError):  # Then the next writer closes it.
+            with suppress(ForkbackError):  # If this fails too, the next writer closes the intent.
                 close_intent(writer, Notice("result-unknown", readable(str(error))))
             raise
         interrupted = watch.finish()
@@ -92,7 +93,7 @@ class _Watch:
             self._stop(error)
 
     def finish(self) -> bool:
-        """Note that the job has ended. Gives whether it was interrupted."""
+        """Note that the job has ended. Return whether it was interrupted."""
         self._finished.set()
         return self.cause is not None
 
@@ -112,7 +113,7 @@ class _Watch:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _on_ctrl_c(self, *_: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A second one does not wait.
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A second Ctrl-C raises at once.
         self._stop(KeyboardInterrupt())
 
     def _stop(self, cause: BaseException) -> None:

@@ -27,12 +27,12 @@ class BranchLocks:
         self._exists = exists
         self._guard = threading.Lock()
         self._held: set[str] = set()
-        self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._queues: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
-    def turn(self, name: str) -> threading.Lock:
+    def queue(self, name: str) -> threading.Lock:
         """The lock at which this process's threads queue for a branch."""
         with self._guard:
-            return self._turns.setdefault(name, threading.Lock())
+            return self._queues.setdefault(name, threading.Lock())
 
     @contextmanager
     def hold(self, name: str) -> Iterator[BranchLock]:
@@ -47,7 +47,7 @@ class BranchLocks:
 
     @contextmanager
     def hold_briefly(self, name: str) -> Iterator[BranchLock]:
-        """For a reader such as `diff`, which must never make a writer fail."""
+        """Lock a branch for a reader such as `diff`, which must never make a writer fail."""
         with self._store.locks.hold(_BRIEF), self._try(name) as lock:
             yield lock
 

@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -34,14 +33,14 @@ def merge_revision(core: Core, revision: Revision, into: str, *, logged: bool) -
 def merge(core: Core, writer: Writer, source: Commit, label: str, *, logged: bool = True) -> Report:
     """Merge into a writer's branch as one step, which is also an operation if it is `logged`."""
     store = core.store
-    with _up_to_date(writer), store.pinned():
+    with writer.up_to_date(), store.pinned():
         ancestor = core.history.common_ancestor(writer.head, source)
         if ancestor and ancestor.id == source.id:
             return Report(f"Nothing to merge: {writer.name} already has {label}.")
-        ours, theirs = store.snapshot(writer.head.snapshot), store.snapshot(source.snapshot)
+        ours, theirs = core.snapshot(writer.head), core.snapshot(source)
         behind, ahead = sorted((ours, theirs), key=lambda side: side.origin.time)
         older, newer = behind.origin, ahead.origin
-        base = store.snapshot(ancestor.snapshot) if ancestor else Snapshot(older.tree)
+        base = core.snapshot(ancestor) if ancestor else Snapshot(older.tree)
         is_local = not any(map(core.history.is_pulled, (writer.head, source)))
         if ancestor and is_local and older.time > base.origin.time:
             # Both have synced since. An edit that the user took back in between is neither's work.
@@ -61,8 +60,8 @@ def sync(core: Core, writer: Writer) -> Report:
     store, workspace = core.store, core.workspace
     workspace.require()
     store.check_quota()
-    with _up_to_date(writer), workspace.locked() as mended, store.pinned():
-        ours = store.snapshot(writer.head.snapshot)
+    with writer.up_to_date(), workspace.locked() as mended, store.pinned():
+        ours = core.snapshot(writer.head)
         base, owed = workspace.agreement(ours.origin, core.locate(writer.name).applied)
         origin, unread = workspace.scan()
         theirs = Snapshot(workspace.giving_back(owed, origin.tree))
@@ -80,14 +79,6 @@ def sync(core: Core, writer: Writer) -> Report:
         paths, notices = _commit(core, writer, f"sync {writer.name}", outcome, target)
     summary = f"Synced {writer.name} with the workspace: {count(len(paths), 'file')} changed."
     return Report(summary, paths, notices)
-
-
-@contextmanager
-def _up_to_date(writer: Writer) -> Iterator[None]:
-    """Keep the sandbox to oneself, with all that it holds in the head commit."""
-    with writer.turn():
-        writer.save_background()
-        yield
 
 
 def _combine(
@@ -215,10 +206,10 @@ def _commit(
     target: Snapshot,
     *merged: str,
 ) -> tuple[tuple[str, ...], Notices]:
-    """Put the sandbox in the target state and commit it. Gives the changed paths, and notices."""
+    """Put the sandbox in the target state and commit it. Return the changed paths and notices."""
     store, before = core.store, writer.head
     target_id = store.put_snapshot(replace(target, parent=before.snapshot))
-    old = store.snapshot(before.snapshot).workspace
+    old = core.snapshot(before).workspace
     paths = decoded(core.workspace.edits(old, target.workspace))
     sandbox = writer.sandbox
     try:

@@ -26,13 +26,14 @@ def fork(
     strict: bool,
     logged: bool,
 ) -> Notices:
-    """Make the branch, and give notices of how its processes came back."""
+    """Make the branch, and return notices of how its processes came back."""
     saved = core.save_background(revision)
     source = core.locate(revision)
     head = source.commit
     narrowed = confine.narrowed(core, head, wanted) if wanted else None
     title = f"fork {source.label} as {name}" if logged else None
-    _check_free(core, name)  # Before the lock too, which would only say that the name has a writer.
+    # This is checked before the lock too, whose error would only say that the name has a writer.
+    _check_free(core, name)
     with core.locked(name) as lock:
         _check_free(core, name)
         try:
@@ -68,7 +69,7 @@ def create(core: Core, name: str, tip: Tip) -> None:
 
 
 def take_over(core: Core, name: str, fork: str) -> None:
-    """Move a branch to the head of a stopped fork, with its unread mail, and remove the fork."""
+    """Move a branch to the head of a stopped fork, take its unread messages, and remove it."""
     with (
         core.locked(name) as lock,
         core.locked(fork) as fork_lock,
@@ -77,7 +78,7 @@ def take_over(core: Core, name: str, fork: str) -> None:
     ):
         tx.move(core.head(fork).id)
         fork_tx.remove()
-        core.pass_on_mail(fork, name)
+        core.move_messages(fork, name)
 
 
 def revert(core: Core, name: str, target: Commit, *, strict: bool, logged: bool) -> Report:
@@ -113,7 +114,7 @@ def pick(core: Core, name: str, commit: Commit, event: Event) -> Commit:
     with core.writer(name) as writer:
         held = core.snapshot(writer.head).permissions
         permissions = core.snapshot(commit).permissions.within(held)
-        writer.vacate()
+        writer.end_sandbox()
         with core.transaction(None, writer) as tx:
             core.history.require(commit.id)  # `gc` may have run meanwhile.
             merged = (commit.id,) if isinstance(event, Merged) else ()
@@ -127,7 +128,7 @@ def restrict(core: Core, name: str, wanted: Permissions) -> Report:
         permissions = confine.narrowed(core, writer.head, wanted)
         notices = check_enforced(core.driver, permissions)
         if permissions != core.snapshot(writer.head).permissions:
-            notices += writer.vacate()
+            notices += writer.end_sandbox()
             with core.transaction(None, writer) as tx:
                 head = confine.confined(core, tx, writer.head, permissions)
             notices += wake_moved(core, name, head)
@@ -137,11 +138,11 @@ def restrict(core: Core, name: str, wanted: Permissions) -> Report:
 def discard(core: Core, name: str, *, logged: bool) -> Report:
     inbox = core.inbox(name)
     with core.writer(name) as writer:
-        notices = writer.vacate()
+        notices = writer.end_sandbox()
         with core.transaction(f"discard {name}" if logged else None, writer) as tx:
             tx.remove()
             unread = inbox.waiting()
-            inbox.remove(unread)  # Or the next branch of this name would get them.
+            inbox.remove(unread)  # Otherwise the next branch of this name would get them.
     notices += tuple(
         Notice("message-unread", f"Never read, from {each.by}: {each.text}")
         for each in unread.values()

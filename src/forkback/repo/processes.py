@@ -18,7 +18,7 @@ from forkback.trace.commit import Commit
 class BranchProcess(Struct, frozen=True):
     branch: str
     pid: int
-    """As the branch's own commands see it."""
+    """This is the id that the branch's own commands see."""
     state: Literal["running", "parked"]
     """One that is parked comes back with the branch's next command."""
     command: str
@@ -32,7 +32,7 @@ def wake(core: Core, name: str, head: Commit, *, strict: bool = False) -> Notice
 
 
 def wake_moved(core: Core, name: str, head: Commit) -> Notices:
-    """As `wake`, for a branch that has moved already, so that a failure is only a notice."""
+    """Wake a branch that has moved. The move cannot fail any more, so an error is a notice."""
     try:
         return wake(core, name, head)
     except ForkbackError as error:
@@ -83,7 +83,7 @@ def stop_all(core: Core) -> Report:
         except BusyError:
             busy.append(name)
         except UsageError:
-            if core.exists(name):  # Or else it has just been discarded.
+            if core.exists(name):  # A branch that was discarded just now needs no stopping.
                 raise
     if busy:
         problem = (

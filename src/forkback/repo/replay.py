@@ -52,7 +52,7 @@ class _Scratch:
         self.notices: list[Notice] = []
 
     def repeat(self, previous: Commit, commit: Commit) -> str:
-        """Gives how the step went differently, if it did."""
+        """Run a step again, and return how it went differently, if it did."""
         outcome = commit.event
         if not isinstance(outcome, Outcome):
             return ""

@@ -42,7 +42,7 @@ class Branch:
         self.repo = repo
         self.name = name
         self.notices: Notices = ()
-        """From the call that made it: files left out, or how its processes came back."""
+        """The call that made it says here which files it left out, or how processes came back."""
         self._core = core_of(repo)
 
     def __eq__(self, other: object) -> bool:
@@ -155,16 +155,13 @@ class Branch:
     ) -> AbstractContextManager[int]:
         """While in use, a port on the host's loopback leads to one of this branch's.
 
-        It gives the host port. `on_error` learns why a connection could not be passed on.
+        It yields the host port. `on_error` learns why a connection could not be passed on.
         """
         return forward(self._core, self.name, port, host_port, on_error)
 
     def log(self) -> list[Commit]:
         """Its steps, newest first."""
         return self.repo.log(self)
-
-    def _writer(self) -> AbstractContextManager[Writer]:
-        return self._core.writer(self.name)
 
 
 Revision = Commit | Branch | str
@@ -179,8 +176,6 @@ class Repo:
         self.workspace = core.workspace.path
         self.notices: Notices = core.workspace.recover()
         """What opening it mended after a crash."""
-        self._store, self._driver, self._history = core.store, core.driver, core.history
-        self._workspace = core.workspace
         self._handles: WeakValueDictionary[str, Branch] = WeakValueDictionary()
 
     @classmethod
@@ -196,10 +191,6 @@ class Repo:
         With no `driver`, it is the one in FORKBACK_DRIVER, or else the best that works here.
         """
         return cls(Core.open(path, driver, on_progress))
-
-    @classmethod
-    def _in_memory(cls) -> Self:
-        return cls(Core.in_memory())
 
     def __enter__(self) -> Self:
         return self
@@ -282,11 +273,11 @@ class Repo:
     @explained()
     def undo(self) -> Report:
         """Take back the latest fork, revert, merge, discard, sync, apply or pull that stands."""
-        return undo.turn(self._core, back=True)
+        return undo.undo_or_redo(self._core, back=True)
 
     @explained()
     def redo(self) -> Report:
-        return undo.turn(self._core, back=False)
+        return undo.undo_or_redo(self._core, back=False)
 
     @explained()
     def replay(self, revision: Revision, *, verify: bool = False) -> Replay:
@@ -301,7 +292,7 @@ class Repo:
 
         Without `yes`, whatever may hold secrets raises `ConsentError`, and nothing is sent.
         """
-        from forkback.repo.transfer.push import push  # Here, as `exec` has no need of it.
+        from forkback.repo.transfer.push import push  # This would slow down the start of `exec`.
 
         name = None if branch is None else existing(self, branch).name
         return push(self._core, url, name, yes=yes)
@@ -356,7 +347,7 @@ class Repo:
         return [explain_choice(self._core.store, driver.name), *driver.diagnose()]
 
     def _handle(self, name: str) -> Branch:
-        """The same object for as long as somebody holds it, and nothing is kept after that."""
+        """Return the same object for as long as somebody holds it, and keep nothing after that."""
         return self._handles.setdefault(name, Branch(self, name))
 
 

@@ -67,10 +67,11 @@ def conflict(
     sides: str, paths: Sequence[bytes], remedy: str, *, databases: Collection[bytes] = ()
 ) -> ConflictError:
     if whole := [path for path in paths if path in databases]:
-        remedy += (
-            f" A database ({listed(whole)}) moves whole, with its side files, so only one side may "
+        advice = (
+            f"A database ({listed(whole)}) moves whole, with its side files, so only one side may "
             "change it: put the other side's back as it was."
         )
+        remedy = advice if len(whole) == len(paths) else f"{remedy} {advice}"
     rows = "".join(f"\n  {readable(path)}" for path in sorted(paths))
     message = f"Nothing was changed, because {sides} conflict in:{rows}\n{remedy}"
     return ConflictError(message, decoded(sorted(paths)))

@@ -15,7 +15,7 @@ from forkback.trace.permissions import Permissions
 
 
 def start(core: Core, name: str, given: Permissions | None) -> Notices | None:
-    """Make a branch and give its notices, or give None if another caller made it first."""
+    """Make a branch and return its notices, or None if another caller made it first."""
     store, workspace = core.store, core.workspace
     permissions = confine.resolve(core, given or Permissions())
     unenforced = check_enforced(core.driver, permissions)
@@ -43,7 +43,7 @@ def start(core: Core, name: str, given: Permissions | None) -> Notices | None:
 
 
 def has_started(workspace: str) -> bool:
-    """Whether a directory ever had a branch. A store alone may be from a look, or a refusal."""
+    """Whether a directory ever had a branch. Even `log` makes a store, so that is no proof."""
     return os.path.exists(_marker(workspace))
 
 

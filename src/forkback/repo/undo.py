@@ -14,7 +14,7 @@ from forkback.repo.report import Report, count
 from forkback.trace.operations import Operation, State
 
 
-def turn(core: Core, *, back: bool) -> Report:
+def undo_or_redo(core: Core, *, back: bool) -> Report:
     """Undo the latest operation that stands, or redo the one that was undone last."""
     state: State = "undone" if back else "done"
     with core.workspace.locked() as notices:
@@ -28,7 +28,7 @@ def turn(core: Core, *, back: bool) -> Report:
         number, operation = found
         paths: tuple[str, ...] = ()
         if operation.written:
-            with core.store.pinned(), apply.turning(core, operation, back=back) as paths:
+            with core.store.pinned(), apply.reversing(core, operation, back=back) as paths:
                 core.operations.update(number, state, operation)
         else:
             notices += tuple(dict.fromkeys(_swap(core, number, operation, state)))
@@ -39,12 +39,10 @@ def turn(core: Core, *, back: bool) -> Report:
 
 
 def _swap(core: Core, number: int, operation: Operation, state: State) -> Notices:
+    """Move a branch to where the operation remembers it, and remember where it is now."""
     name, other = operation.branch, operation.other
-    notices: Notices = ()
     with core.locked(name) as lock:
-        if core.exists(name):
-            with core.writer(lock) as writer:
-                notices += writer.vacate()
+        notices = core.end_sandbox(lock)
         with core.transaction(None, lock) as tx:
             present = tx.before
             if other is None:
@@ -68,13 +66,11 @@ def _set_aside(core: Core, operation: Operation, head: str, state: State) -> Ite
     history, left_at = core.history, operation.left_at
     later = list(history.abandoned(head, left_at) if left_at else history.reachable([head]))
     steps = count(sum(commit.event.is_step for commit in later), "later step")
-    yield (
-        Notice(
-            "steps-set-aside",
-            f"Set aside {steps} of {operation.branch}. To have that work again, run "
-            f"`forkback {'redo' if state == 'undone' else 'undo'}` now, or "
-            f"`forkback fork {head[:10]} NAME` later.",
-        )
+    yield Notice(
+        "steps-set-aside",
+        f"Set aside {steps} of {operation.branch}. To have that work again, run "
+        f"`forkback {'redo' if state == 'undone' else 'undo'}` now, or "
+        f"`forkback fork {head[:10]} NAME` later.",
     )
     if reaches_outside(later):
         text = "What was done there outside the sandbox is not taken back."

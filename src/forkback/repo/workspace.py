@@ -77,7 +77,7 @@ class Workspace:
         self._journal = Variable(store.database, "journal", Rewrite)
 
     def scan(self) -> tuple[Origin, Notices]:
-        """All of it as it is now, with notices of what could not be read."""
+        """Read all of it as it is now, with notices of what could not be read."""
         if not self.path:
             return Origin(), ()
         started = time.time()
@@ -89,7 +89,7 @@ class Workspace:
         return Origin(tree, read_at, os.fsencode(self.path), home)
 
     def scan_if_small(self) -> Entry | None:
-        """Its tree, unless reading that would hold up a command noticeably."""
+        """Read its tree, unless that would hold up a command noticeably."""
 
         def give_up_if_large(files: int, size: int) -> None:
             if files > SMALL_WORKSPACE or size > _SMALL_BYTES:
@@ -111,12 +111,12 @@ class Workspace:
     def ignores(self) -> Ignores:
         return Ignores(self._store, self.path)
 
-    def base(self, origin: Origin, applied: bytes | None) -> Entry:
-        """What a branch last read of the workspace, with what it has applied since."""
-        return self.agreement(origin, applied)[0]
-
     def agreement(self, origin: Origin, applied: bytes | None) -> tuple[Entry, list[Rewrite]]:
-        """The base, and how to give back edits of the user's that reverted applies changed."""
+        """Return the base: what a branch last read of the workspace, with what it applied since.
+
+        Also return the rewrites that are owed to the user. Each gives back edits of the user's that
+        an apply changed, in steps that have since been reverted.
+        """
         base, since = origin.tree, []
         for _, record in self.applies(applied):
             if record.origin == origin:
@@ -139,13 +139,13 @@ class Workspace:
         return base, owed
 
     def giving_back(self, owed: Sequence[Rewrite], present: Entry) -> Entry:
-        """Where the user has edited those lines again, the later edit stays."""
+        """Make the owed rewrites in a tree. Where the user edited again, the later edit stays."""
         for each in owed:
             present = self.merge(each.before, present, each.after)[0]
         return present
 
     def applies(self, *latest: bytes | None) -> Iterator[tuple[bytes, Applied]]:
-        """Chains of applies with their ids, each newest first. What they share comes once."""
+        """Walk back from each of these applies, with ids. One that they share is yielded once."""
         seen = set()
         for applied in latest:
             while applied and applied not in seen:
@@ -190,7 +190,7 @@ class Workspace:
 
     @contextmanager
     def locked(self) -> Iterator[Notices]:
-        """Be the only one to write, after mending what a crash left. Take it before the pin."""
+        """Lock the workspace, and roll back what a crash left there. Take it before the pin."""
         with self._store.locks.hold("workspace"):
             notices: Notices = ()
             if self.unfinished():
@@ -222,7 +222,7 @@ class Workspace:
             raise UsageError("A branch in memory has no workspace. Use one of Repo.open(path).")
 
     def _roll_back(self) -> int:
-        """Where the user has edited a file since, the edit stays."""
+        """Undo the rewrite in the journal, around any later edits, and count the files."""
         unfinished = self.unfinished()
         if unfinished is None:
             return 0

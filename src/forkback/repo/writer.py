@@ -31,7 +31,7 @@ _DURATION = re.compile(rb"(?<!\d)\d++(?:\.\d++)? ?(?:[mn]?s|seconds?)\b")
 def run_and_digest(
     sandbox: Sandbox, at: bytes, job: Job, on_output: OnOutput | None
 ) -> tuple[Completed, bytes]:
-    """Run a job, and give the digest of its output that `replay --verify` compares.
+    """Run a job, and return the digest of its output that `replay --verify` compares.
 
     Durations differ on every run, and so does the order between streams that are read apart.
     """
@@ -57,7 +57,7 @@ class Writer:
         self._store = store
         self._history = history
         self._lock = threading.RLock()
-        self._turn = threading.RLock()
+        self._reservation = threading.RLock()
         self._closed = False
         self._ran: list[tuple[Action, bytes | None]] = []
         self._notices: list[Notice] = []
@@ -65,7 +65,7 @@ class Writer:
         self.head = head
         self.sandbox = driver.sandbox(lock.name) if driver else None
         self._unchecked = driver
-        """Until the first job. The branch may have been given its permissions under another."""
+        """The first job checks this driver, as the permissions may have been set under another."""
 
     @property
     def unsettled(self) -> bool:
@@ -73,26 +73,38 @@ class Writer:
         return bool(self._ran or self._notices)
 
     @contextmanager
-    def turn(self) -> Iterator[bytes]:
-        """Have the sandbox to oneself. It gives the head's snapshot, which no other thread changes.
+    def reserved(self) -> Iterator[bytes]:
+        """Keep other threads out of the sandbox, and yield the id of the head's snapshot.
 
-        A sandbox takes a snapshot that is out of date for a revert, and drops what it holds.
-        Take the turn before a pin.
+        Given a stale id, a sandbox would assume a revert and drop its unsaved work. Reserve it
+        before taking a pin.
         """
-        with self._turn:
+        with self._reservation:
             self._check_open()
             yield self.head.snapshot
+
+    @contextmanager
+    def up_to_date(self) -> Iterator[None]:
+        """Reserve the sandbox, with all that it holds saved in the head commit."""
+        with self.reserved():
+            self.save_background()
+            yield
+
+    def require_sandbox(self) -> Sandbox:
+        if self.sandbox is None:
+            raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
+        return self.sandbox
 
     def close(self) -> None:
         """End the job of any thread that was left behind, and refuse whatever it tries next."""
         patience = 0.0
-        while not self._turn.acquire(timeout=patience):
+        while not self._reservation.acquire(timeout=patience):
             patience = 0.05
             if self.sandbox:
                 self.sandbox.interrupt()
         with self._lock:
             self._closed = True
-        self._turn.release()
+        self._reservation.release()
 
     def append(self, event: Event) -> Commit:
         """Commit an event with the files and processes of the commit before it."""
@@ -103,7 +115,7 @@ class Writer:
 
     def run(self, job: Job, on_output: OnOutput | None = None) -> Completed:
         """Run a job for the next `settle` to record."""
-        with self._sandbox_turn() as (sandbox, at):
+        with self._reserved_sandbox() as (sandbox, at):
             done, digest = run_and_digest(sandbox, at, job, on_output)
             action = Action(
                 line=job.line,
@@ -123,7 +135,7 @@ class Writer:
     @contextmanager
     def files(self) -> Iterator["Files"]:
         """The sandbox's files, for reading. A change goes through `put_file`, to be replayed."""
-        with self._sandbox_turn() as (sandbox, at):
+        with self._reserved_sandbox() as (sandbox, at):
             files = sandbox.files(at)
             try:
                 yield files
@@ -147,26 +159,26 @@ class Writer:
 
     def settle(self, outcome: Outcome) -> Commit:
         """Capture the sandbox, and commit the outcome with all that happened there."""
-        with self.turn(), self._lock, self._store.pinned():
+        with self.reserved(), self._lock, self._store.pinned():
             return self.commit_capture(outcome, self._capture())
 
     def save_background(self) -> Notices:
-        """Commit what happened in the sandbox since the last step, if anything. Gives notices."""
-        with self.turn(), self._lock, self._store.pinned():
+        """Commit what happened in the sandbox since the last step, and return notices."""
+        with self.reserved(), self._lock, self._store.pinned():
             captured = self._capture()
             if captured.snapshot != self.head.snapshot or captured.connections:
                 self.commit_capture(Background(), captured)
             return captured.notices
 
-    def vacate(self) -> Notices:
-        """End the sandbox, with all of its state in the head commit. Gives notices."""
+    def end_sandbox(self) -> Notices:
+        """End the sandbox, with all of its state in the head commit, and return notices."""
         notices = self.save_background()
         if self.sandbox:
             self.sandbox.drop()
         return notices
 
     def park(self) -> Notices:
-        """As `vacate`, but it waits to learn whether the memory of the processes was kept."""
+        """End the sandbox, and wait to learn whether the memory of its processes was kept."""
         return self.save_background() + (self.sandbox.park() if self.sandbox else ())
 
     def commit_capture(self, outcome: Outcome, captured: Captured, *merged: str) -> Commit:
@@ -177,15 +189,14 @@ class Writer:
             return commit
 
     @contextmanager
-    def _sandbox_turn(self) -> Iterator[tuple[Sandbox, bytes]]:
-        if self.sandbox is None:
-            raise UsageError("A branch in memory has no shell. Use a branch of Repo.open(path).")
-        with self.turn() as at:
+    def _reserved_sandbox(self) -> Iterator[tuple[Sandbox, bytes]]:
+        sandbox = self.require_sandbox()
+        with self.reserved() as at:
             if self._unchecked:
                 permissions = self._store.snapshot(at).permissions
                 self._notices += check_enforced(self._unchecked, permissions)
                 self._unchecked = None
-            yield self.sandbox, at
+            yield sandbox, at
 
     def _check_open(self) -> None:
         if self._closed:

@@ -6,7 +6,7 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from forkback.errors import UsageError
 from forkback.repo.changes import changes as compare
-from forkback.repo.changes import sizes
+from forkback.repo.changes import kind, sizes
 from forkback.repo.repo import Repo, core_of
 from forkback.repo.report import count, listed, readable
 from forkback.snapshot.patch import patch as git_patch
@@ -22,7 +22,7 @@ _SEE_ALL = "`forkback diff` prints everything."
 
 
 def changes(repo: Repo, old: str, new: str) -> dict[str, object]:
-    with compare(repo, old, new) as found:
+    with compare(core_of(repo), old, new) as found:
         paths, ignored = found.paths, found.selection.ignored
         files = [_file(found.at(path)) for path in paths[:_FILES]]
     notes = [f"Also changed, and ignored by Git: {listed(ignored)}."] if ignored else []
@@ -56,5 +56,5 @@ def patch(repo: Repo, old: str, new: str, key: str) -> dict[str, object]:
 
 
 def _file(change: Change) -> dict[str, str]:
-    how = "added" if not change.old else "changed" if change.new else "removed"
-    return {"path": readable(change.path), "key": quote_from_bytes(change.path), "how": how}
+    path = change.path
+    return {"path": readable(path), "key": quote_from_bytes(path), "how": kind(change)}

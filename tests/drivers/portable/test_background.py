@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from forkback import ForkbackError
+from forkback.repo.repo import core_of
 from forkback.sandbox.portable.processes import MARK, ProcessTable
 from tests.support.files import sh
 from tests.support.waiting import unique_sleep, wait_until
@@ -35,7 +36,7 @@ def test_a_restarted_server_serves_its_own_branch_and_says_so(repo, main, cli):
         with branch.forward(int(port), 0) as near:
             assert direct.open(f"http://127.0.0.1:{near}/who").read().decode() == f"{branch.name}\n"
     with pytest.raises(ForkbackError, match="Nothing listens"):
-        repo._driver.sandbox("side").connect(side.head.snapshot, int(ports[0]))
+        core_of(repo).driver.sandbox("side").connect(side.head.snapshot, int(ports[0]))
 
 
 def test_killing_the_daemon_ends_even_a_daemon_and_loses_no_step(repo, main):
@@ -44,7 +45,7 @@ def test_killing_the_daemon_ends_even_a_daemon_and_loses_no_step(repo, main):
     [listed] = wait_until(lambda: [each for each in repo.ps() if each.command == sleep])
     daemon = psutil.Process(listed.pid)
     subreaper = psutil.Process(int(sh(main, "echo $PPID"))).parent()
-    assert repo._store.path in subreaper.parent().cmdline()
+    assert core_of(repo).store.path in subreaper.parent().cmdline()
     subreaper.parent().kill()
     wait_until(lambda: not daemon.is_running() or daemon.status() == "zombie")
     assert sh(main, "cat file") == "kept\n"

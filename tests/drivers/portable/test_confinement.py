@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from forkback import ForkbackError, Permissions
+from forkback.repo.repo import core_of
 from forkback.sandbox.portable import landlock
 from forkback.sandbox.portable.policy import System, this_system, unenforced
 from tests.support.files import sh, state, write
@@ -47,7 +48,7 @@ def test_the_host_cannot_be_changed_and_secrets_cannot_be_read(
         python(f'os.open("{home}/notes", os.O_RDONLY | os.O_TRUNC)'),
         "cat ~/.ssh/key",
         "cat ~/.netrc",
-        f"cat {repo._store.path}/keeper.key",
+        f"cat {core_of(repo).store.path}/keeper.key",
         f"cd {tmp_path}; echo x > project/README.md",
     ):
         assert is_refused(main, line), line
@@ -96,7 +97,7 @@ def test_no_network_and_no_socket_of_the_host(repo, main, tmp_path, monkeypatch)
 
 def test_the_daemon_answers_only_to_its_key(repo, main, monkeypatch):
     sh(main, "true")
-    monkeypatch.chdir(repo._store.path)
+    monkeypatch.chdir(core_of(repo).store.path)
     with socket.socket(socket.AF_UNIX) as caller:
         caller.connect("keeper.sock")
         caller.sendall(bytes(16))

@@ -11,6 +11,7 @@ from forkback import Repo
 from forkback.backends import operations as tools
 from forkback.backends.branch import BranchBackend
 from forkback.backends.protocol import Scope
+from forkback.repo.repo import core_of, writer_of
 from forkback.sandbox.portable import clone
 from forkback.sandbox.portable.paths import OutputFilter, Paths
 from forkback.sandbox.portable.pool import WorkDirPool
@@ -20,7 +21,7 @@ from tests.support.waiting import wait_until
 
 
 def directories(repo) -> list[Path]:
-    return list(Path(repo._store.path).glob("cache/portable-*/*/files/*"))
+    return list(Path(core_of(repo).store.path).glob("cache/portable-*/*/files/*"))
 
 
 def identity(path: Path) -> tuple[int, int]:
@@ -53,7 +54,7 @@ def test_a_discarded_branch_hands_its_directory_on_and_nothing_else(repo, main):
 
 def test_what_was_never_captured_does_not_survive_a_revert(repo, main):
     sh(main, "true")
-    with main._writer() as writer:
+    with writer_of(main) as writer:
         BranchBackend().bind(Scope(writer, repo.workspace)).run_shell("touch stray", 30)
         writer.sandbox.drop()
     assert sh(main, "ls") == "README.md\nsrc\n"
@@ -82,7 +83,7 @@ def test_awkward_paths_and_a_find_without_gnu_options(tmp_path, forkback_home, m
     with Repo.open(workspace) as repo:
         main = repo.branch()
         assert sh(main, f'mkdir "{workspace}/d"; cd d; pwd') == f"{workspace}/d\n"
-        with main._writer() as writer:
+        with writer_of(main) as writer:
             files = BranchBackend().bind(Scope(writer, repo.workspace))
             files.write(f"{workspace}/d/new", b"\0" + os.fsencode(workspace))
             assert files.read(f"{workspace}/d/new") == b"\0" + os.fsencode(workspace)
@@ -123,15 +124,15 @@ def test_only_a_file_that_is_as_it_was_scanned_is_cloned(repo, main, workspace, 
             target.write(os.read(source, 1000))
 
     def has_settled():
-        scan_workspace(repo._store, repo.workspace)
+        scan_workspace(core_of(repo).store, repo.workspace)
         place = pool.take("trial", snapshot)
         pool.discard(place)
         return len(set(cloned)) == 3
 
     monkeypatch.setattr(clone, "clone", copy)
     pool, snapshot = (
-        WorkDirPool(repo._store, repo.workspace),
-        repo._store.snapshot(main.head.snapshot),
+        WorkDirPool(core_of(repo).store, repo.workspace),
+        core_of(repo).store.snapshot(main.head.snapshot),
     )
     wait_until(has_settled)
     expected = state(workspace)

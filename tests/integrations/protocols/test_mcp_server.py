@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters
 
+from forkback.repo.repo import writer_of
 from tests.support.waiting import host_processes, unique_sleep, wait_until
 
 pytestmark = pytest.mark.asyncio
@@ -77,7 +78,7 @@ async def test_bad_calls_are_told_and_a_cancel_ends_the_command(workspace, main)
         assert "name of a fork" in await call("ls", branch=3, fails=True)
         assert "Too large to show" in await call("execute", command="seq 50000 | tee long")
         assert "No room for long" in await call("diff")
-        with main._writer():
+        with writer_of(main):
             assert "already has a writer" in await call("ls", fails=True)
 
         sleep = unique_sleep()

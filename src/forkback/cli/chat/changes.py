@@ -16,7 +16,7 @@ _MOST_LINES = 40
 
 
 def unapplied(branch: Branch) -> list[bytes]:
-    with changes(branch.repo, branch) as found:
+    with changes(core_of(branch), branch) as found:
         return found.paths
 
 
@@ -33,7 +33,7 @@ def changes_of(repo: Repo, commit: Commit) -> list[RenderableType]:
     parent = repo.resolve(commit.parents[0])
     if parent.snapshot == commit.snapshot:
         return []
-    with changes(repo, parent, commit) as found:
+    with changes(core_of(repo), parent, commit) as found:
         if not (paths := found.paths):
             return []
         small = len(paths) <= _MOST_FILES and sum(sum(sizes(each)) for each in found) <= _MOST_BYTES

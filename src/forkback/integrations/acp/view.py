@@ -100,7 +100,7 @@ class View:
         """How many files `Repo.diff` would show, and the content that shows them."""
         content: list[Any] = []
         left_out, room = [], _DIFF_BYTES
-        with changes(self._repo, first, second) as found:
+        with changes(core_of(self._repo), first, second) as found:
             files = {change.path: change for change in found}
             for path, change in files.items():
                 size = sum(sizes(change))

@@ -7,7 +7,6 @@ from typing import Annotated
 from pydantic import Field
 
 from forkback.agent.tools import ToolError
-from forkback.repo.apply import skipped
 from forkback.repo.changes import changes, sizes
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import listed, readable
@@ -53,8 +52,8 @@ class Family:
         repo, permissions = branch.repo, branch.permissions
         top = os.path.normpath(os.path.join(repo.workspace, path))
         sections, left_out, room = [], [], _PATCH_BYTES
-        with changes(repo, since, branch) if since else changes(repo, branch) as found:
-            notices: list[str] = list(skipped(found.selection))
+        with changes(core_of(repo), since or branch, branch if since else None) as found:
+            notices: list[str] = list(found.skipped())
             for change in found:
                 name = os.fsdecode(change.path)
                 whole = os.path.join(repo.workspace, name)

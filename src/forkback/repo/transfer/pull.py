@@ -63,11 +63,9 @@ def _advance(core: Core, name: str, head: str, logged: bool) -> bool | None:
         if not history.descends(head, tip.head):
             return None
     with core.locked(name) as lock:
-        if core.exists(name):
-            with core.writer(lock) as writer:
-                writer.vacate()  # What its processes wrote since is work too.
-            if not history.descends(head, writer.head.id):
-                return None
+        core.end_sandbox(lock)  # This may add a step, with what its processes wrote meanwhile.
+        if (tip := history.tip(name)) and not history.descends(head, tip.head):
+            return None
         with core.transaction(f"pull {name}" if logged else None, lock) as tx:
             target = history.commit(head)
             if tx.before:
