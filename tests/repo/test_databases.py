@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from forkback import ConflictError, Repo
+from forkback.repo.workspace import Workspace
 from tests.repo.test_apply import KILLED_APPLY
 from tests.support.files import commit_all, sh, state, write
 
@@ -98,6 +99,26 @@ def test_a_branch_keeps_its_ignored_database_in_a_sync_and_a_merge(repo, workspa
     with pytest.raises(ConflictError, match=r"dev\.db"):
         repo.apply(main, all=True)
     assert in_branch(main, "close") == ["first", "agent"]
+
+
+def test_a_sync_leaves_out_a_database_that_is_written_while_it_is_read(
+    repo, workspace, monkeypatch
+):
+    main = start(repo, workspace, "dev.db*")
+    on_host(workspace, "crash", "user")
+    scan = Workspace.scan
+
+    def scan_then_write(self):
+        found = scan(self)
+        on_host(workspace, "crash", "more")
+        return found
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Workspace, "scan", scan_then_write)
+        assert [notice.code for notice in main.sync().notices] == ["database-in-use"]
+    assert main.exec("test -e dev.db-wal").exit_code == 1
+    assert main.sync().notices == ()
+    assert in_branch(main, "close") == ["first", "user", "more", "more"]
 
 
 def test_a_kill_between_the_files_of_a_database_is_rolled_back(repo, workspace):

@@ -54,7 +54,7 @@ def apply(core: Core, revision: Revision, *, ignored: bool) -> Report:
         _refuse_conflicts(core, source.label, rewrite, merge, remedy)
         record = Applied(base, found.new, time.time(), source.applied, snapshot.origin)
         applied = store.put_record(record)
-        groups = _changing_groups(store, base, snapshot.workspace)
+        groups = _changing_groups(store, base, snapshot.workspace, found.paths)
         rewrite = Rewrite(rewrite.before, _as_users_files(store, rewrite), applied, groups)
         written = store.put_record(rewrite)
         title = f"apply {source.label}"
@@ -111,14 +111,17 @@ def _as_users_files(store: Store, rewrite: Rewrite) -> Entry:
         return editor.edit_paths(rewrite.after, edits)
 
 
-def _changing_groups(store: Store, old: Entry, new: Entry) -> tuple[tuple[bytes, ...], ...]:
-    """The names of each file with hard links that differs between two trees, as each has them."""
+def _changing_groups(
+    store: Store, old: Entry, new: Entry, paths: list[bytes]
+) -> tuple[tuple[bytes, ...], ...]:
+    """The names of each file with hard links that has one among `paths`, in either tree."""
     groups = defaultdict(list)
     for path, *versions in hardlinks.changes(store.trees, old, new):
         for side, entry in enumerate(versions):
             if entry and entry.hard_link:
                 groups[side, entry.hard_link].append(path)
-    return tuple(map(tuple, groups.values()))
+    written = set(paths)
+    return tuple(tuple(names) for names in groups.values() if not written.isdisjoint(names))
 
 
 def _refuse_conflicts(core: Core, label: str, rewrite: Rewrite, merge: Merge, remedy: str) -> None:

@@ -12,6 +12,7 @@ from forkback.repo.report import Report, conflict, count, decoded, listed, overr
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Captured
 from forkback.snapshot import files
+from forkback.snapshot.databases import holds_data
 from forkback.snapshot.ignore import is_git
 from forkback.snapshot.merge import LINE_MERGE_LIMIT, Merge, same
 from forkback.snapshot.metadata import metadata_changes
@@ -64,6 +65,8 @@ def sync(core: Core, writer: Writer) -> Report:
         ours = core.snapshot(writer.head)
         base, owed = workspace.agreement(ours.origin, core.locate(writer.name).applied)
         origin, unread = workspace.scan()
+        origin, unsettled = _without_changing_databases(core, origin, base)
+        unread += unsettled
         theirs = Snapshot(workspace.giving_back(owed, origin.tree))
         target, refused, notices = _combine(
             core, writer.name, "the workspace", Snapshot(base), ours, theirs
@@ -71,7 +74,7 @@ def sync(core: Core, writer: Writer) -> Report:
         origin = _without(store, origin, refused, base)
         is_same = same(store.trees, base, origin.tree)
         if is_same and not owed and not metadata_changes(store.trees, base, origin.tree):
-            rest = "the rest" if refused else "all"
+            rest = "the rest" if refused or unsettled else "all"
             summary = f"Nothing to sync: {writer.name} has {rest} of the workspace."
             return Report(summary, (), mended + unread + notices)
         outcome = Synced(notices=(*mended, *unread, *notices))
@@ -79,6 +82,32 @@ def sync(core: Core, writer: Writer) -> Report:
         paths, notices = _commit(core, writer, f"sync {writer.name}", outcome, target)
     summary = f"Synced {writer.name} with the workspace: {count(len(paths), 'file')} changed."
     return Report(summary, paths, notices)
+
+
+def _without_changing_databases(core: Core, origin: Origin, base: Entry) -> tuple[Origin, Notices]:
+    """Leave out each database that was written while it was read, as its parts may not match.
+
+    If a second reading finds every part the same, there was a moment when they were all like that.
+    """
+    workspace, trees = core.workspace, core.store.trees
+    _, merge = workspace.merge(base, base, origin.tree)
+    if not merge.taken_databases:
+        return origin, ()
+    again = workspace.scan()[0].tree
+
+    def has_changed(path: bytes) -> bool:
+        entries = (trees.find(origin.tree, path), trees.find(again, path))
+        return any(holds_data(path, entry) for entry in entries) and not same(trees, *entries)
+
+    changing = [db.paths for db in merge.taken_databases if any(map(has_changed, db.paths))]
+    if not changing:
+        return origin, ()
+    as_before = {path: trees.find(base, path) for paths in changing for path in paths}
+    with core.store.edit() as editor:
+        origin = replace(origin, tree=editor.edit_paths(origin.tree, as_before))
+    names = listed([paths[0] for paths in changing])
+    text = f"Left out, as a program was writing to them: {names}. Stop it, and sync again."
+    return origin, (Notice("database-in-use", text),)
 
 
 def _combine(
