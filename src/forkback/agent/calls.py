@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from pydantic_core import to_json
 
 from forkback.agent import threads
-from forkback.agent.middleware import EffectGuard, Middleware, ToolCallRequest, chain
+from forkback.agent.definition import Definition
+from forkback.agent.middleware import ToolCallRequest, chain
 from forkback.agent.run import Run
 from forkback.agent.runtime import Pause, ToolRuntime
 from forkback.agent.tools import Order, Tool, ToolError
@@ -70,10 +71,10 @@ class Call:
     """One tool call on its way through the middleware to its outcome."""
 
     def __init__(
-        self, run: Run, middleware: Sequence[Middleware], tools: Mapping[str, Tool], call: ToolCall
+        self, run: Run, agent: Definition, tools: Mapping[str, Tool], call: ToolCall
     ) -> None:
         self.run = run
-        self.middleware = middleware
+        self.agent = agent
         self.tools = tools
         self.call = call
         self.runtime: ToolRuntime[Any] = ToolRuntime(run, call)
@@ -132,7 +133,10 @@ class Call:
             cause = "The arguments are not a JSON object. If they were cut off, send less at once."
             return as_result(call, ToolError(cause))
         handler = chain(
-            self.middleware, "wrap_tool_call", self._invoke, lambda _, value: as_result(call, value)
+            self.agent.middleware,
+            "wrap_tool_call",
+            self._invoke,
+            lambda _, value: as_result(call, value),
         )
         result: ToolMessage = await handler(ToolCallRequest(call.name, call.args, self.runtime))
         return result
@@ -156,9 +160,8 @@ class Call:
             repeatable=tool.effect == "reversible" and tool.order != "writes",
         )
         self.intent = (await self._record(intent)).id
-        for each in () if intent.repeatable else self.middleware:
-            if isinstance(each, EffectGuard):
-                await each.before_effect()
+        for guard in () if intent.repeatable else self.agent.effect_guards:
+            await guard.before_effect()
         if tool.effect != "reversible":
             self.effect = "irreversible"  # This stands unless the call returns and has an undo.
         try:

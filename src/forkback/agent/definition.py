@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from forkback.agent.middleware import Middleware
+from forkback.agent.middleware import EffectGuard, Middleware, overriding
 from forkback.agent.tools import Tool, as_tool
 from forkback.backends.protocol import Backend
 from forkback.errors import UsageError
@@ -30,6 +30,12 @@ class Definition:
     def __post_init__(self) -> None:
         self.middleware = stack = [*self.own_middleware, *self.added]
         self.reducers = {key: merge for each in stack for key, merge in each.reducers.items()}
+        self.hooks = {
+            hook: [getattr(each, hook) for each in overriding(in_order, hook)]
+            for in_order, when in ((stack, "before"), (stack[::-1], "after"))
+            for hook in (f"{when}_agent", f"{when}_model")
+        }
+        self.effect_guards = [each for each in stack if isinstance(each, EffectGuard)]
         self.tools: dict[str, Tool] = {}
         provided = (tool for each in stack for tool in each.tools)
         for tool in map(as_tool, [*provided, *self.own_tools]):

@@ -51,11 +51,6 @@ class Loop(Run):
         self._tools = {name: tool for name, tool in agent.tools.items() if has[tool.needs]}
         self._schemas = tuple(tool.schema for tool in self._tools.values())
         self._ask = chain(agent.middleware, "wrap_model_call", self._respond, checked_reply)
-        self._hooks = {
-            hook: [getattr(each, hook) for each in overriding(stack, hook)]
-            for stack, when in ((agent.middleware, "before"), (agent.middleware[::-1], "after"))
-            for hook in (f"{when}_agent", f"{when}_model")
-        }
 
     async def go(self, opening: UserSaid | Decided | None) -> Status:
         outer = current_run.set(self)
@@ -100,7 +95,7 @@ class Loop(Run):
                 await self._call_hooks("after_model")
 
     def prepare(self, tool_call: ToolCall) -> Call:
-        return Call(self, self._agent.middleware, self._tools, tool_call)
+        return Call(self, self._agent, self._tools, tool_call)
 
     async def ask(self, **changes: Any) -> AssistantMessage:
         reply = await self._send(self._request().override(**changes), lambda _: None)
@@ -165,7 +160,7 @@ class Loop(Run):
             self.conversation.record(configured)
 
     async def _call_hooks(self, name: str) -> None:
-        for hook in self._hooks[name]:
+        for hook in self._agent.hooks[name]:
             await call(hook, self.runtime)
             await self.runtime.step.save()
         await self.runtime.step.save()
