@@ -15,7 +15,7 @@ SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server
 PORTED := tests/drivers/test_contract.py tests/sandbox/test_live_lifecycle.py tests/cli/test_exec.py \
 	tests/agent tests/middleware/test_processes.py tests/trials/test_samples.py
 
-.PHONY: test test-services test-newest test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
+.PHONY: test test-services test-programs test-newest test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -29,7 +29,7 @@ lint: install
 	"$(BIN)/lint-imports"
 
 pytest: install tools
-	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%))
+	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%) --ignore=tests/programs)
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
 endif
@@ -37,6 +37,13 @@ endif
 test-services: tools
 	scripts/get-tools temporal weed
 	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(SERVICES)
+
+test-programs: tools
+	scripts/get-tools home app mariadb java wheel
+	$(WITH_TOOLS) $(PYTEST) tests/programs
+ifeq ($(shell id -u),0)
+	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) tests/programs
+endif
 
 test-newest: tools
 	scripts/get-tools python

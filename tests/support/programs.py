@@ -42,7 +42,7 @@ _FINDERS: dict[str, Callable[[], str | None]] = {
     "criu": lambda: shutil.which(os.environ.get("FORKBACK_CRIU") or "criu"),
     "harbor": _harbor,
     "home": lambda: _cached("home/.complete") and _cached("home"),
-    "java": lambda: shutil.which("javac"),
+    "java": lambda: (compiler := shutil.which("javac")) and os.path.realpath(compiler),
     "mariadb": lambda: _cached("bin/mariadbd"),
     "nginx": lambda: shutil.which("nginx"),
     "node": lambda: shutil.which("node"),
@@ -54,6 +54,7 @@ _FINDERS: dict[str, Callable[[], str | None]] = {
     "tmux": lambda: shutil.which("tmux"),
     "vite": lambda: _node_modules("FORKBACK_TEST_VITE", "vite"),
     "weed": lambda: shutil.which("weed"),
+    "wheel": lambda: _cached("wheel/bin/forkback"),
 }
 
 
