@@ -12,6 +12,7 @@ from forkback import ForkbackError, Repo
 from forkback.repo.repo import core_of
 from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
+from forkback.store.compression import expand
 from forkback.store.schema import FORMAT
 from tests.support.files import state
 from tests.trials.form import SEED, sized
@@ -28,17 +29,22 @@ def flip(path: Path, offset: int, chance) -> None:
 
 def flip_in_an_object(store: Path, chance) -> None:
     with closing(sqlite3.connect(store / "store.sqlite")) as database, database:
-        place = chance.choice(("pack IS NULL", "pack IS NOT NULL"))
-        rows = database.execute(
-            f"SELECT id, data, pack, start, length FROM objects WHERE {place} ORDER BY rowid"
-        ).fetchall()
-        key, data, pack, start, length = chance.choice([row for row in rows if row[1] or row[4]])
+        place = chance.choice(("length(data) > 0", "length > 0"))
+        columns = "id, data, pack, start, length, codec, size"
+        rows = database.execute(f"SELECT {columns} FROM objects WHERE {place} ORDER BY rowid")
+        key, data, pack, start, length, codec, size = chance.choice(rows.fetchall())
+        packed = (store / "packs" / pack).read_bytes() if pack else b""
+        data = packed[start : start + length] if pack else data
+        flipped = bytearray(data)
+        # A few bits of a compressed object are unused, and flipping one of those is no damage.
+        while expand(codec, bytes(flipped), size) == expand(codec, data, size):
+            flipped[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
         if pack:
-            flip(store / "packs" / pack, start + chance.randrange(length), chance)
+            (store / "packs" / pack).write_bytes(
+                packed[:start] + flipped + packed[start + length :]
+            )
         else:
-            data = bytearray(data)
-            data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
-            database.execute("UPDATE objects SET data = ? WHERE id = ?", (data, key))
+            database.execute("UPDATE objects SET data = ? WHERE id = ?", (flipped, key))
 
 
 def flip_in_the_database(store: Path, chance) -> None:

@@ -26,14 +26,14 @@ _PACK_SIZE = 256 << 20
 
 
 class DamagedError(ForkbackError):
-    """Raised with an object's id and what is wrong with it."""
+    """A stored object is missing, or does not match its hash."""
 
-    def __str__(self) -> str:
-        object_id, problem = self.args
-        return (
-            f"Stored object {object_id.hex()[:16]} is {problem}. "
-            "Run `forkback fsck` to see what is affected."
-        )
+
+def _damaged(object_id: bytes, problem: str = "damaged") -> DamagedError:
+    return DamagedError(
+        f"Stored object {object_id.hex()[:16]} is {problem}. "
+        "Run `forkback fsck` to see what is affected."
+    )
 
 
 class Objects:
@@ -72,11 +72,11 @@ class Objects:
             except FileNotFoundError:  # `gc` may have just moved it to another pack.
                 data = self._fetch(object_id)
         except FileNotFoundError as error:
-            raise DamagedError(object_id, "unreadable") from error
+            raise _damaged(object_id, "unreadable") from error
         except TypeError as error:  # A value in its row has the wrong type.
-            raise DamagedError(object_id, "damaged") from error
+            raise _damaged(object_id) from error
         if not isinstance(data, bytes) or sha256(data).digest() != object_id:
-            raise DamagedError(object_id, "damaged")
+            raise _damaged(object_id)
         return data
 
     def get_many(self, object_ids: Collection[bytes]) -> dict[bytes, bytes]:
@@ -92,7 +92,7 @@ class Objects:
         try:
             return [] if stored is None else chunks.decode(stored)
         except (DecodeError, TypeError) as error:
-            raise DamagedError(object_id, "damaged") from error
+            raise _damaged(object_id) from error
 
     def assemble(self, extents: ChunkList) -> bytes:
         """The bytes of a chunk list. They are not checked, so compare their hash with its id."""
@@ -136,7 +136,7 @@ class Objects:
             return whole.get(object_id, b"")
         if extents := self.chunk_list(object_id):
             return self.assemble(extents)
-        raise DamagedError(object_id, "missing")
+        raise _damaged(object_id, "missing")
 
     def _read_whole(self, object_ids: Collection[bytes]) -> dict[bytes, bytes]:
         marks = ",".join("?" * len(object_ids))
