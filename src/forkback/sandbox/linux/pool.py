@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import ParamSpec
 
@@ -33,6 +33,7 @@ from forkback.snapshot.tree import Entry
 _FEWEST, _MOST = 2, 64
 """How many containers are built ahead, and how many are kept from a burst of forks for the next."""
 _SURPLUS_SECONDS = 10.0
+_HEAVY, _LONGEST_WAIT_SECONDS = 48, 2.0
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -53,8 +54,6 @@ class Pool:
         self._earlier_libraries = rename.earlier_libraries(store)
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._tidying = threading.Lock()
-        """Held while the janitor has `_tidy` in its queue."""
         self._containers: set[Container] = set()
         self._ready: dict[Container, float] = {}
         """The unused containers, oldest first, each with the time at which it became ready."""
@@ -96,6 +95,9 @@ class Pool:
                     self.discard(container)
 
     def seal(self, container: Container) -> None:
+        if container.overlays.weight >= _HEAVY:  # Large layers must not outrun their eviction.
+            with suppress(RuntimeError):
+                wait([self._janitor.submit(int)], _LONGEST_WAIT_SECONDS)
         with self._layers.in_use():
             for mount_point, node in container.overlays.seal():
                 self.later(self._shorten, mount_point, node)
@@ -126,8 +128,10 @@ class Pool:
 
     def tidy(self, heads: Callable[[], Iterable[bytes]]) -> None:
         """If it is time, evict in the background what those snapshots do not need."""
-        if self._evictor.has_work() and self._tidying.acquire(blocking=False):
-            self.later(self._tidy, heads)
+        new, is_time = self._layers.take_new(), self._evictor.take_turn()
+        if new or is_time:
+            # The janitor works in order, so the containers that made those layers are gone by then.
+            self.later(self._tidy, heads, new, is_time)
 
     def close(self) -> None:
         self._wanted = None
@@ -144,10 +148,9 @@ class Pool:
         with self.store.pinned(queue=False), self._layers.in_use():
             yield
 
-    def _tidy(self, heads: Callable[[], Iterable[bytes]]) -> None:
-        self._tidying.release()
+    def _tidy(self, heads: Callable[[], Iterable[bytes]], new: list[Layer], is_time: bool) -> None:
         with self.store.pinned(queue=False):
-            if self._evictor.is_due():
+            if self._evictor.has_grown(new) or is_time:
                 self._evictor.evict(lambda: self._layers_of(heads()))
 
     def _layers_of(self, snapshots: Iterable[bytes]) -> Iterator[Layer | None]:

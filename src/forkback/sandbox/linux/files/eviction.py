@@ -22,7 +22,7 @@ from forkback.store.objects import DamagedError
 from forkback.store.space import record_cache_size
 
 _LEAST_SPARE = 4 << 20
-_LEAST_PAUSE, _SHARE_OF_CPU = 1.0, 0.01
+_LEAST_PAUSE, _LONGEST_PAUSE, _SHARE_OF_CPU = 1.0, 60.0, 0.01
 _WORTH_SAVING = 256
 """A layer of more weight than this is not measured again by each new daemon."""
 _UNMEASURED = Usage(has_redirect=True)
@@ -35,19 +35,23 @@ class Evictor:
         self._layers = layers
         self._trees = trees
         self._overlays = overlays
-        self._last_size = self._measured = 0
+        self._last_size = self._growth = 0
         self._next_turn = time.monotonic() + _LEAST_PAUSE
         self._uppers: dict[Upper, tuple[int, int]] = {}
         """The weight of each upper directory when it was last measured, and its size then."""
 
-    def has_work(self) -> bool:
-        """Whether `is_due` is worth asking. This is quick."""
-        return time.monotonic() > self._next_turn or self._layers.added != self._measured
+    def take_turn(self) -> bool:
+        """Whether it is time for a regular eviction, which notices a branch that has shrunk."""
+        is_time = time.monotonic() > self._next_turn
+        if is_time:
+            self._next_turn = time.monotonic() + _LONGEST_PAUSE  # `evict` brings it forward.
+        return is_time
 
-    def is_due(self) -> bool:
-        """It runs at once after much growth. Only its regular turns notice a branch that shrank."""
-        growth = self._size_of_layers() - self._last_size
-        return time.monotonic() > self._next_turn or growth > max(self._last_size, _LEAST_SPARE) / 4
+    def has_grown(self, new: Iterable[Layer]) -> bool:
+        """Whether so much has been added that eviction should not wait for its turn."""
+        self._size_of_layers()
+        self._growth += sum(_usage(layer).size for layer in new)
+        return self._growth > max(self._last_size, _LEAST_SPARE) / 4
 
     def evict(
         self, heads: Callable[[], Iterable[Layer | None]], *, all_spare: bool = False
@@ -67,12 +71,11 @@ class Evictor:
         self._next_turn = time.monotonic() + pause
         if all_spare or size - needed > max(needed / 2, _LEAST_SPARE):
             self._remove_spare(tops)
-        self._last_size = self._size_of_layers()
+        self._last_size, self._growth = self._size_of_layers(), 0
         others = self._size_of_uppers() + measure(CHECKPOINTS).size
         record_cache_size(".", self._last_size + others)
 
     def _size_of_layers(self) -> int:
-        self._measured = self._layers.added
         layers = self._layers.all()
         for layer in layers:
             if not layer.usage:

@@ -78,8 +78,7 @@ class Layers:
         self._lock = threading.Lock()
         self._users_changed = threading.Condition()
         self._users = 0
-        self.added = 0
-        """How many layers this daemon has made."""
+        self._new: list[Layer] = []
         self._all: dict[int, Layer] = {}
         self._by_node: dict[tuple[str, bytes], Layer] = {}
         self._latest: dict[str, Layer] = {}
@@ -109,6 +108,12 @@ class Layers:
 
     def all(self) -> list[Layer]:
         return list(self._all.values())
+
+    def take_new(self) -> list[Layer]:
+        """The layers that were made since the last call."""
+        with self._lock:
+            new, self._new = self._new, []
+        return new
 
     def latest(self, mount_point: str) -> Layer | None:
         return self._latest.get(mount_point)
@@ -291,7 +296,7 @@ class Layers:
         with self._lock:
             with open(_JOURNAL, "ab", buffering=0) as journal:
                 journal.write(_journal_line(layer))
-            self.added += 1
+            self._new.append(layer)
             self._index(layer)
 
     def _index(self, layer: Layer) -> None:
