@@ -35,6 +35,8 @@ def _is_root() -> bool:
 
 
 IS_ROOT = _is_root()
+_OVERLAY = "trusted.overlay" if IS_ROOT else "user.overlay"
+OVERLAY_OPAQUE, OVERLAY_REDIRECT = f"{_OVERLAY}.opaque", f"{_OVERLAY}.redirect"
 
 
 def unshare(namespaces: int) -> None:

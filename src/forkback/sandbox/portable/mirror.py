@@ -21,19 +21,18 @@ from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
 _ATTEMPTS = 3
 
 
-class Knowledge(Struct):
-    """All that spares a mirror from reading or writing a file again."""
+class Index(Struct):
+    """What a mirror knows of its files, so that it reads and writes only those that changed."""
 
     shown: Entry = EMPTY_DIRECTORY
-    scanned: Entry = EMPTY_DIRECTORY
     records: dict[bytes, bytes] = {}
-    """What the scan that gave `scanned` learned of each directory."""
+    """For each directory, its node and its files' fingerprints at the last scan."""
     size: int = 0
     """The bytes in its files at that scan."""
 
 
 class Mirror:
-    def __init__(self, store: Store, paths: Paths, path: str, known: Knowledge) -> None:
+    def __init__(self, store: Store, paths: Paths, path: str, known: Index) -> None:
         self._store = store
         self._paths = paths
         self.path = path
@@ -44,7 +43,7 @@ class Mirror:
         """What files could not be given when they were written."""
 
     def show(self, tree: Entry, donors: Sequence[Donor] = ()) -> None:
-        """Write the difference from what it shows."""
+        """Make the directory hold a tree, by writing only what differs from the last one."""
         if tree == (old := self.known.shown):
             return
         os.chmod(self.path, stat.S_IRWXU)
@@ -57,13 +56,18 @@ class Mirror:
             self.read(Writers(), just_written=tree)
 
     def read(self, writers: Writers, *, just_written: Entry | None = None) -> Entry:
-        """Store what it holds now. Each file costs a `stat`, and only changed ones are read."""
+        """Store the directory as a tree. Each file costs a `stat`, and changed ones are read."""
         for _ in range(_ATTEMPTS - 1):
             try:
                 return self._read(writers, just_written)
             except OSError:  # A running process may have put one kind of file in another's place.
                 continue
         return self._read(writers, just_written)
+
+    def trees(self) -> tuple[Entry, Entry]:
+        """The trees that it refers to. The records have their own, which lacks the hard links."""
+        record = self.known.records.get(b"")
+        return self.known.shown, Entry(stat.S_IFDIR, decode_record(record)[0] if record else EMPTY)
 
     def _read(self, writers: Writers, just_written: Entry | None) -> Entry:
         unvisited = dict(self.known.records)
@@ -76,11 +80,7 @@ class Mirror:
             scan = _Scan(editor, unvisited, self._paths, writers, just_written)
             tree = scan.tree(root, status)
         kept = {path: each for path, each in self.known.records.items() if path not in unvisited}
-        records = kept | scan.learned
-        # The records name their own nodes, which differ from the tree's if it has hard links.
-        scanned = replace(EMPTY_DIRECTORY, content=decode_record(records[b""])[0])
-        self.known = Knowledge(tree, scanned, records, scan.size)
-        self.skipped = scan.skipped
+        self.known, self.skipped = Index(tree, kept | scan.learned, scan.size), scan.skipped
         return tree
 
     def _create(
@@ -101,7 +101,7 @@ class Mirror:
 
 
 class _Scan(Scan):
-    """It stores text and links with the paths that the branch is told of, not the real ones."""
+    """Stores text and symlinks with the workspace's path in place of the work directory's."""
 
     def __init__(
         self,
@@ -137,7 +137,8 @@ class _Scan(Scan):
                 told = self._outward(data) if is_text(data) else data
                 content = self._editor.batch.put_content(told)
                 entry = files.entry_from(status, content, len(told), descriptor=descriptor)
-        return entry, settled and told == data  # One that differs must never be cloned.
+        # A translated file gets no fingerprint, so that no other branch clones the real paths.
+        return entry, settled and told == data
 
     def _subdirectory(
         self, parent: int, name: bytes, path: bytes, status: os.stat_result
@@ -148,7 +149,7 @@ class _Scan(Scan):
 
 @contextmanager
 def _readable(parent: int | None, name: bytes, status: os.stat_result) -> Iterator[None]:
-    """Lift, for a moment, a mode that keeps its own owner out."""
+    """Give the owner read access for the length of the block, if the mode denies it."""
     mode = stat.S_IMODE(status.st_mode)
     needed = stat.S_IRUSR | (stat.S_IXUSR if stat.S_ISDIR(status.st_mode) else 0)
     if mode & needed == needed or stat.S_ISLNK(status.st_mode) or os.geteuid() == 0:

@@ -1,4 +1,4 @@
-"""Hands out the branches' directories, and keeps used ones, which need only the difference."""
+"""Hands out work directories. Used ones are kept, as updating one is quicker than filling one."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ _MOST_DONORS = 3
 
 
 class WorkDirPool:
-    """The directories are a cache. It is never synced, so it is trusted for one boot only."""
+    """The directories are never synced to disk, so they are trusted only until the next boot."""
 
     def __init__(self, store: Store, workspace: str) -> None:
         self.store = store
@@ -98,7 +98,7 @@ class WorkDirPool:
                 files.remove(each.path)
 
     def _choose(self, owner: str) -> WorkDir:
-        """The branch's own, else that of a branch that is gone, else a new one if there is room."""
+        """Prefer the branch's own, then a discarded branch's, then the oldest of a full pool."""
         candidates = [each for each in self._idle if each.owner == owner]
         candidates = candidates or list(filter(self._is_orphan, reversed(self._idle)))
         for work_dir in candidates or self._idle[: len(self._idle) // _MOST_IDLE]:
@@ -112,7 +112,7 @@ class WorkDirPool:
         return self._history.tip(work_dir.owner) is None
 
     def _is_whole(self, work_dir: WorkDir) -> bool:
-        """Whether `gc` has spared its trees. What lies below a kept node is kept too."""
+        """Whether its trees are still stored. `gc` keeps trees whole, so their roots tell."""
         nodes = {tree.content for tree in work_dir.trees()} - {EMPTY}
         return all(node_id in self.store.objects for node_id in nodes)
 

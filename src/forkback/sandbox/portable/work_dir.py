@@ -13,7 +13,7 @@ from forkback.errors import ForkbackError
 from forkback.notices import Notices
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.portable.clone import Donor
-from forkback.sandbox.portable.mirror import Knowledge, Mirror
+from forkback.sandbox.portable.mirror import Index, Mirror
 from forkback.sandbox.portable.paths import Paths
 from forkback.sandbox.protocol import TEMPORARY
 from forkback.snapshot import files, refusals
@@ -27,12 +27,12 @@ _SHARED_DIRECTORY = Entry(stat.S_IFDIR | 0o1777, EMPTY)
 
 
 class _Label(Struct):
-    """Written when the daemon leaves. A directory without one is not trusted."""
+    """The daemon writes this as it exits. A directory without one is emptied before use."""
 
     owner: str = ""
     is_touched: bool = False
-    files: Knowledge = msgspec.field(default_factory=Knowledge)
-    temporary: Knowledge = msgspec.field(default_factory=Knowledge)
+    files: Index = msgspec.field(default_factory=Index)
+    temporary: Index = msgspec.field(default_factory=Index)
 
 
 class WorkDir:
@@ -54,6 +54,7 @@ class WorkDir:
         """Something may have written to it since it was last read."""
         self._files = Mirror(store, paths, paths.files, label.files)
         self._temporary = Mirror(store, paths, paths.temporary, label.temporary)
+        self._mirrors = (self._files, self._temporary)
 
     def enter(self, owner: str) -> None:
         if self.owner not in ("", owner):
@@ -63,14 +64,14 @@ class WorkDir:
         self.keep_shortcut()
         if self.is_touched:
             self.read(Snapshot(), Writers())
-        if self._files.skipped or self._temporary.skipped:  # No tree says what is there.
-            for mirror in (self._files, self._temporary):
+        if self._skipped:  # No tree lists those files, so `show` would not remove them.
+            for mirror in self._mirrors:
                 files.remove(mirror.path)
                 os.mkdir(mirror.path)
-                mirror.known, mirror.skipped = Knowledge(), {}
+                mirror.known, mirror.skipped = Index(), {}
 
     def keep_shortcut(self) -> None:
-        """It is in /tmp, which some systems sweep."""
+        """Make the short symlink to this directory again, as some systems clean out /tmp."""
         with suppress(FileExistsError):
             os.symlink(self.root, self.paths.shortcut)
         if os.lstat(self.paths.shortcut).st_uid != os.geteuid():
@@ -99,7 +100,7 @@ class WorkDir:
         return replace(old, workspace=workspace, system=system)
 
     def leaves_out(self, snapshot: Snapshot) -> bool:
-        """Whether another driver captured files for which there is no room here."""
+        """Whether another driver captured files outside the workspace and `$TMPDIR`."""
         tree = snapshot.system
         for name in _TEMPORARY.split(b"/"):
             if self._store.trees.listing(node_of(tree)).keys() - {name}:
@@ -108,15 +109,18 @@ class WorkDir:
         return bool(snapshot.disk)
 
     def notices(self) -> Notices:
-        notices = describe_skipped(self._files.skipped | self._temporary.skipped)
-        for mirror in (self._files, self._temporary):
+        notices = describe_skipped(self._skipped)
+        for mirror in self._mirrors:
             notices += refusals.take_notices(mirror.refused)
         return notices
 
     def trees(self) -> list[Entry]:
-        """Those that it needs the store to have."""
-        known = (self._files.known, self._temporary.known)
-        return [tree for each in known for tree in (each.shown, each.scanned)]
+        """The trees that must be in the store for this directory to be used again."""
+        return [tree for mirror in self._mirrors for tree in mirror.trees()]
+
+    @property
+    def _skipped(self) -> dict[bytes, str]:
+        return self._files.skipped | self._temporary.skipped
 
     @property
     def size(self) -> int:
@@ -126,7 +130,7 @@ class WorkDir:
         return Donor(self._store.trees, self._files.path, self._files.known.records)
 
     def put_away(self) -> None:
-        is_touched = self.is_touched or bool(self._files.skipped or self._temporary.skipped)
+        is_touched = self.is_touched or bool(self._skipped)
         label = _Label(self.owner, is_touched, self._files.known, self._temporary.known)
         with open(f"{self.root}/label", "wb") as file:
             file.write(msgspec.msgpack.encode(label))

@@ -56,14 +56,14 @@ class Evictor:
     def evict(
         self, heads: Callable[[], Iterable[Layer | None]], *, all_spare: bool = False
     ) -> None:
-        """Keep what the branches' heads need. Only `gc` asks for `all_spare` to go."""
+        """Keep what the branches' heads need. With `all_spare`, nothing else stays."""
         size, began = self._size_of_layers(), time.thread_time()
         prepared = (self._layers.find(o.mount_point, o.cached_node) for o in self._overlays())
         # The heads are asked for only now, so that they include the step of each measured layer.
         tops = {layer for layer in (*heads(), *prepared) if layer}
         if not all_spare and not any(top.mount_point == WORKSPACE for top in tops):
-            # The next branch is likely to be much like the last.
-            tops.update(filter(None, [self._layers.latest(WORKSPACE)]))
+            # The next branch is likely to be much like the last one.
+            tops.update(filter(None, [self._layers.base(WORKSPACE, ())]))
         kept, hidden, _ = self._plan(tops)
         needed = sum(_usage(layer).size for layer in kept)
         needed -= sum(_usage(layer).large[path] for layer, path in hidden)
@@ -85,7 +85,7 @@ class Evictor:
         return sum(_usage(layer).size for layer in layers)
 
     def _size_of_uppers(self) -> int:
-        """One is measured again once an eighth of it may have changed."""
+        """An upper directory is measured again only once an eighth of it may have changed."""
         known, self._uppers = self._uppers, {}
         for upper in (overlay.upper for overlay in self._overlays()):
             weight, size = known.get(upper, (0, 0))
@@ -115,13 +115,14 @@ class Evictor:
         stacks = [stack_of(each) for each in everything if each in tops or not each.usage]
         stacks += (overlay.stack for overlay in self._overlays() if overlay.stack)
         kept = {each for stack in stacks for layer in stack for each in stack_of(layer)}
+        # A renamed directory shows lower files under other paths, so all below it must stay whole.
         stacks += [
             stack[place + 1 :]
             for stack in (*stacks, *map(stack_of, kept))
             for place, layer in enumerate(stack[:-1])
             if _usage(layer).has_redirect
         ]
-        # A container may have mounted a layer on others than those that it lies on now.
+        # `shorten` may have moved a mounted layer onto a new stack, which must stay whole too.
         stacks += [stack_of(stack[0]) for stack in stacks]
         hidden = {(layer, path) for layer in kept for path in _usage(layer).large}
         for stack in set(map(tuple, stacks)):

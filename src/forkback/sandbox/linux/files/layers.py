@@ -1,4 +1,4 @@
-"""Trees as stacks of overlay layers. All of it is a cache that the store can rebuild."""
+"""Writes trees out as stacks of overlay layers. They are a cache, which the store can rebuild."""
 
 import itertools
 import os
@@ -11,19 +11,17 @@ from dataclasses import dataclass
 import msgspec
 
 from forkback.sandbox.linux.files import stamps
-from forkback.sandbox.linux.files.usage import Usage, is_large, measure
-from forkback.sandbox.linux.kernel import IS_ROOT
+from forkback.sandbox.linux.files.usage import LARGE, Usage, is_large, measure, weigh
+from forkback.sandbox.linux.kernel import OVERLAY_OPAQUE
 from forkback.snapshot import files
 from forkback.snapshot.checkout import Linker
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, join, node_of
 from forkback.store.objects import DamagedError
 
-XATTR_PREFIX = "trusted.overlay." if IS_ROOT else "user.overlay."
 WORKSPACE = ""
 """The workspace's name among the mount points. No host directory lies beneath it."""
 
-_BYTES_PER_WEIGHT = 64 * 1024
 # A branch merges layers sooner than a fork must, so that a fork seldom waits for a merge.
 _DEPTH_FOR_BRANCHES, _DEPTH_FOR_FORKS = 12, 24
 _FEWEST_TO_MERGE = 6
@@ -35,14 +33,9 @@ _decode_line = msgspec.json.Decoder(
 ).decode
 
 
-def weigh(size: int) -> int:
-    """Roughly what an entry costs to read or write, in small files."""
-    return 1 + size // _BYTES_PER_WEIGHT
-
-
 @dataclass(slots=True, eq=False)
 class Layer:
-    """With the layers below it, shows the directory `node` of a mount point."""
+    """A directory that, stacked on those below it, shows the tree `node` at a mount point."""
 
     number: int
     mount_point: str
@@ -88,7 +81,7 @@ class Layers:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Keep eviction away. Hold this from finding a layer until a container lists it."""
+        """Delay eviction. Hold this from finding a layer until the pool lists its container."""
         with self._users_changed:
             self._users += 1
         try:
@@ -100,7 +93,7 @@ class Layers:
 
     @contextmanager
     def unused(self) -> Iterator[None]:
-        """Wait until nobody is `in_use`, and keep it so."""
+        """Wait until no thread is in an `in_use` block, and let none enter one."""
         with self._users_changed:
             if not self._users_changed.wait_for(lambda: not self._users, _PATIENCE_SECONDS):
                 raise TimeoutError("The layers are in constant use.")
@@ -115,22 +108,24 @@ class Layers:
             new, self._new = self._new, []
         return new
 
-    def latest(self, mount_point: str) -> Layer | None:
-        return self._latest.get(mount_point)
-
     def find(self, mount_point: str, node: bytes) -> Layer | None:
         return self._by_node.get((mount_point, node))
 
-    def nearest(self, mount_point: str, nodes: Iterable[bytes]) -> bytes | None:
-        """The first node that has a stack, or needs none."""
-        return next((each for each in nodes if each == EMPTY or self.find(mount_point, each)), None)
+    def base(
+        self, mount_point: str, nodes: Iterable[bytes], or_newest: bool = True
+    ) -> Layer | None:
+        """The stack to build on: that of the first node that has one, or else the newest."""
+        for node in nodes:
+            if node == EMPTY or self.find(mount_point, node):
+                return self.find(mount_point, node)
+        return self._latest.get(mount_point) if or_newest else None
 
     def provide(self, mount_point: str, node: bytes, earlier: Iterable[bytes]) -> Layer | None:
         """The top of a stack that shows a node, built on the first earlier one that has a stack."""
         found = self.find(mount_point, node)
         if node == EMPTY or (found and not found.holes):
             return found
-        return self._write(mount_point, node, _shallow(found or self._base(mount_point, earlier)))
+        return self._write(mount_point, node, _shallow(found or self.base(mount_point, earlier)))
 
     def prepare(self, mount_point: str, node: bytes, earlier: Iterable[bytes]) -> None:
         """Do most of `provide` ahead of a fork that may never come.
@@ -141,7 +136,7 @@ class Layers:
         if node == EMPTY or self.find(mount_point, node):
             return
         holes: set[bytes] = set()
-        if below := self._base(mount_point, earlier):
+        if below := self.base(mount_point, earlier):
             with suppress(DamagedError):  # `gc` may have taken the tree that it shows.
                 holes = {*below.holes, *self._rewritten(below.node, node, b"")}
         self._write(mount_point, node, _shallow(below), holes)
@@ -174,7 +169,7 @@ class Layers:
             self.save()
 
     def keep_only(self, kept: Collection[Layer]) -> list[Layer]:
-        """Forget all others, and give them for the caller to remove."""
+        """Forget all other layers, and return them so that the caller can remove their files."""
         with self._lock:
             everything = self.all()
             self._all, self._by_node, self._latest = {}, {}, {}
@@ -185,13 +180,9 @@ class Layers:
         return [layer for layer in everything if layer not in kept]
 
     def save(self) -> None:
-        """Rewrite the journal in place, which works on a full disk. A lost line loses a layer."""
+        """Rewrite the journal in place, as that works on a full disk. A crash costs only layers."""
         with self._lock, open(_JOURNAL, "wb") as journal:
             journal.writelines(map(_journal_line, self._all.values()))
-
-    def _base(self, mount_point: str, earlier: Iterable[bytes]) -> Layer | None:
-        start = self.nearest(mount_point, earlier)
-        return self.find(mount_point, start) if start else self.latest(mount_point)
 
     def _rewritten(self, old_id: bytes, new_id: bytes, path: bytes) -> Iterator[bytes]:
         for name, old, new in self._store.trees.differing(old_id, new_id):
@@ -245,7 +236,7 @@ class Layers:
     ) -> Iterator[int]:
         """Write the difference of two nodes, and yield the weight of each entry.
 
-        `host` is the host's directory that shows through here, if any does.
+        `host` is the host's directory that shows through `parent`, if one does.
         """
         linker = linker or Linker(parent)
         for name, old, new, content in self._changes(old_id, new_id):
@@ -260,7 +251,7 @@ class Layers:
                 with files.directory(name, parent) as child:
                     afresh = new.opaque != bool(old and old.opaque)
                     if afresh:
-                        os.setxattr(child, XATTR_PREFIX + "opaque", b"y")
+                        os.setxattr(child, OVERLAY_OPAQUE, b"y")
                     shown = None if new.opaque else beneath
                     below = EMPTY if afresh else node_of(old)
                     yield from self._fill(
@@ -286,7 +277,7 @@ class Layers:
             small = {
                 name: new.content
                 for name, _, new in batch
-                if new and new.is_file and new.size < _BYTES_PER_WEIGHT
+                if new and new.is_file and new.size < LARGE
             }
             contents = self._store.objects.get_many(small.values()) if small else {}
             for name, old, new in batch:
@@ -337,7 +328,7 @@ def _hides(entry: Entry | None) -> bool:
 
 
 def _below_the_light_layers(top: Layer | None) -> Layer | None:
-    """Where a merge should start. A heavy layer is rewritten only once as much lies above it."""
+    """The layer to merge onto. One is rewritten only once an equal weight lies above it."""
     merged = 0
     for count, layer in enumerate(stack_of(top)):
         if count >= _FEWEST_TO_MERGE and layer.weight > merged:

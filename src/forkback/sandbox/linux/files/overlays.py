@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -34,6 +34,7 @@ class Overlay:
         self.upper = upper
         self.lower = lower
         self.stack = stack_of(lower)
+        """The layers as they were mounted, which `Layers.shorten` does not change."""
         self.mounted = upper.tree
         self.cached_weight, self.cached_node = 0, upper.tree.content
         """The upper directory's weight and node when a layer last caught up with it."""
@@ -90,7 +91,7 @@ class Overlays:
 
     @property
     def weight(self) -> int:
-        # A copy, as the daemon may ask while another thread takes the workspace away.
+        # The list is a copy, because another thread may remove the workspace meanwhile.
         return sum(overlay.upper.weight for overlay in list(self.by_mount_point.values()))
 
     def read(self, editor: TreeEditor, writers: Writers) -> tuple[Entry, Entry | None]:
@@ -104,7 +105,7 @@ class Overlays:
 
     @contextmanager
     def editing(self) -> Iterator[TreeEditor]:
-        """An editor for `read`. If what it makes is not stored, the next read starts afresh."""
+        """Provide the editor for `read`. If storing its trees fails, the next read starts over."""
         try:
             with self._store.edit() as editor:
                 yield editor
@@ -114,15 +115,11 @@ class Overlays:
                 overlay.upper.forget()
             raise
 
-    def cached_layers(self, snapshot: Snapshot) -> list[Layer | None]:
-        """Those that show a snapshot, or that its own would be built on."""
-        found = []
+    def cached_layers(self, snapshot: Snapshot) -> Iterator[Layer | None]:
+        """For each mount point, the stack that shows a snapshot or that its own would lie on."""
         for mount_point in (WORKSPACE, *self._mount_points):
             nodes = self._nodes(mount_point, chain([snapshot], self._ancestors(snapshot)))
-            found.append(
-                self._layers.find(mount_point, self._layers.nearest(mount_point, nodes) or EMPTY)
-            )
-        return found
+            yield self._layers.base(mount_point, nodes, or_newest=False)
 
     def notices(self) -> Notices:
         skipped: dict[bytes, str] = {}
@@ -142,7 +139,7 @@ class Overlays:
                 overlay.upper.restore_directory_times(self._store.trees)
 
     def catch_up(self, threshold: int) -> None:
-        """For overlays that must stay mounted: keep steps on them, and forks of them, cheap."""
+        """Watch and copy each heavy upper directory, since live processes prevent sealing it."""
         for overlay in self.by_mount_point.values():
             upper = overlay.upper
             if upper.weight - overlay.cached_weight > threshold:
@@ -153,7 +150,7 @@ class Overlays:
                 overlay.cached_weight, overlay.cached_node = upper.weight, upper.tree.content
 
     def seal(self) -> list[tuple[str, bytes]]:
-        """Keep the upper directories as layers. They must be fully read, with no writer left."""
+        """Turn the upper directories into layers. Call it after a read, with no process left."""
         sealed = []
         for overlay in self.by_mount_point.values():
             upper, node = overlay.upper, overlay.upper.tree.content
@@ -181,14 +178,11 @@ class Overlays:
         return self.by_mount_point[mount_point]
 
     def _ancestors(self, snapshot: Snapshot) -> Iterator[Snapshot]:
-        def all_of_them(each: Snapshot) -> Iterator[Snapshot]:
-            try:
-                while each.parent:
-                    yield (each := self._store.snapshot(each.parent))
-            except ForkbackError:
-                return  # gc has taken it.
-
-        return islice(all_of_them(snapshot), _FURTHEST_ANCESTOR)
+        with suppress(ForkbackError):  # `gc` may have removed an ancestor.
+            for _ in range(_FURTHEST_ANCESTOR):
+                if not snapshot.parent:
+                    return
+                yield (snapshot := self._store.snapshot(snapshot.parent))
 
     def _nodes(self, mount_point: str, snapshots: Iterable[Snapshot]) -> Iterator[bytes]:
         for each in snapshots:

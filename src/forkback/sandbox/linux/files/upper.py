@@ -1,6 +1,5 @@
 """Reads what an overlay's upper directory has gained, and brings a tree up to date with it."""
 
-import errno
 import os
 import stat
 from dataclasses import dataclass, field
@@ -13,14 +12,13 @@ from forkback.sandbox.daemon.writers import (
     stamps_mapped_writes,
     write_protect,
 )
-from forkback.sandbox.linux.files.layers import XATTR_PREFIX, weigh
 from forkback.sandbox.linux.files.links import Groups, Links, directories_of
+from forkback.sandbox.linux.files.usage import weigh
 from forkback.sandbox.linux.files.watch import Dirty, Watcher
+from forkback.sandbox.linux.kernel import OVERLAY_OPAQUE, OVERLAY_REDIRECT
 from forkback.snapshot import files
 from forkback.snapshot.scan import Scan
 from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, TreeEditor, Trees, join
-
-_OPAQUE, _REDIRECT = XATTR_PREFIX + "opaque", XATTR_PREFIX + "redirect"
 
 
 @dataclass(slots=True)
@@ -64,7 +62,7 @@ class Upper:
         if self.links.rejoin(editor, self._merged, before, self.tree):
             self._read(editor)
         self.tree = self.links.retag(editor, before, self.tree)
-        if is_first:  # What it started with is no change, and a new one would start with it too.
+        if is_first:  # The links written at mount time are no reason to make a layer.
             self.weight = max(self.weight - self._initial_weight, 0)
         return self.tree
 
@@ -75,7 +73,7 @@ class Upper:
         self.tree, self._seen, self.weight = self._lowest, _Seen(), 0
 
     def restore_directory_times(self, trees: Trees) -> None:
-        """CRIU makes each deleted but open file again for a moment, which dates its directory."""
+        """CRIU briefly recreates each deleted but open file, which moves its directory's mtime."""
         top = os.fsencode(self.path)
         for place, folders, names, descriptor in os.fwalk(top):
             entry = trees.find(self._lowest, place[len(top) + 1 :])
@@ -146,7 +144,7 @@ class Upper:
         return editor.edit(before.content, changes)
 
     def _follow(self, parent: int, name: bytes, path: bytes, status: os.stat_result) -> bool:
-        """See that the next read notices a change to a file. Say if it is open for writing."""
+        """Make the next read notice a change to a file. Return whether it is open for writing."""
         if self._watcher and not stat.S_ISCHR(status.st_mode):  # All whiteouts share one inode.
             self._watcher.watch_file(path, status)
         may_be_held = bool(self._writers.pids) and stat.S_ISREG(status.st_mode)
@@ -181,8 +179,9 @@ class Upper:
             self.skipped[path] = f"nested more than {files.MAX_DEPTH} deep"
             return None
         with files.directory(name, parent) as descriptor:
-            opaque = _attribute(descriptor, _OPAQUE) == b"y"
-            redirect = _attribute(descriptor, _REDIRECT)
+            marks = {OVERLAY_OPAQUE, OVERLAY_REDIRECT}.intersection(os.listxattr(descriptor))
+            values = {mark: os.getxattr(descriptor, mark) for mark in marks}
+            opaque, redirect = values.get(OVERLAY_OPAQUE) == b"y", values.get(OVERLAY_REDIRECT)
             seen = siblings.children.get(name)
             if not (
                 old
@@ -209,12 +208,3 @@ class Upper:
         self.skipped |= scan.skipped
         self.weight += sum(map(len, scan.learned.values())) // 40
         return node
-
-
-def _attribute(descriptor: int, name: str) -> bytes | None:
-    try:
-        return os.getxattr(descriptor, name)
-    except OSError as error:
-        if error.errno in (errno.ENODATA, errno.ENOTSUP):
-            return None
-        raise

@@ -6,13 +6,12 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from forkback.sandbox.linux.kernel import IS_ROOT
+from forkback.sandbox.linux.kernel import OVERLAY_REDIRECT
 from forkback.snapshot import files
 from forkback.snapshot.tree import Entry, join
 
 LARGE = 64 << 10
 """From this size on, an old version of a file is evicted by itself, and not only with its layer."""
-_REDIRECT = "trusted.overlay.redirect"
 
 
 class Usage(Struct, array_like=True):
@@ -21,6 +20,11 @@ class Usage(Struct, array_like=True):
     """The size of each large file that has only one name."""
     has_redirect: bool = False
     """Whether it holds a renamed directory, whose files lie in lower layers under other paths."""
+
+
+def weigh(size: int) -> int:
+    """Roughly what an entry costs to read or write, counted in small files."""
+    return 1 + size // LARGE
 
 
 def is_large(entry: Entry | None) -> bool:
@@ -40,8 +44,7 @@ def _add(usage: Usage, parent: int | None, name: bytes, path: bytes) -> None:
         usage.size += size // max(status.st_nlink, 1) if is_file else size
         if stat.S_ISDIR(status.st_mode) and path.count(b"/") < files.MAX_DEPTH:
             with files.directory(name, parent) as directory:
-                # Without root, the kernel makes no redirects.
-                usage.has_redirect |= IS_ROOT and _REDIRECT in os.listxattr(directory)
+                usage.has_redirect |= OVERLAY_REDIRECT in os.listxattr(directory)
                 for child in files.names_in(directory):
                     _add(usage, directory, child, join(path, child))
         elif is_file and status.st_size >= LARGE and status.st_nlink == 1:
