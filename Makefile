@@ -1,4 +1,4 @@
-# Every target does its own set-up, in .venv/ and .cache/. See docs/development.md.
+# Every target does its own set-up, in .venv/ and .cache/. See docs/internals/development.md.
 PYTHON ?= $(shell python3.11 -V >/dev/null 2>&1 && echo python3.11 || echo python3)
 BIN := $(CURDIR)/.venv/bin
 WITH_TOOLS := . .cache/tools.env &&

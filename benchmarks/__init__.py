@@ -1,1 +1,1 @@
-"""Forkback beside its peers, in one run. docs/benchmarks.md explains the method."""
+"""Forkback beside its peers, in one run. docs/reference/benchmarks.md explains the method."""

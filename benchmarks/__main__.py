@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help="benchmarks from the list below; all by default")
     add("--quick", action="store_true", help="take a fifth of the samples and steps")
     add("--samples", type=Path, default=ROOT / ".cache/samples.json", help="file for raw samples")
-    add("--write-docs", action="store_true", help="put the results in docs/benchmarks.md")
+    add("--write-docs", action="store_true", help="put the results in docs/reference/benchmarks.md")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {min(unknown)}; --help lists them")
@@ -69,7 +69,7 @@ def main() -> int:
     print(f"\n{report.machine()}\n\n{report.table(rows)}\nRaw samples: {options.samples}")
     report.save_samples(rows, options.samples)
     if options.write_docs:
-        report.rewrite_docs(rows, ROOT / "docs/benchmarks.md")
+        report.rewrite_docs(rows, ROOT / "docs/reference/benchmarks.md")
     return int(failed or any(row.met is False for row in rows))
 
 

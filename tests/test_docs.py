@@ -1,4 +1,4 @@
-"""The Python blocks of each docs page run, in order, in a small project."""
+"""The manual's links lead somewhere, and the Python blocks of each page run in a small project."""
 
 import re
 import runpy
@@ -10,6 +10,33 @@ DOCS = Path(__file__).parents[1] / "docs"
 # A block that needs a key or a service opens with "```python no-run".
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in sorted(DOCS.rglob("*.md")) if BLOCK.search(page.read_text())]
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """The names that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Each relative link of the page, as the file and the anchor that it names."""
+    for link in re.findall(r"\]\(([^):\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        f"{page}: {target}#{anchor}"
+        for page in [DOCS.parent / "README.md", *DOCS.rglob("*.md")]
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken, "\n".join(broken)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(DOCS)))

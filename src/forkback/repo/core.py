@@ -1,6 +1,6 @@
 """What every operation works on: one workspace's store, its locks and its one transaction.
 
-The order of the locks is under "Locks" in docs/architecture.md.
+The order of the locks is under "Locks" in docs/internals/architecture.md.
 """
 
 import os
