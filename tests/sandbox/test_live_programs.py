@@ -45,12 +45,22 @@ def test_python_http_server(repo, main):
     assert_counter_forks_and_reverts(repo, main)
 
 
-def test_node_server(repo, main):
+NODE_SERVER = """
+let count = 0
+require("http").createServer(async ({ url }, response) => {
+  if (url == "/count") return response.end(`${count}`)
+  count += url == "/add"
+  await WebAssembly.compile(Uint8Array.of(0, 97, 115, 109, 1, 0, 0, 0, 1, 4, 1, 96, 0, 0,
+                                          3, 2, 1, 0, 10, 7, 1, 5, 0, 65, count, 26, 11))
+  response.end(await (await fetch("http://127.0.0.1:8000/count")).text())
+}).listen(8000)
+"""
+
+
+def test_node_server_that_compiles_webassembly_and_uses_fetch(repo, main):
+    """V8 guards such code with memory protection keys, on a processor that has them."""
     needs("node")
-    server = "let n = 0; require('http').createServer((q, a) => a.end(`${n += q.url == '/add'}`))"
-    main.exec(
-        f'node -e "$SERVER" & {when_listening(8000)}', env={"SERVER": server + ".listen(8000)"}
-    )
+    main.exec(f'node -e "$SERVER" & {when_listening(8000)}', env={"SERVER": NODE_SERVER})
     assert_counter_forks_and_reverts(repo, main)
 
 
