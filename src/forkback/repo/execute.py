@@ -12,8 +12,8 @@ from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.repo.report import explained, readable
 from forkback.repo.writer import Writer
-from forkback.sandbox.process import OnOutput, Stream
-from forkback.sandbox.protocol import Job, Sandbox
+from forkback.sandbox.process import NOT_STARTED_STATUS, OnOutput, Stream
+from forkback.sandbox.protocol import NOT_STARTED, Job, Sandbox
 from forkback.trace.commit import Commit
 from forkback.trace.events import ExecIntent, ExecOutcome, Outcome
 
@@ -42,7 +42,7 @@ def execute(
             done = writer.run(job, watch.pass_on if on_output else None)
         except ForkbackError as error:
             with suppress(ForkbackError):  # If this fails too, the next writer closes the intent.
-                close_intent(writer, Notice("result-unknown", readable(str(error))))
+                _record_failure(writer, error)
             raise
         interrupted = watch.finish()
         commit = writer.settle(
@@ -60,11 +60,22 @@ def execute(
     return result, watch.cause
 
 
-def close_intent(writer: Writer, *reasons: Notice) -> None:
+def _record_failure(writer: Writer, error: ForkbackError) -> None:
+    cause = readable(str(error))
+    if NOT_STARTED in getattr(error, "__notes__", ()):
+        notice = Notice("not-started", f"{NOT_STARTED} {cause}")
+        close_intent(writer, notice, exit_code=NOT_STARTED_STATUS)
+    else:
+        close_intent(writer, Notice("result-unknown", cause))
+
+
+def close_intent(writer: Writer, *reasons: Notice, exit_code: int | None = None) -> None:
     """Give an outcome to a command that a crash or a failure left without one."""
     if not isinstance(intent := writer.head.event, ExecIntent):
         return
-    outcome = ExecOutcome(intent=writer.head.id, command=intent.command, notices=reasons)
+    outcome = ExecOutcome(
+        intent=writer.head.id, command=intent.command, exit_code=exit_code, notices=reasons
+    )
     try:
         with explained():
             writer.settle(outcome)

@@ -15,7 +15,7 @@ from forkback.repo.enforcement import check_enforced
 from forkback.repo.locks import BranchLock
 from forkback.sandbox.output import Output
 from forkback.sandbox.process import INTERRUPTED_STATUS, Completed, OnOutput, Stream
-from forkback.sandbox.protocol import Captured, Driver, Job, Sandbox
+from forkback.sandbox.protocol import Captured, Driver, Job, Sandbox, before_start
 from forkback.snapshot.store import Store
 from forkback.trace.commit import Commit
 from forkback.trace.events import Action, Background, Event, Intent, Outcome
@@ -194,7 +194,8 @@ class Writer:
         with self.reserved() as at:
             if self._unchecked:
                 permissions = self._store.snapshot(at).permissions
-                self._notices += check_enforced(self._unchecked, permissions)
+                with before_start():
+                    self._notices += check_enforced(self._unchecked, permissions)
                 self._unchecked = None
             yield sandbox, at
 

@@ -1,7 +1,8 @@
 """What a branch needs from the place where its commands run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from socket import socket
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forkback.errors import UsageError
+from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice, Notices
 from forkback.sandbox.process import OUTPUT_LIMIT, Completed, OnOutput, Process, Size, Supervisor
 from forkback.snapshot.snapshot import ProcessRecord
@@ -20,6 +21,18 @@ if TYPE_CHECKING:
 
 TEMPORARY = "/tmp/forkback"
 """What a branch's own temporary directory goes by, under every driver."""
+NOT_STARTED = "The command was not started."
+"""A note on an error, which tells that its command is known not to have run."""
+
+
+@contextmanager
+def before_start() -> Iterator[None]:
+    """Wrap whatever prepares a sandbox for a command, so that its errors get that note."""
+    try:
+        yield
+    except ForkbackError as error:
+        error.add_note(NOT_STARTED)
+        raise
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):

@@ -22,7 +22,7 @@ from forkback.sandbox.daemon.request import Context, Unsaved
 from forkback.sandbox.daemon.wire import KEY, KEY_SIZE, OTHER_VERSION, SOCKET, Wire, read_key
 from forkback.sandbox.environment import harmless_variables, host_proxies
 from forkback.sandbox.process import Chunk, Exit, Process, Size
-from forkback.sandbox.protocol import Capabilities, Captured, Check, Job, Sandbox
+from forkback.sandbox.protocol import Capabilities, Captured, Check, Job, Sandbox, before_start
 from forkback.snapshot.snapshot import ProcessRecord
 from forkback.snapshot.store import Store
 from forkback.store.locks import DAEMON
@@ -156,8 +156,9 @@ class DaemonSandbox(Sandbox):
 
     def spawn(self, at: bytes, job: Job) -> "_RelayedProcess":
         with ExitStack() as stack:
-            wire = stack.enter_context(self._driver.connection())
-            has_input = wire.ask(messages.Spawn(*self._waking(at), job))
+            with before_start():  # A daemon that dies here gives an EOFError, which gets no note.
+                wire = stack.enter_context(self._driver.connection())
+                has_input = wire.ask(messages.Spawn(*self._waking(at), job))
             keys = wire.receive_descriptor() if has_input else None
             return _RelayedProcess(wire, Input(keys), stack.pop_all())
 

@@ -4,7 +4,7 @@ import threading
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice, Notices
-from forkback.sandbox.protocol import Capabilities, Captured, Job, Sandbox
+from forkback.sandbox.protocol import Capabilities, Captured, Job, Sandbox, before_start
 from forkback.sandbox.remote.guest.wire import as_bytes
 from forkback.sandbox.remote.mirror import BackgroundProcess
 from forkback.sandbox.remote.process import RemoteProcess
@@ -32,7 +32,9 @@ class RemoteSandbox(Sandbox):
 
     def spawn(self, at: bytes, job: Job) -> RemoteProcess:
         with self._lock:
-            return self._started(at, job).spawn(job)
+            with before_start():
+                rental = self._started(at, job)
+            return rental.spawn(job)
 
     def capture(self, at: bytes) -> Captured:
         with self._lock:
