@@ -15,7 +15,12 @@ SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server
 PORTED := tests/drivers/test_contract.py tests/sandbox/test_live_lifecycle.py tests/cli/test_exec.py \
 	tests/agent tests/middleware/test_processes.py tests/trials/test_samples.py
 
-.PHONY: test test-services test-programs test-newest test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
+# What depends most on the kernel.
+ON_KERNEL := tests/drivers/test_contract.py $(addprefix tests/sandbox/test_live_state.py::test_, \
+	'listening_unix_socket[home]' system_v_objects_are_shared_with_later_commands \
+	protection_keys_stay_allocated_and_in_force)
+
+.PHONY: test test-services test-programs test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -50,6 +55,11 @@ test-newest: tools
 	"$(BIN)/uv" pip install -q --python .cache/python/bin/python --compile-bytecode -r requirements-dev.txt -e .
 	.cache/python/bin/python -m compileall -q src
 	$(WITH_TOOLS) .cache/python/bin/pytest $(PYTEST_FLAGS) $(if $(ARGS),,$(PORTED))
+
+test-old-kernel: install
+	scripts/get-tools criu qemu
+	PYTHON="$(BIN)/python" scripts/on-debian-kernel "$(BIN)/pytest" -v --tb=short --timeout 900 \
+		$(or $(ARGS),-k 'not portable' $(ON_KERNEL))
 
 coverage: install
 	"$(BIN)/coverage" report

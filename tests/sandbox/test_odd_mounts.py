@@ -138,3 +138,4 @@ def test_programs_under_run_are_found_and_nothing_else_there(on_host):
 def test_a_store_that_cannot_hold_layers_is_named_as_the_cause(on_host):
     said = on_host("twice_stacked /var/opt/data", "x 'echo hello' || forkback log")
     assert "Point FORKBACK_HOME at" in said
+    assert "$ sh -c 'echo hello' (exit 125)" in said
