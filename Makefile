@@ -44,7 +44,7 @@ test-services: tools
 	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(SERVICES)
 
 test-programs: tools
-	scripts/get-tools home app mariadb java wheel
+	scripts/get-tools home app mariadb java clients wheel
 	$(WITH_TOOLS) $(PYTEST) tests/programs
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) tests/programs

@@ -105,7 +105,7 @@ LEAVE_AND_LOOK = {
     "file": ("touch /tmp/left-{mark}", "test -e /tmp/left-{mark}"),
     "ipc": ("ipcmk -Q", "ipcs -q | grep 0x"),
     "queue": ("{libc}.mq_open(b'/q', 66, 384, 0) < 0)\"", "{libc}.mq_open(b'/q', 0) < 0)\""),
-    "connection": ("curl $http_proxy", "test $(wc -l </proc/net/tcp) != 2"),
+    "connection": ("curl 127.0.0.1:61080", "test $(wc -l </proc/net/tcp) != 2"),
 }
 
 

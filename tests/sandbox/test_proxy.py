@@ -9,6 +9,7 @@ import pytest
 
 from forkback import Permissions
 from forkback.repo.repo import core_of
+from forkback.sandbox.linux.network.rules import PROXY_PORT
 from forkback.sandbox.protocol import Job
 from tests.support.files import sh
 
@@ -43,7 +44,8 @@ def main(repo):
 def test_the_hosts_loopback_is_closed_unless_named(repo, server, network, host):
     target = server.replace("127.0.0.1", host)
     branch = repo.branch("closed", permissions=Permissions(network=network))
-    done = branch.exec(f"{CURL} -f http://{target}/ || {CURL} --proxytunnel http://{target}/")
+    curl = f"{CURL} --proxy 127.0.0.1:{PROXY_PORT} -f http://{target}/"
+    done = branch.exec(f"{CURL} http://{target}/ || {curl} || {curl} --proxytunnel")
     assert done.exit_code != 0 and done.commit.event.connections == ()
     assert f"{target} was refused" in done.notices[0] and "--network" in done.notices[0]
 

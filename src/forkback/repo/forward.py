@@ -70,7 +70,7 @@ class _Bridge:
                 client.shutdown(socket.SHUT_RDWR)
 
     def _serve(self, client: socket.socket) -> None:
-        from forkback.sandbox.proxy import relay  # It is slow to import, so `exec` avoids it.
+        from forkback.sandbox.relay import relay  # It is slow to import, so `exec` avoids it.
 
         with client, suppress(OSError):
             try:

@@ -21,14 +21,21 @@ class NetworkPolicy(NamedTuple):
     indexes: Collection[Address] = ()
     """These count as public."""
 
+    @property
+    def why_not_named(self) -> str:
+        if self.rules:
+            return "it is not among the hosts that this branch may reach"
+        return "this branch has no network"
+
+    def may_look_up(self, host: str, port: int | None = None) -> bool:
+        return hosts.may_look_up(self.rules, host, port)
+
     def addresses(self, host: str, port: int) -> list[str]:
         """Those of a host's addresses that are allowed. With none, it raises `RefusedError`."""
-        if not self.rules:
-            raise RefusedError("this branch has no network")
-        if not hosts.may_look_up(self.rules, host, port):
-            raise RefusedError("it is not among the hosts that this branch may reach")
+        if not self.may_look_up(host, port):
+            raise RefusedError(self.why_not_named)
         found = [str(each[4][0]) for each in socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)]
-        if allowed := [address for address in found if self._allows(host, port, address)]:
+        if allowed := [address for address in found if self.allows(host, port, address)]:
             return allowed
         raise RefusedError("private addresses and this machine's own are closed unless named")
 
@@ -40,19 +47,17 @@ class NetworkPolicy(NamedTuple):
                 return socket.create_connection((address, port), _PATIENCE)
         return socket.create_connection((last, port), _PATIENCE)
 
+    def named(self) -> set[tuple[str, int | None]]:
+        """The targets that may be private, each with its port if it has one."""
+        rules = (rule for rule in map(hosts.parse, self.rules) if not rule.public_only)
+        named = {(str(rule.target).removesuffix("/32"), rule.port) for rule in rules}
+        return named | {index for index in self.indexes if self.may_look_up(*index)}
+
     def loopback_ports(self) -> set[Address]:
         """The allowed ports of the host's loopback that have been named one by one."""
-        named = {
-            (str(rule.target), rule.port) for rule in map(hosts.parse, self.rules) if rule.port
-        }
-        candidates = {(host.removesuffix("/32"), port) for host, port in (*named, *self.indexes)}
-        return {
-            (host, port)
-            for host, port in candidates
-            if host in _LOOPBACK and self._allows(host, port, "127.0.0.1")
-        }
+        return {(host, port) for host, port in self.named() if port and host in _LOOPBACK}
 
-    def _allows(self, host: str, port: int, address: str) -> bool:
+    def allows(self, host: str, port: int, address: str) -> bool:
         is_index = (host, port) in self.indexes
         public = is_index or (hosts.is_public(address) and not _is_own(address))
         return hosts.allows(self.rules, host, port, address, public=public)

@@ -37,6 +37,7 @@ TABLES = {
     "inboxes": _keyed("BLOB", "BLOB", scoped=True),
     "cancellations": _keyed("TEXT"),
     "unsaved_captures": _keyed("TEXT", "BLOB"),
+    "host_names": _keyed("TEXT", "TEXT"),
     "views": _keyed("BLOB", "BLOB"),
     "lost_checkpoints": _keyed("BLOB", "TEXT"),
     "vendor_disks": _keyed("TEXT", scoped=True),

@@ -69,10 +69,20 @@ def is_public(address: str) -> bool:
     return not isinstance(plain, str) and not _is_closed(plain)
 
 
-def may_look_up(rules: Iterable[str], host: str, port: int) -> bool:
-    """Whether any address of a host could be allowed. A look-up alone can carry data out."""
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address means the machine that uses it."""
+    if isinstance(target := _target(host), str):
+        return target.rpartition(".")[2] == "localhost"
+    return target[0].is_loopback or target[-1].is_unspecified
+
+
+def may_look_up(rules: Iterable[str], host: str, port: int | None) -> bool:
+    """Whether any address of a host could be allowed, on this port or with None on any.
+
+    A look-up alone can carry data out.
+    """
     target = _target(host)
-    return any(rule.covers(target, port) for rule in map(parse, rules))
+    return any(rule.covers(target, port or rule.port) for rule in map(parse, rules))
 
 
 def allows(rules: Iterable[str], host: str, port: int, address: str, *, public: bool) -> bool:
@@ -93,7 +103,7 @@ def narrow(present: Iterable[str], wanted: str) -> str | None:
     if rule.public_only or any(not each.public_only for each in covering):
         return wanted
     if isinstance(rule.target, str):
-        return None if rule.target.rpartition(".")[2] == "localhost" else f"{PUBLIC}/{wanted}"
+        return None if is_loopback(rule.target) else f"{PUBLIC}/{wanted}"
     return None if _is_closed(rule.target) else f"{PUBLIC}/{wanted}"
 
 
@@ -101,6 +111,7 @@ def _is_closed(addresses: _Range) -> bool:
     return any(addresses.overlaps(each) for each in _CLOSED if each.version == addresses.version)
 
 
+@lru_cache(maxsize=256)
 def _target(host: str) -> str | _Range:
     """An IPv6 address that only wraps an IPv4 one is read as that."""
     with suppress(ValueError):

@@ -1,6 +1,7 @@
 """What the commands and file tools of a branch may touch."""
 
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from enum import IntEnum
@@ -156,6 +157,12 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
             met = replace(met, env=[name for name in self.env or () if name in other.env] or None)
         limits = {name: filter(None, (self.limit(name), other.limit(name))) for name in LIMITS}
         return replace(met, **{name: min(both, default=None) for name, both in limits.items()})
+
+
+def how_to_allow(*flags: str) -> str:
+    """The sentence that ends a refusal. A model reads it too, so it says whose command this is."""
+    command = f"forkback allow -b BRANCH {shlex.join(flags)}"
+    return f"The user can allow it with `{command}`, or with /allow in the chat."
 
 
 def _access(rules: dict[str, Access], path: str) -> Access:

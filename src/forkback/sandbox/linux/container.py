@@ -23,16 +23,16 @@ from forkback.sandbox.linux.mounts import plan, rename
 from forkback.sandbox.linux.mounts.host import OverlayRefusedError, not_yet_told
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
+from forkback.sandbox.linux.network.names import Names
+from forkback.sandbox.linux.network.network import Network
 from forkback.sandbox.linux.processes.pipes import Pipes
 from forkback.sandbox.linux.processes.shell import PARENT, Shell
 from forkback.sandbox.linux.processes.table import ProcessTable
 from forkback.sandbox.linux.reactor import Reactor
-from forkback.sandbox.proxy import Proxy
 from forkback.snapshot import files
 from forkback.snapshot.snapshot import Snapshot
 
 _STALE_SECONDS = 1.0
-_LOOPBACKS = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -58,13 +58,14 @@ class Container:
         reactor: Reactor,
         preload: Mapping[str, bytes | None],
         whiteouts: tuple[str, ...],
+        names: Names,
+        with_gateway: bool,
     ) -> None:
         self._link, self._link_lock = init, threading.Lock()
         self._layout = layout
-        self._reactor = reactor
         self._whiteouts = whiteouts
         self._is_altered = False
-        """Whether its branch has changed its mounts, ports, limits or clocks, which bars reuse."""
+        """Whether its branch has changed its mounts, limits or clocks, which bars reuse."""
         self.standby: Standby | None = None
         self.first_pid = 0
         """The lowest id that a new parent shell gives to a command."""
@@ -87,12 +88,12 @@ class Container:
             raise OverlayRefusedError(refused)
         self.mount_notices = layout.notices(left_out)
         """Which of the host's mounts it does not show as usual, and why."""
-        *self._descriptors, listener = self.ask(Init.hand_over)
+        descriptors = self.ask(Init.hand_over, with_gateway)
+        self._descriptors = descriptors[:4]
         self._init, self.root, proc, self.control = self._descriptors
         overlays.root = f"/proc/self/fd/{self.root}"
-        self.proxy = Proxy()
-        self._listeners: list[socket.socket] = []
-        self._listen(socket.socket(fileno=listener), None)
+        sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors[4:]]
+        self.network = Network(sockets, self.open_socket, reactor, names)
         self._close_host_sockets()
         self.table = ProcessTable(proc)
         self.pipes = Pipes(self.control, reactor)
@@ -145,18 +146,6 @@ class Container:
                 if path in permissions.paths
             )
 
-    def lead_to_host(self, host: str, port: int) -> None:
-        """Make a port of the sandbox's loopback stand for the same one on the host's."""
-        self._is_altered = True
-        listener = self.open_socket(socket.AF_INET)
-        try:
-            listener.bind((_LOOPBACKS[socket.AF_INET], port))
-            listener.listen(256)
-        except OSError:  # Two of the branch's rules name this port.
-            listener.close()
-        else:
-            self._listen(listener, (host, port))
-
     def refresh(self, caller: int) -> None:
         """Let a job see the host's latest files. It slows lookups, so a burst does it once."""
         now = time.monotonic()
@@ -170,24 +159,16 @@ class Container:
     def vacate(self) -> bool:
         """Undo `mount_workspace` for reuse. Return False if the branch left any other trace."""
         is_bare = not self.table.tasks() and self.overlays.system_is_unchanged
-        if not is_bare or self._is_altered or self.ask(Init.has_leftovers):
+        is_altered = self._is_altered or self.network.host_ports
+        if not is_bare or is_altered or self.ask(Init.has_leftovers):
             return False
         if self.table.shell and self.table.heritage(self.table.shell) != self._heritage:
             return False
         self.ask(Init.unmount, self.overlays.by_mount_point[WORKSPACE].path)
         self.overlays.remove_workspace()
         self.shell.stand_by()
-        self.proxy = Proxy()
+        self.network.reset()
         return True
-
-    def connect(self, port: int) -> socket.socket:
-        for family, address in _LOOPBACKS.items():
-            with suppress(OSError, ForkbackError), self.open_socket(family) as connection:
-                connection.connect((address, port))
-                return connection.dup()
-        raise ForkbackError(
-            f"Nothing listens on port {port} in that branch. Start its server first."
-        )
 
     def open_socket(
         self, family: int, kind: int = socket.SOCK_STREAM, protocol: int = 0
@@ -249,9 +230,7 @@ class Container:
         self.kill(wait=True)
         self.pipes.close()
         self._forget_standby()
-        for listener in self._listeners:
-            self._reactor.forget(listener.fileno())
-            listener.close()
+        self.network.close()
         self._link.close()
         for overlay in self.overlays.by_mount_point.values():
             overlay.upper.close()
@@ -284,12 +263,3 @@ class Container:
         self._sockets_seen_at = time.monotonic()
         if exposed := self._layout.exposed_sockets():
             self.ask(Init.close_sockets, sorted(exposed))
-
-    def _listen(self, listener: socket.socket, target: tuple[str, int] | None) -> None:
-        def accept() -> None:
-            client, _ = listener.accept()
-            threading.Thread(target=self.proxy.serve, args=(client, target), daemon=True).start()
-
-        listener.setblocking(False)
-        self._listeners.append(listener)
-        self._reactor.watch(listener.fileno(), accept)

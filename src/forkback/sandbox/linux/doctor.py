@@ -67,6 +67,7 @@ def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list
                 ),
                 Check("enforced", "ok", "paths, network, variables, memory, processes and disk"),
                 *(Check("mounts", "warning", notice) for notice in container.mount_notices),
+                _network(container.network.has_gateway),
                 _renames(container.has_preload),
                 check_restarts(pool.store),
                 _processes(fork, original.capture(empty).snapshot, context),
@@ -74,6 +75,17 @@ def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list
     finally:
         original.drop()
         fork.drop()
+
+
+def _network(has_gateway: bool) -> Check:
+    if has_gateway:
+        return Check("network", "ok", "any TCP client can reach an allowed host, and DNS works")
+    detail = (
+        "only programs that use http_proxy and https_proxy can connect, and there is no DNS. The "
+        "kernel needs the modules nf_tables, nft_tproxy, nft_socket, nft_log and nfnetlink_log. "
+        "Load them with modprobe, and run `forkback stop`."
+    )
+    return Check("network", "warning", detail)
 
 
 def _renames(has_preload: bool) -> Check:

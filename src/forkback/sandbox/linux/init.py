@@ -5,12 +5,10 @@ When its link to the daemon closes it exits, and the kernel ends everything in i
 """
 
 import errno
-import fcntl
 import os
 import resource
 import signal
 import socket
-import struct
 from contextlib import suppress
 from typing import NoReturn
 
@@ -23,9 +21,7 @@ from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.link import Descriptors
 from forkback.sandbox.linux.mounts import binds, plan
 from forkback.sandbox.linux.mounts.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
-
-PROXY_PORT = 61080
-"""On each sandbox's own loopback, above the ports that the kernel hands out."""
+from forkback.sandbox.linux.network.rules import open_network
 
 SHELL_PIDS, _FIRST_PID = range(50, 100), 100
 """The ids below these stay free for the CRIU that restores a sandbox."""
@@ -33,7 +29,6 @@ _NEVER_REUSED, _MOST_BOUNDED = 300, 1 << 18
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
 _ROOT_KEEPS = (0, 1, 3, 4, 5, 6, 7, 10, 18, 31)
-_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
 def fork_inits(requests: socket.socket) -> NoReturn:
@@ -86,15 +81,12 @@ class Init:
         self._held, self._over_host = builder.descriptors, builder.over_host
         return builder.refused, builder.left_out
 
-    def hand_over(self) -> Descriptors:
-        """Init's own process, its root, /proc, the control directory and the proxy's listener."""
-        proxy = socket.socket()
-        fcntl.ioctl(proxy, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-        proxy.bind(("127.0.0.1", PROXY_PORT))
-        proxy.listen(256)
+    def hand_over(self, intercept: bool) -> Descriptors:
+        """Init's own process, its root, /proc, the control directory and the network's sockets."""
         proc, control = self._held.pop("proc"), self._held.pop("control")
         root = os.open("/", os.O_PATH)
-        return Descriptors([kernel.open_process(1), root, proc, control, proxy.detach()])
+        sockets = (each.detach() for each in open_network(intercept))
+        return Descriptors([kernel.open_process(1), root, proc, control, *sockets])
 
     def mount_workspace(self, path: str, layers: list[str], upper: str) -> None:
         with mount_point("/", path) as target:
@@ -233,7 +225,7 @@ class Init:
             offsets.write(f"1 {inherited[0] + monotonic} 0\n7 {inherited[1] + boot} 0\n")
 
     def open_socket(self, family: int, kind: int, protocol: int) -> Descriptors:
-        """A socket on the sandbox's own loopback, for the daemon to connect."""
+        """A socket in the sandbox's own network, for the daemon to use."""
         return Descriptors([socket.socket(family, kind, protocol).detach()])
 
     def _next_pid(self, pid: int) -> None:

@@ -23,6 +23,7 @@ from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.mounts.host import Host, OverlayRefusedError
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.rootfs import tidy_work_directory
+from forkback.sandbox.linux.network.names import Names
 from forkback.sandbox.linux.reactor import Reactor
 from forkback.snapshot import files
 from forkback.snapshot.checkpoints import NoCheckpointError
@@ -47,6 +48,9 @@ class Pool:
         self._layers = Layers(store)
         self._evictor = Evictor(self._layers, store.trees, self._overlays)
         self._reactor = Reactor()
+        self._names = Names(store.database)
+        self._has_gateways = True
+        """After a failure none is tried, as the kernel would search for its modules each time."""
         self._preload = {
             rename.NAME: rename.library(store),
             start.LIBRARY: start.library(store, NO_RINGS, rename.GIT_CLONE),
@@ -200,7 +204,17 @@ class Pool:
             overlays = Overlays(self.store, self._layers, layout, directory)
             overlays.prepare_system(snapshot)
             whiteouts = layout.confinement(snapshot.permissions).whiteouts
-            container = Container(init, layout, overlays, self._reactor, self._preload, whiteouts)
+            container = Container(
+                init,
+                layout,
+                overlays,
+                self._reactor,
+                self._preload,
+                whiteouts,
+                self._names,
+                self._has_gateways,
+            )
+            self._has_gateways = container.network.has_gateway
             for name, library in self._earlier_libraries.items():
                 container.pipes.put_file(name, library)
         except BaseException as error:

@@ -1,4 +1,4 @@
-"""One thread that waits on every sandbox's proxy port and background output."""
+"""One thread that waits on every sandbox's network and background output."""
 
 import select
 import threading

@@ -15,7 +15,6 @@ from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.files.layers import WORKSPACE
-from forkback.sandbox.linux.init import PROXY_PORT
 from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.processes.background import BackgroundProcesses
 from forkback.sandbox.linux.processes.file_server import FileServer
@@ -23,7 +22,7 @@ from forkback.sandbox.linux.processes.limits import Watchdog, has_limits
 from forkback.sandbox.network_policy import NetworkPolicy
 from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import Job
-from forkback.sandbox.proxy import proxy_variables
+from forkback.sandbox.upstream import Upstream
 from forkback.snapshot import files, refusals, snapshot
 from forkback.snapshot.checkout import patch_directory
 from forkback.snapshot.checkpoints import KEY_SIZE
@@ -32,7 +31,6 @@ from forkback.snapshot.store import Store
 from forkback.snapshot.tree import node_of
 
 _CATCH_UP_WEIGHT = 64
-_NETWORK = proxy_variables(PROXY_PORT)
 
 
 class Running:
@@ -47,18 +45,15 @@ class Running:
         self._store = store
         self.is_touched = False
         """Whether a job has run since the last capture."""
-        self.container, self.proxy, self.table = container, container.proxy, container.table
+        self.container, self.proxy, self.table = container, container.network.proxy, container.table
         self.snapshot_id, self.snapshot = at, store.snapshot(at)
         """What the container held when it was last captured."""
         self.background = BackgroundProcesses(
             container, store, checkpoints, self.snapshot.processes
         )
         permissions = self.snapshot.permissions
-        container.proxy.policy = NetworkPolicy(
-            permissions.hosts, configured_indexes(context.variables)
-        )
-        for host, port in container.proxy.policy.loopback_ports():
-            container.lead_to_host(host, port)
+        indexes = configured_indexes(context.variables)
+        container.network.enforce(NetworkPolicy(permissions.hosts, indexes))
         self._watchdog = None
         if has_limits(permissions):
             self._watchdog = Watchdog(container, store.trees, self.snapshot)
@@ -71,7 +66,7 @@ class Running:
 
     def use(self, context: Context) -> None:
         self.context = context
-        self.container.proxy.upstream = context.proxies
+        self.proxy.upstream = Upstream(context.proxies, context.variables)
 
     def spawn(self, job: Job) -> LocalChild:
         container, umask = self.container, self.context.umask
@@ -82,11 +77,11 @@ class Running:
         largest_file = self._watchdog.begin_job() if self._watchdog else None
         if job.serves_files:
             return FileServer(container, job.stdin, umask, largest_file)
-        variables = {**self.context.variables, **_NETWORK, **job.env}
+        variables = {**self.context.variables, **container.network.variables, **job.env}
         variables = with_libraries(variables, container.libraries)
         workspace = container.overlays.by_mount_point[WORKSPACE].path
         cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace
-        container.proxy.is_open = job.network
+        self.proxy.is_open = job.network
         self.background.registry.record_job(job.line, variables)
         return container.shell.start(job, cwd, variables, umask, largest_file)
 
@@ -100,7 +95,7 @@ class Running:
 
     def connect(self, port: int) -> socket.socket:
         self.background.hears_from_host = True
-        return self.container.connect(port)
+        return self.container.network.connect(port)
 
     def live_processes(self) -> tuple[ProcessRecord, ...]:
         return self.background.registry.live()
@@ -146,9 +141,7 @@ class Running:
 
     def _refusals(self) -> Notices:
         limits = self._watchdog.take_notices() if self._watchdog else ()
-        return (
-            self.container.proxy.take_refusals() + limits + self.background.restarts.take_failures()
-        )
+        return self.proxy.take_refusals() + limits + self.background.restarts.take_failures()
 
     def _capture_files_alone(self, template: Snapshot, tasks: dict[int, Task]) -> bool:
         """If no process runs before or during it, the last checkpoint serves this snapshot too."""

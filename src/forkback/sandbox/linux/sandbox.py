@@ -115,7 +115,7 @@ class LinuxSandbox(ManagedSandbox[Running]):
                     raise not_restored(error) from error
                 running = self._mount(left_over.snapshot, context)
                 self._notices.append(running.background.restart(snapshot.processes, str(error)))
-        running.container.proxy.record(left_over.connections)
+        running.proxy.record(left_over.connections)
         self.running, self._known = running, {at}
         return running
 

@@ -32,6 +32,7 @@ from forkback.sandbox.portable.work_dir import WorkDir
 from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import Job
 from forkback.sandbox.proxy import Proxy, proxy_variables
+from forkback.sandbox.upstream import Upstream
 from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.trace.permissions import Access
@@ -59,7 +60,7 @@ class Running:
         if pool.start_library:
             Path(work_dir.root, start.LIBRARY).write_bytes(pool.start_library)
             self._libraries.append(f"{work_dir.paths.shortcut}/{start.LIBRARY}")
-        self.proxy = Proxy()
+        self.proxy = Proxy(self._connect_inside)
         self.proxy.policy = NetworkPolicy(
             self.snapshot.permissions.hosts, configured_indexes(context.variables)
         )
@@ -85,7 +86,7 @@ class Running:
 
     def use(self, context: Context) -> None:
         self.context = context
-        self.proxy.upstream = context.proxies
+        self.proxy.upstream = Upstream(context.proxies, context.variables)
 
     def spawn(self, job: Job) -> LocalChild:
         inward = self.work_dir.paths.inward
@@ -198,6 +199,11 @@ class Running:
         stated = None if permissions.network is None else ports
         profile = seatbelt.profile(rules, stated) if system.has_seatbelt else ""
         return Confinement(profile, rules, system.landlock, offline=not permissions.hosts)
+
+    def _connect_inside(self, _host: str, port: int) -> socket.socket | None:
+        with suppress(ForkbackError):
+            return self.connect(port)
+        return None
 
     def _accept(self) -> None:
         with suppress(OSError):

@@ -1,0 +1,1 @@
+"""A sandbox's network: its own loopback, and a way out for any TCP client."""
