@@ -16,7 +16,7 @@ from tests.support.programs import needs
 from tests.support.servers import when_listening
 
 EVALUATOR = """
-import ctypes, mmap, os, resource, socket, sys
+import ctypes, mmap, os, resource, socket, sys, tempfile
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = libc.shmat.restype = libc.sem_open.restype = ctypes.c_void_p
 
@@ -155,7 +155,11 @@ os.unlink('data')
     assert ask(fork, "text(other), text(own)") == "('new', 'own')"
 
 
-@pytest.mark.parametrize("file", ["os.memfd_create('m')", "os.open('.', os.O_TMPFILE | os.O_RDWR)"])
+@pytest.mark.parametrize(
+    "file",
+    ["os.memfd_create('m')", "(kept := tempfile.TemporaryFile(dir='.')).fileno()"],
+    ids=["memfd", "temporary"],
+)
 def test_nameless_file_stays_one_with_its_mapping(repo, main, file):
     if "O_TMPFILE" in file and [*map(int, os.uname().release.split(".")[:2])] < [6, 10]:
         pytest.skip("overlayfs has no O_TMPFILE before Linux 6.10")
