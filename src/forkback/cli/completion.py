@@ -23,7 +23,7 @@ from forkback.store.location import store_path
 from forkback.trace.history import History
 
 _TAKE_A_BRANCH = ("BRANCH", "REV", "INTO")
-_TAKE_A_PATH = ("PATH", "FILE", "URL", "-- CMD [ARG]...")
+_TAKE_A_PATH = ("PATH", "FILE", "URL", "-- CMD [ARG]...", "PATH]...", "-- PATH...")
 
 
 def add_completions(command: click.Command) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from forkback.cli.terminal import notify
@@ -42,6 +43,13 @@ def behind(repo: Repo, revision: str, *, if_cheap: bool = False) -> tuple[str, .
                 f"`forkback sync {name}` brings them in.",
             )
     return ()
+
+
+def from_here(repo: Repo, paths: Sequence[str]) -> list[str]:
+    """Paths as typed start at the current directory, or at the workspace if that is outside it."""
+    here = os.getcwd() if paths else repo.workspace
+    is_inside = os.path.commonpath((here, repo.workspace)) == repo.workspace
+    return [os.path.join(here if is_inside else repo.workspace, path) for path in paths]
 
 
 def find_workspace() -> str:

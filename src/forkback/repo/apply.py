@@ -3,25 +3,37 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import filterfalse
 
 import msgspec
 from msgspec.structs import replace
 
-from forkback.notices import Notice
+from forkback.errors import ConflictError
+from forkback.notices import Notice, Notices
 from forkback.repo import in_use
-from forkback.repo.changes import Changes
+from forkback.repo.changes import Changes, Paths
 from forkback.repo.core import Core, Revision
-from forkback.repo.report import Report, conflict, count, decoded, listed, overruled
+from forkback.repo.installs import installs_needed
+from forkback.repo.report import (
+    Report,
+    choices,
+    conflict,
+    count,
+    decoded,
+    listed,
+    overruled,
+    settled,
+)
 from forkback.repo.workspace import Applied, Rewrite, changed_paths
 from forkback.sandbox.protocol import TEMPORARY
 from forkback.snapshot import hardlinks
 from forkback.snapshot.directory import INHERITED, Links
-from forkback.snapshot.ignore import is_git
+from forkback.snapshot.ignore import is_git, is_within
 from forkback.snapshot.merge import Merge, real_changes
 from forkback.snapshot.metadata import metadata_changes
+from forkback.snapshot.resolution import OnConflict, resolution_for
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, join, node_of
@@ -29,30 +41,46 @@ from forkback.snapshot.xattrs import CAPABILITY
 from forkback.trace.operations import Operation
 
 
-def apply(core: Core, revision: Revision, *, ignored: bool) -> Report:
+def apply(
+    core: Core,
+    revision: Revision,
+    *,
+    ignored: bool,
+    paths: Paths = (),
+    on_conflict: OnConflict | None = None,
+) -> Report:
     store, workspace = core.store, core.workspace
     workspace.require()
     notices = core.save_background(revision)
     with workspace.locked() as mended, store.pinned():
-        found = Changes(core, revision, ignored=ignored)
+        found = Changes(core, revision, ignored=ignored, paths=paths)
         source, snapshot, base = found.source, found.snapshot, found.old
-        notices += (*mended, *found.skipped(), *_outside(store, snapshot))
-        notices += tuple(_attributes_alone(store, base, snapshot.workspace))
+        resolution = resolution_for(on_conflict, "the workspace", source.label)
+        notices += (*mended, *found.skipped())
+        if not found.chosen:
+            notices += tuple(_outside(store, snapshot))
+            notices += tuple(_attributes_alone(store, base, snapshot.workspace))
         if found.new == base and not found.owed:
-            return Report(f"Nothing to apply: {source.label} has no new changes.", (), notices)
+            what = "no new changes there" if found.chosen else "no new changes"
+            return Report(f"Nothing to apply: {source.label} has {what}.", (), notices)
         if found.selection.blocked:
             raise conflict(
                 f"files of {source.label} and directories that hold ignored files or .git",
                 found.selection.blocked,
                 "Move those directories away and sync, or replace ignored files with --all.",
             )
-        rewrite, merge = workspace.plan(base, found.new, found.owed)
-        remedy = (
-            f"Compare them with `forkback diff {source.label}`, make the two sides agree on those "
-            "lines, and apply again."
-        )
-        _refuse_conflicts(core, source.label, rewrite, merge, remedy)
-        record = Applied(base, found.new, time.time(), source.applied, snapshot.origin)
+        new = found.new
+        rewrite, merge = workspace.plan(base, new, found.owed, resolution)
+        if on_conflict == "ours" and (busy := _in_use(core, rewrite, merge)):
+            new = _leaving_out(store, base, new, busy, merge)
+            rewrite, merge = workspace.plan(base, new, found.owed, resolution)
+            text = f"Left for a later apply, as a program is writing them: {listed(list(busy))}."
+            notices += (Notice("skipped-in-use", text),)
+        remedy = f"Compare them with `forkback diff {source.label}`. "
+        remedy += choices("the workspace", source.label, resolution)
+        _refuse_conflicts(source.label, merge, remedy)
+        notices += _check_writers(core, source.label, rewrite, merge, on_conflict)
+        record = Applied(base, new, time.time(), source.applied, snapshot.origin)
         applied = store.put_record(record)
         groups = _changing_groups(store, base, snapshot.workspace, found.paths)
         rewrite = Rewrite(rewrite.before, _as_users_files(store, rewrite), applied, groups)
@@ -64,10 +92,12 @@ def apply(core: Core, revision: Revision, *, ignored: bool) -> Report:
         ):
             tx.set_applied(applied)
             tx.written = written
-    paths = decoded(changed_paths(store.trees, rewrite.before, rewrite.after))
-    summary = f"Applied {source.label}: {count(len(paths), 'file')} changed in the workspace."
+    changed = changed_paths(store.trees, rewrite.before, rewrite.after)
+    summary = f"Applied {source.label}: {count(len(changed), 'file')} changed in the workspace."
     notices += (*overruled("the workspace", merge.overruled), *_describe_links(links))
-    return Report(summary, paths, notices)
+    present = [path for path in changed if store.trees.find(rewrite.after, path)]
+    notices += (*settled(resolution, merge), *installs_needed(present))
+    return Report(summary, decoded(changed), notices)
 
 
 @contextmanager
@@ -80,7 +110,9 @@ def reversing(core: Core, operation: Operation, *, back: bool) -> Iterator[tuple
     label = f"{'undoing' if back else 'redoing'} `{operation.title}`"
     rewrite, merge = workspace.plan(old, new)
     remedy = "Set your edits of those lines aside, and try again."
-    _refuse_conflicts(core, label, rewrite, merge, remedy)
+    _refuse_conflicts(label, merge, remedy)
+    if busy := _in_use(core, rewrite, merge):
+        raise _in_use_error(label, busy, "Stop that, and try again.")
     after = rewrite.after if back else _as_users_files(store, rewrite)
     rewrite = replace(rewrite, after=after, hard_links=done.hard_links)
     _, applied = next(workspace.applies(done.applied))
@@ -124,11 +156,54 @@ def _changing_groups(
     return tuple(tuple(names) for names in groups.values() if not written.isdisjoint(names))
 
 
-def _refuse_conflicts(core: Core, label: str, rewrite: Rewrite, merge: Merge, remedy: str) -> None:
-    """Refuse to write over the user's edits, or over a file that a program is writing."""
+def _refuse_conflicts(label: str, merge: Merge, remedy: str) -> None:
     if merge.conflicts:
         sides = f"{label} and the workspace"
         raise conflict(sides, merge.conflicts, remedy, databases=merge.kept_databases)
+
+
+def _check_writers(
+    core: Core, label: str, rewrite: Rewrite, merge: Merge, on_conflict: OnConflict | None
+) -> Notices:
+    """Only --theirs replaces a file that a program is writing, and never an open database."""
+    if not (busy := _in_use(core, rewrite, merge)):
+        return ()
+    remedy = "Stop that and try again, or leave those for later with --ours."
+    if _database_parts(merge, busy):
+        raise _in_use_error(label, busy, remedy)
+    if on_conflict != "theirs":
+        raise _in_use_error(label, busy, f"{remedy} --theirs replaces them even so.")
+    programs = listed(sorted(set(busy.values())))
+    text = f"Replaced while open: {listed(list(busy))}. Restart {programs}, or its writes are lost."
+    return (Notice("replaced-in-use", text),)
+
+
+def _database_parts(merge: Merge, paths: Collection[bytes]) -> list[bytes]:
+    """All the parts of each database to be written that one of these paths belongs to."""
+    return [
+        part
+        for database in merge.taken_databases
+        if any(is_within(path, part) for path in paths for part in database.paths)
+        for part in database.paths
+    ]
+
+
+def _leaving_out(
+    store: Store, base: Entry, new: Entry, paths: Collection[bytes], merge: Merge
+) -> Entry:
+    """The new tree without its changes to these paths and their databases."""
+    left_out = {*paths, *_database_parts(merge, paths)}
+    with store.edit() as editor:
+        return editor.edit_paths(new, {path: editor.find(base, path) for path in left_out})
+
+
+def _in_use_error(label: str, busy: dict[bytes, str], remedy: str) -> ConflictError:
+    programs = listed(sorted(set(busy.values())))
+    return conflict(f"{label} and a running program", list(busy), f"In use by {programs}. {remedy}")
+
+
+def _in_use(core: Core, rewrite: Rewrite, merge: Merge) -> dict[bytes, str]:
+    """Each path to be written that a program on the host is writing too, with that program."""
     trees, before, root = core.store.trees, rewrite.before, os.fsencode(core.workspace.path)
     parts = set()
     for path in (path for database in merge.taken_databases for path in database.paths):
@@ -138,12 +213,8 @@ def _refuse_conflicts(core: Core, label: str, rewrite: Rewrite, merge: Merge, re
     changes = real_changes(trees, before, rewrite.after)
     paths = parts | {path for path, old, _ in changes if old and old.is_file}
     whole = {join(root, path): path for path in paths}
-    if found := in_use.writers(whole, {join(root, path) for path in parts}):
-        raise conflict(
-            f"{label} and a running program",
-            [whole[path] for path in found],
-            f"In use by {listed(sorted(set(found.values())))}. Stop that, and try again.",
-        )
+    found = in_use.writers(whole, {join(root, path) for path in parts})
+    return {whole[path]: program for path, program in found.items()}
 
 
 def _describe_links(links: Links) -> Iterator[Notice]:

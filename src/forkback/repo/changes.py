@@ -1,24 +1,35 @@
 """Which changes to the workspace may leave a branch, for `apply` and for whatever shows them."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from forkback.errors import UsageError
 from forkback.notices import Notice
 from forkback.repo.core import Core, Revision
 from forkback.repo.report import listed
 from forkback.repo.workspace import Rewrite, changed_paths
 from forkback.snapshot.patch import patch
-from forkback.snapshot.tree import Change
+from forkback.snapshot.tree import Change, Entry
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Changes:
     """What `apply` would write of one revision, or what leads from it to a second one.
 
-    Its user holds a pin. With `ignored`, it includes what Git ignores.
+    Its user holds a pin. With `ignored`, it includes what Git ignores. With `paths`, it has
+    only what is at or below those.
     """
 
     def __init__(
-        self, core: Core, first: Revision, second: Revision | None = None, *, ignored: bool = False
+        self,
+        core: Core,
+        first: Revision,
+        second: Revision | None = None,
+        *,
+        ignored: bool = False,
+        paths: Paths = (),
     ) -> None:
         self.store = core.store
         self.source = core.locate(first)
@@ -30,7 +41,10 @@ class Changes:
         else:
             new, origin = core.snapshot(core.locate(second).commit).workspace, None
             self.old = self.snapshot.workspace
-        self.selection = core.workspace.select(self.old, new, ignored=ignored, origin=origin)
+        self.chosen = _chosen(core, paths, self.old, new)
+        self.selection = core.workspace.select(
+            self.old, new, ignored=ignored, origin=origin, paths=self.chosen
+        )
         self.new = self.selection.tree
         self.paths = changed_paths(self.store.trees, self.old, self.new)
 
@@ -54,6 +68,17 @@ class Changes:
         if chosen.special:
             text = f"Skipped sockets, pipes and devices: {listed(chosen.special)}."
             yield Notice("skipped-special", text)
+
+
+def _chosen(core: Core, paths: Paths, *trees: Entry) -> list[bytes]:
+    """A mistyped path is refused, as it would otherwise pass for one with no changes."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not (chosen := [core.workspace.relative(path) for path in given]):
+        return []
+    find = core.store.trees.find
+    if unknown := [path for path in chosen if not any(find(tree, path) for tree in trees)]:
+        raise UsageError(f"Neither side has {listed(unknown)}. Name files or directories.")
+    return chosen
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from forkback.notices import Notice, Notices
-from forkback.repo.changes import Changes, kind
+from forkback.repo.changes import Changes, Paths, kind
 from forkback.repo.core import Core, Revision
 from forkback.repo.report import decoded, explained, listed
 from forkback.repo.workspace import changed_paths
@@ -23,10 +23,12 @@ class Diff(Struct, frozen=True):
     notices: Notices
 
 
-def diff(core: Core, first: Revision, second: Revision | None, *, ignored: bool) -> Diff:
+def diff(
+    core: Core, first: Revision, second: Revision | None, *, ignored: bool, paths: Paths = ()
+) -> Diff:
     trees, notices = core.store.trees, list(core.save_background(first, second))
     with core.store.pinned():
-        found = Changes(core, first, second, ignored=ignored)
+        found = Changes(core, first, second, ignored=ignored, paths=paths)
         sections = {c.path: found.patch(c) for c in real_changes(trees, found.old, found.new)}
         owed = {path for r in found.owed for path in changed_paths(trees, r.before, r.after)}
     notices += found.skipped()

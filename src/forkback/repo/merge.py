@@ -8,14 +8,24 @@ from msgspec.structs import replace
 
 from forkback.notices import Notice, Notices
 from forkback.repo.core import Core, Revision
-from forkback.repo.report import Report, conflict, count, decoded, listed, overruled
+from forkback.repo.report import (
+    Report,
+    choices,
+    conflict,
+    count,
+    decoded,
+    listed,
+    overruled,
+    settled,
+)
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Captured
 from forkback.snapshot import files
-from forkback.snapshot.databases import holds_data
+from forkback.snapshot.databases import Database, holds_data
 from forkback.snapshot.ignore import is_git
 from forkback.snapshot.merge import LINE_MERGE_LIMIT, Merge, same
 from forkback.snapshot.metadata import metadata_changes
+from forkback.snapshot.resolution import OnConflict, Resolution, resolution_for
 from forkback.snapshot.snapshot import Origin, Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
@@ -23,15 +33,32 @@ from forkback.trace.commit import Commit
 from forkback.trace.events import Merged, Outcome, Synced
 
 
-def merge_revision(core: Core, revision: Revision, into: str, *, logged: bool) -> Report:
+def merge_revision(
+    core: Core,
+    revision: Revision,
+    into: str,
+    *,
+    logged: bool,
+    on_conflict: OnConflict | None = None,
+) -> Report:
     saved = core.save_background(revision)
     source = core.locate(revision)
     with core.writer(into) as writer:
-        report = merge(core, writer, source.commit, source.label, logged=logged)
+        report = merge(
+            core, writer, source.commit, source.label, logged=logged, on_conflict=on_conflict
+        )
     return replace(report, notices=saved + report.notices)
 
 
-def merge(core: Core, writer: Writer, source: Commit, label: str, *, logged: bool = True) -> Report:
+def merge(
+    core: Core,
+    writer: Writer,
+    source: Commit,
+    label: str,
+    *,
+    logged: bool = True,
+    on_conflict: OnConflict | None = None,
+) -> Report:
     """Merge into a writer's branch as one step, which is also an operation if it is `logged`."""
     store = core.store
     with writer.up_to_date(), store.pinned():
@@ -47,7 +74,9 @@ def merge(core: Core, writer: Writer, source: Commit, label: str, *, logged: boo
             # Both have synced since. An edit that the user took back in between is neither's work.
             shared, _ = core.workspace.merge(base.origin.tree, base.workspace, older.tree)
             base = replace(base, workspace=shared)
-        target, refused, notices = _combine(core, writer.name, label, base, ours, theirs)
+        target, refused, notices = _combine(
+            core, writer.name, label, base, ours, theirs, on_conflict
+        )
         newer = _without(store, newer, refused, ours.origin.tree)
         outcome = Merged(source=label, notices=notices)
         title = f"merge {label} into {writer.name}" if logged else None
@@ -57,7 +86,7 @@ def merge(core: Core, writer: Writer, source: Commit, label: str, *, logged: boo
     return Report(summary, paths, notices)
 
 
-def sync(core: Core, writer: Writer) -> Report:
+def sync(core: Core, writer: Writer, on_conflict: OnConflict | None = None) -> Report:
     store, workspace = core.store, core.workspace
     workspace.require()
     store.check_quota()
@@ -69,7 +98,7 @@ def sync(core: Core, writer: Writer) -> Report:
         unread += unsettled
         theirs = Snapshot(workspace.giving_back(owed, origin.tree))
         target, refused, notices = _combine(
-            core, writer.name, "the workspace", Snapshot(base), ours, theirs
+            core, writer.name, "the workspace", Snapshot(base), ours, theirs, on_conflict
         )
         origin = _without(store, origin, refused, base)
         is_same = same(store.trees, base, origin.tree)
@@ -111,22 +140,36 @@ def _without_changing_databases(core: Core, origin: Origin, base: Entry) -> tupl
 
 
 def _combine(
-    core: Core, name: str, label: str, base: Snapshot, ours: Snapshot, theirs: Snapshot
+    core: Core,
+    name: str,
+    label: str,
+    base: Snapshot,
+    ours: Snapshot,
+    theirs: Snapshot,
+    on_conflict: OnConflict | None,
 ) -> tuple[Snapshot, list[bytes], Notices]:
     """Return our snapshot with their changes, the workspace's paths where ours won, and notices."""
     store, ignores, now = core.store, core.workspace.ignores(), time.time_ns()
-    with store.edit() as editor:
-        inside = Merge(store.objects, editor, by_line=_merges_by_line, now=now)
-        tree = inside.trees(base.workspace, ours.workspace, theirs.workspace)
-    databases = inside.kept_databases
+    resolution = resolution_for(on_conflict, name, label)
+    databases: dict[bytes, Database] = {}
 
     def must_agree(path: bytes) -> bool:
         key_file = databases[path].key_file if path in databases else path
         holders = (s.workspace for s in (ours, theirs) if store.trees.find(s.workspace, key_file))
         return not is_git(path) and not all(ignores.ignored(root, key_file) for root in holders)
 
+    def resolve(path: bytes) -> Resolution | None:
+        """Nobody would look for markers in a file that Git ignores, so only --theirs goes there."""
+        if resolution and (must_agree(path) or (on_conflict == "theirs" and not is_git(path))):
+            return resolution
+        return None
+
+    with store.edit() as editor:
+        inside = Merge(store.objects, editor, by_line=_merges_by_line, now=now, resolve=resolve)
+        tree = inside.trees(base.workspace, ours.workspace, theirs.workspace)
+    databases |= inside.kept_databases
     if conflicts := list(filter(must_agree, inside.conflicts)):
-        remedy = "Make the two sides agree on those lines, and try again."
+        remedy = choices(name, label, resolution)
         raise conflict(f"{name} and {label}", conflicts, remedy, databases=databases)
     system, kept, modes = _merge_system(store, base.system, ours.system, theirs.system, now)
     merged, kept = replace(ours, workspace=tree, system=system), inside.conflicts + kept
@@ -134,7 +177,7 @@ def _combine(
         merged = replace(merged, disk=theirs.disk)
     elif theirs.disk not in (base.disk, ours.disk):
         kept.append(b"all that is outside the workspace")
-    notices = overruled(name, inside.overruled + modes)
+    notices = (*overruled(name, inside.overruled + modes), *settled(resolution, inside))
     if kept:
         text = f"Both sides changed these, and {name} keeps its own: {listed(kept)}."
         notices = (Notice("changes-not-merged", text), *notices)

@@ -14,6 +14,7 @@ import msgspec
 from forkback.errors import UsageError
 from forkback.notices import Notices, as_text
 from forkback.repo import apply, diff, merge, moves, processes, replay, undo
+from forkback.repo.changes import Paths
 from forkback.repo.core import Core
 from forkback.repo.diff import Diff
 from forkback.repo.execute import ExecResult, execute
@@ -26,6 +27,7 @@ from forkback.repo.writer import Writer
 from forkback.sandbox.choice import explain_choice
 from forkback.sandbox.process import OnOutput
 from forkback.sandbox.protocol import Check, Job
+from forkback.snapshot.resolution import OnConflict
 from forkback.snapshot.scan import Progress
 from forkback.trace.commit import Commit
 from forkback.trace.events import Event, Noted
@@ -141,10 +143,13 @@ class Branch:
         )
 
     @explained()
-    def sync(self) -> Report:
-        """Bring in what was edited in the workspace since the two last agreed."""
+    def sync(self, *, on_conflict: OnConflict | None = None) -> Report:
+        """Bring in what was edited in the workspace since the two last agreed.
+
+        A conflict raises `ConflictError`, unless `on_conflict` settles it. "ours" is the branch.
+        """
         with self._core.writer(self.name) as writer:
-            return merge.sync(self._core, writer)
+            return merge.sync(self._core, writer, on_conflict)
 
     def unsynced(self) -> tuple[str, ...]:
         """The paths that `sync` would bring in, apart from `.git` and what Git ignores."""
@@ -226,9 +231,16 @@ class Repo:
         return list(self._core.history.steps(self.resolve(revision)))
 
     @explained()
-    def diff(self, revision: Revision, other: Revision | None = None, *, all: bool = False) -> Diff:
+    def diff(
+        self,
+        revision: Revision,
+        other: Revision | None = None,
+        *,
+        all: bool = False,
+        paths: Paths = (),
+    ) -> Diff:
         """What `apply` would change; or with two revisions, what leads from one to the other."""
-        return diff.diff(self._core, revision, other, ignored=all)
+        return diff.diff(self._core, revision, other, ignored=all, paths=paths)
 
     @explained()
     def fork(
@@ -253,9 +265,22 @@ class Repo:
         return branch
 
     @explained()
-    def merge(self, revision: Revision, into: Branch | str, *, logged: bool = True) -> Report:
-        """Bring a revision's changes to files into a branch, or raise `ConflictError`."""
-        return merge.merge_revision(self._core, revision, existing(self, into).name, logged=logged)
+    def merge(
+        self,
+        revision: Revision,
+        into: Branch | str,
+        *,
+        logged: bool = True,
+        on_conflict: OnConflict | None = None,
+    ) -> Report:
+        """Bring a revision's changes to files into a branch.
+
+        A conflict raises `ConflictError`, unless `on_conflict` settles it. "ours" is `into`.
+        """
+        name = existing(self, into).name
+        return merge.merge_revision(
+            self._core, revision, name, logged=logged, on_conflict=on_conflict
+        )
 
     @explained()
     def discard(self, branch: Branch | str, *, logged: bool = True) -> Report:
@@ -263,12 +288,20 @@ class Repo:
         return moves.discard(self._core, existing(self, branch).name, logged=logged)
 
     @explained()
-    def apply(self, revision: Revision, *, all: bool = False) -> Report:
-        """Write a revision's changes to the workspace, or raise `ConflictError`.
+    def apply(
+        self,
+        revision: Revision,
+        *,
+        all: bool = False,
+        paths: Paths = (),
+        on_conflict: OnConflict | None = None,
+    ) -> Report:
+        """Write a revision's changes to the workspace, or only those at or below `paths`.
 
-        With `all`, that includes the files that Git ignores.
+        With `all`, that includes the files that Git ignores. A conflict raises `ConflictError`,
+        unless `on_conflict` settles it. "ours" is the workspace.
         """
-        return apply.apply(self._core, revision, ignored=all)
+        return apply.apply(self._core, revision, ignored=all, paths=paths, on_conflict=on_conflict)
 
     @explained()
     def undo(self) -> Report:

@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from forkback.errors import ConflictError, ForkbackError
 from forkback.notices import Notice, Notices
+from forkback.snapshot.merge import Merge
+from forkback.snapshot.resolution import Resolution
 
 _LISTED = 5
 _NO_ROOM = "Nothing recorded is lost. Free some space, or run `forkback gc`, and try again."
@@ -63,15 +65,48 @@ def overruled(winner: str, paths: Sequence[bytes]) -> Notices:
     return (Notice("attributes-not-merged", f"{text}{listed(sorted(set(paths)))}."),)
 
 
+def settled(resolution: Resolution | None, merge: Merge) -> Iterator[Notice]:
+    if resolution is None:
+        return
+    if resolution.choice == "markers":
+        if merge.settled_lines:
+            text = f"Edit these to resolve their conflict markers: {listed(merge.settled_lines)}."
+            yield Notice("conflicts-marked", text)
+        if merge.settled_whole:
+            yield Notice(
+                "conflicts-not-marked",
+                f"These conflict and cannot hold markers: {listed(merge.settled_whole)}. Each is "
+                f"as {resolution.ours} had it, or if that had none, as {resolution.theirs} has it.",
+            )
+    elif paths := sorted(merge.settled_lines + merge.settled_whole):
+        winner = resolution.ours if resolution.choice == "ours" else resolution.theirs
+        yield Notice("conflicts-settled", f"Settled in favour of {winner}: {listed(paths)}.")
+
+
+def choices(ours: str, theirs: str, tried: Resolution | None) -> str:
+    """The remedy for a conflict between two sides' files."""
+    if tried:
+        return (
+            f"--{tried.choice} cannot settle these, as a database takes no markers and a directory "
+            "is never replaced with its files in it. Move one side's away, or use --ours."
+        )
+    return (
+        "Make the two sides agree on those lines, or try again with one of these:\n"
+        "  --markers  writes both versions between conflict markers, for you to edit\n"
+        f"  --ours     settles each conflict in favour of {ours}\n"
+        f"  --theirs   settles each conflict in favour of {theirs}"
+    )
+
+
 def conflict(
     sides: str, paths: Sequence[bytes], remedy: str, *, databases: Collection[bytes] = ()
 ) -> ConflictError:
     if whole := [path for path in paths if path in databases]:
         advice = (
             f"A database ({listed(whole)}) moves whole, with its side files, so only one side may "
-            "change it: put the other side's back as it was."
+            "change it: put the other side's back as it was, or choose with --ours or --theirs."
         )
-        remedy = advice if len(whole) == len(paths) else f"{remedy} {advice}"
+        remedy = advice if len(whole) == len(paths) else f"{remedy}\n{advice}"
     rows = "".join(f"\n  {readable(path)}" for path in sorted(paths))
     message = f"Nothing was changed, because {sides} conflict in:{rows}\n{remedy}"
     return ConflictError(message, decoded(sorted(paths)))

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice, Notices
-from forkback.repo.report import count, explained
+from forkback.repo.report import count, explained, readable
 from forkback.snapshot.directory import Directory, Links
 from forkback.snapshot.ignore import Ignores, Selection
 from forkback.snapshot.merge import Merge, real_changes, same
 from forkback.snapshot.overwrite import is_torn
+from forkback.snapshot.resolution import Resolution
 from forkback.snapshot.scan import (
     SMALL_WORKSPACE,
     Progress,
@@ -104,9 +105,15 @@ class Workspace:
         return None
 
     def select(
-        self, old: Entry, new: Entry, *, ignored: bool = False, origin: Origin | None = None
+        self,
+        old: Entry,
+        new: Entry,
+        *,
+        ignored: bool = False,
+        origin: Origin | None = None,
+        paths: Collection[bytes] = (),
     ) -> Selection:
-        return Selection(self._store, None if ignored else self.ignores(), old, new, origin)
+        return Selection(self._store, None if ignored else self.ignores(), old, new, origin, paths)
 
     def ignores(self) -> Ignores:
         return Ignores(self._store, self.path)
@@ -159,17 +166,34 @@ class Workspace:
         return changed_paths(self._store.trees, base, self.select(base, present).tree)
 
     def merge(
-        self, base: Entry, ours: Entry, theirs: Entry, *, whole_databases: bool = True
+        self,
+        base: Entry,
+        ours: Entry,
+        theirs: Entry,
+        *,
+        whole_databases: bool = True,
+        resolution: Resolution | None = None,
     ) -> tuple[Entry, Merge]:
         """The merged tree, and the merge, which lists what it could not bring in."""
         with self._store.edit() as editor:
-            merge = Merge(self._store.objects, editor, whole_databases=whole_databases)
+            merge = Merge(
+                self._store.objects,
+                editor,
+                whole_databases=whole_databases,
+                resolve=lambda path: resolution,
+            )
             return merge.trees(base, ours, theirs), merge
 
-    def plan(self, old: Entry, new: Entry, owed: Sequence[Rewrite] = ()) -> tuple[Rewrite, Merge]:
+    def plan(
+        self,
+        old: Entry,
+        new: Entry,
+        owed: Sequence[Rewrite] = (),
+        resolution: Resolution | None = None,
+    ) -> tuple[Rewrite, Merge]:
         """How to make the change from `old` to `new` around the user's edits."""
         before = self.scan()[0].tree if owed else self._directory.read(old, new)
-        after, merge = self.merge(old, self.giving_back(owed, before), new)
+        after, merge = self.merge(old, self.giving_back(owed, before), new, resolution=resolution)
         return Rewrite(before, after), merge
 
     @contextmanager
@@ -216,6 +240,15 @@ class Workspace:
 
     def unfinished(self) -> Rewrite | None:
         return self._journal.get()
+
+    def relative(self, path: str | os.PathLike[str]) -> bytes:
+        """A path as trees name it. One that is not absolute starts at the top of the workspace."""
+        whole = os.path.normpath(os.path.join(self.path, path))
+        directory, name = os.path.split(whole)
+        for spelling in (whole, os.path.join(os.path.realpath(directory), name)):
+            if os.path.commonpath((spelling, self.path)) == self.path:
+                return os.fsencode(spelling[len(self.path) :].lstrip("/"))
+        raise UsageError(f"{readable(whole)} is outside the workspace, {readable(self.path)}.")
 
     def require(self) -> None:
         if not self.path:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
@@ -18,6 +19,11 @@ from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, join, node_
 
 def is_git(path: bytes) -> bool:
     return b".git" in path.lower().split(b"/")
+
+
+def is_within(path: bytes, directory: bytes) -> bool:
+    """Whether a path is that directory, or lies below it."""
+    return not directory or (path + b"/").startswith(directory + b"/")
 
 
 class _Scope(NamedTuple):
@@ -108,6 +114,7 @@ class Selection:
     A removed path is judged by the old tree's rules, and any other by the new tree's. The parts of
     a database share one verdict. Given the branch's `origin`, a path that the user has is also
     judged by the user's own rules, then and now, so nothing that the branch did can expose it.
+    Given `paths`, it has only the changes at or below those, and the rest of their databases.
     """
 
     def __init__(
@@ -117,11 +124,13 @@ class Selection:
         old: Entry,
         new: Entry,
         origin: Origin | None = None,
+        paths: Collection[bytes] = (),
     ) -> None:
         self._ignores = ignores
         self._objects, self._trees = store.objects, store.trees
         self._old, self._new = old, new
         self._origin = origin
+        self._paths = paths
         self.git: list[bytes] = []
         self.ignored: list[bytes] = []
         self.special: list[bytes] = []
@@ -142,10 +151,22 @@ class Selection:
         chosen = {}
         for name, was, now in sorted(editor.differing(node_of(old), node_of(new))):
             change = Change(join(path, name), was, now)
-            if not same(editor, was, now):
-                key = key_file or self._key_file(change, old, new)
-                chosen[name] = self._entry(editor, change, key)
+            wanted = change if key_file or not self._paths else self._wanted(change, old, new)
+            if wanted and not same(editor, was, wanted.new):
+                key = key_file or self._key_file(wanted, old, new)
+                chosen[name] = self._entry(editor, wanted, key)
         return editor.edit(node_of(old), chosen)
+
+    def _wanted(self, change: Change, *parents: Entry | None) -> Change | None:
+        """As much of a change as the chosen paths call for."""
+        database = databases.find(self._objects, self._trees, change.path, parents)
+        parts = database.paths if database else (change.path,)
+        if any(is_within(part, path) for part in parts for path in self._paths):
+            return change
+        if not any(is_within(path, change.path) for path in self._paths):
+            return None
+        # A chosen path lies below. If a file took this directory's place, that was not chosen.
+        return change if change.new and change.new.is_dir else change._replace(new=None)
 
     def _key_file(self, change: Change, *parents: Entry | None) -> bytes | None:
         path, old, new = change

@@ -3,11 +3,13 @@
 import codecs
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import BytesIO
 from typing import NamedTuple
 
 Lines = list[bytes]
+Settle = Callable[[Lines, Lines], Lines]
+"""Takes our lines and theirs where they conflict, and gives the lines to put there."""
 _Pairs = list[tuple[int, int]]
 
 _EFFORT_PER_LINE = 50
@@ -52,10 +54,13 @@ def edits(old: Lines, new: Lines) -> list[Edit]:
     return _slide_down(old, new, sorted(found))
 
 
-def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-    """Both sides' edits in one text, or None if they touch the same or adjacent lines."""
+def merge(base: bytes, ours: bytes, theirs: bytes, settle: Settle | None = None) -> bytes | None:
+    """Both sides' edits in one text, or None if one is binary or a conflict is not settled.
+
+    Edits conflict if they touch the same or adjacent lines.
+    """
     if encoding := _UTF16.get(base[:2]):
-        return _merge_encoded(encoding, base, ours, theirs)
+        return _merge_encoded(encoding, (base, ours, theirs), settle)
     if any(map(is_binary, (base, ours, theirs))):
         return None
     old, sides = split(base), (split(ours), split(theirs))
@@ -68,17 +73,34 @@ def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
             if own
         ]
         if versions[0] != versions[-1]:
-            return None
+            if settle is None:
+                return None
+            versions = [settle(*versions)]
         merged += old[done:start] + versions[0]
         done = stop
     return b"".join(merged + old[done:])
 
 
-def _merge_encoded(encoding: str, *versions: bytes) -> bytes | None:
+def marked(our_name: bytes, their_name: bytes, ours: Lines, theirs: Lines) -> Lines:
+    """Both versions between Git's conflict markers, with the lines that they share outside."""
+    start, our_stop, _, their_stop = _trim(ours, theirs, Edit(0, len(ours), 0, len(theirs)))
+    ending = b"\r\n" if any(line.endswith(b"\r\n") for line in ours + theirs) else b"\n"
+    block = [
+        *(b"<<<<<<< " + our_name, *ours[start:our_stop], b"======="),
+        *(*theirs[start:their_stop], b">>>>>>> " + their_name),
+    ]
+    whole = [line if line.endswith(b"\n") else line + ending for line in block]
+    return ours[:start] + whole + ours[our_stop:]
+
+
+def _merge_encoded(
+    encoding: str, versions: tuple[bytes, ...], settle: Settle | None
+) -> bytes | None:
     try:
-        merged = merge(*(version.decode(encoding).encode() for version in versions))
+        base, ours, theirs = (version.decode(encoding).encode() for version in versions)
     except UnicodeDecodeError:
         return None
+    merged = merge(base, ours, theirs, settle)
     return None if merged is None else merged.decode().encode(encoding)
 
 

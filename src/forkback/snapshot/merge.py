@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from forkback.snapshot import databases, lines
 from forkback.snapshot.databases import Database
 from forkback.snapshot.metadata import merge_metadata
+from forkback.snapshot.resolution import Resolution
 from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, Trees, join, node_of
 from forkback.store.objects import Objects
 
@@ -37,7 +38,8 @@ class Merge:
 
     Only the paths that differ between the base and theirs are looked up in ours. A database is
     taken whole from one side, unless `whole_databases` is off. With `over_host`, the trees hold
-    only what was written over the host's root directory.
+    only what was written over the host's root directory. `resolve` says how to settle a conflict
+    at a path, if at all.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Merge:
         now: int = 0,
         whole_databases: bool = True,
         over_host: bool = False,
+        resolve: Callable[[bytes], Resolution | None] = lambda path: None,
     ) -> None:
         self._objects = objects
         self._editor = editor
@@ -57,7 +60,11 @@ class Merge:
         """The mtime for a file that is changed, so that build tools notice."""
         self._whole_databases = whole_databases
         self._over_host = over_host
+        self._resolve = resolve
         self.conflicts: list[bytes] = []
+        self.settled_lines: list[bytes] = []
+        self.settled_whole: list[bytes] = []
+        """The conflicts that were resolved within a text, and those where one entry was chosen."""
         self.overruled: list[bytes] = []
         """The paths where both sides changed the mode or one attribute, and ours stays."""
         self.kept_databases: dict[bytes, Database] = {}
@@ -107,9 +114,15 @@ class Merge:
         if agree(base, theirs) or agree(ours, theirs):
             return ours
         if not agree(base, ours):
-            self.conflicts.append(database.paths[0])
-            self.kept_databases[database.paths[0]] = database
-            return ours
+            path = database.paths[0]
+            resolution = self._resolve(path)
+            if resolution is None or resolution.choice == "markers":
+                self.conflicts.append(path)
+                self.kept_databases[path] = database
+                return ours
+            self.settled_whole.append(path)
+            if resolution.choice == "ours":
+                return ours
         self.taken_databases.append(database)
         return {
             name: self._entry(path, ours[name], ours[name], theirs[name])
@@ -136,7 +149,24 @@ class Merge:
             return None if added == EMPTY else replace(survivor, content=added)
         if base and ours and theirs and (merged := self.file(path, base, ours, theirs)):
             return merged
-        self.conflicts.append(path)
+        return self._conflict(path, base, ours, theirs)
+
+    def _conflict(
+        self, path: bytes, base: Entry | None, ours: Entry | None, theirs: Entry | None
+    ) -> Entry | None:
+        resolution = self._resolve(path)
+        # Our directory may hold files that neither side's changes name, so it is never replaced.
+        if resolution is None or (resolution.choice == "theirs" and node_of(ours) != EMPTY):
+            self.conflicts.append(path)
+            return ours
+        if ours and theirs:
+            common = base or replace(ours, content=self._editor.batch.put_content(b""), size=0)
+            if merged := self.file(path, common, ours, theirs, resolution.settle):
+                self.settled_lines.append(path)
+                return merged
+        self.settled_whole.append(path)
+        if resolution.choice == "theirs" or (resolution.choice == "markers" and ours is None):
+            return theirs and self._touched(theirs)
         return ours
 
     def _directory(self, path: bytes, base: Entry | None, ours: Entry, theirs: Entry) -> Entry:
@@ -157,10 +187,16 @@ class Merge:
             return theirs
         if theirs is None:
             return replace(ours, content=left)
-        self.conflicts.append(path)
-        return ours
+        return self._conflict(path, base, ours, theirs)
 
-    def file(self, path: bytes, base: Entry, ours: Entry, theirs: Entry) -> Entry | None:
+    def file(
+        self,
+        path: bytes,
+        base: Entry,
+        ours: Entry,
+        theirs: Entry,
+        settle: lines.Settle | None = None,
+    ) -> Entry | None:
         """One file with the changes of both sides, or None if they conflict."""
         versions = (base, ours, theirs)
         if not all(version.is_file for version in versions):
@@ -172,7 +208,8 @@ class Merge:
             return self._touched(replace(theirs, mode=mode))
         if max(each.size for each in versions) > LINE_MERGE_LIMIT or not self._by_line(path):
             return None
-        text = lines.merge(*(self._objects.content(each.content, each.size) for each in versions))
+        old, own, other = (self._objects.content(each.content, each.size) for each in versions)
+        text = lines.merge(old, own, other, settle)
         if text is None:
             return None
         content = self._editor.batch.put_content(text)

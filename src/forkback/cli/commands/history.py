@@ -6,7 +6,7 @@ from itertools import islice
 
 import click
 
-from forkback.cli.opening import behind
+from forkback.cli.opening import behind, from_here
 from forkback.cli.options import directory_option, json_option, open_repo, workspace_options
 from forkback.cli.terminal import PATCH_COLOURS, notify, one_line, print_json, print_table, safe
 from forkback.cli.views.steps import Steps
@@ -99,19 +99,32 @@ def show(rev: str, as_json: bool) -> None:
         click.echo(f"  and {len(changes) - _SHOWN_PATHS:,} more, which --json lists")
 
 
-@click.command()
+class _PathsAfterDashes(click.Command):
+    """click drops `--`, which here tells a path from a second revision."""
+
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
+        rest = super().parse_args(context, args)
+        given = context.params
+        if given.get("other") and after_dashes == len(given["paths"]) + 1:
+            given.update(other=None, paths=(given["other"], *given["paths"]))
+        return rest
+
+
+@click.command(cls=_PathsAfterDashes)
 @directory_option
 @click.argument("rev")
 @click.argument("other", required=False, metavar="[REV]")
+@click.argument("paths", nargs=-1, type=click.Path(readable=False), metavar="[-- PATH...]")
 @all_option
 @json_option
-def diff(rev: str, other: str | None, ignored: bool, as_json: bool) -> None:
+def diff(rev: str, other: str | None, paths: tuple[str, ...], ignored: bool, as_json: bool) -> None:
     """Print a patch that `git apply` takes.
 
     With one REV, of what `apply` would write. With two, from the first to the second.
     """
     repo = open_repo()
-    found = repo.diff(rev, other, all=ignored)
+    found = repo.diff(rev, other, all=ignored, paths=from_here(repo, paths))
     notices = found.notices + (behind(repo, rev) if other is None else ())
     if as_json:
         print_json({"patch": os.fsdecode(found.patch), "paths": found.paths, "notices": notices})

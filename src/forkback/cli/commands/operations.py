@@ -1,13 +1,14 @@
 """The commands that `undo` can take back, with `undo` and `redo` themselves."""
 
 from collections.abc import Callable
+from functools import wraps
 from itertools import islice
 
 import click
 from msgspec.structs import replace
 
 from forkback.cli.commands.history import all_option
-from forkback.cli.opening import behind
+from forkback.cli.opening import behind, from_here
 from forkback.cli.options import (
     json_option,
     named_permissions,
@@ -19,12 +20,38 @@ from forkback.cli.terminal import notify, print_json, safe
 from forkback.errors import ConflictError
 from forkback.repo.repo import existing
 from forkback.repo.report import Report, readable
+from forkback.snapshot.resolution import OnConflict
 
 _SHOWN_PATHS = 20
 
 _strict_option = click.option(
     "--strict", is_flag=True, help="Fail, instead of restarting processes that cannot be restored."
 )
+
+
+def _conflict_options(
+    ours: str, theirs: str
+) -> Callable[[Callable[..., Report]], Callable[..., Report]]:
+    """Add --ours, --theirs and --markers, which reach the command as `on_conflict`."""
+    helps = {
+        "markers": "Write both sides of each conflict, between markers.",
+        "theirs": f"Settle each conflict in favour of {theirs}.",
+        "ours": f"Settle each conflict in favour of {ours}.",
+    }
+
+    def decorate(command: Callable[..., Report]) -> Callable[..., Report]:
+        @wraps(command)
+        def run(**arguments: object) -> Report:
+            chosen = [name for name in helps if arguments.pop(name)]
+            if len(chosen) > 1:
+                raise click.UsageError("Choose one of --ours, --theirs and --markers.")
+            return command(on_conflict=chosen[0] if chosen else None, **arguments)
+
+        for name, text in helps.items():
+            click.option(f"--{name}", is_flag=True, help=text)(run)
+        return run
+
+    return decorate
 
 
 def reporting(operation: Callable[..., Report]) -> click.Command:
@@ -75,12 +102,13 @@ def revert(branch: str, rev: str, strict: bool) -> Report:
 @reporting
 @click.argument("rev")
 @click.argument("into")
-def merge(rev: str, into: str) -> Report:
+@_conflict_options("INTO", "REV")
+def merge(rev: str, into: str, on_conflict: OnConflict | None) -> Report:
     """Bring the changes of REV into the branch INTO.
 
-    A conflict changes nothing, lists the paths and exits with 1.
+    By default, a conflict changes nothing, lists the paths and exits with 1.
     """
-    return open_repo().merge(rev, into)
+    return open_repo().merge(rev, into, on_conflict=on_conflict)
 
 
 @reporting
@@ -104,19 +132,25 @@ def redo() -> Report:
 
 @reporting
 @click.argument("rev")
+@click.argument("paths", nargs=-1, type=click.Path(readable=False), metavar="[PATH]...")
 @all_option
-def apply(rev: str, ignored: bool) -> Report:
+@_conflict_options("the workspace", "REV")
+def apply(
+    rev: str, paths: tuple[str, ...], ignored: bool, on_conflict: OnConflict | None
+) -> Report:
     """Write the changes of REV to the workspace, around your edits.
 
-    A conflict changes nothing, lists the paths and exits with 1.
+    With PATHs it writes only those, and a later apply writes the rest.
+    By default, a conflict changes nothing, lists the paths and exits with 1.
     """
     repo = open_repo()
-    report = repo.apply(rev, all=ignored)
+    report = repo.apply(rev, all=ignored, paths=from_here(repo, paths), on_conflict=on_conflict)
     return replace(report, notices=report.notices + behind(repo, rev))
 
 
 @reporting
 @click.argument("branch", default="main")
-def sync(branch: str) -> Report:
+@_conflict_options("BRANCH", "the workspace")
+def sync(branch: str, on_conflict: OnConflict | None) -> Report:
     """Bring your own edits into BRANCH, by default main."""
-    return existing(open_repo(), branch).sync()
+    return existing(open_repo(), branch).sync(on_conflict=on_conflict)
