@@ -65,7 +65,7 @@ def load_defaults(workspace: str) -> Defaults:
         try:
             permissions = (permissions or Permissions()).resolved(workspace).narrowed(wanted)
         except UsageError as error:
-            fact = str(error).partition(" To widen")[0]
+            fact = str(error).partition(" The user can")[0]
             raise UsageError(f"{path}: {fact} Remove that, or grant it in your own file.") from None
     return replace(
         user,

@@ -14,6 +14,7 @@ from tests.support.servers import when_listening
 from tests.support.waiting import wait_until
 
 SSH = "ssh -F none -i key -o UserKnownHostsFile=known -o StrictHostKeyChecking=accept-new"
+SMALL_JVM = "-Xmx32m -XX:+UseSerialGC -XX:TieredStopAtLevel=1"
 WEB, OTHER = "web.test:80", "other.test:80"
 CLIENTS = {
     # These two stay alive, and Java keeps the address that it first found.
@@ -21,6 +22,11 @@ CLIENTS = {
     "java": ("curl -sS localhost:8002", "other.test", OTHER),
     "go": ("hey -n 1 -c 1 http://web.test/ | grep -o '.200.*responses'", "[200]\t1 responses", WEB),
     "busybox": ("busybox wget -qO- http://other.test/", "other.test", OTHER),
+    "own server": (
+        "busybox wget -qO- 127.0.0.1:8001; curl -sS 127.0.0.2:8001",
+        "web.test" * 2,
+        WEB,
+    ),
     "psql": ("psql -h inner.test -U app postgres -Atc 'SELECT 6 * 7'", "42", "inner.test:5432"),
     "ssh": (
         f"{SSH} -qp 2222 inner.test 'echo $SSH_CONNECTION' | cut -d' ' -f3",
@@ -91,8 +97,11 @@ def test_clients_that_know_of_no_proxy(workspace):
         with Internet(servers) as internet, Repo.open(project) as repo:
             start_servers(internet, servers, project)
             main = repo.branch(permissions=Permissions(network=["public", "inner.test"]))
-            sh(main, f"node client.js & {java} -Xmx32m -XX:TieredStopAtLevel=1 Client.java &")
-            sh(main, f"{when_listening(8001)}; {when_listening(8002)}")
+            ready = f"{when_listening(8001)}; {when_listening(8002)}"
+            sh(
+                main,
+                f"node client.js & {java} {SMALL_JVM} Client.java & {ready}",
+            )
             check_clients(main)
             check_clients(repo.fork(main, "fork", strict=True))
 
@@ -104,4 +113,3 @@ def check_clients(branch):
     done = branch.exec("; ".join(f'echo "$({line})"' for line, _, _ in CLIENTS.values()))
     assert done.output.splitlines() == [output for _, output, _ in CLIENTS.values()], done
     assert set(done.commit.event.connections) == {logged for _, _, logged in CLIENTS.values()}
-    assert sh(branch, "busybox wget -qO- 127.0.0.1:8001; curl -sS 127.0.0.2:8001") == "web.test" * 2

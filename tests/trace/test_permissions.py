@@ -109,3 +109,20 @@ def test_within_gives_exactly_the_lesser_of_both(first, second):
         for target in ((host, port, to) for port in (80, 81) for to in ("10.0.0.5", "192.0.2.1")):
             if allows(met.hosts, *target):
                 assert allows(first.hosts, *target) and allows(second.hosts, *target)
+
+
+def test_widening_adds_what_is_named_and_nothing_else():
+    held = Permissions(
+        read_only=["/w", "/r"], hidden=["/w/key"], network=["public/a.example"], memory=5, disk=5
+    )
+    wanted = Permissions(
+        read_write=["/w"], read_only=["/open"], network=["a.example"], memory=9, disk=1, processes=1
+    )
+    assert held.widened(wanted) == Permissions(
+        read_only=["/r"], hidden=["/w/key"], network=["a.example"], memory=9, disk=5
+    )
+    assert held.widened(wanted).within(held).hosts == held.hosts
+    assert Permissions().widened(Permissions(network=["db"])).hosts == ("public", "db")
+    home = os.path.realpath(os.path.expanduser("~"))
+    shown = Permissions(hidden=[home]).widened(Permissions(read_only=[home]))
+    assert (shown.access(home), shown.access(f"{home}/.ssh")) == (Access.read_only, Access.hidden)

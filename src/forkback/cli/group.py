@@ -21,6 +21,7 @@ _MODULES = {
     "processes": ("exec", "ps", "stop", "forward"),
     "history": ("log", "branches", "show", "diff", "replay"),
     "operations": ("fork", "revert", "merge", "discard", "undo", "redo", "apply", "sync"),
+    "allow": ("allow",),
     "meta": ("bisect", "export"),
     "mcp": ("mcp",),
     "acp": ("acp",),

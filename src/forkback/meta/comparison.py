@@ -23,7 +23,7 @@ from forkback.meta.recording import Spent, commits, spent_on
 from forkback.notices import Notice
 from forkback.repo.repo import Revision
 from forkback.trace.conversation import Decided, Paused, ToolOutcome, UserSaid
-from forkback.trace.events import Event, ExecOutcome, Intent, Merged, Restricted, Synced
+from forkback.trace.events import Allowed, Event, ExecOutcome, Intent, Merged, Restricted, Synced
 from forkback.trace.messages import Image, Text, ToolCall, UserMessage
 
 
@@ -153,8 +153,8 @@ class Replayer:
                     again = partial(branch.exec, timeout=ran.timeout, cwd=ran.cwd, env=ran.env)
                     await in_thread(partial(again, ran.line), branch.interrupt)
                 case Restricted():
-                    await to_the_end(branch.restrict, event.permissions)
-                case UserSaid() | ExecOutcome() | Synced() | Merged():
+                    await to_the_end(branch.restrict, event.permissions.within(branch.permissions))
+                case UserSaid() | ExecOutcome() | Synced() | Merged() | Allowed():
                     text = f"Not repeated: {commit.short_id} {event.summary()[:80]}"
                     notices.append(Notice("step-not-repeated", text))
         return dataclasses.replace(attempt, notices=tuple(notices))

@@ -13,6 +13,7 @@ from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice, Notices
 from forkback.repo.enforcement import check_enforced
 from forkback.repo.locks import BranchLock
+from forkback.repo.refusals import explain_failure, explain_file_error
 from forkback.sandbox.output import Output
 from forkback.sandbox.process import INTERRUPTED_STATUS, Completed, OnOutput, Stream
 from forkback.sandbox.protocol import Captured, Driver, Job, Sandbox, before_start
@@ -128,7 +129,7 @@ class Writer:
                 terminal=job.detached,
             )
             with self._lock:
-                self._notices += done.notices
+                self._notices += done.notices + self.refusals(job, done)
                 self._ran.append((action, job.stdin))
             return done
 
@@ -139,9 +140,21 @@ class Writer:
             files = sandbox.files(at)
             try:
                 yield files
+            except OSError as error:
+                if error.filename:
+                    files.notices += explain_file_error(
+                        self._store.snapshot(at), error.filename, error
+                    )
+                raise
             finally:
                 with self._lock:
                     self._notices += files.notices
+
+    def refusals(self, job: Job, done: Completed) -> Notices:
+        """Notices of the permissions that seem to have made a job fail."""
+        if not done.exit_code:
+            return ()
+        return explain_failure(self._store.snapshot(self.head.snapshot), job, done.text)
 
     def put_file(self, path: str, data: bytes | None) -> None:
         """Write a file, or with None delete it, for the next `settle` to record."""

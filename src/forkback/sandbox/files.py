@@ -78,7 +78,9 @@ class Files:
         if done.exit_code == INTERRUPTED_STATUS:
             raise ForkbackError(f"The work on {path} was interrupted. Check it, and try again.")
         if done.exit_code:
-            raise os_error(done.exit_code if done.exit_code in errno.errorcode else errno.EIO)
+            error = os_error(done.exit_code if done.exit_code in errno.errorcode else errno.EIO)
+            error.filename = path
+            raise error
         return unpack(done.output)
 
 

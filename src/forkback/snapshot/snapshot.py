@@ -25,7 +25,10 @@ class ProcessRecord(Record, frozen=True):
     cwd: bytes = b""
     executable: bytes = b""
     environment: bytes = b""
-    """The id of an object that holds its variables, each ended by a zero byte."""
+    """The id of an object that holds its variables, each ended by a zero byte.
+
+    One that was passed in by name has only its name.
+    """
     log: bytes = b""
     """The file that its output goes to, if it goes to one."""
     is_subshell: bool = False

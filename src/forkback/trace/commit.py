@@ -21,6 +21,7 @@ _AnyEvent = (
     | events.Merged
     | events.Synced
     | events.Restricted
+    | events.Allowed
     | events.Noted
     | ConversationEvent
 )

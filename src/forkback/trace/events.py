@@ -106,6 +106,16 @@ class Restricted(Outcome, frozen=True, kw_only=True, tag="restrict"):
         return f"permissions: {self.permissions.describe()}"
 
 
+class Allowed(Outcome, frozen=True, kw_only=True, tag="allow"):
+    """A person widened the permissions."""
+
+    permissions: Permissions
+    """All that hold from here on."""
+
+    def summary(self) -> str:
+        return f"permissions widened: {self.permissions.describe()}"
+
+
 class Noted(Event, frozen=True, kw_only=True, tag="note"):
     """A remark for people and programs, such as a supervisor's decision. No model sees it."""
 

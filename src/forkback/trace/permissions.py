@@ -40,6 +40,10 @@ class Access(IntEnum):
     read_only = 1
     read_write = 2
 
+    @property
+    def word(self) -> str:
+        return self.name.replace("_", "-")
+
 
 class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What is left out stays as it was. For a path, the longest rule that holds it wins.
@@ -112,16 +116,42 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Add resolved permissions to these. It is an error if they ask for more than these do."""
         for path, access in wanted.rules(defaults=False).items():
             if access > (present := self.access(path)):
-                raise _widening(f"{path} is {present.name.replace('_', '-')}")
+                raise _widening(f"{path} is {present.word}", f"--{access.word}", path)
         for host in wanted.network or ():
             if not _common_hosts(self.hosts, [host]):
-                raise _widening(f"the network does not include {host}")
+                raise _widening(f"the network does not include {host}", "--network", host)
         for name in set(wanted.env or ()) - set(self.env or ()):
-            raise _widening(f"the variable {name} is not passed in")
+            raise _widening(f"the variable {name} is not passed in", "--pass-env", name)
         for name in LIMITS:
             if (limit := self.limit(name)) and (wanted.limit(name) or 0) > limit:
-                raise _widening(f"{name} is limited to {limit:,}")
+                raise _widening(
+                    f"{name} is limited to {limit:,}", f"--{name}", str(wanted.limit(name))
+                )
         return self._meet(wanted, wanted.rules(defaults=False))
+
+    def widened(self, wanted: "Permissions") -> "Permissions":
+        """Add resolved permissions to these. A rule for a path inside a named one still holds."""
+        if wanted.hidden or wanted.network == ():
+            raise UsageError(
+                "--hide and --network none take a permission away, and this only adds. Give them "
+                "to `forkback exec`, `run` or `fork`."
+            )
+        rules = self.rules()
+        for path, access in wanted.rules(defaults=False).items():
+            rules[path] = max(access, _access(rules, path))
+        hosts = [*self.hosts, *(wanted.network or ())]
+        hosts = [host for host in hosts if host.removeprefix("public/") not in {*hosts} - {host}]
+        wider = replace(
+            self,
+            **_stated(rules),
+            network=None if set(hosts) == {"public"} else hosts,
+            env=[*(self.env or ()), *(wanted.env or ())] or None,
+            allow_unenforced=self.allow_unenforced or wanted.allow_unenforced,
+        )
+        limits = {name: limit for name in LIMITS if (limit := self.limit(name))}
+        return replace(
+            wider, **{name: max(limits[name], wanted.limit(name) or 0) for name in limits}
+        )
 
     def within(self, other: "Permissions") -> "Permissions":
         """Keep only what `other` allows too. What `other` leaves out counts as its default."""
@@ -140,13 +170,10 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def _meet(self, other: "Permissions", theirs: dict[str, Access]) -> "Permissions":
         """Take the lesser of each permission that `other` states, and keep the rest."""
-        ours, rules = self.rules(), Permissions().rules()
-        stated: dict[str, list[str]] = {each.name: [] for each in Access}
-        for path in sorted({*ours, *theirs}):
-            access = min(_access(ours, path), _access(theirs, path))
-            if access != _access(rules, path):
-                rules[path] = access
-                stated[access.name].append(path)
+        ours = self.rules()
+        stated = _stated(
+            {path: min(_access(ours, path), _access(theirs, path)) for path in {*ours, *theirs}}
+        )
         met = replace(
             self, **stated, allow_unenforced=self.allow_unenforced or other.allow_unenforced
         )
@@ -165,10 +192,26 @@ def how_to_allow(*flags: str) -> str:
     return f"The user can allow it with `{command}`, or with /allow in the chat."
 
 
-def _access(rules: dict[str, Access], path: str) -> Access:
+def governing_path(rules: dict[str, Access], path: str) -> str:
+    """The longest path with a rule that holds an absolute path, or else the root."""
     while path not in rules and path != "/":
-        path = os.path.dirname(path) or "/"
-    return rules.get(path, Access.read_write)
+        path = os.path.dirname(path).replace("//", "/") or "/"
+    return path
+
+
+def _access(rules: dict[str, Access], path: str) -> Access:
+    return rules.get(governing_path(rules, path), Access.read_write)
+
+
+def _stated(rules: dict[str, Access]) -> dict[str, list[str]]:
+    """The paths to state under each kind of access, without those that the others imply."""
+    implied = Permissions().rules()
+    stated: dict[str, list[str]] = {each.name: [] for each in Access}
+    for path, access in sorted(rules.items()):
+        if access != _access(implied, path):
+            implied[path] = access
+            stated[access.name].append(path)
+    return stated
 
 
 def _common_hosts(present: Sequence[str], wanted: Sequence[str]) -> list[str]:
@@ -217,8 +260,6 @@ def _checked_limit(name: str, given: object) -> int:
     return int(limit)
 
 
-def _widening(fact: str) -> UsageError:
-    return UsageError(
-        f"Permissions can only be narrowed, and here {fact}. To widen them, apply what you want to "
-        "keep and start a new branch with the permissions that it needs."
-    )
+def _widening(fact: str, *flags: str) -> UsageError:
+    remedy = how_to_allow(*flags)
+    return UsageError(f"Permissions can only be narrowed this way, and here {fact}. {remedy}")

@@ -28,6 +28,8 @@ class Setup:
         ask: Sequence[str] = (),
     ) -> None:
         self._permissions = named_permissions()
+        self.opened: set[str] = set()
+        """The flags narrow a branch only when it is first opened, so that `/allow` lasts."""
         self._ask = ask
         self.repo = open_repo()
         self.defaults = load_defaults(self.repo.workspace)
@@ -45,10 +47,10 @@ class Setup:
         )
 
     def branch(self, name: str, *, syncing: bool = False) -> Branch:
-        """Only a new branch gets the default permissions, as narrowing cannot be undone."""
+        """Only a new branch gets the default permissions, as an older one may need more."""
         repo, usual = self.repo, self.defaults.permissions
         is_new = not core_of(repo).exists(name)
-        wanted = self._permissions
+        wanted = self._permissions if is_new or name not in self.opened else None
         if is_new:
             wanted = self.defaults.permissions_with(wanted, repo.workspace)
         if syncing:
@@ -56,6 +58,7 @@ class Setup:
             notify(branch.notices)
         else:
             branch = open_branch(repo, name, wanted)
+        self.opened.add(name)
         if usual and not is_new:
             present = branch.permissions
             if present.within(usual.resolved(repo.workspace)) != present:

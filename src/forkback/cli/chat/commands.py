@@ -17,11 +17,13 @@ from forkback.cli.chat import keys
 from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.drawing import patch_lines, styled
 from forkback.cli.chat.rewind import rewind, undo_or_redo
+from forkback.cli.commands.allow import parse_flags
 from forkback.cli.terminal import one_line
 from forkback.coding import usual_models
 from forkback.errors import UsageError
 from forkback.middleware.context import compact_now
 from forkback.middleware.skills import Skills
+from forkback.repo import grant
 from forkback.repo.repo import Repo, core_of, existing
 from forkback.trace.conversation import UserSaid
 
@@ -75,6 +77,7 @@ async def _fork(chat: Chat, name: str | None) -> None:
     fork = await chat.wait_for("Forking", partial(chat.repo.fork, origin, name))
     chat.screen.say(f"Now on {name}, a fork of {origin.name}. /branches leads back.")
     chat.screen.warn(fork.notices)
+    chat.setup.opened.add(name)
     await chat.switch(fork)
 
 
@@ -109,6 +112,11 @@ async def _branches(chat: Chat, name: str | None) -> None:
         await chat.switch(branch)
     finally:
         await chat.recall()
+
+
+async def _allow(chat: Chat, flags: str | None) -> None:
+    widen = partial(grant.allow, core_of(chat.repo), chat.branch.name, parse_flags(flags or ""))
+    chat.report(await chat.wait_for("Allowing", widen))
 
 
 async def _diff(chat: Chat) -> None:
@@ -188,6 +196,7 @@ COMMANDS = {
     "fork": ChatCommand(_fork, "[NAME]", "Go on in a copy of this branch."),
     "new": ChatCommand(_new, "[NAME]", "Start another conversation, from your files."),
     "branches": ChatCommand(_branches, "[NAME]", "Go to another branch and its conversation."),
+    "allow": ChatCommand(_allow, "FLAGS", "Widen the permissions, as in --network HOST."),
     "model": ChatCommand(_model, "[MODEL]", "Go on with another model, of any provider."),
     "continue": ChatCommand(_continue, "", "Go on after Esc, a pause, a limit or a failure."),
     "compact": ChatCommand(_compact, "", "Replace the conversation with a summary."),

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -33,6 +33,14 @@ class ProcessRegistry:
         self._known = {process.pid: process for process in known}
         self._line = ""
         self._variables: dict[str, str] = {}
+        self._names: Collection[str] = ()
+        self._secrets: set[bytes] = set()
+        """Each `NAME=value` that was passed in by name."""
+
+    def withhold(self, names: Collection[str], variables: Mapping[str, str]) -> None:
+        """Record these variables without their values, which a restart takes from its caller."""
+        self._names = names
+        self._secrets |= {os.fsencode(f"{n}={variables[n]}") for n in names if n in variables}
 
     def record_job(self, line: str, variables: dict[str, str]) -> None:
         self._line, self._variables = line, variables
@@ -79,7 +87,7 @@ class ProcessRegistry:
             argv=argv,
             cwd=seen.cwd,
             executable=seen.executable,
-            environment=batch.put(environment),
+            environment=batch.put(self._without_secrets(environment, known)),
             log=seen.log,
             holds_terminal=argv[1 : len(TERMINAL)] == TERMINAL[1:],
             is_subshell=task.is_copy and os.path.basename(seen.executable) in _SHELLS,
@@ -88,6 +96,15 @@ class ProcessRegistry:
             root=seen.root,
             forked_from=0 if seen.started_pid == task.pid else seen.started_pid,
         )
+
+    def _without_secrets(self, environment: bytes, known: ProcessRecord | None) -> bytes:
+        if not self._names:
+            return environment
+        pairs = environment.split(b"\0")
+        if known:  # A restored process holds the values of an earlier caller.
+            withheld = set(self._objects.get(known.environment).split(b"\0"))
+            self._secrets |= {pair for pair in pairs if pair.partition(b"=")[0] in withheld}
+        return b"\0".join(p.partition(b"=")[0] if p in self._secrets else p for p in pairs)
 
     def _guess_arguments(self, seen: Sighting) -> tuple[bytes, ...]:
         """Take them from the last shell line, or else from the title, as nginx and npm allow."""

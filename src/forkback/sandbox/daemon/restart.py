@@ -118,15 +118,18 @@ def command_for(
     objects: Objects,
     process: ProcessRecord,
     libraries: Sequence[str],
+    callers_variables: Mapping[str, str],
     own_variables: Mapping[str, str] = {},
     translate: Callable[[bytes], bytes] = bytes,
 ) -> list[bytes]:
     """The arguments that start a process again, with its variables, user, umask and log.
 
     The sandbox's `own_variables` replace recorded ones, and `translate` maps recorded paths.
+    A variable that was recorded without its value gets the caller's.
     """
     recorded = os.fsdecode(translate(objects.get(process.environment))).split("\0")
     variables = dict(pair.split("=", 1) for pair in recorded if pair.find("=") > 0)
+    variables |= {name: callers_variables[name] for name in recorded if name in callers_variables}
     variables = with_libraries({**variables, **own_variables}, libraries)
     argv = list(map(translate, process.argv))
     user = process.user if os.geteuid() == 0 else None

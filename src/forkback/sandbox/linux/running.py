@@ -67,6 +67,8 @@ class Running:
     def use(self, context: Context) -> None:
         self.context = context
         self.proxy.upstream = Upstream(context.proxies, context.variables)
+        self.background.variables = context.variables
+        self.background.registry.withhold(self.snapshot.permissions.env or (), context.variables)
 
     def spawn(self, job: Job) -> LocalChild:
         container, umask = self.container, self.context.umask

@@ -64,7 +64,6 @@ class Running:
         self.proxy.policy = NetworkPolicy(
             self.snapshot.permissions.hosts, configured_indexes(context.variables)
         )
-        self.use(context)
         with ExitStack() as undo:
             self._listener = undo.enter_context(socket.create_server(("127.0.0.1", 0)))
             self._port: int = self._listener.getsockname()[1]
@@ -74,6 +73,7 @@ class Running:
         self._registry = ProcessRegistry(self.table, self._sight, self._store.objects)
         self._restarts = Restarts(self._launch, self._registry)
         self.shell = Shell(self.spawner, work_dir.paths)
+        self.use(context)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
@@ -87,6 +87,7 @@ class Running:
     def use(self, context: Context) -> None:
         self.context = context
         self.proxy.upstream = Upstream(context.proxies, context.variables)
+        self._registry.withhold(self.snapshot.permissions.env or (), context.variables)
 
     def spawn(self, job: Job) -> LocalChild:
         inward = self.work_dir.paths.inward
@@ -164,7 +165,9 @@ class Running:
     def _launch(self, process: ProcessRecord) -> tuple[int, Output]:
         inward, own = self.work_dir.paths.inward, self._variables()
         libraries = () if process.user else self._libraries  # Another user cannot read them.
-        argv = command_for(self._store.objects, process, libraries, own, inward)
+        argv = command_for(
+            self._store.objects, process, libraries, self.context.variables, own, inward
+        )
         command = Command(argv, inward(process.cwd), own, self.context.umask)
         pid = self.shell.launch(command, terminal=process.holds_terminal)
         return pid, self.shell.background[-1].output

@@ -47,6 +47,8 @@ class BackgroundProcesses:
         self._failure = ""
         """Why the last capture has no checkpoint, if it has none."""
         self.hears_from_host = False
+        self.variables: dict[str, str] = {}
+        """The latest caller's, from which a restart takes those that were passed in."""
 
     @property
     def problem(self) -> str:
@@ -154,7 +156,7 @@ class BackgroundProcesses:
 
     def _launch(self, process: ProcessRecord) -> tuple[int, Output]:
         shell = self._container.shell
-        argv = command_for(self._store.objects, process, self._container.libraries)
+        argv = command_for(self._store.objects, process, self._container.libraries, self.variables)
         line = shell.launcher(argv, terminal=process.holds_terminal)
         *_, output = self._container.pipes.background.values()
         setup = b"cd %s || exit" % quote(process.cwd)

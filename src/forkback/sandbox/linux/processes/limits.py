@@ -19,7 +19,7 @@ from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.init import Init
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import EMPTY, Trees, node_of
-from forkback.trace.permissions import LIMITS, Permissions
+from forkback.trace.permissions import LIMITS, Permissions, how_to_allow
 
 _PAUSE_IN_A_JOB, _PAUSE_BETWEEN_JOBS = 0.01, 0.1
 _RESIDENT = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+) kB")
@@ -136,7 +136,7 @@ class Watchdog:
         self._notices[name] = Notice(
             "limit-reached",
             f"The branch reached its {name} limit of {amount}, so {consequence}. "
-            f"A new branch can have a higher --{name}.",
+            + how_to_allow(f"--{name}", str(2 * limit)),
         )
 
     def _sum(
