@@ -1,6 +1,9 @@
 import json
+import tempfile
 
 import pytest
+
+from tests.support.terminal import Terminal
 
 
 @pytest.fixture
@@ -20,3 +23,14 @@ def config(forkback_home):
     folder = forkback_home / "config/forkback"
     folder.mkdir(parents=True)
     return folder
+
+
+@pytest.fixture
+def terminal(workspace, tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        made = Terminal(folder, workspace)
+        yield made
+        made.tmux("kill-server")

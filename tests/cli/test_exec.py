@@ -1,3 +1,4 @@
+import hashlib
 import json
 import signal
 import subprocess
@@ -6,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from forkback.repo.repo import writer_of
+from forkback.sandbox.protocol import Job
 from tests.support.files import write
 from tests.support.waiting import host_processes, unique_sleep, wait_until
 
@@ -89,7 +92,7 @@ def test_a_workspace_past_the_limit_is_refused(cli):
 def test_ctrl_c_ends_the_command_and_records_the_step(cli, start):
     sleep = unique_sleep()
     process = start(f"touch made; echo ready; {sleep}")
-    assert "already has a writer" in cli("exec", "true", status=125).stderr
+    assert "is running in main" in cli("stop", "main", status=1).stderr
     process.send_signal(signal.SIGINT)
     assert process.wait(20) == 130
     assert not host_processes(sleep)
@@ -116,6 +119,59 @@ def test_a_closed_pipe_loses_no_step(cli, start, line, status):
     process.stdout.close()
     assert (process.wait(60), process.stderr.read()) == (status, b"")
     cli("exec", "test", "-e", "made")
+
+
+def test_input_is_passed_on_request_and_never_dropped_in_silence(cli):
+    data = bytes(range(256)) * 4096
+    digest = hashlib.sha256(data).hexdigest().encode()
+    assert digest in cli("exec", "-i", "sha256sum", input=data, text=False).stdout
+    unread = cli("exec", "--", "cat", input="secret")
+    assert unread.stdout == "" and "`forkback exec -i`" in unread.stderr
+    # A terminal holds at most 4,095 bytes of a line, and the last line here has no end.
+    cli("exec", "-it", "sh", "-c", "cat >typed", input="x" * 9000 + "\n" + "y" * 5000)
+    assert cli("exec", "wc", "-c", "typed").stdout == "14001 typed\n"
+    assert cli("exec", "-t", "sh", "-c", "cat; test -t 0 && echo yes", input="").stdout == "yes\n"
+    assert "not run again" in cli("replay", "main", "--verify").stderr
+
+
+def test_no_editor_is_waited_for(cli):
+    line = "git init -q; git add .; git -c user.name=a -c user.email=a@example.com commit"
+    done = cli("exec", "--timeout", "30", "sh", "-c", line, status=1, env={"EDITOR": "sleep 99;"})
+    assert "empty commit message" in done.stderr
+
+
+def test_commands_run_at_once_and_each_is_a_step(cli, start):
+    waiting = start("touch one; echo ready; until test -e go; do sleep 0.1; done; exit 4")
+    killed = start("echo ready; sleep 600")
+    killed.kill()
+    killed.wait()
+    cli("exec", "mv", "one", "go")
+    assert waiting.wait(30) == 4
+    last, moved, lost, _ = summaries(cli)
+    assert last.endswith("(exit 4)") and moved == "$ mv one go"
+    assert lost.endswith("sleep 600'  (outcome unknown)")
+    cli("fsck")
+
+
+def test_a_revert_ends_a_command_and_keeps_what_it_wrote(cli, start):
+    cli("exec", "touch", "first")
+    process = start("touch made; echo ready; sleep 600")
+    assert "was still running" in cli("revert", "main", "main~1").stderr
+    assert process.wait(30) == 137 and b"moved from elsewhere" in process.stderr.read()
+    assert len(summaries(cli)) == 1
+    cli("undo")
+    assert summaries(cli)[0].endswith("(interrupted)")
+    cli("exec", "test", "-e", "made")
+
+
+def test_a_command_waits_for_another_writer_to_record_and_none_starts_beside_it(cli, start, main):
+    process = start("echo ready; until test -e go; do sleep 0.1; done")
+    with writer_of(main) as writer:
+        assert "already has a writer" in cli("exec", "true", status=125).stderr
+        writer.run(Job("touch go"))
+        assert b"another writer" in process.stderr.readline()
+    assert process.wait(30) == 0
+    assert summaries(cli)[0].endswith("done'")
 
 
 def test_edits_to_a_small_workspace_are_pointed_out(cli, workspace):

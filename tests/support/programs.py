@@ -41,6 +41,7 @@ _FINDERS: dict[str, Callable[[], str | None]] = {
     "chromium": lambda: shutil.which("chromium-headless-shell"),
     "clients": lambda: _cached("bin/sshd") and _cached("bin"),
     "criu": lambda: shutil.which(os.environ.get("FORKBACK_CRIU") or "criu"),
+    "fish": lambda: shutil.which("fish"),
     "harbor": _harbor,
     "home": lambda: _cached("home/.complete") and _cached("home"),
     "ip": lambda: shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin"),
@@ -48,15 +49,18 @@ _FINDERS: dict[str, Callable[[], str | None]] = {
     "mariadb": lambda: _cached("bin/mariadbd"),
     "nginx": lambda: shutil.which("nginx"),
     "node": lambda: shutil.which("node"),
+    "npm": lambda: shutil.which("npm"),
     "postgres": _postgres,
     "protocols": lambda: _node_modules("FORKBACK_TEST_PROTOCOLS", "@agentclientprotocol"),
     "redis": lambda: shutil.which("redis-server"),
     "strace": lambda: shutil.which("strace"),
     "temporal": lambda: shutil.which("temporal"),
     "tmux": lambda: shutil.which("tmux"),
+    "vim": lambda: shutil.which("vim"),
     "vite": lambda: _node_modules("FORKBACK_TEST_VITE", "vite"),
     "weed": lambda: shutil.which("weed"),
     "wheel": lambda: _cached("wheel/bin/forkback"),
+    "zsh": lambda: shutil.which("zsh"),
 }
 
 

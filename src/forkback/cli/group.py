@@ -18,7 +18,7 @@ from forkback.repo.report import explained
 # Each module is loaded when one of its commands is, so that none pays for the others.
 _MODULES = {
     "run": ("run", "resume"),
-    "processes": ("exec", "ps", "stop", "forward"),
+    "processes": ("exec", "shell", "ps", "stop", "forward"),
     "history": ("log", "branches", "show", "diff", "replay"),
     "operations": ("fork", "revert", "merge", "discard", "undo", "redo", "apply", "sync"),
     "allow": ("allow",),

@@ -5,12 +5,19 @@ The order of the locks is under "Locks" in docs/internals/architecture.md.
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from typing import NamedTuple, Protocol, Self
 
 from forkback.errors import BusyError, UsageError
 from forkback.notices import Notice, Notices
-from forkback.repo.execute import close_intent
+from forkback.repo.execute import close_intents
 from forkback.repo.locks import BranchLock, BranchLocks
 from forkback.repo.report import explained
 from forkback.repo.transaction import Transaction
@@ -151,13 +158,17 @@ class Core:
         with self._locks.queue(branch) if wait else nullcontext(), self._locks.hold(branch) as lock:
             yield lock
 
+    def locked_briefly(self, branch: str) -> AbstractContextManager[BranchLock]:
+        """As `locked`, but others wait for this holder. So it must not lock the workspace."""
+        return self._locks.hold_briefly(branch)
+
     @contextmanager
     def writer(self, branch: str | BranchLock, *, wait: bool = False) -> Iterator[Writer]:
         """Be a branch's only writer until the block ends, in whichever thread that is."""
         held = self.locked(branch, wait=wait) if isinstance(branch, str) else nullcontext(branch)
         with held as lock:
             writer = Writer(self.store, self.history, lock, self.head(lock.name), self.driver)
-            close_intent(writer)
+            close_intents(writer)
             with closing(writer):
                 yield writer
 
@@ -180,12 +191,16 @@ class Core:
             snapshot = self.snapshot(self.head(name))
             if self.driver.capabilities.records_processes and not snapshot.processes:
                 continue
-            try:
-                with self._locks.hold_briefly(name) as lock, self.writer(lock) as writer:
+            with (
+                suppress(BusyError),
+                self.locked_briefly(name) as lock,
+                self.writer(lock) as writer,
+            ):
+                if not writer.shared_jobs.at_work():
                     notices += writer.save_background()
-            except BusyError:
-                text = f"{name} is at work, so what it wrote since its last step is left out."
-                notices += (Notice("branch-at-work", text),)
+                    continue
+            text = f"{name} is at work, so what it wrote since its last step is left out."
+            notices += (Notice("branch-at-work", text),)
         return notices
 
     @contextmanager

@@ -2,8 +2,9 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from forkback.notices import Notice, Notices
 from forkback.repo.report import explained, readable
 from forkback.repo.writer import Writer
 from forkback.sandbox.process import NOT_STARTED_STATUS, OnOutput, Stream
-from forkback.sandbox.protocol import NOT_STARTED, Job, Sandbox
+from forkback.sandbox.protocol import NOT_STARTED, Job
 from forkback.trace.commit import Commit
 from forkback.trace.events import ExecIntent, ExecOutcome, Outcome
 
@@ -35,14 +36,14 @@ def execute(
     That exception is Ctrl-C, or an error from `on_output`.
     """
     job.check()
-    watch = _Watch(writer.require_sandbox(), on_output)
+    watch = Watch(writer.require_sandbox().interrupt, on_output)
     intent = writer.append(ExecIntent(command=job.line))
     with watch.catching_ctrl_c():
         try:
             done = writer.run(job, watch.pass_on if on_output else None)
         except ForkbackError as error:
             with suppress(ForkbackError):  # If this fails too, the next writer closes the intent.
-                _record_failure(writer, error)
+                _close(writer, replace(failure(job, error), intent=intent.id), writer.settle)
             raise
         interrupted = watch.finish()
         commit = writer.settle(
@@ -60,37 +61,45 @@ def execute(
     return result, watch.cause
 
 
-def _record_failure(writer: Writer, error: ForkbackError) -> None:
+def failure(job: Job, error: ForkbackError) -> ExecOutcome:
+    """The outcome of a command that Forkback failed to start, or to follow to its end."""
     cause = readable(str(error))
     if NOT_STARTED in getattr(error, "__notes__", ()):
         notice = Notice("not-started", f"{NOT_STARTED} {cause}")
-        close_intent(writer, notice, exit_code=NOT_STARTED_STATUS)
-    else:
-        close_intent(writer, Notice("result-unknown", cause))
+        return ExecOutcome(command=job.line, exit_code=NOT_STARTED_STATUS, notices=(notice,))
+    return ExecOutcome(command=job.line, notices=(Notice("result-unknown", cause),))
 
 
-def close_intent(writer: Writer, *reasons: Notice, exit_code: int | None = None) -> None:
-    """Give an outcome to a command that a crash or a failure left without one."""
-    if not isinstance(intent := writer.head.event, ExecIntent):
-        return
-    outcome = ExecOutcome(
-        intent=writer.head.id, command=intent.command, exit_code=exit_code, notices=reasons
-    )
+def close_intents(writer: Writer) -> None:
+    """Give an outcome to each command that a crash or a failure left without one."""
+    head, jobs = writer.head, writer.shared_jobs.all()
+    if isinstance(head.event, ExecIntent) and all(job.intent != head.id for job in jobs.values()):
+        outcome = ExecOutcome(intent=head.id, command=head.event.command)
+        _close(writer, outcome, writer.settle)
+    for key, job in jobs.items():
+        if writer.shared_jobs.is_abandoned(key):
+            if job.intent:
+                outcome = ExecOutcome(intent=job.intent, command=job.command)
+                _close(writer, outcome, partial(writer.settle_shared, key))
+            writer.shared_jobs.remove([key])
+
+
+def _close(writer: Writer, outcome: ExecOutcome, settle: Callable[[Outcome], Commit]) -> None:
     try:
         with explained():
-            writer.settle(outcome)
+            settle(outcome)
     except ForkbackError as error:
         # What it wrote may be too large to store, and only a next command can remove that.
         text = f"What it wrote is left for the next step to store. {readable(str(error))}"
         later = Notice("capture-postponed", text)
-        writer.append(replace(outcome, notices=(*reasons, later)))
+        writer.append(replace(outcome, notices=(*outcome.notices, later)))
 
 
-class _Watch:
+class Watch:
     """Interrupts the job when its caller wants out, and keeps the reason."""
 
-    def __init__(self, sandbox: Sandbox, on_output: OnOutput | None) -> None:
-        self._sandbox = sandbox
+    def __init__(self, interrupt: Callable[[], None], on_output: OnOutput | None) -> None:
+        self._interrupt_job = interrupt
         self._on_output = on_output
         self._finished = threading.Event()
         self.cause: BaseException | None = None
@@ -133,5 +142,5 @@ class _Watch:
 
     def _interrupt(self) -> None:
         while not self._finished.is_set():  # The job may not have started yet.
-            self._sandbox.interrupt()
+            self._interrupt_job()
             self._finished.wait(0.05)

@@ -10,8 +10,6 @@ from forkback.errors import BusyError, ForkbackError
 from forkback.snapshot.store import Store
 from forkback.store.locks import branch_lock
 
-_BRIEF = "brief"
-
 
 class BranchLock(NamedTuple):
     """Proof that its holder has locked the branch."""
@@ -41,15 +39,24 @@ class BranchLocks:
             try:
                 lock = stack.enter_context(self._try(name))
             except BusyError:
-                with self._store.locks.hold(_BRIEF):
+                with self._briefly(name):
                     lock = stack.enter_context(self._try(name))
             yield lock
 
     @contextmanager
     def hold_briefly(self, name: str) -> Iterator[BranchLock]:
-        """Lock a branch for a reader such as `diff`, which must never make a writer fail."""
-        with self._store.locks.hold(_BRIEF), self._try(name) as lock:
+        """Lock a branch just to record a step, which must never make another writer fail."""
+        with self._briefly(name), self._try(name) as lock:
             yield lock
+
+    @contextmanager
+    def _briefly(self, name: str) -> Iterator[None]:
+        """The lock at which all wait for a brief holder of the branch's own."""
+        with self._store.locks.hold(brief := f"{branch_lock(name)}-brief"):
+            try:
+                yield
+            finally:
+                self._store.locks.remove(brief)
 
     @contextmanager
     def _try(self, name: str) -> Iterator[BranchLock]:

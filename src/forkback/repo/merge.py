@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from forkback.errors import BusyError
 from forkback.notices import Notice, Notices
 from forkback.repo.core import Core, Revision
 from forkback.repo.report import (
@@ -270,6 +271,15 @@ def _refuse_replaced(directories: list[bytes], returning: set[bytes]) -> None:
         raise conflict(sides, taken, "Rename those files in the branch, and try again.")
 
 
+def _refuse_late_writes(core: Core, writer: Writer, paths: tuple[str, ...]) -> None:
+    """A command in another terminal may have written one of the paths while they were merged."""
+    merged_from = core.snapshot(writer.head).workspace
+    writer.save_background()
+    late = decoded(core.workspace.edits(merged_from, core.snapshot(writer.head).workspace))
+    if both := sorted(set(late).intersection(paths)):
+        raise BusyError(f"A command in {writer.name} is writing {listed(both)}. Try again.")
+
+
 def _commit(
     core: Core,
     writer: Writer,
@@ -284,6 +294,8 @@ def _commit(
     old = core.snapshot(before).workspace
     paths = decoded(core.workspace.edits(old, target.workspace))
     sandbox = writer.sandbox
+    if sandbox and sandbox.has_jobs():
+        _refuse_late_writes(core, writer, paths)
     try:
         captured = sandbox.update(before.snapshot, target_id) if sandbox else Captured(target_id)
         with core.transaction(title, writer):

@@ -87,9 +87,10 @@ def revert(core: Core, name: str, target: Commit, *, strict: bool, logged: bool)
         if strict or settings.STRICT.read():
             check_restorable(core, target)
         notices = writer.save_background()
-        before = writer.head.id
-        if before == target.id:
+        if writer.head.id == target.id:
             return Report(f"{name} is already at {target.short_id}.", (), notices)
+        notices += writer.end_shared_jobs()
+        before = writer.head.id
         if writer.sandbox:
             writer.sandbox.drop()
         abandoned = list(core.history.abandoned(before, target.id))

@@ -1,5 +1,6 @@
 """Showing a run again from its trace, and checking that its commands still do the same."""
 
+from functools import partial
 from itertools import pairwise
 
 from msgspec import Struct
@@ -63,6 +64,9 @@ class _Scratch:
         if unfinished:
             text = f"{commit.short_id} never finished, so it was not run again."
             self.notices.append(Notice("step-not-verified", text))
+        elif isinstance(outcome, ExecOutcome) and not outcome.actions:
+            text = f"{commit.short_id} took input or ran beside others, so it was not run again."
+            self.notices.append(Notice("step-not-verified", text))
         if unfinished or not outcome.actions:
             self._take_files(previous, commit)
             return ""
@@ -90,7 +94,7 @@ class _Scratch:
             detached=action.terminal,
         )
         on_output = (lambda stream, data: None) if action.streamed else None
-        done, digest = run_and_digest(self._sandbox, self._at, job, on_output)
+        done, digest = run_and_digest(partial(self._sandbox.run, self._at), job, on_output)
         if done.exit_code != action.exit_code:
             return f"Its exit status was {action.exit_code} and is now {done.exit_code}."
         # All that a job on a terminal prints is its process id.

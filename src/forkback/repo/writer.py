@@ -2,24 +2,33 @@
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
-from forkback.errors import ForkbackError, UsageError
+from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.notices import Notice, Notices
 from forkback.repo.enforcement import check_enforced
 from forkback.repo.locks import BranchLock
 from forkback.repo.refusals import explain_failure, explain_file_error
+from forkback.repo.shared_jobs import Ending, SharedJob, SharedJobs
 from forkback.sandbox.output import Output
-from forkback.sandbox.process import INTERRUPTED_STATUS, Completed, OnOutput, Stream
+from forkback.sandbox.process import (
+    INTERRUPTED_STATUS,
+    KILLED_STATUS,
+    Completed,
+    OnOutput,
+    Process,
+    Stream,
+)
 from forkback.sandbox.protocol import Captured, Driver, Job, Sandbox, before_start
 from forkback.snapshot.store import Store
 from forkback.trace.commit import Commit
-from forkback.trace.events import Action, Background, Event, Intent, Outcome
+from forkback.trace.events import Action, Background, Event, ExecOutcome, Intent, Outcome
 from forkback.trace.history import History
 
 if TYPE_CHECKING:
@@ -30,7 +39,7 @@ _DURATION = re.compile(rb"(?<!\d)\d++(?:\.\d++)? ?(?:[mn]?s|seconds?)\b")
 
 
 def run_and_digest(
-    sandbox: Sandbox, at: bytes, job: Job, on_output: OnOutput | None
+    run: Callable[[Job, OnOutput | None], Completed], job: Job, on_output: OnOutput | None
 ) -> tuple[Completed, bytes]:
     """Run a job, and return the digest of its output that `replay --verify` compares.
 
@@ -44,9 +53,22 @@ def run_and_digest(
         if on_output:
             on_output(stream, data)
 
-    done = sandbox.run(at, job, keep if on_output else None)
+    done = run(job, keep if on_output else None)
     output = b"\0".join(map(bytes, streams.values())) if on_output else done.output
     return done, sha256(_DURATION.sub(b"", output)).digest()[:8]
+
+
+def action_of(job: Job, done: Completed, digest: bytes, *, streamed: bool) -> Action:
+    return Action(
+        line=job.line,
+        exit_code=done.exit_code,
+        output_digest=digest,
+        cwd=job.cwd,
+        env=job.env,
+        timeout=job.timeout,
+        streamed=streamed,
+        terminal=job.detached,
+    )
 
 
 class Writer:
@@ -64,6 +86,7 @@ class Writer:
         self._notices: list[Notice] = []
         self.name = lock.name
         self.head = head
+        self.shared_jobs = SharedJobs(store, lock.name)
         self.sandbox = driver.sandbox(lock.name) if driver else None
         self._unchecked = driver
         """The first job checks this driver, as the permissions may have been set under another."""
@@ -117,21 +140,18 @@ class Writer:
     def run(self, job: Job, on_output: OnOutput | None = None) -> Completed:
         """Run a job for the next `settle` to record."""
         with self._reserved_sandbox() as (sandbox, at):
-            done, digest = run_and_digest(sandbox, at, job, on_output)
-            action = Action(
-                line=job.line,
-                exit_code=done.exit_code,
-                output_digest=digest,
-                cwd=job.cwd,
-                env=job.env,
-                timeout=job.timeout,
-                streamed=on_output is not None,
-                terminal=job.detached,
-            )
+            done, digest = run_and_digest(partial(sandbox.run, at), job, on_output)
+            action = action_of(job, done, digest, streamed=on_output is not None)
             with self._lock:
                 self._notices += done.notices + self.refusals(job, done)
                 self._ran.append((action, job.stdin))
             return done
+
+    def spawn(self, job: Job) -> tuple[Process, Notices]:
+        """Start a job that outlasts this writer. Its step must hold the notices."""
+        with self._reserved_sandbox() as (sandbox, at), self._lock:
+            notices, self._notices = tuple(self._notices), []
+            return sandbox.spawn(at, job), notices
 
     @contextmanager
     def files(self) -> Iterator["Files"]:
@@ -175,6 +195,33 @@ class Writer:
         with self.reserved(), self._lock, self._store.pinned():
             return self.commit_capture(outcome, self._capture())
 
+    def settle_shared(self, key: str, outcome: Outcome, ended: Ending | None = None) -> Commit:
+        """As `settle`, for the step of a shared job, which is marked as done along with it."""
+        with self.reserved(), self._lock, self._store.pinned():
+            captured = self._capture()
+            with self._store.database.transaction():
+                self.shared_jobs.update({key: SharedJob(ended=ended)})
+                return self.commit_capture(outcome, captured)
+
+    def end_shared_jobs(self, ending: Ending = "moved") -> Notices:
+        """End what others are running here, and record all that it wrote. Return notices."""
+        jobs = {key: job for key, job in self.shared_jobs.all().items() if not job.ended}
+        if not (jobs and self.sandbox):
+            return ()
+        self.sandbox.end_jobs()
+        notices: Notices = ()
+        for key, job in jobs.items():
+            if not job.intent:
+                self.shared_jobs.update({key: SharedJob(ended=ending)})
+                continue
+            outcome = ExecOutcome(
+                intent=job.intent, command=job.command, exit_code=KILLED_STATUS, interrupted=True
+            )
+            step = self.settle_shared(key, outcome, ending).short_id
+            text = f"`{job.command[:80]}` was still running, and was ended. Its step is {step}."
+            notices += (Notice("command-ended", text),)
+        return notices + self.save_background()
+
     def save_background(self) -> Notices:
         """Commit what happened in the sandbox since the last step, and return notices."""
         with self.reserved(), self._lock, self._store.pinned():
@@ -185,14 +232,20 @@ class Writer:
 
     def end_sandbox(self) -> Notices:
         """End the sandbox, with all of its state in the head commit, and return notices."""
-        notices = self.save_background()
+        notices = self.end_shared_jobs() + self.save_background()
         if self.sandbox:
             self.sandbox.drop()
         return notices
 
     def park(self) -> Notices:
         """End the sandbox, and wait to learn whether the memory of its processes was kept."""
-        return self.save_background() + (self.sandbox.park() if self.sandbox else ())
+        if at_work := self.shared_jobs.at_work():
+            raise BusyError(
+                f"`{at_work[0].command[:80]}` is running in {self.name}. Interrupt it or let it "
+                "finish, and try again."
+            )
+        notices = self.end_shared_jobs("stopped") + self.save_background()
+        return notices + (self.sandbox.park() if self.sandbox else ())
 
     def commit_capture(self, outcome: Outcome, captured: Captured, *merged: str) -> Commit:
         """The second half of `settle`, for a caller who holds a pin and captured by other means."""
@@ -223,7 +276,7 @@ class Writer:
     def _complete(self, outcome: _Outcome, captured: Captured) -> _Outcome:
         return replace(
             outcome,
-            actions=tuple(self._with_stdin(*each) for each in self._ran),
+            actions=(*outcome.actions, *(self._with_stdin(*each) for each in self._ran)),
             notices=tuple(dict.fromkeys((*outcome.notices, *self._notices, *captured.notices))),
             connections=captured.connections,
             effect="irreversible" if captured.connections and not outcome.undo else outcome.effect,

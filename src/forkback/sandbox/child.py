@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import select
 import struct
+import sys
 import termios
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 
 from forkback.sandbox.output import Output
@@ -27,6 +29,33 @@ _READS_TO_EMPTY = 17
 """A pipe can be made to hold 1 MB. One more read learns whether it still has a writer."""
 _LONGEST_POLL = 3600
 _END_OF_INPUT = b"\x04"
+_LINE_ENDS = b"\r\n" + _END_OF_INPUT
+_AFTER_A_LINE = re.compile(b"(?<=[%s])" % _LINE_ENDS)
+_LONGEST_LINE = 4000 if sys.platform == "linux" else 1000
+
+
+class TypedLines:
+    """Keeps a terminal from cutting long lines.
+
+    In canonical mode it holds a line until its end, and drops what does not fit. Ctrl-D in the
+    middle of a line hands over what it holds so far, and is not passed on itself.
+    """
+
+    def __init__(self) -> None:
+        self.column = 0
+
+    def split(self, data: bytes, is_canonical: Callable[[], bool]) -> bytes:
+        typed = bytearray()
+        for line in filter(None, _AFTER_A_LINE.split(data)):
+            text = line.rstrip(_LINE_ENDS)
+            end = line[len(text) :]
+            while text and self.column + len(text) > _LONGEST_LINE and is_canonical():
+                room = max(1, _LONGEST_LINE - self.column)
+                typed += text[:room] + _END_OF_INPUT
+                text, self.column = text[room:], 0
+            typed += text + end
+            self.column = 0 if end else self.column + len(text)
+        return bytes(typed)
 
 
 class Input:
@@ -35,14 +64,19 @@ class Input:
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = descriptor
         self._lock = threading.Lock()
+        self._lines = TypedLines() if descriptor is not None and os.isatty(descriptor) else None
         if descriptor is not None:
             os.set_blocking(descriptor, False)
 
     def write(self, data: bytes) -> None:
         """Wait until the command takes the data, or has stopped reading."""
-        if not data and self.descriptor is not None and not os.isatty(self.descriptor):
+        if self._lines:
+            # After an unfinished line, the first Ctrl-D only hands that over.
+            end = _END_OF_INPUT * (2 if self._lines.column else 1)
+            data = self._lines.split(data or end, self._is_canonical)
+        elif not data:
             self.close()
-        rest = memoryview(data or _END_OF_INPUT)
+        rest = memoryview(data)
         while rest:
             with self._lock:  # It is held only briefly, so that another thread can close.
                 if (descriptor := self.descriptor) is None:
@@ -66,6 +100,10 @@ class Input:
         if descriptor is not None:
             with self._lock:  # A write that is under way may still be using the number.
                 os.close(descriptor)
+
+    def _is_canonical(self) -> bool:
+        with self._lock:
+            return (descriptor := self.descriptor) is not None and is_canonical(descriptor)
 
 
 class Child(ABC, Process):
@@ -153,6 +191,17 @@ class Child(ABC, Process):
             self._held.discard(descriptor)
         self._emit(self._readers[descriptor], data)
         return bool(data)
+
+
+def is_canonical(terminal: int) -> bool:
+    """Whether a terminal edits lines itself, and so holds each until its end."""
+    with suppress(termios.error):
+        return bool(termios.tcgetattr(terminal)[3] & termios.ICANON)
+    return False
+
+
+def unread_bytes(descriptor: int) -> int:
+    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def set_size(terminal: int, size: Size) -> None:

@@ -21,6 +21,19 @@ if TYPE_CHECKING:
 
 TEMPORARY = "/tmp/forkback"
 """What a branch's own temporary directory goes by, under every driver."""
+SCRATCH = "FORKBACK_SCRATCH"
+"""The variable that names a job's scratch directory."""
+
+_UNATTENDED = {
+    "EDITOR": "false",
+    "VISUAL": "false",
+    "GIT_EDITOR": "true",  # Git then keeps the message that it proposes, and refuses an empty one.
+    "GIT_SEQUENCE_EDITOR": "true",
+    "PAGER": "cat",
+    "GIT_PAGER": "cat",
+    "GIT_TERMINAL_PROMPT": "0",
+    "DEBIAN_FRONTEND": "noninteractive",
+}
 NOT_STARTED = "The command was not started."
 """A note on an error, which tells that its command is known not to have run."""
 
@@ -50,6 +63,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """The host can connect to a branch's ports."""
     logs_connections: bool
     """Every connection to the outside is recorded in its step."""
+    shared: bool = False
+    """Every program that opens the store reaches the same sandbox for a branch."""
 
 
 class Job(Struct, frozen=True):
@@ -77,6 +92,15 @@ class Job(Struct, frozen=True):
     """Start it in the background, on a terminal in the sandbox. The output is its process id."""
     serves_files: bool = False
     """Run Forkback's file server in place of the line. `stdin` is the call."""
+    job_control: bool = False
+    """It is an interactive shell, and what it starts with `&` is a background process."""
+    scratch: bool = False
+    """Name a directory in `$FORKBACK_SCRATCH` that all jobs can write, and no snapshot holds."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """`env`, and for a job with no terminal, what keeps programs from waiting for a person."""
+        return self.env if self.terminal or self.detached else _UNATTENDED | self.env
 
     @property
     def is_exclusive(self) -> bool:
@@ -176,6 +200,14 @@ class Sandbox(ABC):
     @abstractmethod
     def stop_process(self, at: bytes, pid: int) -> None:
         """End a background process and its descendants."""
+
+    def has_jobs(self) -> bool:
+        """Whether any program is running a job in it, if the driver's sandboxes are `shared`."""
+        return False
+
+    def end_jobs(self) -> None:
+        """Kill the jobs that `has_jobs` counts, and leave the background processes running."""
+        return
 
     def connect(self, at: bytes, port: int) -> socket:
         """A connection to a port on the sandbox's loopback, if the driver `forwards_ports`."""

@@ -38,6 +38,7 @@ TABLES = {
     "cancellations": _keyed("TEXT"),
     "unsaved_captures": _keyed("TEXT", "BLOB"),
     "host_names": _keyed("TEXT", "TEXT"),
+    "shared_jobs": _keyed("TEXT", "BLOB", scoped=True),
     "views": _keyed("BLOB", "BLOB"),
     "lost_checkpoints": _keyed("BLOB", "TEXT"),
     "vendor_disks": _keyed("TEXT", scoped=True),

@@ -8,7 +8,8 @@ from contextlib import ExitStack, suppress
 import click
 
 from forkback.cli.commands.operations import reporting
-from forkback.cli.execute import execute
+from forkback.cli.execute import execute, variable
+from forkback.cli.opening import open_branch
 from forkback.cli.options import (
     branch_option,
     json_option,
@@ -23,12 +24,7 @@ from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.repo.repo import existing
 from forkback.repo.report import Report
 
-
-@click.command(context_settings={"allow_interspersed_args": False})
-@workspace_options
-@branch_option
-@click.option("--timeout", type=float, metavar="SECONDS", help="End the command after this long.")
-@click.option(
+_env_option = click.option(
     "-e",
     "--env",
     "variables",
@@ -36,16 +32,58 @@ from forkback.repo.report import Report
     metavar="NAME[=VALUE]",
     help="Set a variable, or pass yours in. The trace records it.",
 )
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@workspace_options
+@branch_option
+@click.option("--timeout", type=float, metavar="SECONDS", help="End the command after this long.")
+@click.option("-i", "--interactive", is_flag=True, help="Pass standard input to the command.")
+@click.option("-t", "--tty", is_flag=True, help="Run it on a terminal, which gets your keys.")
+@_env_option
 @permission_options
 @click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARG]...")
 def exec(
-    name: str, timeout: float | None, variables: tuple[str, ...], command: tuple[str, ...]
+    name: str,
+    timeout: float | None,
+    interactive: bool,
+    tty: bool,
+    variables: tuple[str, ...],
+    command: tuple[str, ...],
 ) -> None:
     """Run one command in a branch, as one step.
 
     Exits with the command's status, 124 after a timeout, or 125 if Forkback itself failed.
     """
-    sys.exit(execute(named_directory(), name, command, timeout, variables, named_permissions()))
+    directory, permissions = named_directory(), named_permissions()
+    sys.exit(
+        execute(
+            directory,
+            name,
+            command,
+            timeout,
+            variables,
+            permissions,
+            interactive=interactive,
+            terminal=tty,
+        )
+    )
+
+
+@click.command()
+@workspace_options
+@branch_option
+@_env_option
+@permission_options
+def shell(name: str, variables: tuple[str, ...]) -> None:
+    """Open your shell in a branch. Each command line is a step.
+
+    Other terminals can work in the branch meanwhile. After a revert, the shell starts again there.
+    """
+    from forkback.cli.shell import open_shell
+
+    env, repo = dict(map(variable, variables)), open_repo()
+    sys.exit(open_shell(open_branch(repo, name, named_permissions()), env))
 
 
 @click.command()

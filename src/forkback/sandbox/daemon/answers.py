@@ -45,6 +45,10 @@ def perform(sandbox: ManagedSandbox[Any], request: Request[Any]) -> object:
                 console.stop()
         case messages.IsUp():
             return sandbox.is_up()
+        case messages.HasJobs():
+            return sandbox.has_jobs()
+        case messages.EndJobs():
+            sandbox.end_jobs()
         case messages.Park():
             return sandbox.park()
         case messages.Drop():

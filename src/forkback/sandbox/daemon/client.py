@@ -167,7 +167,7 @@ class DaemonSandbox(Sandbox):
         return captured or Unsaved(self._driver.store).get(self._name, at) or Captured(at)
 
     def update(self, at: bytes, target: bytes) -> Captured:
-        if self._driver.store.snapshot(at).processes:
+        if self._driver.store.snapshot(at).processes or self.has_jobs():
             return self._driver.ask(messages.Update(*self._waking(at), target))
         self.drop()
         return Captured(target)
@@ -188,6 +188,12 @@ class DaemonSandbox(Sandbox):
 
     def is_up(self) -> bool:
         return bool(self._driver.ask_if_up(messages.IsUp(self._name)))
+
+    def has_jobs(self) -> bool:
+        return bool(self._driver.ask_if_up(messages.HasJobs(self._name)))
+
+    def end_jobs(self) -> None:
+        self._driver.ask_if_up(messages.EndJobs(self._name))
 
     def read_process(self, at: bytes, pid: int) -> bytes:
         return self._driver.ask(messages.ReadProcess(*self._waking(at), pid))

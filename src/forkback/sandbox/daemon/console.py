@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from forkback.errors import ForkbackError, UsageError
-from forkback.sandbox.child import KEPT_OUTPUT
+from forkback.sandbox.child import KEPT_OUTPUT, TypedLines, is_canonical
 from forkback.sandbox.daemon.tasks import BaseTable, descendants, wait_until
 from forkback.sandbox.output import Output
 
@@ -33,10 +33,11 @@ class BaseConsole(ABC):
             raise UsageError(f"Process {self._pid} takes no input. Start it on a terminal instead.")
         if len(text) > _LONGEST_INPUT:
             raise UsageError(f"Input is limited to {_LONGEST_INPUT} bytes at a time. Use a file.")
-        before = output.total
+        holder, before = self._ancestry()[-1], output.total
+        text = self._table.typed.setdefault(holder, TypedLines()).split(text, self._is_canonical)
         with suppress(BlockingIOError, BrokenPipeError):
             if os.write(keys, text) == len(text):
-                self._table.wait_for_quiet(0.03, 5.0, root=self._ancestry()[-1])
+                self._table.wait_for_quiet(0.03, 5.0, root=holder)
                 return output.since(before)
         raise ForkbackError(f"Process {self._pid} has stopped reading its input.")
 
@@ -46,6 +47,15 @@ class BaseConsole(ABC):
             self._table.send(doomed, number)
         wait_until(lambda: not doomed & self._table.tasks().keys(), _GRACE)
         self._table.kill(lambda tasks: descendants(tasks, doomed))
+
+    def _is_canonical(self) -> bool:
+        """The terminal is the input of the processes below the one that holds it."""
+        for pid in descendants(self._tasks, self._ancestry()[-1:])[1:]:
+            with suppress(OSError):
+                if os.readlink(device := self._table.path(pid, "fd/0")).startswith("/dev/pts/"):
+                    with open(os.open(device, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)) as file:
+                        return is_canonical(file.fileno())
+        raise UsageError(f"The terminal of process {self._pid} may cut so long a line. Use a file.")
 
     def _ancestry(self) -> list[int]:
         pids = [self._pid]

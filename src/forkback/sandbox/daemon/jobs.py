@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 from forkback.sandbox.child import Child
 from forkback.sandbox.daemon.tasks import BaseTable, Task, descendants
@@ -32,6 +33,11 @@ class LocalChild(Child):
         """The id of its first process, where the driver knows that."""
         self.is_latest = True
         """No other shell line has started since, so every newer process is this job's."""
+        self.has_job_control = False
+        self.spares_background = False
+        """Killing it leaves the background processes that it started. A shell's always does."""
+        self.was_evicted = False
+        """It was killed because its sandbox ended."""
         self._table = table
         self._older = table.tasks()
 
@@ -44,10 +50,38 @@ class LocalChild(Child):
         if self.status is None:
             self._table.kill(self._own)
 
-    def first_process(self, tasks: dict[int, Task]) -> int:
+    def foreground(self, tasks: dict[int, Task]) -> list[int]:
+        """The processes that end with the job, parents first."""
+        below = descendants(tasks, [self._first_process(tasks)])
+        spared = self._background_jobs(tasks) if self.has_job_control else ()
+        return [pid for pid in below if pid not in spared]
+
+    def _background_jobs(self, tasks: dict[int, Task]) -> set[int]:
+        """What the shell runs with `&`. A suspended job waits for `fg`, so it is not among them."""
+        if (shell := self._shell_id(tasks)) not in tasks:
+            return set()
+        in_front, found = self._terminal_group(), set()
+        for child in tasks.values():
+            if child.parent == shell and child.group != tasks[shell].group:
+                tree = descendants(tasks, [child.pid])
+                is_in_front = any(tasks[pid].group == in_front for pid in tree)
+                if not (is_in_front or self._table.is_suspended(child)):
+                    found.update(tree)
+        return found
+
+    def _shell_id(self, tasks: dict[int, Task]) -> int:
+        return self.session
+
+    def _terminal_group(self) -> int:
+        with suppress(OSError):
+            return os.tcgetpgrp(next(iter(self._readers)))
+        return 0
+
+    def _first_process(self, tasks: dict[int, Task]) -> int:
         """Find the job's first process, which leads the earliest of the new sessions."""
-        leaders = (pid for pid in self._own(tasks) if tasks[pid].session == pid)
-        return self.session or min(leaders, default=0)
+        return self.session or min(
+            (pid for pid in self._own(tasks) if tasks[pid].session == pid), default=0
+        )
 
     def _read_status(self) -> int:
         if (reported := os.read(self._ended, 64).strip()).isdigit():
@@ -57,6 +91,10 @@ class LocalChild(Child):
 
     def _own(self, tasks: dict[int, Task]) -> list[int]:
         """Parents come first, since a shell that outlived its child would report the death."""
+        if self.session and (self.spares_background or self.has_job_control):
+            # The shell goes first, or it would go on with its line, or hang up on its jobs.
+            shell = self._shell_id(tasks)
+            return sorted(self.foreground(tasks), key=lambda pid: pid != shell)
         if not self.is_latest:
             return descendants(tasks, self._in_session(tasks))
         sessions = {task.session for task in self._older.values()}

@@ -22,6 +22,7 @@ from forkback.snapshot.snapshot import ProcessRecord
 from forkback.snapshot.store import Store
 
 _BUSY_TICKS = 3
+_ENDED = Notice("sandbox-ended", "The branch's sandbox was ended while the command ran.")
 
 
 class Up(Protocol):
@@ -79,7 +80,8 @@ class ManagedSandbox(ABC, Generic[_Running]):
             with self._using(at):
                 running = self._start(at, context)
                 child = running.spawn(job)
-                running.table.jobs.add(child.first_process)
+                child.has_job_control = job.job_control
+                running.table.jobs.add(child.foreground)
                 for other in self._children:
                     other.is_latest &= job.serves_files
                 self._children.add(child)
@@ -118,6 +120,15 @@ class ManagedSandbox(ABC, Generic[_Running]):
                 running = self._start(at, context)
         self._last_used = time.monotonic()
         return running.connect(port)
+
+    def has_jobs(self) -> bool:
+        return bool(self._children)
+
+    def end_jobs(self) -> None:
+        with self.settled():
+            for child in self._children:
+                child.spares_background = True
+                child.kill()
 
     def drop(self) -> bool:
         with self.settled():
@@ -171,7 +182,9 @@ class ManagedSandbox(ABC, Generic[_Running]):
     def end(self) -> None:
         """End the sandbox, if it is up, with its jobs, and keep nothing of it."""
         while self._children:
-            self._children.pop().close()
+            child = self._children.pop()
+            child.was_evicted = child.status is None
+            child.close()
         if self.running:
             self.running.table.jobs.clear()
         self._end()
@@ -211,7 +224,7 @@ class ManagedSandbox(ABC, Generic[_Running]):
             child.close()
             if child in self._children and self.running:
                 self._children.remove(child)
-                self.running.table.jobs.remove(child.first_process)
+                self.running.table.jobs.remove(child.foreground)
                 output = b"" if job.serves_files else child.latest.since(0)
                 self._notices += self.running.review(child.status or 0, output)
 
@@ -275,6 +288,8 @@ class ManagedJob(Process):
         event = self.child.read(timeout, wake)
         if isinstance(event, Exit):
             self.close()
+            if self.child.was_evicted:
+                return event._replace(notices=(_ENDED,))
             return event._replace(notices=self._sandbox.take_notices())
         return event
 

@@ -68,6 +68,14 @@ class IsUp(SandboxRequest[bool]):
     pass
 
 
+class HasJobs(SandboxRequest[bool]):
+    pass
+
+
+class EndJobs(SandboxRequest[None]):
+    pass
+
+
 class Park(SandboxRequest[Notices]):
     pass
 
@@ -133,4 +141,5 @@ class Signal(Struct):
 _ForDaemon = ListRunning | ListSnapshots | Trim | Diagnose
 _ForProcesses = ListProcesses | ReadProcess | WriteProcess | StopProcess
 _ForSandbox = IsUp | Park | Drop | Capture | Update | Wake | Connect | Spawn
-FromCaller = Leave | Signal | _ForDaemon | _ForSandbox | _ForProcesses
+_ForJobs = HasJobs | EndJobs | Signal
+FromCaller = Leave | _ForDaemon | _ForSandbox | _ForProcesses | _ForJobs

@@ -6,12 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from forkback.sandbox.child import TypedLines
+
 
 class Task(NamedTuple):
     pid: int
     state: str
     parent: int
     session: int
+    group: int
     ticks: int
     """The processor time that it and its ended children have used."""
     is_copy: bool
@@ -22,12 +25,14 @@ class BaseTable(ABC):
     """The processes of one sandbox."""
 
     def __init__(self) -> None:
-        self.jobs: set[Callable[[dict[int, Task]], int]] = set()
-        """A function for each running job, which finds the job's first process among tasks."""
+        self.jobs: set[Callable[[dict[int, Task]], list[int]]] = set()
+        """A function for each running job, which finds the job's processes among tasks."""
+        self.typed: dict[int, TypedLines] = {}
+        """What has been typed into each process that holds a terminal."""
 
     def foreground(self, tasks: dict[int, Task]) -> set[int]:
         """The processes of running jobs. They end with their job, so no snapshot holds them."""
-        return set(descendants(tasks, [find(tasks) for find in list(self.jobs)]))
+        return {pid for find in list(self.jobs) for pid in find(tasks)}
 
     def background(self, tasks: dict[int, Task]) -> dict[int, Task]:
         foreground = self.foreground(tasks)
@@ -36,6 +41,14 @@ class BaseTable(ABC):
     @abstractmethod
     def tasks(self) -> dict[int, Task]:
         """The live processes, parents before their children."""
+
+    @abstractmethod
+    def is_suspended(self, task: Task) -> bool:
+        """Whether a process was stopped as by Ctrl-Z, and not just frozen for a capture."""
+
+    @abstractmethod
+    def path(self, pid: int, name: str) -> str:
+        """Where the daemon finds one of a process's files of /proc, on a system that has that."""
 
     @abstractmethod
     def send(self, pids: Iterable[int], number: int) -> None: ...

@@ -195,6 +195,14 @@ class Container:
             finally:
                 self.ask(Init.unmount, f"/proc/{shell}/{listing}")
 
+    @cached_property
+    def scratch(self) -> str:
+        """A directory that commands can write and no capture reads, mounted when first needed."""
+        self._is_altered = True
+        os.mkdir("scratch", dir_fd=self.control)
+        self.ask(Init.mount_scratch, path := f"{CONTROL}/scratch")
+        return path
+
     def clocks(self) -> tuple[float, float]:
         """The monotonic and boot clocks, as its processes read them."""
         monotonic, boot = self._clocks_ahead

@@ -13,6 +13,7 @@ class LinuxDriver(DaemonDriver):
         own_ports=True,
         own_paths=True,
         forwards_ports=True,
+        shared=True,
         logs_connections=True,
     )
 

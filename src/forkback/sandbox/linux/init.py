@@ -110,6 +110,9 @@ class Init:
     def bind(self, source: str, target: str) -> None:
         kernel.mount(source, target, flags=kernel.BIND)
 
+    def mount_scratch(self, path: str) -> None:
+        kernel.mount("scratch", path, "tmpfs", kernel.NO_SETUID | kernel.NO_DEVICES, "size=64m")
+
     def unmount(self, path: str) -> None:
         kernel.unmount(path)
 

@@ -21,7 +21,7 @@ from forkback.sandbox.linux.processes.file_server import FileServer
 from forkback.sandbox.linux.processes.limits import Watchdog, has_limits
 from forkback.sandbox.network_policy import NetworkPolicy
 from forkback.sandbox.preload import with_libraries
-from forkback.sandbox.protocol import Job
+from forkback.sandbox.protocol import SCRATCH, Job
 from forkback.sandbox.upstream import Upstream
 from forkback.snapshot import files, refusals, snapshot
 from forkback.snapshot.checkout import patch_directory
@@ -79,7 +79,9 @@ class Running:
         largest_file = self._watchdog.begin_job() if self._watchdog else None
         if job.serves_files:
             return FileServer(container, job.stdin, umask, largest_file)
-        variables = {**self.context.variables, **container.network.variables, **job.env}
+        variables = {**self.context.variables, **container.network.variables, **job.variables}
+        if job.scratch:
+            variables[SCRATCH] = container.scratch
         variables = with_libraries(variables, container.libraries)
         workspace = container.overlays.by_mount_point[WORKSPACE].path
         cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace

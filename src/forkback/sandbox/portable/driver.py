@@ -14,6 +14,7 @@ class PortableDriver(DaemonDriver):
         own_ports=False,
         own_paths=False,
         forwards_ports=True,
+        shared=True,
         logs_connections=False,
     )
     packages = (*DaemonDriver.packages, "psutil")

@@ -51,6 +51,12 @@ class ProcessTable(BaseTable):
     def sight(self, pid: int) -> Sighting:
         return sight(f"/proc/{pid}") if self._adopts else _sight_without_proc(pid)
 
+    def is_suspended(self, task: Task) -> bool:
+        return task.state == "stopped"
+
+    def path(self, pid: int, name: str) -> str:
+        return f"/proc/{pid}/{name}"
+
     def mark_of(self, pid: int) -> str:
         with suppress(*_GONE):
             return psutil.Process(pid).environ().get(MARK, "")
@@ -110,9 +116,9 @@ class ProcessTable(BaseTable):
     def _task(self, process: psutil.Process) -> Task:
         with process.oneshot():
             pid, ticks = process.pid, int(sum(process.cpu_times()[:4]) * 100)
-            session = os.getsid(pid)
+            session, group = os.getsid(pid), os.getpgid(pid)
             is_copy = pid != session and self._is_copy(process)
-            return Task(pid, process.status(), process.ppid(), session, ticks, is_copy)
+            return Task(pid, process.status(), process.ppid(), session, group, ticks, is_copy)
 
     def _is_copy(self, process: psutil.Process) -> bool:
         if self._adopts:

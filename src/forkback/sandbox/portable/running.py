@@ -30,7 +30,7 @@ from forkback.sandbox.portable.spawner import Spawner
 from forkback.sandbox.portable.subreaper import Command, Confinement
 from forkback.sandbox.portable.work_dir import WorkDir
 from forkback.sandbox.preload import with_libraries
-from forkback.sandbox.protocol import Job
+from forkback.sandbox.protocol import SCRATCH, Job
 from forkback.sandbox.proxy import Proxy, proxy_variables
 from forkback.sandbox.upstream import Upstream
 from forkback.snapshot.checkpoints import Checkpoints
@@ -92,10 +92,12 @@ class Running:
     def spawn(self, job: Job) -> LocalChild:
         inward = self.work_dir.paths.inward
         given = {name: inward.text(value) for name, value in self.context.variables.items()}
-        own = {name: inward.text(value) for name, value in job.env.items()}
+        own = {name: inward.text(value) for name, value in job.variables.items()}
+        if job.scratch:
+            own[SCRATCH] = f"{self.work_dir.paths.shortcut}/cache"
         cwd = inward(os.fsencode(os.path.join(self._workspace, job.cwd or "")))
         if not job.serves_files:
-            self._registry.record_job(job.line, self.context.variables | job.env)
+            self._registry.record_job(job.line, self.context.variables | job.variables)
             self.proxy.is_open = job.network
         self.work_dir.keep_shortcut()
         self.work_dir.is_touched = True

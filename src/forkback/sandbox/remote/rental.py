@@ -10,7 +10,7 @@ from forkback import settings
 from forkback.errors import ForkbackError
 from forkback.notices import Notice
 from forkback.sandbox.daemon.writers import replaced_notices
-from forkback.sandbox.protocol import Captured, Job
+from forkback.sandbox.protocol import SCRATCH, Captured, Job
 from forkback.sandbox.remote.disks import Disks
 from forkback.sandbox.remote.fleet import Fleet
 from forkback.sandbox.remote.guest import wire
@@ -80,7 +80,9 @@ class Rental:
 
     def spawn(self, job: Job) -> RemoteProcess:
         named = self.state.permissions.env or ()
-        env = {name: os.environ[name] for name in named if name in os.environ} | job.env
+        env = {name: os.environ[name] for name in named if name in os.environ} | job.variables
+        if job.scratch:
+            env[SCRATCH] = "/dev/shm"
         # The file tools must still work after a command has removed the workspace.
         cwd = "/" if job.serves_files else os.path.join(self._site.workspace, job.cwd or "")
         return RemoteProcess(self.link, replace(job, cwd=cwd, env=env), self._open_jobs)

@@ -15,7 +15,12 @@ from forkback.sandbox.linux.checkpoints import dumping
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.checkpoints.criu import Criu
 from forkback.sandbox.linux.container import Container
-from forkback.sandbox.linux.processes.partial import LeftOut, blamed_by_criu, obstacle
+from forkback.sandbox.linux.processes.partial import (
+    LeftOut,
+    blamed_by_criu,
+    obstacle,
+    tied_to_the_user,
+)
 from forkback.sandbox.linux.processes.shell import quote
 from forkback.sandbox.output import Output
 from forkback.snapshot.checkpoints import Checkpoints, NoCheckpointError
@@ -94,11 +99,17 @@ class BackgroundProcesses:
             self.thaw()
             return
         try:
-            tasks = self._table.background(self._table.tasks())
-            dumping.check_dumpable(self._container, tasks, context.checkpoint_budget)
+            tasks = self._table.tasks()
+            background = self._table.background(tasks)
+            dumping.check_dumpable(self._container, background, context.checkpoint_budget)
             criu = dumping.choose_criu(context, self._store, snapshot)
             for process in snapshot.processes:
                 if why := obstacle(self._table, process.pid):
+                    self.left_out.add(self._container, snapshot.processes, process, why)
+            on_terminal = tied_to_the_user(self._table, tasks)
+            for process in snapshot.processes:
+                if process.pid in on_terminal:
+                    why = "was started on your terminal, which CRIU cannot capture"
                     self.left_out.add(self._container, snapshot.processes, process, why)
         except NoCheckpointError as error:
             self._failure = str(error)

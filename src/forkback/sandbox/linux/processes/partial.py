@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from forkback.sandbox.daemon.restart import names_of
+from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.processes.table import ProcessTable
 from forkback.snapshot.checkpoints import NoCheckpointError
@@ -17,6 +18,7 @@ from forkback.snapshot.snapshot import ProcessRecord
 _FILE = "left-out.msgpack"
 _BLAME = re.compile(rb"Error .*\(pid: (\d+)\)|(\d+): Error ")
 _TRACER = re.compile(rb"TracerPid:\s+([1-9]\d*)")
+_TERMINAL = re.compile(rb"/dev/pts/\d+")
 _TERMINAL_NUMBER = re.compile(rb"tty-index:\s+(\d+)")
 _SHARED_MEMORY = re.compile(rb"^\S+ \S{3}s \S+ (\S+ \d+) +/(?:dev/zero|memfd:|SYSV)", re.MULTILINE)
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_ALL, _SHOW_PEER, _PEER = 4, 20, 0x301, 4, 2
@@ -63,6 +65,28 @@ def obstacle(table: ProcessTable, pid: int) -> str:
     if _TRACER.search(table.read(pid, "status")):
         return "is being traced, so CRIU cannot capture it"
     return ""
+
+
+def tied_to_the_user(table: ProcessTable, tasks: dict[int, Task]) -> set[int]:
+    """The background processes that are an open shell's jobs, or that hold a job's terminal.
+
+    CRIU needs a process's parent in the dump, and the other end of its terminal too.
+    """
+    background = table.background(tasks)
+    files = {pid: table.descriptors(pid) for pid in background}
+    inner = {
+        b"/dev/pts/" + terminal
+        for pid, descriptors in files.items()
+        for number, target in descriptors.items()
+        if target.endswith(b"ptmx")
+        for terminal in _TERMINAL_NUMBER.findall(table.read(pid, f"fdinfo/{number}"))
+    }
+    return {
+        pid
+        for pid, task in background.items()
+        if (task.parent in tasks and task.parent not in background)
+        or set(filter(_TERMINAL.fullmatch, files[pid].values())) - inner
+    }
 
 
 def blamed_by_criu(

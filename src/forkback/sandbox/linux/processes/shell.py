@@ -19,6 +19,7 @@ from functools import partial
 from forkback.errors import ForkbackError
 from forkback.sandbox.child import READ_SIZE, readable
 from forkback.sandbox.daemon.jobs import SHELL, LocalChild, on_a_terminal
+from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.processes.pipes import Pipes
 from forkback.sandbox.linux.processes.streams import NamedStreams
@@ -189,9 +190,18 @@ class Shell:
 
 
 class _Job(LocalChild):
+    _table: ProcessTable
+
     def __init__(self, table: ProcessTable, streams: NamedStreams, status_pipe: int) -> None:
         super().__init__(table, streams.readers, status_pipe, streams.keys)
         self._streams = streams
+
+    def _shell_id(self, tasks: dict[int, Task]) -> int:
+        """The session's leader is the waiter, whose one child runs the line."""
+        return next((pid for pid, task in tasks.items() if task.parent == self.session), 0)
+
+    def _terminal_group(self) -> int:
+        return self._table.terminal_group(self.session)
 
     def _release(self, held: set[int]) -> None:
         self._streams.release(held, self.latest)
@@ -199,8 +209,6 @@ class _Job(LocalChild):
 
 class _ExclusiveJob(_Job):
     """A job that the parent shell itself waits for."""
-
-    _table: ProcessTable
 
     def __init__(
         self, shell: Shell, table: ProcessTable, streams: NamedStreams, results: int

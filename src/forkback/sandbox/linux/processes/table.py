@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from forkback.sandbox.daemon.sighting import Sighting, sight
@@ -25,6 +25,7 @@ class ProcessTable(BaseTable):
     def __init__(self, proc: int) -> None:
         super().__init__()
         self._proc = proc
+        self._frozen: Collection[int] = ()
         self.shell = 0
         self.is_standing_by = False
         """Whether the only process is a shell that was started early and waits for its job."""
@@ -136,6 +137,7 @@ class ProcessTable(BaseTable):
         Parents stop first and go on last, so that no shell sees its job stopped.
         """
         stopped: dict[int, None] = {}
+        self._frozen = stopped
 
         def stop(pids: Iterable[int]) -> None:
             ours = [pid for pid in pids if not self._was_told_to_stop(pid)]
@@ -159,6 +161,15 @@ class ProcessTable(BaseTable):
         others = self.tasks().keys() - set(frozen)
         wait_until(lambda: all(map(self.is_at_rest, others)), 1.0)
         self.send(reversed(frozen), signal.SIGCONT)
+        self._frozen = ()
+
+    def is_suspended(self, task: Task) -> bool:
+        return task.state == "T" and task.pid not in self._frozen
+
+    def terminal_group(self, pid: int) -> int:
+        """The process group that is in the foreground of a process's terminal."""
+        fields = self.read(pid, "stat").rpartition(b")")[2].split()
+        return int(fields[5]) if fields else 0
 
     def is_at_rest(self, pid: int) -> bool:
         return _AT_REST.issuperset(self._thread_states(pid))
@@ -189,4 +200,5 @@ class ProcessTable(BaseTable):
             return None
         is_copy = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
         ticks = sum(map(int, fields[11:15]))
-        return Task(pid, fields[0].decode(), int(fields[1]), int(fields[3]), ticks, is_copy)
+        parent, group, session = map(int, fields[1:4])
+        return Task(pid, fields[0].decode(), parent, session, group, ticks, is_copy)

@@ -1,10 +1,9 @@
-"""The chat runs in a real terminal, under a tmux server of the test's own."""
+"""A real terminal, under a tmux server of the test's own."""
 
 import os
 import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -61,14 +60,3 @@ class Terminal:
         self.press("Enter")
         for each in expected:
             self.see(each, times=before.count(each) + 1)
-
-
-@pytest.fixture
-def terminal(workspace, tmp_path, monkeypatch):
-    (tmp_path / "home").mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.delenv("NO_COLOR", raising=False)
-    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
-        made = Terminal(folder, workspace)
-        yield made
-        made.tmux("kill-server")

@@ -1,0 +1,189 @@
+"""Connects the user's own terminal, or standard input, to a process in a sandbox."""
+
+import os
+import re
+import select
+import signal
+import subprocess
+import termios
+import threading
+import tty
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Self
+
+from forkback.cli.terminal import safe
+from forkback.errors import ForkbackError
+from forkback.sandbox.child import READ_SIZE
+from forkback.sandbox.process import Exit, Process, Size
+
+_DEFAULT_SIZE = Size(24, 80)
+_LONGEST_SEQUENCE = 32
+_MODE = re.compile(rb"\x1b\[\?([\d;]+)([hl])|\x1b\[([<>])\d*u")
+_ON_BY_DEFAULT = (b"7", b"25")
+"""Wrapping, and showing the cursor."""
+_OFF_BY_DEFAULT = (b"1", b"1000", b"1002", b"1003", b"1004", b"1006", b"1049", b"2004", b"2026")
+"""Cursor keys, mouse and focus reports, the second screen, bracketed paste and held drawing."""
+
+# It reads what would reset the terminal, and acts when its input closes, which means that Forkback
+# was killed. The user's own shell may have set the terminal up by then, but never with -isig.
+_GUARD = """trap '' INT TERM TTOU
+exec 3>&1
+while IFS= read -r line; do reset=$line; done
+printf %s "$reset"
+case $(stty -a <&3) in *-isig*) stty sane <&3 ;; esac"""
+
+
+class UserTerminal:
+    """While in use, every key goes to the sandbox. However that ends, the terminal is left sane."""
+
+    def __init__(self) -> None:
+        self._undo = ExitStack()
+        self._guard: subprocess.Popen[bytes] | None = None
+        self._resets: dict[bytes, bytes] = {}
+        """For each mode that a program has changed, what changes it back."""
+        self._tail = b""
+        self._is_raw = False
+
+    def __enter__(self) -> Self:
+        if os.isatty(1):
+            self._guard = self._undo.enter_context(
+                subprocess.Popen(
+                    ["/bin/sh", "-c", _GUARD],
+                    stdin=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    bufsize=0,
+                )
+            )
+            self._undo.callback(self._guard.kill)
+        if os.isatty(0):
+            self._undo.callback(self._restore, termios.tcgetattr(0))
+            tty.setraw(0, termios.TCSADRAIN)  # The default would discard what was typed ahead.
+            self._is_raw = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Give the terminal back, so that Ctrl-C reaches Forkback itself again."""
+        with self._undo:
+            self.reset()
+            self._guard = None
+
+    @property
+    def size(self) -> Size:
+        for descriptor in (1, 0, 2):
+            with suppress(OSError):
+                columns, rows = os.get_terminal_size(descriptor)
+                if rows and columns:
+                    return Size(rows, columns)
+        return _DEFAULT_SIZE
+
+    def run(self, process: Process, on_output: Callable[[bytes], None] | None = None) -> Exit:
+        """Give the terminal to a process until it exits, and close the process."""
+        with closing(process), attached(process, self):
+            while not isinstance(event := process.read(), Exit):
+                if event:
+                    self.show(event.data)
+                    if on_output:
+                        on_output(event.data)
+        return event
+
+    def show(self, data: bytes) -> None:
+        """Print what a program wrote. If the terminal has been closed, it is dropped."""
+        self.watch(data)
+        _write(1, data)
+
+    def watch(self, data: bytes) -> None:
+        """Take note of the modes that this output sets."""
+        if not (self._guard and self._guard.stdin):
+            return
+        before, text = dict(self._resets), self._tail + data
+        self._tail = text[-_LONGEST_SEQUENCE:]  # A sequence may be split between two reads.
+        for numbers, switch, keyboard in _MODE.findall(text):
+            if keyboard:
+                self._resets[b"keyboard"] = b"\x1b[<u" * (keyboard == b">")
+            for number in numbers.split(b";"):
+                if number in _ON_BY_DEFAULT:
+                    self._resets[number] = b"\x1b[?%sh" % number * (switch == b"l")
+                elif number in _OFF_BY_DEFAULT:
+                    self._resets[number] = b"\x1b[?%sl" % number * (switch == b"h")
+        if self._resets != before:
+            with suppress(OSError):
+                self._guard.stdin.write(self._reset_sequence() + b"\n")
+
+    def reset(self) -> None:
+        """Undo what a program that was killed has left set, such as vim's full screen."""
+        if self._guard:
+            self.show(self._reset_sequence())
+
+    def notify(self, notices: Iterable[str]) -> None:
+        newline = "\r\n" if self._is_raw else "\n"
+        for notice in notices:
+            _write(2, f"forkback: {safe(notice)}\n".replace("\n", newline).encode())
+
+    def _reset_sequence(self) -> bytes:
+        return b"".join(self._resets.values()) + b"\x1b[m"
+
+    def _restore(self, modes: list[object]) -> None:
+        self._is_raw = False
+        with suppress(termios.error):  # The terminal may have been closed.
+            termios.tcsetattr(0, termios.TCSADRAIN, modes)  # type: ignore[arg-type]
+
+
+@contextmanager
+def attached(
+    process: Process, terminal: UserTerminal | None = None, *, reads_input: bool = True
+) -> Iterator[None]:
+    """Pass standard input and changes of size to a process. A hang-up or SIGTERM kills it.
+
+    Use it in the main thread. What is typed after the block is left for the next reader.
+    """
+    with ExitStack() as stack:
+        actions: dict[int, Callable[[], None]] = dict.fromkeys(
+            (signal.SIGHUP, signal.SIGTERM), process.kill
+        )
+        if terminal:
+            actions[signal.SIGWINCH] = lambda: process.resize(terminal.size)
+            process.resize(terminal.size)  # It may have changed while the sandbox came up.
+
+        def act(number: int, _: object) -> None:
+            # The interrupted code may hold a lock that the action needs.
+            threading.Thread(target=actions[number], daemon=True).start()
+
+        for number in actions:
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under `nohup`.
+                stack.callback(signal.signal, number, signal.signal(number, act))
+        if reads_input:
+            stopped, stop = os.pipe()
+            stack.callback(os.close, stop)
+            threading.Thread(target=_pass_input, args=(process, stopped), daemon=True).start()
+        else:
+            process.write(b"")
+        yield
+
+
+def _pass_input(process: Process, stopped: int) -> None:
+    with suppress(ForkbackError), open(stopped, "rb", 0):
+        data = b"?"
+        while data:
+            try:
+                # On macOS, `poll` does not work on a terminal.
+                if stopped in select.select([0, stopped], [], [])[0]:
+                    return
+                data = os.read(0, READ_SIZE)
+            except BlockingIOError:
+                continue
+            except OSError:
+                data = b""
+            process.write(data)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    with suppress(OSError):
+        while data:
+            try:
+                data = data[os.write(descriptor, data) :]
+            except BlockingIOError:
+                select.select([], [descriptor], [])
