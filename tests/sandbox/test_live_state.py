@@ -161,8 +161,6 @@ os.unlink('data')
     ids=["memfd", "temporary"],
 )
 def test_nameless_file_stays_one_with_its_mapping(repo, main, file):
-    if "O_TMPFILE" in file and [*map(int, os.uname().release.split(".")[:2])] < [6, 10]:
-        pytest.skip("overlayfs has no O_TMPFILE before Linux 6.10")
     start(main, f"file = {file}; os.write(file, b'old'); mapped = mmap.mmap(file, 3)")
     fork = fork_twice(repo, main)
     assert ask(fork, "os.pwrite(file, b'n', 0), mapped[:]") == "(1, b'nld')"
