@@ -168,6 +168,24 @@ def test_a_background_loop_is_not_run_again_and_that_is_said(no_criu, repo, main
     assert sh(fork, "cat began") == "once\n"
 
 
+def test_a_script_that_was_once_restored_can_still_be_restarted(criu, repo, main, monkeypatch):
+    sh(main, "echo 'echo began >>began; sleep 999; :' >run.sh; sh run.sh & (sleep 998; :) &")
+    restored = repo.fork(main.head, "restored", strict=True)
+    monkeypatch.setenv("FORKBACK_IMAGE_BUDGET", "0")
+    sh(restored, "sleep 997 &")
+    restarted = repo.fork(restored.head, "restarted")
+    assert "`sh run.sh`" in " ".join(restarted.notices)
+    assert "such as a loop, is not run again" in " ".join(restarted.notices)
+    wait_until(lambda: sh(restarted, "cat began") == "began\nbegan\n")
+
+
+def test_the_notice_of_a_restore_names_programs_and_counts_the_rest(criu, repo, main):
+    sh(main, "sh -c 'sleep 999 & sleep 999 & wait' & sleep 0.2")
+    sh(main, "for n in 1 2 3 4 5; do sleep 90$n & done; sleep 0.2")
+    [notice] = repo.fork(main.head, "fork", strict=True).notices
+    assert notice.endswith("& wait`, `sleep 901`, `sleep 902`, `sleep 903` and 2 more.")
+
+
 def test_strict_refuses_to_restart(no_criu, repo, main):
     sh(main, f"{unique_sleep()} &")
     with pytest.raises(ForkbackError, match="cannot be restored: there is no CRIU"):

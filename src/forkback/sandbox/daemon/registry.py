@@ -81,6 +81,8 @@ class ProcessRegistry:
             argv = self._guess_arguments(seen)
         if environment is None:
             environment = os.fsencode("".join(f"{k}={v}\0" for k, v in self._variables.items()))
+        # CRIU restores by forking, so to the kernel every restored process is a copy of its parent.
+        is_copy = task.is_copy and not (known and is_known and known.argv == argv)
         return ProcessRecord(
             pid=task.pid,
             parent=0,
@@ -90,7 +92,7 @@ class ProcessRegistry:
             environment=batch.put(self._without_secrets(environment, known)),
             log=seen.log,
             holds_terminal=argv[1 : len(TERMINAL)] == TERMINAL[1:],
-            is_subshell=task.is_copy and os.path.basename(seen.executable) in _SHELLS,
+            is_subshell=is_copy and os.path.basename(seen.executable) in _SHELLS,
             user=seen.user,
             umask=seen.umask,
             root=seen.root,

@@ -7,6 +7,7 @@ from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.managed import ManagedSandbox, not_restored
 from forkback.sandbox.daemon.request import Context
+from forkback.sandbox.daemon.restart import leaders, names_of
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.pool import Pool
@@ -15,6 +16,7 @@ from forkback.sandbox.linux.running import Running
 from forkback.sandbox.protocol import Captured
 from forkback.snapshot.checkpoints import NoCheckpointError
 
+_PROGRAMS_NAMED = 4
 _SEAL_WEIGHT = 24
 """Past this, upper directories become layers, so that later steps and forks need not read them."""
 
@@ -47,11 +49,15 @@ class LinuxSandbox(ManagedSandbox[Running]):
         with self._using(at):
             if self.running:
                 return tuple(self._notices)
-            running = self._start(at, context, strict)
-            names = ", ".join(f"`{each.command[:80]}`" for each in running.snapshot.processes[:4])
+            processes = self._start(at, context, strict).snapshot.processes
+            if self._notices or not processes:
+                return tuple(self._notices)
+            programs = leaders(processes) or processes
+            names = names_of(programs[:_PROGRAMS_NAMED])
+            if unnamed := programs[_PROGRAMS_NAMED:]:
+                names += f" and {len(unnamed)} more"
             text = f"Background processes were restored with their memory: {names}."
-            restored = Notice("processes-restored", text)
-            return tuple(self._notices) or ((restored,) if names else ())
+            return (Notice("processes-restored", text),)
 
     def park(self) -> Notices:
         with self.settled():
