@@ -67,7 +67,7 @@ class Bench:
             yield repo
 
     def series(self, repo: Repo, trial: Trial, count: int, pause: float = PAUSE) -> Series:
-        """Samples of `trial`, then cold ones, with no helper process or namespace ready."""
+        """Samples of `trial`, then cold ones, with no daemon or container ready."""
         warm = sample(trial, self.count(count), pause)
         cold = Stopwatch(core_of(repo).driver.shut_down)
         for _ in range(self.count(min(count, 3))):

@@ -30,7 +30,7 @@ def live_repo(bench: Bench, **settings: str) -> AbstractContextManager[Repo]:
 
 
 def server(megabytes: int = 20, ballast: str = "") -> str:
-    """The line that starts the server. It prints how many bytes a raw image of it holds."""
+    """The line that starts the server. It prints how many bytes a raw checkpoint of it holds."""
     program = shlex.join([os.path.realpath(sys.executable), counter.__file__])
     return f"{program} {megabytes} {ballast}"
 
@@ -115,14 +115,14 @@ def capture_overhead(bench: Bench) -> Iterator[Row]:
 
 
 def image_disk(bench: Bench) -> Iterator[Row]:
-    """The whole store after 100 steps with a 200 MB server, against one raw image."""
+    """The whole store after 100 steps with a 200 MB server, against one raw checkpoint."""
     with live_repo(bench) as repo:
         main, steps = repo.branch(), bench.count(100)
-        raw = Series([int(run(main, server(200)))], name="one raw image")
+        raw = Series([int(run(main, server(200)))], name="raw checkpoint")
         commits = {ask(main): main.head for _ in range(steps)}
-        repo.stop()  # Waits until the last image is stored.
+        repo.stop()  # Waits until the last checkpoint is stored.
         used = Series([disk_use(core_of(repo).store.path)])
-        # A small store is worth nothing if its images were thrown away.
+        # A small store is worth nothing if its checkpoints were thrown away.
         for count in (1, steps // 2, steps):
             expect(ask(repo.fork(commits[count], unique())), count + 1)
     yield Row(f"Disk after {steps} steps, 200 MB server", used, raw, Within(3), "B")
@@ -147,18 +147,18 @@ def live_step_after_install(bench: Bench) -> Iterator[Row]:
 
 
 def compressed_fork(bench: Bench) -> Iterator[Row]:
-    """A fork of a commit whose image is only in the store, compressed."""
+    """A fork of a commit whose checkpoint is only in the store, compressed."""
     with live_repo(bench) as repo:
         run(repo.branch(), server(ballast="text"))
         commit, reply = past_commit(repo.branch())
         repo.stop()
 
         def trial(stopwatch: Stopwatch) -> None:
-            repo.gc()  # Clears the images that were ready to restore.
+            repo.gc()  # Clears the checkpoints that were ready to restore.
             expect(glob("cache/*/checkpoints/*", root_dir=core_of(repo).store.path), [])
             time_fork(repo, commit, reply, stopwatch)
 
-        yield Row("Live fork from a compressed image", bench.series(repo, trial, 10))
+        yield Row("Live fork from a compressed checkpoint", bench.series(repo, trial, 10))
 
 
 def large_servers(bench: Bench) -> Iterator[Row]:

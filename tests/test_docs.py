@@ -1,10 +1,15 @@
-"""The manual's links lead somewhere, and the Python blocks of each page run in a small project."""
+"""The manual's links lead somewhere, and its tour and Python blocks run as they are written."""
 
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.programs import needs
 
 DOCS = Path(__file__).parents[1] / "docs"
 # A block that needs a key or a service opens with "```python no-run".
@@ -45,3 +50,24 @@ def test_the_examples_run(page, workspace, tmp_path, monkeypatch):
     script = tmp_path / "example.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text())))
     runpy.run_path(str(script), run_name="__main__")
+
+
+def test_the_tour_prints_what_it_shows(tmp_path):
+    def without_ids(text):
+        return re.sub(r"\b[0-9a-f]{10}\b|\S*/shop\b", "*", text)
+
+    page = (DOCS / "first-ten-minutes.md").read_text()
+    session = "".join(re.findall(r"^```console\n(.*?)^```$", page, re.DOTALL | re.MULTILINE))
+    typed = re.compile(r"^[$>] (.*\n)", re.MULTILINE)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(
+        ["bash", "-ec", "".join(typed.findall(session))],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path, "FORKBACK_CRIU": needs("criu")},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert without_ids(done.stdout) == without_ids(typed.sub("", session))
+    assert done.returncode == 0

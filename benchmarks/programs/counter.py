@@ -36,7 +36,7 @@ if __name__ == "__main__":
     ballast = []
     while memory("VmRSS") < int(sys.argv[1]) * 1e6:
         ballast.append(os.urandom(1 << 17).hex() if sys.argv[2:] else os.urandom(1 << 18))
-    # What an uncompressed image of this process has to hold.
+    # What an uncompressed checkpoint of this process has to hold.
     print(memory("RssAnon"), flush=True)
     if os.fork():
         os._exit(0)

@@ -27,7 +27,7 @@ def choose_victims(chance, caller, helpers):
     """The oldest helper is the daemon."""
     choices = {"caller": [caller], "all": [caller, *helpers]}
     if helpers[1:]:
-        choices |= {"keeper": helpers[:1], "another process": [chance.choice(helpers[1:])]}
+        choices |= {"daemon": helpers[:1], "another process": [chance.choice(helpers[1:])]}
     return chance.choice(sorted(choices.items()))
 
 
