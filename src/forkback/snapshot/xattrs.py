@@ -23,10 +23,10 @@ def is_kept(name: bytes) -> bool:
 
 def read(descriptor: int) -> Xattrs:
     """The attributes of an open file or directory."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not (names := _names(descriptor)):
         return ()
     found = []
-    for name in _names(descriptor):
+    for name in names:
         try:
             found.append((name, os.getxattr(descriptor, name)))
         except OSError as error:
@@ -75,4 +75,4 @@ def _names(descriptor: int) -> list[bytes]:
         if error.errno not in (errno.ENOTSUP, errno.ENODATA, errno.EINVAL):
             raise
         return []
-    return [name for name in map(os.fsencode, names) if is_kept(name)]
+    return list(filter(is_kept, map(os.fsencode, names)))

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import deque
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -15,7 +16,9 @@ _ZLIB = b"z"
 """Only format 1 wrote this."""
 _SMALLEST = 1024
 """Anything shorter would save too few bytes to be worth the time."""
-_GROUP_SIZE = 2 << 20
+_SMALLEST_IN_STORE = 4096
+"""Most files are shorter, yet hold few of a project's bytes. They are quicker left as they are."""
+_GROUP_SIZE, _GROUP_COUNT = 2 << 20, 500
 _THREADS = min(os.cpu_count() or 1, 4)
 
 
@@ -71,7 +74,9 @@ Compressed = tuple[bytes, bytes, bytes, int]
 class Compressor:
     """Compresses a large write on other threads, while its caller reads and hashes what is next."""
 
-    def __init__(self) -> None:
+    def __init__(self, find_stored: Callable[[Collection[bytes]], list[bytes]]) -> None:
+        """The objects that `find_stored` names are dropped. It is asked once for each group."""
+        self._find_stored = find_stored
         self.waiting: dict[bytes, bytes | memoryview] = {}
         """The objects that were added and have not been given back yet."""
         self._groups = deque([_Group()])
@@ -81,17 +86,25 @@ class Compressor:
         group = self._groups[-1]
         group.objects[object_id] = self.waiting[object_id] = data
         group.size += len(data)
-        if group.size < _GROUP_SIZE:
+        if group.size < _GROUP_SIZE and len(group.objects) < _GROUP_COUNT:
             return []
+        self._drop_stored(group)
         group.start()
         self._groups.append(_Group())
         return self._collect() if len(self._groups) > _THREADS + 1 else []
 
     def finish(self) -> list[Compressed]:
         """Give back all the rest. A small write never started a thread, and is compressed here."""
+        if not self.waiting:
+            return []
+        self._drop_stored(self._groups[-1])
         done = [each for _ in range(len(self._groups)) for each in self._collect()]
         self._groups.append(_Group())
         return done
+
+    def _drop_stored(self, group: "_Group") -> None:
+        for object_id in self._find_stored(group.objects):
+            del group.objects[object_id], self.waiting[object_id]
 
     def _collect(self) -> list[Compressed]:
         group = self._groups.popleft()
@@ -108,8 +121,9 @@ class _Group:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        self._thread = threading.Thread(target=self._compress_the_rest, daemon=True)
-        self._thread.start()
+        if any(len(data) >= _SMALLEST_IN_STORE for data in self.objects.values()):
+            self._thread = threading.Thread(target=self._compress_the_rest, daemon=True)
+            self._thread.start()
 
     def result(self) -> list[Compressed]:
         if self._thread:
@@ -119,4 +133,5 @@ class _Group:
 
     def _compress_the_rest(self) -> None:
         for object_id, data in islice(self.objects.items(), len(self._done), None):
-            self._done.append((object_id, *compress(data), len(data)))
+            codec, stored = (RAW, bytes(data)) if len(data) < _SMALLEST_IN_STORE else compress(data)
+            self._done.append((object_id, codec, stored, len(data)))

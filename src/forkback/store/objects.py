@@ -50,6 +50,11 @@ class Objects:
         """Whether it is stored in one piece. A chunk must be, so that chunk lists never nest."""
         return bool(self.database.rows("SELECT 1 FROM objects WHERE id = ?", object_id))
 
+    def whole_among(self, object_ids: Collection[bytes]) -> list[bytes]:
+        """Those of a few hundred objects that are stored in one piece."""
+        marks = ",".join("?" * len(object_ids))
+        return self.database.column(f"SELECT id FROM objects WHERE id IN ({marks})", *object_ids)
+
     def is_cut(self, object_id: bytes) -> bool:
         return bool(self.database.rows("SELECT 1 FROM chunk_lists WHERE id = ?", object_id))
 
@@ -171,7 +176,7 @@ class Batch:
         """The codec, stored bytes and size of each object that goes into the database."""
         self._inline_size = 0
         self._pack: Pack | None = None
-        self._compressor = Compressor()
+        self._compressor = Compressor(objects.whole_among)
         self._cutter = Cutter()
         self._chunk_lists: dict[bytes, ChunkList] = {}
 
@@ -184,7 +189,7 @@ class Batch:
         object_id = sha256(data).digest()
         if inline:
             self._inline[object_id] = (RAW, bytes(data), len(data))
-        elif not self._is_whole(object_id):
+        elif not self._holds(object_id):
             for compressed in self._compressor.add(object_id, data):
                 self._add(*compressed)
         return object_id
@@ -245,13 +250,15 @@ class Batch:
         if self._pack:
             self._pack.abandon()
 
-    def _is_whole(self, object_id: bytes) -> bool:
+    def _holds(self, object_id: bytes) -> bool:
         return (
             object_id in self._inline
             or object_id in self._compressor.waiting
             or object_id in (self._pack or ())
-            or self._objects.is_whole(object_id)
         )
+
+    def _is_whole(self, object_id: bytes) -> bool:
+        return self._holds(object_id) or self._objects.is_whole(object_id)
 
     def _add(self, object_id: bytes, codec: bytes, stored: bytes, size: int) -> None:
         if self._inline_size + size <= _INLINE_BUDGET:
