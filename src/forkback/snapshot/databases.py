@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from forkback.snapshot import lines
-from forkback.snapshot.tree import Entry, Trees, join
+from forkback.snapshot.tree import Entry, Trees, join, node_of
 from forkback.store.objects import Objects
 
 _LOCKS = (b"-shm", b"-lock")
@@ -42,8 +42,9 @@ def holds_data(name: bytes, entry: Entry | None) -> bool:
 
 def family(name: bytes) -> tuple[bytes, ...]:
     """The names of the main file and the side files, if this name were one of them."""
-    main = next((name[: -len(end)] for end in _SIDE_FILES if name[1:].endswith(end)), name)
-    return main, *(main + end for end in _SIDE_FILES)
+    if is_side_file(name[1:]):
+        name = next(name.removesuffix(end) for end in _SIDE_FILES if name.endswith(end))
+    return name, *[name + end for end in _SIDE_FILES]
 
 
 def folder_marker(
@@ -71,8 +72,10 @@ def find(
     With `over_host`, the trees hold only what was written over the host's root directory.
     """
 
+    distinct = {node_of(parent): parent for parent in parents}.values()
+
     def versions(of: bytes) -> list[Entry]:
-        return [entry for parent in parents if (entry := trees.child(parent, of))]
+        return [entry for parent in distinct if (entry := trees.child(parent, of))]
 
     directory, name = os.path.split(path)
     if folders := [entry for entry in versions(name) if entry.is_dir]:

@@ -5,7 +5,7 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from hashlib import sha256
 
 from forkback.snapshot import refusals, xattrs
@@ -48,10 +48,15 @@ def created(name: bytes, parent: int, entry: Entry) -> Iterator[int]:
 
 @contextmanager
 def directory_below(root: int, path: bytes) -> Iterator[int]:
-    with ExitStack() as stack:
-        for name in (b".", *filter(None, path.split(b"/"))):
-            root = stack.enter_context(directory(name, root))
-        yield root
+    first, *rest = [*filter(None, path.split(b"/"))] or [b"."]
+    descriptor = os.open(first, _DIRECTORY, dir_fd=root)
+    try:
+        for name in rest:
+            parent, descriptor = descriptor, os.open(name, _DIRECTORY, dir_fd=descriptor)
+            os.close(parent)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

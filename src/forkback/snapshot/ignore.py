@@ -47,15 +47,19 @@ class Ignores:
         self._workspace = os.fsencode(workspace)
         self._worktree = cache(lambda top: Worktree(os.path.join(self._workspace, top)))
         self._scope = cache(self._find_scope)
+        self._parse = cache(lambda top, text: self._worktree(top).parse(text))
+        self._directory = cache(self._store.trees.find)
+        self._latest: tuple[object, bool] = (None, False)
         self._index = cache(lambda root, top: root and self._read(root, join(top, b".git/index")))
 
     def ignored(self, root: Entry | None, path: bytes) -> bool:
         """Whether Git ignores a path of this tree. A directory with a tracked file is not."""
         directory, _, name = path.rpartition(b"/")
-        scope = self._scope(root, directory)
-        if not _excludes(scope, name, stat.S_ISDIR(self.mode(root, path))):
-            return False
-        return not self.tracked(root, path)
+        question = (self._scope(root, directory), name, stat.S_ISDIR(self.mode(root, path)))
+        # A path is judged in several trees in turn, and they mostly have the same rules.
+        if question != self._latest[0]:
+            self._latest = (question, _excludes(*question))
+        return self._latest[1] and not self.tracked(root, path)
 
     def tracked(self, root: Entry | None, path: bytes) -> bool:
         """Whether a path is in the user's index, or in this tree's."""
@@ -67,7 +71,8 @@ class Ignores:
     def mode(self, root: Entry | None, path: bytes) -> int:
         """The type and permissions of a path, or 0 if there is no such path."""
         if root:
-            entry = self._store.trees.find(root, path)
+            directory, _, name = path.rpartition(b"/")
+            entry = self._store.trees.child(self._directory(root, directory), name)
             return entry.mode if entry else 0
         try:
             return os.lstat(join(self._workspace, path)).st_mode
@@ -83,9 +88,7 @@ class Ignores:
             scope = _Scope(outer.top, lists, _excludes(outer, name, True))
         if scope is None or self.mode(root, join(directory, b".git")):
             scope = _Scope(directory, tuple(self._worktree(directory).outer_patterns))
-        own = self._worktree(scope.top).parse(
-            self._read(root, join(directory, b".gitignore")) or b""
-        )
+        own = self._parse(scope.top, self._read(root, join(directory, b".gitignore")) or b"")
         return scope._replace(lists=(*scope.lists, (b"", own))) if own else scope
 
     def _read(self, root: Entry | None, path: bytes) -> bytes | None:
@@ -97,13 +100,17 @@ class Ignores:
 
 
 def _excludes(scope: _Scope, name: bytes, is_dir: bool) -> bool:
-    verdicts = (patterns.verdict(each, way + name, is_dir) for way, each in reversed(scope.lists))
-    return scope.excluded or next((found for found in verdicts if found is not None), False)
+    if scope.excluded:
+        return True
+    for way, each in reversed(scope.lists):
+        if each and (verdict := patterns.verdict(each, way + name, is_dir)) is not None:
+            return verdict
+    return False
 
 
 def _is_protected(origin: Origin, path: bytes) -> bool:
     """A database's key file stands for its folder and its side files too."""
-    return any(
+    return bool(origin.protected) and any(
         part in origin.protected for part in (os.path.dirname(path), *databases.family(path))
     )
 

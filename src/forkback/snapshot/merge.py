@@ -30,7 +30,9 @@ def real_changes(trees: Trees, old: Entry | None, new: Entry | None) -> Iterator
 
 
 def same(trees: Trees, one: Entry | None, other: Entry | None) -> bool:
-    return alike(one, other) and not any(real_changes(trees, one, other))
+    if not alike(one, other):
+        return False
+    return node_of(one) == node_of(other) or not any(real_changes(trees, one, other))
 
 
 class Merge:

@@ -6,6 +6,7 @@ hash of each name, which keeps one change to it cheap too.
 
 import stat
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
@@ -97,9 +98,10 @@ def join(directory: bytes, name: bytes) -> bytes:
 
 def node_of(entry: Entry | None) -> bytes:
     """The id of the node that lists an entry's children, which is `EMPTY` for a file or None."""
-    return entry.content if entry and entry.is_dir else EMPTY
+    return entry.content if entry and stat.S_ISDIR(entry.mode) else EMPTY
 
 
+@lru_cache(maxsize=_CACHE_SIZE)
 def bucket_of(name: bytes, depth: int) -> int:
     return sha256(name).digest()[depth] % BUCKETS
 
@@ -115,10 +117,10 @@ class Trees:
         return TreeEditor(batch, self._cache)
 
     def node(self, node_id: bytes) -> Node:
-        if node_id == EMPTY:
-            return {}
         node = self._cache.get(node_id)
         if node is None:
+            if node_id == EMPTY:
+                return {}
             node = decode(self._source.get(node_id))
             self._remember(node_id, node)
         return node
@@ -163,8 +165,9 @@ class Trees:
             change = pending.pop()
             if change.path != path:
                 yield change
-            below = sorted(self.differing(node_of(change.old), node_of(change.new)), reverse=True)
-            pending += (Change(join(change.path, name), was, now) for name, was, now in below)
+            if (old_id := node_of(change.old)) != (new_id := node_of(change.new)):
+                below = sorted(self.differing(old_id, new_id), reverse=True)
+                pending += (Change(join(change.path, name), was, now) for name, was, now in below)
 
     def _remember(self, node_id: bytes, node: Node) -> None:
         if len(self._cache) >= _CACHE_SIZE:
@@ -226,7 +229,7 @@ class TreeEditor(Trees):
 
     def _flagged(self, entry: Entry | None, old: Entry | None) -> Entry | None:
         """Set a directory's `has_hard_links`, so that no caller has to keep it true."""
-        if not (entry and entry.is_dir):
+        if not (entry and stat.S_ISDIR(entry.mode)):
             return entry
         if old and old.has_hard_links:
             has_links = old.content == entry.content or self._has_links(entry.content, EMPTY)
