@@ -25,15 +25,22 @@ _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH(?!OR_)", re.IG
 _URL_WITH_LOGIN = re.compile(r"://[^/\s]*@")
 
 
-@lru_cache(maxsize=1024)
-def _is_allowed(name: str) -> bool:
-    return bool(_ALLOWED.fullmatch(name)) and not _SECRET_NAME.search(name)
+@lru_cache(maxsize=1)
+def _harmless_among(variables: tuple[tuple[bytes, bytes], ...]) -> dict[str, str]:
+    """Every step asks, and the environment seldom changes between two."""
+    decoded = ((os.fsdecode(name), os.fsdecode(value)) for name, value in variables)
+    return {
+        name: value
+        for name, value in decoded
+        if _ALLOWED.fullmatch(name)
+        and not (_SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value))
+    }
 
 
 def harmless_variables(named: Iterable[str] = ()) -> dict[str, str]:
     """The variables that cannot be secrets, and the `named` ones, whatever those hold."""
-    allowed = ((name, os.environ.get(name, "")) for name in os.environ if _is_allowed(name))
-    harmless = {name: value for name, value in allowed if not _URL_WITH_LOGIN.search(value)}
+    raw = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001 (decoding all is slow)
+    harmless = dict(_harmless_among(tuple(raw.items())))
     if "/run/" in harmless.get("PATH", ""):
         harmless["PATH"] = ":".join(map(_out_of_run, harmless["PATH"].split(":")))
     return harmless | {name: os.environ[name] for name in named if name in os.environ}

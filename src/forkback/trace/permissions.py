@@ -65,8 +65,9 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Go on, with a notice, where the driver cannot enforce one of these."""
 
     def __post_init__(self) -> None:
-        for access in Access:
-            force_setattr(self, access.name, _texts(access.name, getattr(self, access.name)))
+        for name in Access.__members__:
+            if (paths := getattr(self, name)) != ():
+                force_setattr(self, name, _texts(name, paths))
         if self.network is not None:
             force_setattr(self, "network", _checked_hosts(self.network))
         if self.env is not None:

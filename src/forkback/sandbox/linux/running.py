@@ -152,14 +152,21 @@ class Running:
         if not self.background.are_as_captured(tasks):
             return False
         with suppress(FileNotFoundError, NotADirectoryError):
-            self._record(template, tasks, self.snapshot.checkpoint)
+            self._record(template, tasks, self.snapshot.checkpoint, self.snapshot.processes)
         return self.background.are_as_captured(self.table.tasks())
 
-    def _record(self, template: Snapshot, tasks: dict[int, Task], checkpoint: bytes | None) -> None:
+    def _record(
+        self,
+        template: Snapshot,
+        tasks: dict[int, Task],
+        checkpoint: bytes | None,
+        processes: tuple[ProcessRecord, ...] = (),
+    ) -> None:
+        """`processes` are the records of those that have not run, and so need no new look."""
         overlays = self.container.overlays
         with overlays.editing() as editor:
             workspace, system = overlays.read(editor, self.table.writers(tasks))
-            processes = self.background.registry.take(tasks, editor.batch)
+            processes = processes or self.background.registry.take(tasks, editor.batch)
             old, new_id = self.snapshot, self.snapshot_id
             state = {"workspace": workspace, "system": system, "processes": processes}
             new = replace(old, **state, origin=template.origin, checkpoint=checkpoint)

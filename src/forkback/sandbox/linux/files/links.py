@@ -95,6 +95,8 @@ class Links:
 
     def retag(self, editor: TreeEditor, before: Entry, after: Entry) -> Entry:
         """Give a tree that was just read, in which each file has one name, its links."""
+        if before == after and not self._noted:
+            return after
         paths, self._noted = self._noted, set()
         for group in self._touched(editor, before, after):
             paths.update(self._in_upper.pop(group, []) or self._names(editor, group))

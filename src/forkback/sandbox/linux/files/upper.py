@@ -59,7 +59,7 @@ class Upper:
         self._merged, self._writers = os.fsencode(root + mounted_at), writers
         before, is_first = self.tree, not self._seen.children
         self._read(editor)
-        if self.links.rejoin(editor, self._merged, before, self.tree):
+        if self.tree != before and self.links.rejoin(editor, self._merged, before, self.tree):
             self._read(editor)
         self.tree = self.links.retag(editor, before, self.tree)
         if is_first:  # The links written at mount time are no reason to make a layer.

@@ -14,7 +14,7 @@ import re
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import lru_cache, partial
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.child import READ_SIZE, readable
@@ -99,7 +99,7 @@ class Shell:
     def start(
         self, job: Job, cwd: str, env: dict[str, str], umask: int, largest_file: int | None
     ) -> LocalChild:
-        variables = b" ".join(quote(f"{name}={value}") for name, value in env.items())
+        variables = _assignments(tuple(env.items()))
         unset = " ".join({"OLDPWD", *_LOCALE} - env.keys()).encode()
         setup = b"umask %o; export %s; " % (umask, variables)
         if largest_file is not None:
@@ -230,6 +230,12 @@ class _ExclusiveJob(_Job):
         if (status := self._shell.take_status()) is None:
             self._table.kill(self._own)
         return KILLED_STATUS if status is None else status
+
+
+@lru_cache(maxsize=1)
+def _assignments(variables: tuple[tuple[str, str], ...]) -> bytes:
+    """One job mostly has the same variables as the last."""
+    return b" ".join(quote(f"{name}={value}") for name, value in variables)
 
 
 def _script(setup: bytes, line: bytes) -> bytes:
