@@ -9,7 +9,6 @@ from forkback.notices import Notice
 from forkback.repo.core import Core, Revision
 from forkback.repo.report import listed
 from forkback.repo.workspace import Rewrite, changed_paths
-from forkback.snapshot.patch import patch
 from forkback.snapshot.tree import Change, Entry
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -56,6 +55,8 @@ class Changes:
         return Change(path, find(self.old, path), find(self.new, path))
 
     def patch(self, change: Change) -> bytes:
+        from forkback.snapshot.patch import patch  # `exec` loads this module, and shows no patch.
+
         return patch(self.store.objects, change)
 
     def skipped(self) -> Iterator[Notice]:

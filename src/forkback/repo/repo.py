@@ -1,6 +1,7 @@
 """`Repo` and `Branch`, which users hold. Each method hands its work to an operation on the core.
 
-The two share a module because each gives out the other.
+The two share a module because each gives out the other. An operation that is slow to import is
+imported by its method, so that `forkback exec` starts without it.
 """
 
 import os
@@ -13,7 +14,7 @@ import msgspec
 
 from forkback.errors import UsageError
 from forkback.notices import Notices, as_text
-from forkback.repo import apply, diff, merge, moves, processes, replay, undo
+from forkback.repo import diff, moves, processes, replay
 from forkback.repo.changes import Paths
 from forkback.repo.core import Core
 from forkback.repo.diff import Diff
@@ -148,8 +149,10 @@ class Branch:
 
         A conflict raises `ConflictError`, unless `on_conflict` settles it. "ours" is the branch.
         """
+        from forkback.repo.merge import sync
+
         with self._core.writer(self.name) as writer:
-            return merge.sync(self._core, writer, on_conflict)
+            return sync(self._core, writer, on_conflict)
 
     def unsynced(self) -> tuple[str, ...]:
         """The paths that `sync` would bring in, apart from `.git` and what Git ignores."""
@@ -277,10 +280,10 @@ class Repo:
 
         A conflict raises `ConflictError`, unless `on_conflict` settles it. "ours" is `into`.
         """
+        from forkback.repo.merge import merge_revision
+
         name = existing(self, into).name
-        return merge.merge_revision(
-            self._core, revision, name, logged=logged, on_conflict=on_conflict
-        )
+        return merge_revision(self._core, revision, name, logged=logged, on_conflict=on_conflict)
 
     @explained()
     def discard(self, branch: Branch | str, *, logged: bool = True) -> Report:
@@ -301,16 +304,22 @@ class Repo:
         With `all`, that includes the files that Git ignores. A conflict raises `ConflictError`,
         unless `on_conflict` settles it. "ours" is the workspace.
         """
-        return apply.apply(self._core, revision, ignored=all, paths=paths, on_conflict=on_conflict)
+        from forkback.repo.apply import apply
+
+        return apply(self._core, revision, ignored=all, paths=paths, on_conflict=on_conflict)
 
     @explained()
     def undo(self) -> Report:
         """Take back the latest fork, revert, merge, discard, sync, apply or pull that stands."""
-        return undo.undo_or_redo(self._core, back=True)
+        from forkback.repo.undo import undo_or_redo
+
+        return undo_or_redo(self._core, back=True)
 
     @explained()
     def redo(self) -> Report:
-        return undo.undo_or_redo(self._core, back=False)
+        from forkback.repo.undo import undo_or_redo
+
+        return undo_or_redo(self._core, back=False)
 
     @explained()
     def replay(self, revision: Revision, *, verify: bool = False) -> Replay:
@@ -325,7 +334,7 @@ class Repo:
 
         Without `yes`, whatever may hold secrets raises `ConsentError`, and nothing is sent.
         """
-        from forkback.repo.transfer.push import push  # This would slow down the start of `exec`.
+        from forkback.repo.transfer.push import push
 
         name = None if branch is None else existing(self, branch).name
         return push(self._core, url, name, yes=yes)
@@ -361,7 +370,7 @@ class Repo:
     @explained()
     def gc(self, *, keep_days: float = KEEP_DAYS) -> Report:
         """Free what neither a branch nor an operation of the last `keep_days` can reach."""
-        from forkback.repo.gc import gc  # It is slow to import, and `exec` has no need of it.
+        from forkback.repo.gc import gc
 
         return gc(self._core, keep_days)
 

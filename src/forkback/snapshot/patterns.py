@@ -4,9 +4,10 @@ import codecs
 import re
 from typing import NamedTuple
 
-_TOKEN = re.compile(rb"\\.|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^\]])*\]|\*+|.", re.DOTALL)
-_SET_ITEM = re.compile(rb"\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?", re.DOTALL)
-_TRAILING_SPACES = re.compile(rb"((?:\\.|[^\\ ]| +(?=[^ ])|\\\Z)*+) *", re.DOTALL)
+# These are compiled on first use, as every command loads this module and few parse a pattern.
+_TOKEN = rb"(?s)\\.|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^\]])*\]|\*+|."
+_SET_ITEM = rb"(?s)\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?"
+_TRAILING_SPACES = rb"(?s)((?:\\.|[^\\ ]| +(?=[^ ])|\\\Z)*+) *"
 _NOTHING = rb"(?!)"
 _CLASSES = {
     b"alnum": rb"a-zA-Z0-9",
@@ -34,7 +35,7 @@ class Pattern(NamedTuple):
 def parse(text: bytes, *, ignore_case: bool = False) -> list[Pattern]:
     patterns, flags = [], re.DOTALL | (re.IGNORECASE if ignore_case else 0)
     for raw in text.removeprefix(codecs.BOM_UTF8).split(b"\n"):
-        line = _TRAILING_SPACES.sub(rb"\1", raw.removesuffix(b"\r"), count=1)
+        line = re.sub(_TRAILING_SPACES, rb"\1", raw.removesuffix(b"\r"), count=1)
         glob = line.removeprefix(b"!").removesuffix(b"/")
         if glob and not line.startswith(b"#"):
             regex = re.compile(_translate(glob), flags)
@@ -64,7 +65,7 @@ def _is_any_depth(name: bytes) -> bool:
 
 def _name(glob: bytes) -> bytes:
     pieces = [b""]
-    for token in _TOKEN.findall(glob):
+    for token in re.findall(_TOKEN, glob):
         if token.startswith(b"*"):
             pieces.append(b"")
         else:
@@ -87,7 +88,7 @@ def _character(token: bytes) -> bytes:
 def _set(body: bytes) -> bytes:
     negated = body[:1] in b"!^"
     items = b""
-    for name, low, high in _SET_ITEM.findall(body[negated:]):
+    for name, low, high in re.findall(_SET_ITEM, body[negated:]):
         if name and name not in _CLASSES:
             return _NOTHING
         items += (

@@ -1,6 +1,5 @@
 """The events that an agent writes."""
 
-import json
 import re
 from typing import Any, ClassVar, Literal
 
@@ -34,6 +33,8 @@ def describe_usage(usage: Usage) -> str:
 
 
 def _json(value: object) -> str:
+    import json  # It is slow to import, and `exec` has no need of it.
+
     return json.dumps(value, ensure_ascii=False, default=repr)
 
 
