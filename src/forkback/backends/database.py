@@ -49,7 +49,7 @@ class Database:
                 # A file that Forkback makes has no write-ahead log, but the user's own may.
                 is_write = not sql.startswith("SELECT")
                 if is_write and not self._is_server and wal.is_due(self.location):
-                    wal.checkpoint(self.location, _PATIENCE)
+                    wal.copy_back(self.location, _PATIENCE)
                 # A server may have dropped a connection that sat idle, or restarted.
                 with suppress(Exception):
                     if self._connection:

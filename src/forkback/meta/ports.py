@@ -41,7 +41,8 @@ async def crowding(fork: Branch) -> Notices:
     live = await to_the_end(driver.running)
     # A sandbox is also live while it runs a command, so count only those with recorded processes.
     tips = filter(None, map(core.history.tip, live.keys() - {fork.name}))
-    return (CROWDED,) * any(competes_for_ports(repo, core.history.commit(tip.head)) for tip in tips)
+    heads = (core.history.commit(tip.head) for tip in tips)
+    return (CROWDED,) if any(competes_for_ports(repo, head) for head in heads) else ()
 
 
 def _shares_ports(repo: Repo) -> bool:

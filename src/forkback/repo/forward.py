@@ -25,13 +25,7 @@ def forward(
         raise UsageError("A branch in memory has no ports. Use a branch of Repo.open(path).")
     if not core.driver.capabilities.forwards_ports:
         raise UsageError(f"The {core.driver.name} driver cannot forward ports. Use a local driver.")
-    try:
-        listener = socket.create_server(("127.0.0.1", host_port))
-    except OSError as error:
-        raise BusyError(
-            f"Cannot listen on port {host_port}: {os.strerror(error.errno or 0)}. "
-            "Name another host port, or 0 for a free one."
-        ) from error
+    listener = listen(host_port, "Name another host port, or 0 for a free one.")
     bridge = _Bridge(partial(core.head, name), core.driver.sandbox(name), port, on_error)
     acceptor = threading.Thread(target=bridge.accept, args=(listener,), daemon=True)
     acceptor.start()
@@ -43,6 +37,15 @@ def forward(
         listener.close()
         acceptor.join()
         bridge.hang_up()
+
+
+def listen(port: int, remedy: str) -> socket.socket:
+    """Listen on the host's loopback. `remedy` ends the error if the port cannot be had."""
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise BusyError(f"Cannot listen on port {port}: {reason}. {remedy}") from error
 
 
 class _Bridge:

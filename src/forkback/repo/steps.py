@@ -37,7 +37,9 @@ def remarks(commit: Commit) -> list[str]:
         return []
     if event.connections:
         return [*event.notices, f"Irreversible: it connected to {', '.join(event.connections)}."]
-    return [*event.notices, *["Irreversible."] * (event.effect == "irreversible")]
+    if event.effect == "irreversible":
+        return [*event.notices, "Irreversible."]
+    return list(event.notices)
 
 
 def warning(commit: Commit) -> str:

@@ -115,15 +115,15 @@ class Database:
     def shrink(self) -> None:
         """Give back free pages, a few at a time, as each page that moves goes through the log."""
         for _ in range(0, self.value("PRAGMA freelist_count"), _PAGES_AT_ONCE):
-            self._checkpoint()
+            self._copy_log_back()
             # It runs as a script, because `execute` stops after the first page.
             with self._lock, self._explaining():
                 self._connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
 
     def empty_log(self) -> None:
         """Give back the room that the log takes."""
-        self._checkpoint()
-        # The first write after a checkpoint resets the log, and cuts its file to the limit.
+        self._copy_log_back()
+        # The first write after that copy resets the log, and cuts its file to the limit.
         with self._lock:
             self.rows("PRAGMA journal_size_limit = 0")
             self.rows(f"PRAGMA user_version = {FORMAT}")
@@ -176,14 +176,14 @@ class Database:
         self._connection = wal.connect(self.path, _BUSY_TIMEOUT)
 
     def _tend_log(self) -> None:
-        """Syncing comes first, as it needs no lock and leaves the checkpoint less to wait for."""
+        """Syncing comes first, as it needs no lock and leaves the copy less to wait for."""
         self.sync()
         if wal.is_due(self.path):
-            self._checkpoint()
+            self._copy_log_back()
 
-    def _checkpoint(self) -> None:
+    def _copy_log_back(self) -> None:
         with self._explaining():
-            wal.checkpoint(self.path, _BUSY_TIMEOUT)
+            wal.copy_back(self.path, _BUSY_TIMEOUT)
 
     def _sync_soon(self) -> None:
         if self._sync_timer is None and self.path != MEMORY:

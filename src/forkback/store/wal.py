@@ -18,7 +18,7 @@ SIZE_LIMIT = 4 << 20
 
 
 def connect(path: str, timeout: float) -> sqlite3.Connection:
-    """Open a connection that threads may share. Its user calls `checkpoint` when `is_due`."""
+    """Open a connection that threads may share. Its user calls `copy_back` when `is_due`."""
     connection = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
     try:
         connection.execute("PRAGMA wal_autocheckpoint = 0")
@@ -44,8 +44,8 @@ def is_due(path: str) -> bool:
     return False
 
 
-def checkpoint(path: str, timeout: float) -> None:
-    """It uses connections of its own, so readers go on. The caller is in no transaction."""
+def copy_back(path: str, timeout: float) -> None:
+    """Copy the log into the database. Call it outside a transaction; it blocks no reader."""
     with closing(connect(path, timeout)) as guard, closing(connect(path, timeout)) as copier:
         if HAS_RESET_BUG:
             guard.execute("BEGIN IMMEDIATE")

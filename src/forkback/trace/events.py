@@ -157,7 +157,7 @@ class ExecOutcome(Outcome, frozen=True, kw_only=True, tag="exec"):
 
 
 class Background(Outcome, frozen=True, kw_only=True, tag="background"):
-    """What background processes did after the last step, saved before their sandbox ends."""
+    """What background processes did after the last step, saved for a fork, apply or stop."""
 
     def summary(self) -> str:
         return "changes by background processes"

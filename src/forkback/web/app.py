@@ -1,10 +1,8 @@
 """The viewer's server. Its routes serve its own page only, and may change in any release."""
 
 import json
-import os
 import re
 import secrets
-import socket
 from collections.abc import Callable
 from inspect import signature
 from pathlib import Path
@@ -21,6 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.notices import as_text
+from forkback.repo.forward import listen
 from forkback.repo.repo import Repo
 from forkback.repo.report import explained
 from forkback.web import actions, files, steps
@@ -45,13 +44,7 @@ _HEADERS = {
 
 def serve(repo: Repo, port: int, announce: Callable[[str], None]) -> None:
     """Serve until a signal ends it. `announce` gets the page's address."""
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise ForkbackError(
-            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
-            "Leave out --port to take a free one."
-        ) from None
+    listener = listen(port, "Leave out --port to take a free one.")
     token = secrets.token_urlsafe(24)
     routes = [
         Route("/", lambda _: FileResponse(_STATIC / "index.html")),

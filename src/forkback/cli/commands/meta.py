@@ -119,7 +119,9 @@ def show_best_of(
     elif best.output is not None:
         text = best.output if isinstance(best.output, str) else to_json(best.output).decode()
         click.echo(safe(text))
-    notify([*found.notices, *[f"Tokens: {describe_usage(usage)}."] * bool(usage.input_tokens)])
+    notify(found.notices)
+    if usage.input_tokens:
+        notify([f"Tokens: {describe_usage(usage)}."])
     kept = f"Kept {best.branch} as {name}; `forkback undo` takes that back."
     if best.status != "done":
         fail(f"{kept} It has not finished: `forkback resume {name}` goes on.", STOPPED)

@@ -84,7 +84,7 @@ class View:
             yield schema.ToolCallProgress(tool_call_id=self._open.popitem()[1], status="failed")
 
     def question(self, asked: Interrupt) -> schema.ToolCallUpdate:
-        args, content = asked.args, [text(asked.description)] * bool(asked.description)
+        args, content = asked.args, [text(asked.description)] if asked.description else []
         path, old = args.get("file_path"), args.get("old_string")
         new = args.get("new_string", args.get("content"))
         if _KINDS.get(asked.name) == "edit" and isinstance(path, str) and isinstance(new, str):

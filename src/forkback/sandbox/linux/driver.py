@@ -18,4 +18,6 @@ class LinuxDriver(DaemonDriver):
     )
 
     def unenforced(self, permissions: Permissions) -> tuple[str, ...]:
-        return ("hiding /, as commands need the system's programs",) * ("/" in permissions.hidden)
+        if "/" in permissions.hidden:
+            return ("hiding /, as commands need the system's programs",)
+        return ()

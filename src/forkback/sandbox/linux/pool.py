@@ -99,9 +99,11 @@ class Pool:
                     self.discard(container)
 
     def seal(self, container: Container) -> None:
-        if container.overlays.weight >= _HEAVY:  # Large layers must not outrun their eviction.
+        """Turn a container's upper directories into layers, which later forks can share."""
+        if container.overlays.weight >= _HEAVY:
+            # Wait for the queued evictions, or large layers would pile up faster than they go.
             with suppress(RuntimeError):
-                wait([self._janitor.submit(int)], _LONGEST_WAIT_SECONDS)
+                wait([self._janitor.submit(lambda: None)], _LONGEST_WAIT_SECONDS)
         with self._layers.in_use():
             for mount_point, node in container.overlays.seal():
                 self.later(self._shorten, mount_point, node)

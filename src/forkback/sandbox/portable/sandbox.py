@@ -82,8 +82,10 @@ class PortableSandbox(ManagedSandbox[Running]):
         self._notices += left_over.notices
         if snapshot.processes:
             self._notices.append(running.restart())
-        self._notices += [_LEFT_OUT] * work_dir.leaves_out(snapshot)
-        self._notices += [_UNCONFINED] * (not policy.this_system().confines)
+        if work_dir.leaves_out(snapshot):
+            self._notices.append(_LEFT_OUT)
+        if not policy.this_system().confines:
+            self._notices.append(_UNCONFINED)
         return running
 
     def _leave(self, running: Running) -> None:

@@ -89,7 +89,8 @@ class CheckpointCache:
         )
 
     def flush(self) -> None:
-        self._saver.submit(int).result()
+        """Wait until every checkpoint in the queue has been stored."""
+        self._saver.submit(lambda: None).result()
 
     def trim(self) -> None:
         """Keep no checkpoint unpacked that can be unpacked again."""
@@ -141,7 +142,7 @@ class CheckpointCache:
     def _use(self, key: bytes, count: int) -> None:
         with self._changed:
             self._users.update({key: count})
-            self._users = +self._users
+            self._users = +self._users  # This drops the keys whose count is zero.
 
     def _evict(self, keep_bytes: float, keep_count: int) -> None:
         with self._changed:
