@@ -121,6 +121,15 @@ def test_an_interrupt_from_another_thread_ends_the_job(main, repo):
     assert sh(main, "echo next") == "next\n"
 
 
+def test_a_concurrent_job_leaves_no_process_of_forkbacks_own(main, repo):
+    """The job's parent gets the lowest priority, so it is slow to exit after it has reported."""
+    sandbox = core_of(repo).driver.sandbox("main")
+    job = Job("taskset -pc 0 $PPID; chrt --idle -p 0 $PPID", concurrent=True)
+    for _ in range(10):
+        assert sandbox.run(main.head.snapshot, job).exit_code == 0
+        assert not repo.ps()
+
+
 def test_files_are_made_with_the_callers_umask(main):
     os.umask(mask := os.umask(0o022))
     assert int(sh(main, "umask"), 8) == mask

@@ -200,6 +200,12 @@ class _Job(LocalChild):
         """The session's leader is the waiter, whose one child runs the line."""
         return next((pid for pid, task in tasks.items() if task.parent == self.session), 0)
 
+    def _read_status(self) -> int:
+        status = super()._read_status()
+        # The waiter reports before it exits, and a capture in between would record it.
+        self._table.kill(lambda tasks: tasks.keys() & {self.session})
+        return status
+
     def _terminal_group(self) -> int:
         return self._table.terminal_group(self.session)
 
