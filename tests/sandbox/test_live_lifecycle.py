@@ -195,9 +195,18 @@ def test_strict_refuses_to_restart(no_criu, repo, main):
 
 IO_URING = "import ctypes, time; assert ctypes.CDLL(None).syscall(425, 8, bytes(120)) > 0"
 NOT_DUMPABLE = "import ctypes, time; assert ctypes.CDLL(None).syscall(434, 1, 0) > 0"
+AIO = "import ctypes as c, time; assert c.CDLL(None).syscall(206, 8, c.byref(c.c_long())) == 0"
+without_root = pytest.mark.skipif(os.geteuid() == 0, reason="root's CRIU can open an AIO ring")
 
 
-@pytest.mark.parametrize(("setup", "cause"), [(IO_URING, "io_uring"), (NOT_DUMPABLE, "CRIU")])
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        (IO_URING, "io_uring"),
+        (NOT_DUMPABLE, "CRIU"),
+        pytest.param(AIO, "native AIO", marks=without_root),
+    ],
+)
 def test_a_process_that_cannot_be_dumped_is_unharmed(criu, repo, main, setup, cause):
     if main.exec(f"python3 -c '{setup}'").exit_code:
         pytest.skip("this kernel lacks the feature")

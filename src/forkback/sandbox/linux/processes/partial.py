@@ -11,6 +11,7 @@ import msgspec
 from forkback.sandbox.daemon.restart import names_of
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.container import Container
+from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.processes.table import ProcessTable
 from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import ProcessRecord
@@ -62,6 +63,8 @@ def obstacle(table: ProcessTable, pid: int) -> str:
     """Why a process is sure not to come back from a dump, in words that follow its name."""
     if b"anon_inode:[io_uring]" in table.open_files(pid):
         return "uses io_uring, which CRIU cannot capture"
+    if not IS_ROOT and b" /[aio] (deleted)" in table.read(pid, "maps"):
+        return "uses Linux's native AIO, which CRIU cannot capture without root"
     if _TRACER.search(table.read(pid, "status")):
         return "is being traced, so CRIU cannot capture it"
     return ""
