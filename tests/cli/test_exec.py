@@ -58,6 +58,12 @@ def test_the_workspace_is_found_upward_and_the_command_runs_where_it_was_called(
     assert done.stdout == f"{workspace}/src\n../top\n"
 
 
+def test_an_empty_git_folder_above_is_not_taken_for_the_workspace(cli, workspace):
+    (workspace.parent / ".git").mkdir()
+    cli("exec", "--", "touch", "new")
+    assert "diff --git a/new b/new" in cli("diff", "main").stdout
+
+
 def test_only_the_variables_named_are_passed_in(cli):
     line = ["sh", "-c", "echo $ONE $TWO $SECRET_TOKEN"]
     env = {"ONE": "1", "SECRET_TOKEN": "s"}

@@ -1,6 +1,5 @@
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +12,6 @@ from forkback import (
     create_deep_agent,
     tool,
 )
-from forkback.repo.repo import core_of
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Job, Sandbox
 from tests.support.agents import DONE, Recording, call, die, killed, results, steps, turn, use
@@ -85,15 +83,10 @@ def test_a_timeout_is_named(main):
 
 def test_ctrl_c_ends_the_command_and_keeps_what_it_wrote(repo, main):
     def press_ctrl_c() -> None:
-        while not any(
-            p.command.startswith("sleep")
-            for ps in core_of(repo).driver.running().values()
-            for p in ps
-        ):
-            time.sleep(0.01)
+        wait_until(lambda: "sleep 61" in [process.command for process in repo.ps()])
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    slow = call("execute", command="echo early > out; sleep 60; echo late > out")
+    slow = call("execute", command="echo early > out; (sleep 61 &); sleep 60; echo late > out")
     agent = create_deep_agent(Recording(turn(slow, call("press_ctrl_c")), DONE), [press_ctrl_c])
     with pytest.raises(KeyboardInterrupt):
         agent.run("go", branch=main)

@@ -57,11 +57,17 @@ def find_workspace() -> str:
         here = directory = os.getcwd()
     except FileNotFoundError:
         raise ForkbackError("The current directory is gone. Change to your project's.") from None
-    while not (has_started(directory) or os.path.lexists(os.path.join(directory, ".git"))):
+    while not (has_started(directory) or _is_git_root(directory)):
         if directory == "/":
             return here
         directory = os.path.dirname(directory)
     return directory
+
+
+def _is_git_root(directory: str) -> bool:
+    """An empty `.git` folder is no repository. Some sandboxes leave one behind, in /tmp too."""
+    marker = os.path.join(directory, ".git")
+    return os.path.isfile(marker) or os.path.lexists(os.path.join(marker, "HEAD"))
 
 
 class _Progress:

@@ -78,10 +78,8 @@ class LocalChild(Child):
         return 0
 
     def _first_process(self, tasks: dict[int, Task]) -> int:
-        """Find the job's first process, which leads the earliest of the new sessions."""
-        return self.session or min(
-            (pid for pid in self._own(tasks) if tasks[pid].session == pid), default=0
-        )
+        """Ids rise, so the job's first process has the lowest of those that it started."""
+        return self.session or min(self._own(tasks), default=0)
 
     def _read_status(self) -> int:
         if (reported := os.read(self._ended, 64).strip()).isdigit():
