@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from forkback import ForkbackError, Permissions
 from forkback.trace import hosts
-from forkback.trace.permissions import Access
+from forkback.trace.permissions import Access, widened
 
 CLOSED = """0.0.0.0 127.0.0.1 127.9.9.9 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.64.0.1
 224.0.0.1 255.255.255.255 :: ::1 fe80::1 fe80::1%lo fd00:ec2::254 ::ffff:127.0.0.1 ::ffff:a00:1
@@ -118,11 +118,11 @@ def test_widening_adds_what_is_named_and_nothing_else():
     wanted = Permissions(
         read_write=["/w"], read_only=["/open"], network=["a.example"], memory=9, disk=1, processes=1
     )
-    assert held.widened(wanted) == Permissions(
+    assert widened(held, wanted) == Permissions(
         read_only=["/r"], hidden=["/w/key"], network=["a.example"], memory=9, disk=5
     )
-    assert held.widened(wanted).within(held).hosts == held.hosts
-    assert Permissions().widened(Permissions(network=["db"])).hosts == ("public", "db")
+    assert widened(held, wanted).within(held).hosts == held.hosts
+    assert widened(Permissions(), Permissions(network=["db"])).hosts == ("public", "db")
     home = os.path.realpath(os.path.expanduser("~"))
-    shown = Permissions(hidden=[home]).widened(Permissions(read_only=[home]))
+    shown = widened(Permissions(hidden=[home]), Permissions(read_only=[home]))
     assert (shown.access(home), shown.access(f"{home}/.ssh")) == (Access.read_only, Access.hidden)

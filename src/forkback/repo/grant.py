@@ -15,20 +15,20 @@ from forkback.repo.enforcement import check_enforced
 from forkback.repo.processes import wake_moved
 from forkback.repo.report import Report
 from forkback.trace.events import Allowed
-from forkback.trace.permissions import Permissions
+from forkback.trace.permissions import Permissions, widened
 
 
 def allow(core: Core, name: str, wanted: Permissions) -> Report:
     """Add permissions in a step of their own. A sandbox's are fixed, so it is started anew."""
     with core.writer(name) as writer:
         held = core.snapshot(writer.head).permissions
-        permissions = held.widened(resolve(core, wanted, writer.head))
+        permissions = widened(held, resolve(core, wanted, writer.head))
         notices = tuple(
             Notice("variable-unset", f"{each} is not set here. Export it where you run Forkback.")
             for each in wanted.env or ()
             if each not in os.environ
         )
-        if permissions == held.widened(Permissions()):
+        if permissions == widened(held, Permissions()):
             return Report(f"{name} already allows that. It has {_told(held)}.", (), notices)
         unenforced = check_enforced(core.driver, permissions)
         notices += unenforced + writer.end_sandbox()

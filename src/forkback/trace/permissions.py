@@ -130,30 +130,6 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 )
         return self._meet(wanted, wanted.rules(defaults=False))
 
-    def widened(self, wanted: "Permissions") -> "Permissions":
-        """Add resolved permissions to these. A rule for a path inside a named one still holds."""
-        if wanted.hidden or wanted.network == ():
-            raise UsageError(
-                "--hide and --network none take a permission away, and this only adds. Give them "
-                "to `forkback exec`, `run` or `fork`."
-            )
-        rules = self.rules()
-        for path, access in wanted.rules(defaults=False).items():
-            rules[path] = max(access, _access(rules, path))
-        hosts = [*self.hosts, *(wanted.network or ())]
-        hosts = [host for host in hosts if host.removeprefix("public/") not in {*hosts} - {host}]
-        wider = replace(
-            self,
-            **_stated(rules),
-            network=None if set(hosts) == {"public"} else hosts,
-            env=[*(self.env or ()), *(wanted.env or ())] or None,
-            allow_unenforced=self.allow_unenforced or wanted.allow_unenforced,
-        )
-        limits = {name: limit for name in LIMITS if (limit := self.limit(name))}
-        return replace(
-            wider, **{name: max(limits[name], wanted.limit(name) or 0) for name in limits}
-        )
-
     def within(self, other: "Permissions") -> "Permissions":
         """Keep only what `other` allows too. What `other` leaves out counts as its default."""
         if self == other:
@@ -185,6 +161,29 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
             met = replace(met, env=[name for name in self.env or () if name in other.env] or None)
         limits = {name: filter(None, (self.limit(name), other.limit(name))) for name in LIMITS}
         return replace(met, **{name: min(both, default=None) for name, both in limits.items()})
+
+
+def widened(held: Permissions, wanted: Permissions) -> Permissions:
+    """Add resolved permissions to those that are held. A rule for an inner path stays."""
+    if wanted.hidden or wanted.network == ():
+        raise UsageError(
+            "--hide and --network none take a permission away, and this only adds. Give them "
+            "to `forkback exec`, `run` or `fork`."
+        )
+    rules = held.rules()
+    for path, access in wanted.rules(defaults=False).items():
+        rules[path] = max(access, _access(rules, path))
+    hosts = [*held.hosts, *(wanted.network or ())]
+    hosts = [host for host in hosts if host.removeprefix("public/") not in {*hosts} - {host}]
+    wider = replace(
+        held,
+        **_stated(rules),
+        network=None if set(hosts) == {"public"} else hosts,
+        env=[*(held.env or ()), *(wanted.env or ())] or None,
+        allow_unenforced=held.allow_unenforced or wanted.allow_unenforced,
+    )
+    limits = {name: limit for name in LIMITS if (limit := held.limit(name))}
+    return replace(wider, **{name: max(limits[name], wanted.limit(name) or 0) for name in limits})
 
 
 def how_to_allow(*flags: str) -> str:

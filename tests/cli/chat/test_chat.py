@@ -76,6 +76,18 @@ agent = create_deep_agent(model, [shout], subagents=[helper("ann"), helper("bob"
 """
 
 
+def test_only_a_typed_allow_widens_and_it_outlasts_the_chats_flags(terminal, script):
+    model = script({"text": "/allow --read-write src"})
+    terminal.start("-m", model, "--read-only", "src").see("nothing to apply")
+    terminal.send("Hello", "/allow --read-write src")
+    terminal.send("!touch src/new", "is read-only")
+    terminal.send("/allow --nonsense", "No such option")
+    terminal.send("/allow --read-write src", "main now has")
+    terminal.send("/fork other", "Now on other")
+    terminal.send("/branches main", "Now on main")
+    terminal.send("!touch src/new", "1 file not applied")
+
+
 def test_a_change_is_shown_rewound_brought_back_and_applied(terminal, script, workspace):
     server, app = unique_sleep(), workspace / "src/app.py"
     plan = call("write_todos", todos=[{"content": "Reword it", "status": "in_progress"}])
