@@ -42,6 +42,8 @@ def test_each_refusal_names_the_grant_that_lifts_it(repo, cli, tmp_path, monkeyp
             "head -c 1500K /dev/zero >big",
         ]
         flags = [flag for line in refused for flag in remedy(main, line)]
+        told = cli("exec", "--", "sh", "-c", 'test "$DATABASE_URL"', status=1).stderr
+        assert "--pass-env DATABASE_URL`" in told
         with pytest.raises(UsageError, match=f"allow -b BRANCH --network localhost:{port}`"):
             main.restrict(Permissions(network=[f"localhost:{port}"]))
         assert main.exec("echo $HOME $PWD $NOT_SET_ANYWHERE; false").notices == ()

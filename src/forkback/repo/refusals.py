@@ -11,6 +11,7 @@ from forkback.notices import Notice, Notices
 from forkback.sandbox.environment import harmless_variables
 from forkback.sandbox.protocol import Job
 from forkback.snapshot.snapshot import Snapshot
+from forkback.trace.events import Action
 from forkback.trace.permissions import (
     CREDENTIALS,
     Access,
@@ -27,7 +28,7 @@ _VARIABLE = r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b|(?<=[$'\"{])[A-Z][A-Z0-9]{2,}\b"
 _SET_INSIDE = r"(OLD)?PWD|SHLVL|HOSTNAME|\w+_PROXY|LD_PRELOAD|FORKBACK_\w+"
 
 
-def explain_failure(snapshot: Snapshot, job: Job, output: str) -> Notices:
+def explain_failure(snapshot: Snapshot, job: Job | Action, output: str) -> Notices:
     text = f"{job.line[:_SEARCHED]}\n{output[-_SEARCHED:]}"
     cwd = os.path.join(os.fsdecode(snapshot.origin.path), job.cwd or "")
     words = (word for pattern in _PATHS for word in re.findall(pattern, text))
@@ -56,7 +57,7 @@ def _paths(permissions: Permissions, paths: Iterable[str], text: str) -> Iterato
             yield Notice("path-refused", f"{path} is read-only. {remedy}")
 
 
-def _variables(permissions: Permissions, job: Job, text: str) -> Iterator[Notice]:
+def _variables(permissions: Permissions, job: Job | Action, text: str) -> Iterator[Notice]:
     names = [name for name in dict.fromkeys(re.findall(_VARIABLE, text)) if name in os.environ]
     passed = harmless_variables(permissions.env or ()) | job.env if names else {}
     for name in names:

@@ -143,7 +143,9 @@ class Writer:
             done, digest = run_and_digest(partial(sandbox.run, at), job, on_output)
             action = action_of(job, done, digest, streamed=on_output is not None)
             with self._lock:
-                self._notices += done.notices + self.refusals(job, done)
+                self._notices += done.notices
+                if done.exit_code:
+                    self._notices += explain_failure(self._store.snapshot(at), job, done.text)
                 self._ran.append((action, job.stdin))
             return done
 
@@ -170,12 +172,6 @@ class Writer:
                 with self._lock:
                     self._notices += files.notices
 
-    def refusals(self, job: Job, done: Completed) -> Notices:
-        """Notices of the permissions that seem to have made a job fail."""
-        if not done.exit_code:
-            return ()
-        return explain_failure(self._store.snapshot(self.head.snapshot), job, done.text)
-
     def put_file(self, path: str, data: bytes | None) -> None:
         """Write a file, or with None delete it, for the next `settle` to record."""
         status = INTERRUPTED_STATUS
@@ -197,7 +193,10 @@ class Writer:
 
     def settle_shared(self, key: str, outcome: Outcome, ended: Ending | None = None) -> Commit:
         """As `settle`, for the step of a shared job, which is marked as done along with it."""
-        with self.reserved(), self._lock, self._store.pinned():
+        with self.reserved() as at, self._lock, self._store.pinned():
+            if isinstance(outcome, ExecOutcome) and outcome.exit_code and not outcome.interrupted:
+                job = outcome.actions[0] if outcome.actions else Job(outcome.command)
+                self._notices += explain_failure(self._store.snapshot(at), job, outcome.output)
             captured = self._capture()
             with self._store.database.transaction():
                 self.shared_jobs.update({key: SharedJob(ended=ended)})
