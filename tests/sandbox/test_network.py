@@ -54,6 +54,9 @@ def test_public_hosts_are_reached_and_logged_by_name(workspace):
         missing = main.exec("getent hosts missing.test")
         assert (missing.exit_code, missing.notices) == (2, ())
 
+        os.environ["PIP_INDEX_URL"] = "http://inner.test/simple"
+        assert sh(repo.fork(main, "with-index"), f"{CURL} inner.test/simple") == "inner.test"
+
         internet.lookups.clear()
         offline = Job(f"{CURL} web.test || {CURL} {PUBLIC}", network=False)
         assert core_of(repo).driver.sandbox("main").run(main.head.snapshot, offline).exit_code

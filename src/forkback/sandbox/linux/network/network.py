@@ -34,15 +34,17 @@ class Network:
         self.host_ports: set[int] = set()
         """The ports of its loopback that stand for the host's."""
         self._has_proxy_only_rules = False
-        self.reset()
+        self._start_afresh()
         for each in sockets:
             is_listener = each.family != socket.AF_NETLINK
             self._watch(each, self._accept if is_listener else self._read_packets)
 
     def reset(self) -> None:
-        """Forget the last branch's policy and log."""
-        self.proxy = Proxy(self._connect_inside)
-        self._gateway = Gateway(self.proxy, self._names, self._open_socket)
+        """Forget the last branch, and drop its packets, which the next policy must not judge."""
+        with self._reactor.lock, suppress(BlockingIOError):
+            while self.has_gateway:
+                self._sockets[0].recv(1)
+        self._start_afresh()
 
     def enforce(self, policy: NetworkPolicy) -> None:
         self.proxy.policy = policy
@@ -75,6 +77,10 @@ class Network:
         for each in self._sockets:
             self._reactor.forget(each.fileno())
             each.close()
+
+    def _start_afresh(self) -> None:
+        self.proxy = Proxy(self._connect_inside)
+        self._gateway = Gateway(self.proxy, self._names, self._open_socket)
 
     def _connect_inside(self, host: str, port: int) -> socket.socket | None:
         """Connect to a name or an address of the sandbox's own loopback."""
