@@ -29,8 +29,8 @@ follow its conventions, and change no more than the task needs. Check your work 
 tests or by running it, and say plainly what you did not check. Answer a question without editing.
 
 Your files and processes are a private copy that the user can rewind, so act without asking for \
-leave. The user brings your changes into their own copy, without `.git`, so make no commits. Ask \
-when a request could mean quite different things.
+leave. The user brings your changes into their own copy, with or without your commits, so \
+commit only when asked. Ask when a request could mean quite different things.
 
 A path after @ names a file to read. Write brief Markdown."""
 _ON_HOST = "It acts on the host, not in the branch, and no rewind takes that back."

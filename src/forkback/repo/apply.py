@@ -10,11 +10,14 @@ from itertools import filterfalse
 import msgspec
 from msgspec.structs import replace
 
-from forkback.errors import ConflictError
+from forkback.errors import ConflictError, UsageError
 from forkback.notices import Notice, Notices
 from forkback.repo import in_use
 from forkback.repo.changes import Changes, Paths
 from forkback.repo.core import Core, Revision
+from forkback.repo.git.commits import Commits
+from forkback.repo.git.head import HeadMove
+from forkback.repo.git.pulled import later_base
 from forkback.repo.installs import installs_needed
 from forkback.repo.report import (
     Report,
@@ -33,7 +36,7 @@ from forkback.snapshot.directory import INHERITED, Links
 from forkback.snapshot.ignore import is_git, is_within
 from forkback.snapshot.merge import Merge, real_changes
 from forkback.snapshot.metadata import metadata_changes
-from forkback.snapshot.resolution import OnConflict, resolution_for
+from forkback.snapshot.resolution import OnConflict, Resolution, resolution_for
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, join, node_of
@@ -47,6 +50,7 @@ def apply(
     *,
     ignored: bool,
     paths: Paths = (),
+    commits: bool = False,
     on_conflict: OnConflict | None = None,
 ) -> Report:
     store, workspace = core.store, core.workspace
@@ -56,11 +60,13 @@ def apply(
         found = Changes(core, revision, ignored=ignored, paths=paths)
         source, snapshot, base = found.source, found.snapshot, found.old
         resolution = resolution_for(on_conflict, "the workspace", source.label)
-        notices += (*mended, *found.skipped())
+        heads, moved, not_moved = _fast_forwards(core, found) if commits else ((), [], ())
+        skipped = (each for each in found.skipped() if not (commits and each.code == "skipped-git"))
+        notices += (*mended, *skipped, *not_moved)
         if not found.chosen:
             notices += tuple(_outside(store, snapshot))
             notices += tuple(_attributes_alone(store, base, snapshot.workspace))
-        if found.new == base and not found.owed:
+        if found.new == base and not found.owed and not heads:
             what = "no new changes there" if found.chosen else "no new changes"
             return Report(f"Nothing to apply: {source.label} has {what}.", (), notices)
         if found.selection.blocked:
@@ -69,21 +75,13 @@ def apply(
                 found.selection.blocked,
                 "Move those directories away and sync, or replace ignored files with --all.",
             )
-        new = found.new
-        rewrite, merge = workspace.plan(base, new, found.owed, resolution)
-        if on_conflict == "ours" and (busy := _in_use(core, rewrite, merge)):
-            new = _leaving_out(store, base, new, busy, merge)
-            rewrite, merge = workspace.plan(base, new, found.owed, resolution)
-            text = f"Left for a later apply, as a program is writing them: {listed(list(busy))}."
-            notices += (Notice("skipped-in-use", text),)
-        remedy = f"Compare them with `forkback diff {source.label}`. "
-        remedy += choices("the workspace", source.label, resolution)
-        _refuse_conflicts(source.label, merge, remedy)
-        notices += _check_writers(core, source.label, rewrite, merge, on_conflict)
-        record = Applied(base, new, time.time(), source.applied, snapshot.origin)
+        new, rewrite, merge, planned = _plan(core, found, resolution)
+        notices += planned
+        given = tuple(move.new for move in heads)
+        record = Applied(base, new, time.time(), source.applied, snapshot.origin, given)
         applied = store.put_record(record)
         groups = _changing_groups(store, base, snapshot.workspace, found.paths)
-        rewrite = Rewrite(rewrite.before, _as_users_files(store, rewrite), applied, groups)
+        rewrite = Rewrite(rewrite.before, _as_users_files(store, rewrite), applied, groups, heads)
         written = store.put_record(rewrite)
         title = f"apply {source.label}"
         with (
@@ -97,7 +95,40 @@ def apply(
     notices += (*overruled("the workspace", merge.overruled), *_describe_links(links))
     present = [path for path in changed if store.trees.find(rewrite.after, path)]
     notices += (*settled(resolution, merge), *installs_needed(present))
-    return Report(summary, decoded(changed), notices)
+    return Report(" ".join([summary, *moved]), decoded(changed), notices)
+
+
+def _plan(
+    core: Core, found: Changes, resolution: Resolution | None
+) -> tuple[Entry, Rewrite, Merge, Notices]:
+    """Return the tree that the two will agree on, how to write it, its merge and notices."""
+    store, workspace, base, label = core.store, core.workspace, found.old, found.source.label
+    choice = resolution.choice if resolution else None
+    notices: Notices = ()
+    start, new = base, found.new
+    rewrite, merge = workspace.plan(start, new, found.owed, resolution)
+    if merge.contested:
+        start = later_base(core, base, found.snapshot.workspace, merge.contested)
+        rewrite, merge = workspace.plan(start, new, found.owed, resolution)
+    if choice == "ours" and (busy := _in_use(core, rewrite, merge)):
+        start, new = (_leaving_out(store, base, tree, busy, merge) for tree in (start, new))
+        rewrite, merge = workspace.plan(start, new, found.owed, resolution)
+        text = f"Left for a later apply, as a program is writing them: {listed(list(busy))}."
+        notices += (Notice("skipped-in-use", text),)
+    remedy = f"Compare them with `forkback diff {label}`. "
+    remedy += choices("the workspace", label, resolution)
+    _refuse_conflicts(label, merge, remedy)
+    notices += _check_writers(core, label, rewrite, merge, choice)
+    return new, rewrite, merge, notices
+
+
+def _fast_forwards(core: Core, found: Changes) -> tuple[tuple[HeadMove, ...], list[str], Notices]:
+    """The moves that bring in a revision's Git commits, a sentence for each, and notices."""
+    if found.chosen:
+        raise UsageError("A commit cannot be applied in part. Give either paths or --commits.")
+    commits = Commits(core, found.snapshot.workspace, found.source.label)
+    moves = tuple(commits.fast_forwards())
+    return moves, [commits.describe(move) for move in moves], tuple(commits.notices)
 
 
 @contextmanager
@@ -114,7 +145,8 @@ def reversing(core: Core, operation: Operation, *, back: bool) -> Iterator[tuple
     if busy := _in_use(core, rewrite, merge):
         raise _in_use_error(label, busy, "Stop that, and try again.")
     after = rewrite.after if back else _as_users_files(store, rewrite)
-    rewrite = replace(rewrite, after=after, hard_links=done.hard_links)
+    heads = tuple(move.reversed() if back else move for move in done.heads)
+    rewrite = replace(rewrite, after=after, hard_links=done.hard_links, heads=heads)
     _, applied = next(workspace.applies(done.applied))
     with workspace.rewriting(rewrite), core.unlocked_transaction(None, operation.branch) as tx:
         tx.set_applied(applied.previous if back else done.applied)

@@ -65,7 +65,10 @@ class Changes:
             text = f"Skipped what Git ignores (--all includes it): {listed(chosen.ignored)}."
             yield Notice("skipped-ignored", text)
         if chosen.git:
-            yield Notice("skipped-git", f"Skipped Git's own files: {listed(chosen.git)}.")
+            text = (
+                f"Skipped Git's own files (apply --commits brings commits): {listed(chosen.git)}."
+            )
+            yield Notice("skipped-git", text)
         if chosen.special:
             text = f"Skipped sockets, pipes and devices: {listed(chosen.special)}."
             yield Notice("skipped-special", text)

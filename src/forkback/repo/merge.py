@@ -9,6 +9,9 @@ from msgspec.structs import replace
 from forkback.errors import BusyError
 from forkback.notices import Notice, Notices
 from forkback.repo.core import Core, Revision
+from forkback.repo.git.merge import Repositories
+from forkback.repo.git.pulled import later_base
+from forkback.repo.git.repository import Context
 from forkback.repo.report import (
     Report,
     choices,
@@ -32,6 +35,8 @@ from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
 from forkback.trace.commit import Commit
 from forkback.trace.events import Merged, Outcome, Synced
+
+_WORKSPACE = "the workspace"
 
 
 def merge_revision(
@@ -99,7 +104,7 @@ def sync(core: Core, writer: Writer, on_conflict: OnConflict | None = None) -> R
         unread += unsettled
         theirs = Snapshot(workspace.giving_back(owed, origin.tree))
         target, refused, notices = _combine(
-            core, writer.name, "the workspace", Snapshot(base), ours, theirs, on_conflict
+            core, writer.name, _WORKSPACE, Snapshot(base), ours, theirs, on_conflict
         )
         origin = _without(store, origin, refused, base)
         is_same = same(store.trees, base, origin.tree)
@@ -165,20 +170,34 @@ def _combine(
             return resolution
         return None
 
-    with store.edit() as editor:
-        inside = Merge(store.objects, editor, by_line=_merges_by_line, now=now, resolve=resolve)
-        tree = inside.trees(base.workspace, ours.workspace, theirs.workspace)
+    def merge_from(start: Entry) -> tuple[Entry, Merge]:
+        with store.edit() as editor:
+            merge = Merge(store.objects, editor, by_line=_merges_by_line, now=now, resolve=resolve)
+            return merge.trees(start, ours.workspace, theirs.workspace), merge
+
+    tree, inside = merge_from(base.workspace)
+    if label == _WORKSPACE and inside.contested:
+        later = later_base(core, base.workspace, ours.workspace, inside.contested)
+        if later != base.workspace:
+            tree, inside = merge_from(later)
     databases |= inside.kept_databases
     if conflicts := list(filter(must_agree, inside.conflicts)):
         remedy = choices(name, label, resolution)
         raise conflict(f"{name} and {label}", conflicts, remedy, databases=databases)
+    tree, unmerged, git_notices = _merge_repositories(
+        core, (name, label), resolution, (base, ours, theirs), tree, inside
+    )
     system, kept, modes = _merge_system(store, base.system, ours.system, theirs.system, now)
-    merged, kept = replace(ours, workspace=tree, system=system), inside.conflicts + kept
+    merged, kept = replace(ours, workspace=tree, system=system), unmerged + kept
     if ours.disk == base.disk:
         merged = replace(merged, disk=theirs.disk)
     elif theirs.disk not in (base.disk, ours.disk):
         kept.append(b"all that is outside the workspace")
-    notices = (*overruled(name, inside.overruled + modes), *settled(resolution, inside))
+    notices = (
+        *overruled(name, inside.overruled + modes),
+        *settled(resolution, inside),
+        *git_notices,
+    )
     if kept:
         text = f"Both sides changed these, and {name} keeps its own: {listed(kept)}."
         notices = (Notice("changes-not-merged", text), *notices)
@@ -186,9 +205,27 @@ def _combine(
     return merged, inside.conflicts + side_files, notices
 
 
+def _merge_repositories(
+    core: Core,
+    names: tuple[str, str],
+    resolution: Resolution | None,
+    sides: tuple[Snapshot, Snapshot, Snapshot],
+    tree: Entry,
+    files: Merge,
+) -> tuple[Entry, list[bytes], Notices]:
+    """Return the tree with each `.git` merged by Git, the conflicts that are left, and notices."""
+    base, ours, theirs = sides
+    applied = core.workspace.applied_commits(ours.origin, core.locate(names[0]).applied)
+    context = Context(core.store, *names, resolution, applied if names[1] == _WORKSPACE else (), {})
+    found = Repositories(context, core.workspace.path, tree, set(files.contested))
+    found.merge(base.workspace, ours.workspace, theirs.workspace)
+    left = [path for path in files.conflicts if not found.has_corrected(path)]
+    return found.tree, left, tuple(found.notices)
+
+
 def _merges_by_line(path: bytes) -> bool:
-    """Git's own files are text that only Git can merge."""
-    return not is_git(path)
+    """Apart from its settings, Git's own files are text that only Git can merge."""
+    return not is_git(path) or path.endswith((b"/config", b"/info/exclude"))
 
 
 def _merge_system(

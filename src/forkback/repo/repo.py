@@ -297,16 +297,20 @@ class Repo:
         *,
         all: bool = False,
         paths: Paths = (),
+        commits: bool = False,
         on_conflict: OnConflict | None = None,
     ) -> Report:
         """Write a revision's changes to the workspace, or only those at or below `paths`.
 
-        With `all`, that includes the files that Git ignores. A conflict raises `ConflictError`,
-        unless `on_conflict` settles it. "ours" is the workspace.
+        With `all`, that includes the files that Git ignores. With `commits`, the current Git branch
+        is fast-forwarded to the revision's commits. A conflict raises `ConflictError`, unless
+        `on_conflict` settles it. "ours" is the workspace.
         """
         from forkback.repo.apply import apply
 
-        return apply(self._core, revision, ignored=all, paths=paths, on_conflict=on_conflict)
+        return apply(
+            self._core, revision, ignored=all, paths=paths, commits=commits, on_conflict=on_conflict
+        )
 
     @explained()
     def undo(self) -> Report:

@@ -4,12 +4,14 @@ import os
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 
 import msgspec
 from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice, Notices
+from forkback.repo.git.head import Head, HeadMove
 from forkback.repo.report import count, explained, readable
 from forkback.snapshot.directory import Directory, Links
 from forkback.snapshot.ignore import Ignores, Selection
@@ -45,6 +47,8 @@ class Applied(Record, frozen=True):
     previous: bytes | None = None
     origin: Origin | None = None
     """What `base` was worked out from. For that origin, no earlier apply need be read again."""
+    commits: tuple[str, ...] = ()
+    """The Git commits that it checked out in the workspace."""
 
 
 class Rewrite(Record, frozen=True):
@@ -56,6 +60,8 @@ class Rewrite(Record, frozen=True):
     """The id of the `Applied` that it carried out."""
     hard_links: tuple[tuple[bytes, ...], ...] = ()
     """The names of each file that gains or loses one, so that a name comes back as a link."""
+    heads: tuple[HeadMove, ...] = ()
+    """The Git repositories that move along with the files."""
 
 
 def changed_paths(trees: Trees, old: Entry, new: Entry) -> list[bytes]:
@@ -82,7 +88,7 @@ class Workspace:
         if not self.path:
             return Origin(), ()
         started = time.time()
-        tree, notices = scan_workspace(self._store, self.path, self._on_progress)
+        tree, notices = scan_workspace(self._store, self.path, self._on_progress, for_branch=True)
         return self.origin(tree, started), tuple(notices)
 
     def origin(self, tree: Entry, read_at: float) -> Origin:
@@ -145,6 +151,12 @@ class Workspace:
                 owed.insert(0, Rewrite(left, record.base))
         return base, owed
 
+    def applied_commits(self, origin: Origin, applied: bytes | None) -> tuple[str, ...]:
+        """The Git commits that a branch has given the workspace since it last read it."""
+        records = (record for _, record in self.applies(applied))
+        since = takewhile(lambda record: record.time > origin.time, records)
+        return tuple(commit for record in since for commit in record.commits)
+
     def giving_back(self, owed: Sequence[Rewrite], present: Entry) -> Entry:
         """Make the owed rewrites in a tree. Where the user edited again, the later edit stays."""
         for each in owed:
@@ -200,9 +212,14 @@ class Workspace:
     def rewriting(self, rewrite: Rewrite) -> Iterator[Links]:
         """Write the files, then run the block in a transaction. Both happen, or neither."""
         database = self._store.database
+        heads = [Head(self.path, move) for move in rewrite.heads]
+        for head in heads:
+            head.check()
         self._journal.set(rewrite)
         database.sync()
         try:
+            for head in heads:
+                head.move()
             links = self._directory.rewrite(rewrite.before, rewrite.after, rewrite.hard_links)
             with database.transaction():
                 yield links
@@ -266,6 +283,8 @@ class Workspace:
         restored, _ = self.merge(written, present, unfinished.before, whole_databases=False)
         self._directory.remove_staged(present, restored)
         self._directory.rewrite(present, restored, unfinished.hard_links)
+        for move in unfinished.heads:
+            Head(self.path, move).roll_back()
         self._journal.clear()
         return len(changed_paths(self._store.trees, present, restored))
 

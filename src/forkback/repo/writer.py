@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.notices import Notice, Notices
 from forkback.repo.enforcement import check_enforced
+from forkback.repo.git.pushes import kept_in_branch
 from forkback.repo.locks import BranchLock
 from forkback.repo.refusals import explain_failure, explain_file_error
 from forkback.repo.shared_jobs import Ending, SharedJob, SharedJobs
@@ -273,10 +274,12 @@ class Writer:
         return self.sandbox.capture(at) if self.sandbox else Captured(at)
 
     def _complete(self, outcome: _Outcome, captured: Captured) -> _Outcome:
+        notices = (*outcome.notices, *self._notices, *captured.notices)
+        notices += kept_in_branch(self._store, self.head.snapshot, captured.snapshot)
         return replace(
             outcome,
             actions=(*outcome.actions, *(self._with_stdin(*each) for each in self._ran)),
-            notices=tuple(dict.fromkeys((*outcome.notices, *self._notices, *captured.notices))),
+            notices=tuple(dict.fromkeys(notices)),
             connections=captured.connections,
             effect="irreversible" if captured.connections and not outcome.undo else outcome.effect,
         )

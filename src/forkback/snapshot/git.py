@@ -1,10 +1,73 @@
-"""What the host's Git knows of a directory beyond its `.gitignore` files. Git is optional."""
+"""Running the host's Git, which is optional, and asking it what it ignores and tracks."""
 
 import os
 from functools import cache, cached_property
 
+from forkback.errors import ForkbackError
 from forkback.snapshot import patterns
 from forkback.snapshot.patterns import Pattern
+
+_LOCATING = {
+    *("GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_SHALLOW_FILE"),
+    *("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_NAMESPACE"),
+}
+"""When Git itself has started Forkback, these would point at another repository."""
+_RUN_NOTHING = ("-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}")
+"""Even the user's own hooks are off, as they may be files that a branch wrote, as with Husky."""
+
+
+class GitError(ForkbackError):
+    """Git is missing, or refused."""
+
+
+class Git:
+    """The `git` program, run in one directory with some variables of its own."""
+
+    def __init__(self, directory: bytes, **variables: str) -> None:
+        self.directory = directory
+        inherited = {name: value for name, value in os.environ.items() if name not in _LOCATING}
+        self.environment = inherited | variables
+
+    def run(self, *arguments: str, input: bytes = b"", **variables: str) -> bytes:
+        import subprocess  # It is slow to import, and `exec` has no need of it.
+
+        try:
+            done = subprocess.run(
+                ["git", *_RUN_NOTHING, *arguments],
+                cwd=self.directory,
+                env=self.environment | variables,
+                input=input,
+                capture_output=True,
+            )
+        except OSError as error:
+            raise GitError(f"Git could not be run ({error.strerror}). Install it.") from error
+        if done.returncode:
+            said = done.stderr.decode(errors="backslashreplace").strip()
+            raise GitError(f"`git {arguments[0]}` failed: {said}")
+        return done.stdout
+
+    def ask(self, *arguments: str, **variables: str) -> bytes:
+        """Run a query, whose answer is empty if it fails."""
+        try:
+            return self.run(*arguments, input=b"", **variables)
+        except GitError:
+            return b""
+
+    def line(self, *arguments: str) -> str:
+        return os.fsdecode(self.ask(*arguments)).removesuffix("\n")
+
+    def head(self) -> tuple[str, str]:
+        """The ref that is checked out and its commit. Each is empty if there is none."""
+        branch = self.line("symbolic-ref", "-q", "HEAD")
+        return branch, self.line("rev-parse", "-q", "--verify", "HEAD")
+
+    def contains(self, commit: str, ancestor: str) -> bool:
+        """Whether one commit is in the history of another. An empty `ancestor` always is."""
+        return ancestor in ("", commit) or self.line("merge-base", commit, ancestor) == ancestor
+
+    def tree_of(self, commit: str) -> str:
+        """A name for a commit's tree, which is the empty tree where there is no commit yet."""
+        return commit or self.line("hash-object", "-t", "tree", os.devnull)
 
 
 class Worktree:
@@ -12,15 +75,18 @@ class Worktree:
 
     def __init__(self, directory: bytes) -> None:
         self._directory = directory
+        self._git = Git(directory)
         self.tracked = cache(self._tracked)
 
     @cached_property
     def outer_patterns(self) -> list[tuple[bytes, list[Pattern]]]:
         """The lists kept outside the tree, weakest first, each with the way from it to here."""
-        facts = self._ask("rev-parse", "--show-prefix", "--git-path", "info/exclude").split(b"\n")
+        facts = self._git.ask("rev-parse", "--show-prefix", "--git-path", "info/exclude").split(
+            b"\n"
+        )
         prefix, exclude = facts[:2] if len(facts) > 2 else (b"", b".git/info/exclude")
         settings = os.environb.get(b"XDG_CONFIG_HOME") or os.path.expanduser(b"~/.config")
-        personal = self._ask("config", "--path", "core.excludesFile").removesuffix(b"\n")
+        personal = self._git.ask("config", "--path", "core.excludesFile").removesuffix(b"\n")
         files = [(prefix, personal or settings + b"/git/ignore"), (prefix, exclude)]
         while prefix:
             files.append((prefix, b"../" * prefix.count(b"/") + b".gitignore"))
@@ -32,18 +98,18 @@ class Worktree:
 
     @cached_property
     def _ignores_case(self) -> bool:
-        return self._ask("config", "--bool", "core.ignoreCase") == b"true\n"
+        return self._git.ask("config", "--bool", "core.ignoreCase") == b"true\n"
 
     def _tracked(self, index: bytes | None) -> set[bytes]:
         """The files in the host's index, or in the one given, and the directories above them."""
         if index is None:
-            listing = self._ask("ls-files", "-z")
+            listing = self._git.ask("ls-files", "-z")
         else:
             from tempfile import NamedTemporaryFile
 
             with NamedTemporaryFile(buffering=0) as file:
                 file.write(index)
-                listing = self._ask("ls-files", "-z", GIT_INDEX_FILE=file.name)
+                listing = self._git.ask("ls-files", "-z", GIT_INDEX_FILE=file.name)
         paths: set[bytes] = set()
         for path in listing.split(b"\0"):
             while path and path not in paths:
@@ -56,22 +122,4 @@ class Worktree:
             with open(os.path.join(self._directory, name), "rb") as file:
                 return file.read()
         except OSError:
-            return b""
-
-    def _ask(self, *arguments: str, **variables: str) -> bytes:
-        import subprocess
-
-        # Under a Git hook, these would point at another repository.
-        located = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-        inherited = {name: value for name, value in os.environ.items() if name not in located}
-        try:
-            return subprocess.run(
-                ["git", "-c", "core.fsmonitor=", *arguments],
-                cwd=self._directory,
-                env=inherited | variables,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                check=True,
-            ).stdout
-        except (OSError, subprocess.CalledProcessError):
             return b""

@@ -73,6 +73,11 @@ class Merge:
         """Those that conflict, each under its path in `conflicts`."""
         self.taken_databases: list[Database] = []
 
+    @property
+    def contested(self) -> list[bytes]:
+        """Every path that conflicted, whether or not that was settled."""
+        return self.conflicts + self.settled_lines + self.settled_whole
+
     def trees(self, base: Entry, ours: Entry, theirs: Entry) -> Entry:
         merged = replace(ours, content=self._children(b"", base, ours, theirs))
         merged, overruled = merge_metadata(self._editor, base, ours, theirs, merged)

@@ -9,7 +9,7 @@ import msgspec
 from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.settings import MAX_BYTES, MAX_FILES
-from forkback.snapshot import files, hardlinks
+from forkback.snapshot import files, gitdir, hardlinks
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry, TreeEditor, join
 from forkback.store.tables import Table, Variable
@@ -26,9 +26,12 @@ SMALL_WORKSPACE = 10_000
 
 
 def scan_workspace(
-    store: Store, path: str, progress: Progress | None = None
+    store: Store, path: str, progress: Progress | None = None, *, for_branch: bool = False
 ) -> tuple[Entry, Notices]:
-    """The workspace as it is now, and notices of what was left out. The caller holds a pin."""
+    """The workspace as it is now, and notices of what was left out. The caller holds a pin.
+
+    With `for_branch`, each Git repository in it is made to work without the host's.
+    """
     records = workspace_records(store)
     known = records.all()
     quota = _Quota(path)
@@ -38,6 +41,10 @@ def scan_workspace(
         scan = Scan(editor, known, os.stat(store.stores), quota, progress)
         with files.directory(path) as root:
             tree = scan.tree(root)
+        if for_branch:
+            tree = gitdir.made_whole(editor, tree, os.fsencode(path), scan.git_tops, scan.directory)
+        else:  # The records of repositories outside the workspace have absolute paths, and stay.
+            known = {place: record for place, record in known.items() if place[:1] != b"/"}
     if scan.learned or known:
         with store.database.transaction():
             records.update(scan.learned)
@@ -127,6 +134,8 @@ class Scan:
         self._progress = progress
         self.learned: dict[bytes, bytes] = {}
         self.skipped: dict[bytes, str] = {}
+        self.git_tops: list[bytes] = []
+        """The directories that hold a `.git`."""
         self._names_by_inode: dict[tuple[int, int], list[bytes]] = {}
 
     def tree(self, root: int, status: os.stat_result | None = None) -> Entry:
@@ -169,6 +178,8 @@ class Scan:
             except PermissionError:
                 self.skipped[join(path, name)] = "permission denied"
         self._advance(len(marks) - len(changes), size)
+        if b".git" in marks and path[:1] != b"/":
+            self.git_tops.append(path)
         changes |= dict.fromkeys(old_marks.keys() - marks.keys())
         new_id = self._editor.edit(node_id, changes)
         if new_id != node_id or marks != old_marks or not record:

@@ -134,9 +134,10 @@ def redo() -> Report:
 @click.argument("rev")
 @click.argument("paths", nargs=-1, type=click.Path(readable=False), metavar="[PATH]...")
 @all_option
+@click.option("--commits", is_flag=True, help="Fast-forward your Git branch to its commits too.")
 @_conflict_options("the workspace", "REV")
 def apply(
-    rev: str, paths: tuple[str, ...], ignored: bool, on_conflict: OnConflict | None
+    rev: str, paths: tuple[str, ...], ignored: bool, commits: bool, on_conflict: OnConflict | None
 ) -> Report:
     """Write the changes of REV to the workspace, around your edits.
 
@@ -144,7 +145,9 @@ def apply(
     By default, a conflict changes nothing, lists the paths and exits with 1.
     """
     repo = open_repo()
-    report = repo.apply(rev, all=ignored, paths=from_here(repo, paths), on_conflict=on_conflict)
+    report = repo.apply(
+        rev, all=ignored, paths=from_here(repo, paths), commits=commits, on_conflict=on_conflict
+    )
     return replace(report, notices=report.notices + behind(repo, rev))
 
 

@@ -20,6 +20,7 @@ _NOT_WITHIN_A_PATH = rb"(?:(?<![\w.+@~\x80-\xff-])|(?<=-[A-Za-z]))"
 _OF_AN_ENVIRONMENT = re.compile(
     rb"(?:^|/)(?:bin/[^/]+|pyvenv\.cfg|[^/]+\.(?:pth|egg-link)|__editable__[^/]*\.py)$"
 )
+_OF_A_WORKTREE = re.compile(rb"(?:^|/)\.git(?:/(?:.+/)?worktrees/[^/]+/gitdir)?$")
 
 
 def is_text(data: bytes) -> bool:
@@ -28,7 +29,7 @@ def is_text(data: bytes) -> bool:
 
 def ties_to_its_place(path: bytes) -> bool:
     """Whether a file is of a kind that stops working when the paths in it go stale."""
-    return bool(_OF_AN_ENVIRONMENT.search(path))
+    return bool(_OF_AN_ENVIRONMENT.search(path) or _OF_A_WORKTREE.search(path))
 
 
 class Substitution:

@@ -1,0 +1,1 @@
+"""A branch's Git repositories: merging them, and bringing their commits to the host."""
