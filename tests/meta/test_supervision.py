@@ -176,8 +176,8 @@ def test_edits_outside_the_workspace_are_joined_or_reported(main, tmp_path):
     result = supervise(team, allow, branch=main)
     assert main.exec(f"grep -h '[ab]' {tmp_path}/f {tmp_path}/g").output == "a\nb\na\n"
     [notice] = result.notices
-    assert notice.endswith(f"{tmp_path}/g.")
-    assert steps(result.decisions, "note")[-1].event.text == f"merge b: {notice}"
+    assert notice.startswith("b: ") and notice.endswith(f"{tmp_path}/g.")
+    assert steps(result.decisions, "note")[-1].event.text == f"merge {notice}"
 
 
 def test_an_overlap_is_told_once_and_a_conflict_loses_no_work(main):

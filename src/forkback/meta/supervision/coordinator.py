@@ -15,7 +15,7 @@ from forkback.meta.supervision.overseer import oversee
 from forkback.meta.supervision.runner import SUPERVISOR, Team, WorkerRunner
 from forkback.meta.supervision.situation import Order, Situation
 from forkback.meta.supervision.worker import Worker
-from forkback.notices import Notices
+from forkback.notices import Notice, Notices
 from forkback.repo.report import readable
 
 Policy = Literal["stop", "deny", "allow"]
@@ -163,7 +163,7 @@ class Coordinator:
             verb = "leave_out" if worker.error else "merge"
             told = notices.get(worker, ())
             self._note(verb, worker.name, " ".join(told), {"at": worker.branch.head.id})
-            self.notices += told
+            self.notices += tuple(Notice(each.code, f"{worker.name}: {each}") for each in told)
         self.notices += report.notices
         return True
 
