@@ -2,10 +2,12 @@
 PYTHON ?= $(shell python3.11 -V >/dev/null 2>&1 && echo python3.11 || echo python3)
 BIN := $(CURDIR)/.venv/bin
 WITH_TOOLS := . .cache/tools.env &&
-PYTEST_FLAGS := -n auto --maxprocesses 4 --dist worksteal -ra $(ARGS)
+# One worker more than there are cores, as many tests wait for a sandbox or a server.
+WORKERS := $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
+PYTEST_FLAGS := -n $(WORKERS) --maxprocesses 4 --dist worksteal -ra $(ARGS)
 PYTEST := "$(BIN)/pytest" $(PYTEST_FLAGS)
 MEASURED := $(if $(COVERAGE),-p pytest_cov --cov --cov-append --cov-report=)
-# The sandbox works differently without root, so root runs these again as a plain user.
+# The sandbox works differently without root, so `test-plain` runs these again as a plain user.
 PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/store tests/drivers/portable \
 	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
 # These start other people's SDKs, clients and servers, which takes minutes.
@@ -20,7 +22,7 @@ ON_KERNEL := tests/drivers/test_contract.py $(addprefix tests/sandbox/test_live_
 	'listening_unix_socket[home]' system_v_objects_are_shared_with_later_commands \
 	protection_keys_stay_allocated_and_in_force)
 
-.PHONY: test test-services test-programs test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
+.PHONY: test test-plain test-services test-programs test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -35,9 +37,9 @@ lint: install
 
 pytest: install tools
 	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%) --ignore=tests/programs)
-ifeq ($(shell id -u),0)
+
+test-plain: tools
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
-endif
 
 test-services: tools
 	scripts/get-tools temporal weed
