@@ -104,13 +104,14 @@ def test_the_daemon_answers_only_to_its_key(repo, main, monkeypatch):
         assert caller.recv(100) == b""
 
 
-def test_a_client_that_ignores_no_proxy_reaches_the_branchs_own_server(main, workspace):
+def test_a_client_that_ignores_no_proxy_reaches_the_branchs_own_server(repo, workspace):
     (workspace / "serve.py").write_text(
         "import http.server as h\n"
         "server = h.HTTPServer(('127.0.0.1', 0), h.SimpleHTTPRequestHandler)\n"
         "print(server.server_port, flush=True)\n"
         "server.serve_forever()\n"
     )
+    main = repo.branch()
     sh(main, "python3 serve.py >port 2>/dev/null & until [ -s port ]; do sleep 0.02; done")
     assert "Greeter" in sh(main, "curl -fsS --noproxy '' 127.0.0.1:$(cat port)/README.md")
     assert main.head.event.connections == ()
