@@ -68,6 +68,8 @@ def test_only_the_variables_named_are_passed_in(cli):
     line = ["sh", "-c", "echo $ONE $TWO $SECRET_TOKEN"]
     env = {"ONE": "1", "SECRET_TOKEN": "s"}
     assert cli("exec", "-e", "ONE", "-e", "TWO=a=b", *line, env=env).stdout == "1 a=b\n"
+    failed = cli("exec", "printenv", "SECRET_TOKEN", env=env, status=1)
+    assert "--pass-env SECRET_TOKEN" in failed.stderr
 
 
 def test_a_timeout_gives_124_and_keeps_the_output(cli):

@@ -159,6 +159,19 @@ def test_a_shell_lives_through_what_other_terminals_do(driver, shell, cli, repo,
     terminal.see("its shell is closed", "exit status 0")
 
 
+def test_a_detached_server_keeps_its_memory_beside_a_job_that_does_not(shell, repo, main):
+    needs("criu")
+    terminal = shell()
+    terminal.send("sleep 6003 &", "restart them", PROMPT)
+    terminal.send("setsid -f sleep 6004 </dev/null >dev.log 2>&1", PROMPT)
+    for name in ("beside-the-shell", "after-it"):
+        repo.fork(main, name)
+        found = {each.command: bool(each.restarted) for each in repo.ps() if each.branch == name}
+        assert found == {"sleep 6003": True, "sleep 6004": False}
+        if name == "beside-the-shell":
+            terminal.send("exit", "exit status 0")
+
+
 def test_a_crash_keeps_finished_steps_and_leaves_the_terminal_sane(shell, main):
     terminal = shell()
     terminal.send("touch finished", PROMPT)

@@ -15,8 +15,11 @@ import pytest
 
 from forkback import ForkbackError, Repo, create_deep_agent
 from forkback.repo.repo import core_of, writer_of
+from forkback.repo.shared_writer import SharedWriter
+from forkback.sandbox.channel import Channel
 from forkback.sandbox.process import OUTPUT_LIMIT, Exit, Size
 from forkback.sandbox.protocol import Job
+from forkback.trace.events import ExecOutcome
 from tests.support.agents import DONE, Recording, results, use
 from tests.support.files import sh, state, write
 from tests.support.metadata import LINKS_AND_XATTRS, SET_XATTR
@@ -332,6 +335,30 @@ class ProcessContract:
             main.revert(before)
             assert read_until(second, None).status == 137
         assert not is_running(main, sleep)
+
+    def test_a_long_typed_line_is_not_cut(self, main):
+        [started] = act(main, use("start_process", command="echo ready; head -n 1 | wc -c; cat"))
+        pid = int(re.search(r"\d+", started)[0])
+        wait_until(lambda: "ready" in act(main, use("read_process", pid=pid))[0])
+        for text in ("x" * 3000, "x" * 20000 + "\n"):
+            act(main, use("write_process", pid=pid, text=text))
+        wait_until(lambda: "23001" in act(main, use("read_process", pid=pid))[0][-100:])
+
+    def test_a_job_asks_for_steps_over_a_channel(self, repo, main):
+        with SharedWriter(core_of(repo), "main", print) as shared:
+
+            def answer(request):
+                return shared.record(ExecOutcome(command=request.decode(), exit_code=0)).id
+
+            with Channel(shared.spawn, answer) as channel:
+                ask = f"sh {channel.directory}/ask"
+                line = f"touch a; echo one | {ask} >id; rm a; echo two | {ask}; echo done"
+                with closing(shared.spawn(Job(line))) as process:
+                    assert read_until(process, None).status == 0
+        second, first, _ = main.log()
+        assert [step.event.command for step in (first, second)] == ["one\n", "two\n"]
+        assert main.exec("cat id").output == first.id
+        assert repo.diff(first, second).paths == ("a", "id")
 
     def test_the_process_tools(self, main):
         [started] = act(main, use("start_process", command="exec python3 -ISq"))

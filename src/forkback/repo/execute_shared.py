@@ -43,6 +43,7 @@ def execute_shared(
                 with suppress(ForkbackError):  # If this fails too, the next writer closes the step.
                     shared.record(failure(job, error))
             raise
+        done = done._replace(notices=done.notices + shared.refusals(job, done.exit_code, done.text))
         outcome = _outcome(job, done, digest, interrupted=watch.finish())
         try:
             step = shared.record(outcome, wait=True)

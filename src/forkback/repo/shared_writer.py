@@ -15,6 +15,7 @@ from forkback.errors import BusyError, ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.repo.core import Core
 from forkback.repo.locks import BranchLock
+from forkback.repo.refusals import explain_failure
 from forkback.repo.report import explained
 from forkback.repo.shared_jobs import Ending, SharedJob, SharedJobs
 from forkback.repo.writer import Writer
@@ -100,6 +101,12 @@ class SharedWriter:
             process, notices = writer.spawn(replace(job, concurrent=True))
             self._notices += notices
             return process
+
+    def refusals(self, job: Job, status: int, output: str) -> Notices:
+        """Notices of the permissions that seem to have made a command fail."""
+        if not (status and self._core.exists(self.name)):
+            return ()
+        return explain_failure(self._core.snapshot(self._core.head(self.name)), job, output)
 
     def begin(self, command: str) -> None:
         """Record that a command starts, so that a crash leaves it as "outcome unknown"."""

@@ -17,6 +17,8 @@ class TestProcesses:
 
     test_the_tools = ProcessContract.test_the_process_tools
     test_late_writes = ProcessContract.test_what_a_process_writes_between_steps_is_kept
+    test_long_lines = ProcessContract.test_a_long_typed_line_is_not_cut
+    test_a_channel = ProcessContract.test_a_job_asks_for_steps_over_a_channel
 
 
 class TestWrites(Writes):

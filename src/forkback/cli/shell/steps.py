@@ -12,6 +12,7 @@ from forkback.repo.shared_writer import JobEndedError, SharedWriter
 from forkback.sandbox.channel import ARGUMENT_END
 from forkback.sandbox.output import Output
 from forkback.sandbox.process import KILLED_STATUS, OUTPUT_LIMIT, Exit
+from forkback.sandbox.protocol import Job
 from forkback.sandbox.screen import plain_text
 from forkback.trace.events import ExecOutcome, Outcome
 
@@ -72,12 +73,13 @@ class ShellSteps:
         line, self._line = self._line, None
         if line is None:
             return
+        text = plain_text(output)
         outcome = ExecOutcome(
             command=line,
             exit_code=status,
-            output=plain_text(output),
+            output=text,
             interrupted=status == KILLED_STATUS,
-            notices=notices,
+            notices=notices + self._shared.refusals(Job(line, self.directory), status, text),
         )
         if (step := self._shared.record(outcome)) and isinstance(step.event, Outcome):
             self._notify(step.event.notices)
