@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from forkback.repo.repo import writer_of
+from forkback.errors import BusyError
+from forkback.repo.repo import core_of, writer_of
 from forkback.sandbox.protocol import Job
 from tests.support.files import write
 from tests.support.waiting import host_processes, unique_sleep, wait_until
@@ -159,6 +160,12 @@ def test_commands_run_at_once_and_each_is_a_step(cli, start):
     assert last.endswith("(exit 4)") and moved == "$ mv one go"
     assert lost.endswith("sleep 600'  (outcome unknown)")
     cli("fsck")
+    assert not any(step["processes"] for step in json.loads(cli("log", "--json").stdout))
+
+
+def test_a_command_ignores_no_signal_and_has_no_stray_descriptor(cli, main):
+    line = "grep SigIgn /proc/self/status; ls /proc/self/fd"
+    assert cli("exec", "sh", "-c", line).stdout == main.exec(line).output
 
 
 def test_a_revert_ends_a_command_and_keeps_what_it_wrote(cli, start):
@@ -170,6 +177,24 @@ def test_a_revert_ends_a_command_and_keeps_what_it_wrote(cli, start):
     cli("undo")
     assert summaries(cli)[0].endswith("(interrupted)")
     cli("exec", "test", "-e", "made")
+
+
+def test_a_sync_does_not_overwrite_what_a_command_writes_meanwhile(
+    start, main, workspace, monkeypatch
+):
+    start("echo ready; sleep 600")
+    write(workspace, {"README.md": "from the user"})
+    core = core_of(main)
+    scan = core.workspace.scan
+
+    def write_and_scan(*args, **options):
+        core.driver.sandbox("main").run(main.head.snapshot, Job("echo late >README.md"))
+        return scan(*args, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(BusyError, match="is writing README"):
+        patch.setattr(core.workspace, "scan", write_and_scan)
+        main.sync()
+    assert main.exec("cat README.md").output == "late\n"
 
 
 def test_a_command_waits_for_another_writer_to_record_and_none_starts_beside_it(cli, start, main):

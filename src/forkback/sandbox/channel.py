@@ -36,6 +36,7 @@ IFS= read -r reply <&3
 printf %s "$reply"
 """
 _SET_UP = rf"""PATH=/usr/bin:/bin:$PATH
+[ -d "${SCRATCH}" ] || mkdir -p "${SCRATCH}"
 directory=$(mktemp -d "${SCRATCH}/channel.XXXXXX") && cd "$directory" && mkfifo requests || exit
 trap 'rm -rf "$directory"; exit' TERM
 echo $$ >relay

@@ -56,11 +56,9 @@ PARENT = (
 )
 """The parent shell. For each newline that it reads, it runs a job's shell and prints its status."""
 
-# It reports its id in eight characters, and then its job's status. Opening a terminal as `$0`
-# makes that the one that Ctrl-C comes from, and the trap lets it outlive such signals.
-_WAITER = (
-    'trap : HUP INT QUIT TERM USR1 USR2; exec <"$0"; printf %8d $$ >&3; "$@" 3>&-; echo $? >&3'
-)
+# A waiter reports its session and its id, in eight characters each, and then its job's status.
+# Opening a terminal makes that the one that Ctrl-C comes from, and the trap outlives such signals.
+_WAITER = "trap : HUP INT QUIT TERM USR1 USR2; exec <{}; printf %8d $$ {} >&3; {} 3>&-; echo $? >&3"
 _PATIENCE = 30.0
 
 
@@ -142,8 +140,10 @@ class Shell:
         streams = NamedStreams(self._pipes, self._root, job)
         with ExitStack() as undo:
             undo.callback(streams.release, set(), Output(0, 0))
-            start = self._start_exclusive if job.is_exclusive else self._start_concurrent
-            child = start(streams, _script(setup, line))
+            if job.is_exclusive:
+                child = self._start_exclusive(streams, _script(setup, line))
+            else:
+                child = self._start_concurrent(streams, _script(setup, line), _can_fork(line, job))
             undo.pop_all()
         return child
 
@@ -158,21 +158,28 @@ class Shell:
         os.write(self._go, b"\n")
         return child
 
-    def _start_concurrent(self, streams: NamedStreams, script: bytes) -> LocalChild:
+    def _start_concurrent(self, streams: NamedStreams, script: bytes, forks: bool) -> LocalChild:
         file, report = f"{streams.name}-job", f"{streams.name}.status"
         redirect = f"exec {streams.redirection}\n".encode()
         streams.files.enter_context(self._pipes.file(file, redirect + script))
         status_pipe = self._pipes.make(report)
         streams.files.callback(self._pipes.remove, report)
         child = _Job(self._table, streams, status_pipe)
-        job = [SHELL.decode(), "-c", f'. {CONTROL}/{file} && eval "${_LINE}"']
-        words = [_SETSID, "-f", "/bin/sh", "-c", _WAITER, streams.stdin, *job]
-        outputs = f" 3>{CONTROL}/{report} >/dev/null 2>&1".encode()
-        self.run_line(b"", b"exec " + b" ".join(map(quote, words)) + outputs)
-        waiter = os.read(status_pipe, 8).strip() if readable([status_pipe], _PATIENCE) else b""
-        if not waiter.isdigit():
+        job = f'. {CONTROL}/{file} && eval "${_LINE}"'
+        outputs = f" 3>{CONTROL}/{report} >/dev/null 2>&1"
+        if forks:
+            # Without job control, `&` would make the job ignore Ctrl-C.
+            waiter = _WAITER.format(streams.stdin, "$BASHPID", f"({job})")
+            line = f"set -m; (set +m; {waiter}){outputs} &".encode()
+        else:
+            waiter = _WAITER.format(streams.stdin, "$$", '"$@"')
+            words = [_SETSID, "-f", "/bin/sh", "-c", waiter, "sh", SHELL.decode(), "-c", job]
+            line = b"exec " + b" ".join(map(quote, words)) + outputs.encode()
+        self.run_line(b"", line)
+        ids = os.read(status_pipe, 16).split() if readable([status_pipe], _PATIENCE) else []
+        if len(ids) != 2 or not all(map(bytes.isdigit, ids)):
             raise ForkbackError("The command could not be started. `forkback doctor` may say why.")
-        child.session = int(waiter)
+        child.session, child.waiter = map(int, ids)
         streams.forget_input()
         return child
 
@@ -195,19 +202,23 @@ class _Job(LocalChild):
     def __init__(self, table: ProcessTable, streams: NamedStreams, status_pipe: int) -> None:
         super().__init__(table, streams.readers, status_pipe, streams.keys)
         self._streams = streams
+        self.waiter = 0
+        """The small shell that waits for a concurrent job. Its one child runs the line."""
+
+    def _first_process(self, tasks: dict[int, Task]) -> int:
+        return self.waiter or super()._first_process(tasks)
 
     def _shell_id(self, tasks: dict[int, Task]) -> int:
-        """The session's leader is the waiter, whose one child runs the line."""
-        return next((pid for pid, task in tasks.items() if task.parent == self.session), 0)
+        return next((pid for pid, task in tasks.items() if task.parent == self.waiter), 0)
 
     def _read_status(self) -> int:
         status = super()._read_status()
         # The waiter reports before it exits, and a capture in between would record it.
-        self._table.kill(lambda tasks: tasks.keys() & {self.session})
+        self._table.kill(lambda tasks: tasks.keys() & {self.waiter})
         return status
 
     def _terminal_group(self) -> int:
-        return self._table.terminal_group(self.session)
+        return self._table.terminal_group(self.waiter)
 
     def _release(self, held: set[int]) -> None:
         self._streams.release(held, self.latest)
@@ -242,6 +253,15 @@ class _ExclusiveJob(_Job):
 def _assignments(variables: tuple[tuple[str, str], ...]) -> bytes:
     """One job mostly has the same variables as the last."""
     return b" ".join(quote(f"{name}={value}") for name, value in variables)
+
+
+def _can_fork(line: bytes, job: Job) -> bool:
+    """Whether copies of the waiting shell can be a job and its waiter, which saves milliseconds.
+
+    In a copy, `$$` is another process's id. And only a new session's leader can take a terminal.
+    """
+    is_simple = b"$$" not in line and _SIMPLE_COMMAND.fullmatch(line)
+    return bool(SHELL == b"/bin/bash" and is_simple and not job.terminal)
 
 
 def _script(setup: bytes, line: bytes) -> bytes:
