@@ -70,7 +70,8 @@ def test_a_conflicting_commit_is_resolved_in_the_branch(workspace, cli):
     host(workspace, commit("README.md", "third"))
     assert "forkback sync" in cli("apply", "main", "--commits", status=1).stderr
     assert "--markers" in cli("sync", status=1).stderr
-    assert "git commit" in cli("sync", "--markers").stderr
+    files, commits = cli("sync", "--markers").stderr.splitlines()
+    assert "README.md" in files and "git commit" in commits
     marked = "<<<<<<< main\nsecond\n=======\nthird\n>>>>>>> the workspace\n"
     assert in_branch("git status -s; cat README.md") == "UU README.md\n" + marked
     in_branch("echo both > README.md && git commit -qa --no-edit")
@@ -214,6 +215,35 @@ def test_sync_during_a_rebase_on_either_side(repo, main, workspace):
     sh(main, "git rebase --continue")
     main.sync()
     assert sound(main) == ("", {"Work", "edited", "b", "c"})
+
+
+def test_an_aborted_merge_can_be_started_again(repo, main, workspace):
+    sh(main, commit("a", "ours"))
+    host(workspace, commit("a", "theirs"))
+    main.sync(on_conflict="markers")
+    sh(main, "git merge --abort; git gc -q --prune=now")
+    with pytest.raises(ConflictError) as raised:
+        repo.apply(main, commits=True)
+    sh(main, str(raised.value).split("`")[-2] + " -X theirs --no-edit")
+    repo.apply(main, commits=True)
+    assert sound(workspace) == ("", {"Work", "ours", "theirs"})
+
+
+@pytest.mark.parametrize("hashes", ["sha1", "sha256"])
+def test_the_first_commit_of_a_repository_is_applied_and_undone(repo, workspace, hashes):
+    host(workspace, f"rm -rf .git; git init -q --object-format={hashes}")
+    sh(repo.branch(), "git add -A; git commit -qm first")
+    repo.apply("main", commits=True)
+    assert sound(workspace) == ("", {"first"})
+    repo.undo()
+    assert git(workspace, "for-each-ref") == git(workspace, "ls-files") == b""
+
+
+def test_a_repository_that_git_cannot_read_is_kept_whole(main, workspace):
+    head = sh(main, "git rev-parse HEAD; echo junk > .git/index")
+    host(workspace, commit("a"))
+    assert codes(main.sync()) == {"git-not-merged"}
+    assert sh(main, "git rev-parse HEAD; cat a") == head + "a\n"
 
 
 def test_merge_joins_the_commits_of_two_branches(repo, main):

@@ -167,7 +167,7 @@ class Merge:
             self.conflicts.append(path)
             return ours
         if ours and theirs:
-            common = base or replace(ours, content=self._editor.batch.put_content(b""), size=0)
+            common = base or replace(ours, content=b"", size=0)
             if merged := self.file(path, common, ours, theirs, resolution.settle):
                 self.settled_lines.append(path)
                 return merged
@@ -215,12 +215,16 @@ class Merge:
             return self._touched(replace(theirs, mode=mode))
         if max(each.size for each in versions) > LINE_MERGE_LIMIT or not self._by_line(path):
             return None
-        old, own, other = (self._objects.content(each.content, each.size) for each in versions)
+        old, own, other = map(self._text, versions)
         text = lines.merge(old, own, other, settle)
         if text is None:
             return None
         content = self._editor.batch.put_content(text)
         return self._touched(replace(ours, mode=mode, content=content, size=len(text)))
+
+    def _text(self, entry: Entry) -> bytes:
+        """The empty base of a file that both sides added is not in the store."""
+        return self._objects.content(entry.content, entry.size) if entry.size else b""
 
     def _mode(self, path: bytes, base: Entry, ours: Entry, theirs: Entry) -> int:
         if len({base.mode, ours.mode, theirs.mode}) == 3:

@@ -58,8 +58,9 @@ class Commits:
             else:
                 raise ConflictError(
                     f"Nothing was changed, because your Git branch has commits that {self._label} "
-                    "lacks. Bring them in with `forkback sync`, finish any merge that it leaves in "
-                    "the branch with `git commit`, and apply again."
+                    "lacks. Bring them in with `forkback sync`, and apply again. If you have "
+                    "synced, finish the merge in the branch with `git commit`, or start it there "
+                    f"with `git merge {head[:10]}`."
                 )
         return moves
 

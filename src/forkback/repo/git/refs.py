@@ -38,6 +38,11 @@ class Refs:
         """Count a commit that no ref of theirs names, such as a detached HEAD, as one of theirs."""
         self._changed[name] = commit
 
+    def keep_for_merge(self, commit: str) -> None:
+        """Name a commit that is being merged, so that it outlives `git merge --abort`."""
+        self.wanted[_SET_ASIDE + commit[:10]] = commit
+        self._changed = {name: new for name, new in self._changed.items() if new != commit}
+
     def write(self, message: str) -> list[str]:
         """Return what became of each of their refs that could not be brought in under its name."""
         wanted = {name: object_id for name, object_id in self.wanted.items() if object_id}

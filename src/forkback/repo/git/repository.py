@@ -148,7 +148,7 @@ class RepositoryMerge:
                 branch, commit = theirs.head
                 self._move_index(git, ours.commit, commit)
             elif self._are_one_line(git, base, ours, theirs):
-                commit = self._merge_commits(place, base.commit, ours.commit, theirs.commit)
+                commit = self._merge_commits(place, refs, base.commit, ours.commit, theirs.commit)
             if not theirs.branch and not git.contains(commit, theirs.commit):
                 refs.keep_reachable("HEAD", theirs.commit)
         if branch:  # A ref that moved without its index would have the next commit revert work.
@@ -170,7 +170,7 @@ class RepositoryMerge:
             side.branch == base.branch or git.contains(side.commit, base.commit) for side in sides
         )
 
-    def _merge_commits(self, place: bytes, base: str, ours: str, theirs: str) -> str:
+    def _merge_commits(self, place: bytes, refs: Refs, base: str, ours: str, theirs: str) -> str:
         git, context = self._ours.git(place), self._context
         common = git.line("merge-base", ours, theirs)
         if common == theirs:
@@ -193,6 +193,7 @@ class RepositoryMerge:
                 "`git commit`."
             )
             self.notices.append(Notice("git-merge-unfinished", text))
+            refs.keep_for_merge(theirs)
             return ours
         commit = content.commit_merge(git, ours, theirs, stages, self._message, self._host)
         text = (

@@ -5,6 +5,7 @@ hook, filter or setting of the branch can run on the host.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryDirectory
@@ -45,7 +46,7 @@ def object_files(trees: Trees, old: Entry | None, new: Entry | None) -> dict[byt
 
 def _is_object_file(path: bytes) -> bool:
     directory, _, name = path.removeprefix(b"objects/").partition(b"/")
-    if directory == b"pack":
+    if directory == b"pack" and b"/" not in name:
         return name.endswith((b".pack", b".idx", b".promisor", b".mtimes")) and name[:1] != b"."
     return len(directory) == 2 and name.isalnum()
 
@@ -113,13 +114,12 @@ class Scratches:
         found = os.fsencode(host.line("rev-parse", "--git-path", "objects"))
         on_host = os.path.join(host.directory, found) if found else b""
         os.mkdir(root + b"/objects")
+        folders: dict[bytes, dict[bytes, Entry]] = defaultdict(dict)
         for path, entry in object_files(store.trees, None, repository).items():
-            # An object's name is the hash of its content, so the host's copy spares writing it.
-            same = on_host + path.removeprefix(b"objects")
-            if on_host and os.path.isfile(same):
-                os.symlink(same, _place(root, path))
-            else:
-                _write_file(store, root, path, entry)
+            _, folder, name = path.split(b"/")
+            folders[folder][name] = entry
+        for folder, entries in folders.items():
+            self._pool(b"objects/" + folder, entries, on_host and join(on_host, folder))
         if on_host and store.trees.find(repository, b"objects/info/alternates"):
             self._borrow(on_host)
 
@@ -130,6 +130,21 @@ class Scratches:
         for place, entry in object_files(self._store.trees, self._pooled, repository).items():
             scratch.copy(place, entry)
         return scratch
+
+    def _pool(self, folder: bytes, entries: dict[bytes, Entry], on_host: bytes) -> None:
+        """An object's name is the hash of its content, so a link to the host's copy will do.
+
+        The host's other objects must not show, or Git would not write one that a merge needs.
+        """
+        present = set(os.listdir(on_host)) if os.path.isdir(on_host) else set()
+        if present == entries.keys():
+            os.symlink(on_host, _place(self._root, folder))
+            return
+        for name, entry in entries.items():
+            if name in present:
+                os.symlink(join(on_host, name), _place(self._root, join(folder, name)))
+            else:
+                _write_file(self._store, self._root, join(folder, name), entry)
 
     def _borrow(self, on_host: bytes) -> None:
         """Borrow where the user's repository does, and never from a place that the branch names."""
