@@ -1,6 +1,7 @@
 """The state of one chat, and the actions that its messages and /commands share."""
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
@@ -32,6 +33,7 @@ from forkback.models.protocol import ModelError
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import Report, listed
 from forkback.repo.steps import processes_at
+from forkback.snapshot.ignore import is_git
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid
 
@@ -151,13 +153,14 @@ class Chat:
         try:
             report = await self.wait_for("Reading your edits", self.branch.sync)
         except ConflictError as error:
-            self.screen.warn(
-                [
-                    f"Your edits were not brought in, as they conflict with the agent's in "
-                    f"{listed(error.paths)}. Make the two agree there (/diff shows the agent's), "
-                    "or /rewind to before its edit."
-                ]
+            advice = (
+                f"Your edits were not brought in, as they conflict with the agent's in "
+                f"{listed(error.paths)}. Make the two agree there (/diff shows the agent's), "
+                f"/rewind to before its edit, or run `forkback sync {self.branch.name}` with "
+                "--markers, --ours or --theirs."
             )
+            is_unfinished_in_git = any(is_git(os.fsencode(path)) for path in error.paths)
+            self.screen.warn([str(error) if is_unfinished_in_git else advice])
             return
         if report.paths:
             self.screen.say(f"Brought in your edits of {listed(report.paths)}.", "dim")
