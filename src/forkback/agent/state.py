@@ -10,7 +10,7 @@ from forkback.agent.transcript import Transcript, aside, message_tokens, text_to
 from forkback.trace import conversation as said
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Configured, Decision, Interrupt, ToolIntent
-from forkback.trace.events import Allowed, ExecOutcome, Merged, Outcome, Synced
+from forkback.trace.events import Allowed, ExecOutcome, Merged, Outcome, Synced, Written
 from forkback.trace.messages import AssistantMessage, Message, ToolCall, ToolMessage
 
 Reducers = Mapping[str, Callable[[Any, Any], Any]]
@@ -210,6 +210,8 @@ def news_of(event: Outcome) -> list[str]:
         cut = "[...]\n" if len(event.output) > _OUTPUT_TOLD else ""
         output = cut + event.output[-_OUTPUT_TOLD:]
         return [f"The user ran a command.\n{event.summary()}\n{output}".rstrip()]
+    if isinstance(event, Written) and not event.error:
+        return [f"The user wrote {event.path}."]
     if isinstance(event, Merged):
         return [f"{event.source} was merged into your files. Read a file again before editing it."]
     if isinstance(event, Allowed):

@@ -3,8 +3,6 @@
 import asyncio
 import contextvars
 import inspect
-import os
-import threading
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -14,94 +12,26 @@ from collections.abc import (
     Generator,
     Iterable,
     Iterator,
-    Sequence,
 )
 from concurrent import futures
 from contextlib import asynccontextmanager, contextmanager
-from functools import partial, wraps
-from queue import SimpleQueue
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
+
+from forkback.threads import OnCancel, wait_out
+from forkback.threads import in_thread as in_thread
+from forkback.threads import to_the_end as to_the_end
 
 T = TypeVar("T")
 P = ParamSpec("P")
 Drive = Callable[[Coroutine[Any, Any, Any]], Any]
-OnCancel = Callable[[], object]
 _TICK = 0.1
-_IDLE_KEPT = 8
-_idle: list[SimpleQueue[Callable[[], None]]] = []
-os.register_at_fork(after_in_child=_idle.clear)
-
-
-def _start(function: Callable[[], T]) -> futures.Future[T]:
-    """Use a free daemon thread. An executor would cap parallel calls, and hold up Ctrl-C."""
-    future: futures.Future[T] = futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except StopIteration as error:  # An asyncio future refuses it, and would never finish.
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            future.set_exception(error)
-
-    try:
-        jobs = _idle.pop()
-    except IndexError:
-        jobs = SimpleQueue()
-        threading.Thread(target=_serve, args=(jobs,), daemon=True).start()
-    jobs.put(partial(contextvars.copy_context().run, work))
-    return future
-
-
-def _serve(jobs: SimpleQueue[Callable[[], None]]) -> None:
-    while True:
-        jobs.get()()
-        if len(_idle) >= _IDLE_KEPT:
-            return
-        _idle.append(jobs)
 
 
 def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or (
         not inspect.isroutine(function) and inspect.iscoroutinefunction(type(function).__call__)
     )
-
-
-async def in_thread(function: Callable[[], T], on_cancel: OnCancel | None = None) -> T:
-    """Run blocking code. A cancel abandons it, or with `on_cancel` calls that until it returns."""
-    future = _start(function)
-
-    def insist(stop: OnCancel) -> None:
-        while not future.done():  # A stop may come too early, before there is anything to end.
-            stop()
-            futures.wait([future], timeout=0.05)
-
-    try:
-        return await asyncio.wrap_future(future)
-    except asyncio.CancelledError:
-        if on_cancel:
-            stopping = asyncio.wrap_future(_start(partial(insist, on_cancel)))
-            await _wait_out([stopping])
-            stopping.result()
-        raise
-
-
-async def to_the_end(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run blocking code that is harmful to leave half done, such as a fork. A cancel waits."""
-    return await in_thread(partial(function, *args, **kwargs), lambda: None)
-
-
-async def _wait_out(pending: Sequence[asyncio.Future[Any]]) -> None:
-    """Wait for clean-up to end. Another cancel cannot cut that short, and is raised afterwards."""
-    cancelled = None
-    while not all(each.done() for each in pending):
-        try:
-            await asyncio.wait(pending)
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled:
-        raise cancelled
 
 
 async def call(function: Callable[..., Any], *args: Any, on_cancel: OnCancel | None = None) -> Any:
@@ -146,7 +76,7 @@ async def call_with_handler(
 
 async def cancel(tasks: list[asyncio.Task[Any]]) -> None:
     """Cancel those that still run, and wait until they have cleaned up."""
-    await _wait_out([task for task in tasks if task.cancel()])
+    await wait_out([task for task in tasks if task.cancel()])
     for task in tasks:
         if not task.cancelled():
             task.exception()  # Reading a failure keeps asyncio from logging it.

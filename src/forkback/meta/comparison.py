@@ -23,7 +23,16 @@ from forkback.meta.recording import Spent, commits, spent_on
 from forkback.notices import Notice
 from forkback.repo.repo import Revision
 from forkback.trace.conversation import Decided, Paused, ToolOutcome, UserSaid
-from forkback.trace.events import Allowed, Event, ExecOutcome, Intent, Merged, Restricted, Synced
+from forkback.trace.events import (
+    Allowed,
+    Event,
+    ExecOutcome,
+    Intent,
+    Merged,
+    Restricted,
+    Synced,
+    Written,
+)
 from forkback.trace.messages import Image, Text, ToolCall, UserMessage
 
 
@@ -154,7 +163,7 @@ class Replayer:
                     await in_thread(partial(again, ran.line), branch.interrupt)
                 case Restricted():
                     await to_the_end(branch.restrict, event.permissions.within(branch.permissions))
-                case UserSaid() | ExecOutcome() | Synced() | Merged() | Allowed():
+                case UserSaid() | ExecOutcome() | Written() | Synced() | Merged() | Allowed():
                     text = f"Not repeated: {commit.short_id} {event.summary()[:80]}"
                     notices.append(Notice("step-not-repeated", text))
         return dataclasses.replace(attempt, notices=tuple(notices))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from forkback import Commit, ForkbackError, Middleware, Runtime, ToolRuntime, tool
 from forkback.agent.middleware import ToolCallRequest, ToolHandler
 from forkback.trace.conversation import ModelSaid, UserSaid
-from forkback.trace.events import ExecOutcome, Merged, Synced
+from forkback.trace.events import ExecOutcome, Merged, Synced, Written
 from forkback.trace.messages import Text, ToolMessage
 
 _GUIDANCE = """\
@@ -52,7 +52,7 @@ def _is_not_the_agents(step: Commit) -> bool:
     event = step.event
     if isinstance(event, UserSaid):
         return event.by == "user"
-    return isinstance(event, ExecOutcome | Merged | Synced)
+    return isinstance(event, ExecOutcome | Written | Merged | Synced)
 
 
 class Rewind(Middleware):

@@ -6,7 +6,6 @@ The order of the locks is under "Locks" in docs/internals/architecture.md.
 import os
 from collections.abc import Iterator
 from contextlib import (
-    AbstractContextManager,
     ExitStack,
     closing,
     contextmanager,
@@ -158,9 +157,12 @@ class Core:
         with self._locks.queue(branch) if wait else nullcontext(), self._locks.hold(branch) as lock:
             yield lock
 
-    def locked_briefly(self, branch: str) -> AbstractContextManager[BranchLock]:
+    @contextmanager
+    def locked_briefly(self, branch: str, *, wait: bool = False) -> Iterator[BranchLock]:
         """As `locked`, but others wait for this holder. So it must not lock the workspace."""
-        return self._locks.hold_briefly(branch)
+        queue = self._locks.queue(branch) if wait else nullcontext()
+        with queue, self._locks.hold_briefly(branch) as lock:
+            yield lock
 
     @contextmanager
     def writer(self, branch: str | BranchLock, *, wait: bool = False) -> Iterator[Writer]:

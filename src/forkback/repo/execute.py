@@ -13,7 +13,7 @@ from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.repo.report import explained, readable
 from forkback.repo.writer import Writer
-from forkback.sandbox.process import NOT_STARTED_STATUS, OnOutput, Stream
+from forkback.sandbox.process import NOT_STARTED_STATUS, Completed, OnOutput, Stream
 from forkback.sandbox.protocol import NOT_STARTED, Job
 from forkback.trace.commit import Commit
 from forkback.trace.events import ExecIntent, ExecOutcome, Outcome
@@ -26,6 +26,16 @@ class ExecResult(Struct, frozen=True):
     timed_out: bool
     notices: Notices
     commit: Commit
+    stdout: str
+    """If the two streams shared one pipe, this is both, and `stderr` is empty."""
+    stderr: str
+
+
+def result_of(done: Completed, commit: Commit) -> ExecResult:
+    assert isinstance(commit.event, Outcome)
+    stdout, stderr = (each.decode(errors="replace") for each in done.streams or (done.output, b""))
+    notices = commit.event.notices
+    return ExecResult(done.exit_code, done.text, done.timed_out, notices, commit, stdout, stderr)
 
 
 def execute(
@@ -40,7 +50,7 @@ def execute(
     intent = writer.append(ExecIntent(command=job.line))
     with watch.catching_ctrl_c():
         try:
-            done = writer.run(job, watch.pass_on if on_output else None)
+            done = writer.run(job, watch.pass_on if on_output or job.streamed else None)
         except ForkbackError as error:
             with suppress(ForkbackError):  # If this fails too, the next writer closes the intent.
                 _close(writer, replace(failure(job, error), intent=intent.id), writer.settle)
@@ -56,9 +66,7 @@ def execute(
                 interrupted=interrupted,
             )
         )
-    assert isinstance(commit.event, Outcome)
-    result = ExecResult(done.exit_code, done.text, done.timed_out, commit.event.notices, commit)
-    return result, watch.cause
+    return result_of(done, commit), watch.cause
 
 
 def failure(job: Job, error: ForkbackError) -> ExecOutcome:
@@ -110,7 +118,7 @@ class Watch:
                 self._on_output(stream, data)
         except BaseException as error:
             self._on_output = None
-            self._stop(error)
+            self.stop(error)
 
     def finish(self) -> bool:
         """Note that the job has ended. Return whether it was interrupted."""
@@ -134,9 +142,9 @@ class Watch:
 
     def _on_ctrl_c(self, *_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A second Ctrl-C raises at once.
-        self._stop(KeyboardInterrupt())
+        self.stop(KeyboardInterrupt())
 
-    def _stop(self, cause: BaseException) -> None:
+    def stop(self, cause: BaseException) -> None:
         self.cause = self.cause or cause
         threading.Thread(target=self._interrupt, daemon=True).start()
 

@@ -5,12 +5,14 @@ imported by its method, so that `forkback exec` starts without it.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from functools import partial, wraps
+from typing import Any, ParamSpec, Self, TypeVar
 from weakref import WeakValueDictionary
 
 import msgspec
+from msgspec.structs import replace
 
 from forkback.errors import UsageError
 from forkback.notices import Notices, as_text
@@ -35,6 +37,22 @@ from forkback.trace.events import Event, Noted
 from forkback.trace.history import check_branch_name
 from forkback.trace.operations import KEEP_DAYS
 from forkback.trace.permissions import Permissions
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+StrPath = str | os.PathLike[str]
+
+
+def _in_a_thread(method: Callable[_P, _T]) -> Callable[_P, Coroutine[Any, Any, _T]]:
+    """The async form of a method. A cancel waits for it, so that no step is left half done."""
+
+    @wraps(method)
+    async def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        from forkback.threads import to_the_end
+
+        return await to_the_end(method, *args, **kwargs)
+
+    return run
 
 
 class Branch:
@@ -105,18 +123,70 @@ class Branch:
         cwd: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
         on_output: OnOutput | None = None,
+        stdin: bytes | str | None = None,
+        separate: bool = False,
     ) -> ExecResult:
         """Run a shell line as one step. Calls from several threads take turns.
 
         Ctrl-C, or an error from `on_output`, ends the command and is raised once the step is safe.
+
+        Only one shared pipe keeps the exact order of the two streams. So they are apart only with
+        `separate`, `stdin` or `on_output`.
         """
-        directory = None if cwd is None else os.path.join(self.repo.workspace, cwd)
-        job = Job(command, directory, dict(env or {}), timeout=timeout)
+        job = self._job(command, timeout, cwd, env, stdin)
+        if separate or stdin is not None:
+            job = replace(job, streamed=True)
         with explained(), self._core.writer(self.name, wait=True) as writer:
             result, cut_short = execute(writer, job, on_output)
         if cut_short:
             raise cut_short
         return result
+
+    async def aexec(
+        self,
+        command: str,
+        *,
+        timeout: float | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        on_output: OnOutput | None = None,
+        stdin: bytes | str | None = None,
+    ) -> ExecResult:
+        """As `exec` with `separate`, but other commands run beside it, and a cancel ends it."""
+        from forkback.repo.execute_shared import SharedCommand
+        from forkback.threads import in_thread
+
+        shared = SharedCommand(self._job(command, timeout, cwd, env, stdin), on_output)
+        return await in_thread(partial(shared.run, self._core, self.name), shared.cancel)
+
+    def read_file(self, path: StrPath, *, limit: int = 1 << 30) -> bytes:
+        """A file's exact content. A failure is the OSError that a command would have met."""
+        from forkback.repo import files
+
+        return files.read_file(self._core, self.name, self._inside(path), limit)
+
+    def write_file(self, path: StrPath, data: bytes | str) -> Report:
+        """Create or overwrite a file as one step, and make the directories above it."""
+        from forkback.repo import files
+
+        return files.write_file(self._core, self.name, self._inside(path), _as_bytes(data))
+
+    def upload(self, source: StrPath, path: StrPath) -> Report:
+        """Copy a file or a directory from the host to `path`, as one step."""
+        from forkback.repo import files
+
+        return files.upload(self._core, self.name, source, self._inside(path))
+
+    def download(self, path: StrPath, target: StrPath) -> Report:
+        """Copy a file or a directory to `target` on the host. It writes nothing outside that."""
+        from forkback.repo import files
+
+        return files.download(self._core, self.name, self._inside(path), target)
+
+    aread_file = _in_a_thread(read_file)
+    awrite_file = _in_a_thread(write_file)
+    aupload = _in_a_thread(upload)
+    adownload = _in_a_thread(download)
 
     @explained()
     def interrupt(self) -> None:
@@ -170,6 +240,27 @@ class Branch:
     def log(self) -> list[Commit]:
         """Its steps, newest first."""
         return self.repo.log(self)
+
+    def _job(
+        self,
+        command: str,
+        timeout: float | None,
+        cwd: StrPath | None,
+        env: Mapping[str, str] | None,
+        stdin: bytes | str | None,
+    ) -> Job:
+        directory = None if cwd is None else self._inside(cwd)
+        data = None if stdin is None else _as_bytes(stdin)
+        return Job(command, directory, dict(env or {}), data, timeout)
+
+    def _inside(self, path: StrPath) -> str:
+        if "\0" in (whole := os.path.join(self.repo.workspace, path)):
+            raise UsageError(f"A path cannot hold a zero byte, as {whole[-80:]!r} does.")
+        return whole
+
+
+def _as_bytes(data: bytes | str) -> bytes:
+    return data.encode() if isinstance(data, str) else bytes(memoryview(data))
 
 
 Revision = Commit | Branch | str

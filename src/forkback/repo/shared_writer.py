@@ -59,7 +59,7 @@ class SharedWriter:
     def __enter__(self) -> Self:
         if not (self._core.driver and self._core.driver.capabilities.shared):
             # Another writer would get a sandbox of its own, and the two would part ways.
-            self._lock = self._held.enter_context(self._core.locked(self.name))
+            self._lock = self._held.enter_context(self._core.locked(self.name, wait=True))
         self._key = self._held.enter_context(self._jobs.new_key())
         return self
 
@@ -113,7 +113,9 @@ class SharedWriter:
         with suppress(BusyError), self.writer(self._patience()) as writer:
             self._begin(writer, command)
 
-    def record(self, outcome: Outcome, *, wait: bool = False) -> Commit | None:
+    def record(
+        self, outcome: Outcome, *, wait: bool = False, stdin: bytes | None = None
+    ) -> Commit | None:
         """Capture the sandbox and commit a step, which closes the last `begin`.
 
         During an agent's run, unless it is to `wait`, it returns None and records the step later.
@@ -127,7 +129,7 @@ class SharedWriter:
                     if writer.head.id != outcome.intent or len(self._jobs.at_work()) > 1:
                         # The step holds what others wrote too, so running it again proves nothing.
                         outcome = replace(outcome, actions=())
-                    return writer.settle_shared(self._key, outcome)
+                    return writer.settle_shared(self._key, outcome, stdin=stdin)
             except BusyError:
                 if wait:
                     raise
@@ -166,7 +168,7 @@ class SharedWriter:
         attempts = count()
         while True:
             try:
-                return stack.enter_context(hold(self.name))
+                return stack.enter_context(hold(self.name, wait=True))
             except BusyError:
                 if (attempt := next(attempts)) * _PAUSE >= patience:
                     raise

@@ -55,7 +55,10 @@ def run_and_digest(
             on_output(stream, data)
 
     done = run(job, keep if on_output else None)
-    output = b"\0".join(map(bytes, streams.values())) if on_output else done.output
+    output = done.output
+    if on_output:
+        done = done._replace(streams=(bytes(streams["stdout"]), bytes(streams["stderr"])))
+        output = b"\0".join(done.streams or ())
     return done, sha256(_DURATION.sub(b"", output)).digest()[:8]
 
 
@@ -192,13 +195,16 @@ class Writer:
         with self.reserved(), self._lock, self._store.pinned():
             return self.commit_capture(outcome, self._capture())
 
-    def settle_shared(self, key: str, outcome: Outcome, ended: Ending | None = None) -> Commit:
+    def settle_shared(
+        self, key: str, outcome: Outcome, ended: Ending | None = None, stdin: bytes | None = None
+    ) -> Commit:
         """As `settle`, for the step of a shared job, which is marked as done along with it."""
         with self.reserved() as at, self._lock, self._store.pinned():
             if isinstance(outcome, ExecOutcome) and outcome.exit_code and not outcome.interrupted:
                 job = outcome.actions[0] if outcome.actions else Job(outcome.command)
                 self._notices += explain_failure(self._store.snapshot(at), job, outcome.output)
-            captured = self._capture()
+            actions = tuple(self._with_stdin(action, stdin) for action in outcome.actions)
+            outcome, captured = replace(outcome, actions=actions), self._capture()
             with self._store.database.transaction():
                 self.shared_jobs.update({key: SharedJob(ended=ended)})
                 return self.commit_capture(outcome, captured)

@@ -15,6 +15,8 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
+from forkback.sandbox import copying
+
 LARGEST_FILE = 32 << 20
 _LENGTH = struct.Struct("!I")
 _SAFELY = os.O_NONBLOCK | os.O_NOCTTY
@@ -38,7 +40,7 @@ def serve(source: int, sink: int) -> int:
     try:
         with open(source, "rb", closefd=False) as call:
             verb, *arguments = unpack(call.read())
-        reply = pack(_VERBS[verb](*arguments))
+        reply = pack(VERBS[verb](*arguments))
         with open(sink, "wb", closefd=False) as file:
             file.write(reply)
     except OSError as error:
@@ -93,6 +95,18 @@ def walk(top: bytes, leads_to_file: Callable[[bytes], bool] = os.path.isfile) ->
 
 def _read(path: bytes) -> list[bytes]:
     return [read(path)]
+
+
+def _read_piece(path: bytes, start: bytes) -> list[bytes]:
+    """The file's size, and then its content from `start`."""
+    descriptor = os.open(path, os.O_RDONLY | _SAFELY)
+    try:
+        size = _regular_size(descriptor)
+        with open(descriptor, "rb", closefd=False) as file:
+            file.seek(int(start))
+            return [b"%d" % size, file.read(copying.PIECE)]
+    finally:
+        os.close(descriptor)
 
 
 def _write(path: bytes, data: bytes) -> list[bytes]:
@@ -154,11 +168,15 @@ def _regular_size(descriptor: int) -> int:
     return status.st_size
 
 
-_VERBS: dict[bytes, Callable[..., Iterable[bytes]]] = {
+VERBS: dict[bytes, Callable[..., Iterable[bytes]]] = {
     b"read": _read,
+    b"read_piece": _read_piece,
     b"write": _write,
     b"delete": _delete,
     b"entries": _entries,
     b"walk": walk,
     b"search": _search,
+    b"survey": copying.survey,
+    b"fetch": copying.fetch,
+    b"place": copying.place,
 }

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from forkback.errors import ForkbackError
 from forkback.notices import Notice
-from forkback.sandbox.file_server import LARGEST_FILE, os_error, pack, unpack
+from forkback.sandbox.copying import PIECE, End, copy
+from forkback.sandbox.file_server import LARGEST_FILE, VERBS, os_error, pack, unpack
 from forkback.sandbox.process import INTERRUPTED_STATUS, Completed
 
 TIMEOUT = 60
@@ -33,6 +34,25 @@ class Files:
 
     def read(self, path: str) -> bytes:
         return b"".join(self._call(b"read", path))
+
+    def read_within(self, path: str, limit: int) -> bytes:
+        """As `read`, with the caller's limit in place of that of the file tools."""
+        pieces: list[bytes] = []
+        while not pieces or len(pieces[-1]) == PIECE:
+            start = len(pieces) * PIECE
+            size, piece = self._call(b"read_piece", path, b"%d" % start)
+            if max(int(size), start + len(piece)) > limit:
+                raise OSError(errno.EFBIG, f"Over the limit of {limit:,} bytes", path)
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    def upload(self, source: str | os.PathLike[str], path: str) -> list[bytes]:
+        """Copy a file or a tree from the host. Return the names that were left out."""
+        return copy(_host_end(source), self._end(path), follow=True)
+
+    def download(self, path: str, target: str | os.PathLike[str]) -> list[bytes]:
+        """Copy to the host. The sandbox chooses the names and links, so no link is followed."""
+        return copy(self._end(path), _host_end(target), follow=False)
 
     def write(self, path: str, data: bytes) -> None:
         """Create or overwrite a file, making the directories above it."""
@@ -69,6 +89,9 @@ class Files:
                 yield _below(path, name), data
             del names[: max(int(seen), 1)]
 
+    def _end(self, path: str) -> End:
+        return lambda verb, *arguments: self._call(verb, path, *arguments)
+
     def _call(self, verb: bytes, path: str, *arguments: bytes) -> list[bytes]:
         done = self._run_server(pack((verb, os.fsencode(path), *arguments)))
         self.notices += () if done.timed_out else done.notices
@@ -82,6 +105,11 @@ class Files:
             error.filename = path
             raise error
         return unpack(done.output)
+
+
+def _host_end(path: str | os.PathLike[str]) -> End:
+    top = os.fsencode(os.path.abspath(path))
+    return lambda verb, *arguments: list(VERBS[verb](top, *arguments))
 
 
 def _below(path: str, name: bytes) -> str:

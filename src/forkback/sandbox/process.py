@@ -77,6 +77,8 @@ class Completed(NamedTuple):
     cut: int = 0
     """How many bytes of output were left out."""
     notices: Notices = ()
+    streams: tuple[bytes, bytes] | None = None
+    """Its standard output and its standard error, if they were kept apart."""
 
     @property
     def text(self) -> str:

@@ -17,6 +17,7 @@ _AnyEvent = (
     events.Started
     | events.ExecIntent
     | events.ExecOutcome
+    | events.Written
     | events.Background
     | events.Merged
     | events.Synced

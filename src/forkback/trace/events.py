@@ -156,6 +156,16 @@ class ExecOutcome(Outcome, frozen=True, kw_only=True, tag="exec"):
         return self.output
 
 
+class Written(Outcome, frozen=True, kw_only=True, tag="write"):
+    """A program on the host put a file or a tree in the sandbox. The snapshot has the content."""
+
+    path: str
+    error: str = ""
+
+    def summary(self) -> str:
+        return f"write {self.path}" + (f"  ({self.error})" if self.error else "")
+
+
 class Background(Outcome, frozen=True, kw_only=True, tag="background"):
     """What background processes did after the last step, saved for a fork, apply or stop."""
 

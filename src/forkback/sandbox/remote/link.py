@@ -23,7 +23,7 @@ _Reply = TypeVar("_Reply")
 _REPLY = re.compile(rf"^{wire.MARK}(\S*)", re.MULTILINE)
 _UNCHECKED_BYTECODE = MAGIC_NUMBER + b"\1".ljust(12, b"\0")
 _PACKAGES = ("forkback", "forkback/sandbox", "forkback/sandbox/remote")
-_SHARED_MODULES = ("child", "file_server", "host", "output", "process")
+_SHARED_MODULES = ("child", "copying", "file_server", "host", "output", "process")
 
 
 class Link:
