@@ -165,6 +165,27 @@ def test_the_default_store_works_inside_the_home_that_commands_write_to(workspac
     assert done.stdout == "added\nfrom the host\nadded\nadded\nadded\nfrom the host\n", done.stderr
 
 
+def test_a_resting_daemon_is_used_again_only_if_a_new_one_would_be_the_same(
+    repo, workspace, tmp_path, monkeypatch
+):
+    forkback_copy = release_with_version(VERSION, tmp_path / "copy")
+    server = tmp_path / "copy/forkback/sandbox/daemon/server.py"
+    server.write_text(server.read_text().replace("_AFTER = 10.0,", "_AFTER = 0.0,"))
+
+    def daemon_of_a_command() -> int:
+        subprocess.run([*forkback_copy, "exec", "--", "true"], cwd=workspace, check=True)
+        wait_until(lambda: len(helpers(repo)) == 2)  # It rests, and keeps no container.
+        return helpers(repo)[0]
+
+    first = daemon_of_a_command()
+    monkeypatch.setenv("SOME_KEY", "is no reason")
+    assert daemon_of_a_command() == first
+    server.write_text(server.read_text() + "# Upgraded.\n")
+    assert (second := daemon_of_a_command()) != first
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    assert daemon_of_a_command() != second
+
+
 def release_with_version(version: int, folder: Path):
     """The command line of a copy of this package that speaks another version of the messages."""
     copy = shutil.copytree(Path(forkback.__file__).parent, folder / "forkback")

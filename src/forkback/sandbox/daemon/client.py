@@ -17,6 +17,7 @@ from forkback.notices import Notices
 from forkback.sandbox.apparmor import python_command
 from forkback.sandbox.child import READ_SIZE, Input, readable
 from forkback.sandbox.daemon import messages
+from forkback.sandbox.daemon.freshness import daemon_variables, origin
 from forkback.sandbox.daemon.messages import VERSION, Failure, Greeting, Leave, Request
 from forkback.sandbox.daemon.request import Context, Unsaved
 from forkback.sandbox.daemon.wire import KEY, KEY_SIZE, OTHER_VERSION, SOCKET, Wire, read_key
@@ -30,7 +31,6 @@ from forkback.store.locks import DAEMON
 _LAUNCH = (
     "import sys; sys.path += sys.argv[1:-2]; from forkback.sandbox.{}.launch import main; main()"
 )
-_DAEMON_VARIABLES = ("HOME", "TMPDIR", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
 
 _T = TypeVar("_T")
 
@@ -343,7 +343,7 @@ def _connect(store_path: str) -> Wire | None:
         wire.socket.settimeout(None)
         with socket_address(store_path) as address:
             wire.socket.connect(address)
-        wire.send_key(read_key(store_path))
+        wire.send_key(read_key(store_path), origin())
         greeting = wire.receive(Greeting)
         if greeting.version > VERSION:
             raise ForkbackError(OTHER_VERSION)
@@ -387,7 +387,7 @@ def _spawn_daemon(
                 store_path,
                 workspace,
             ],
-            {name: os.environ[name] for name in _DAEMON_VARIABLES if name in os.environ},
+            daemon_variables(),
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
                 (os.POSIX_SPAWN_DUP2, 0, 1),

@@ -1,6 +1,6 @@
 """The background process of a store. It holds the sandboxes, so they outlive their callers.
 
-It leaves by itself once it has no caller and no sandbox.
+With no caller and no sandbox it soon rests, which keeps only its code loaded, and later leaves.
 """
 
 import os
@@ -20,6 +20,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from forkback.errors import BusyError
 from forkback.sandbox.daemon import messages
 from forkback.sandbox.daemon.answers import answer, failure, perform
+from forkback.sandbox.daemon.freshness import LoadedCode
 from forkback.sandbox.daemon.managed import ManagedSandbox
 from forkback.sandbox.daemon.messages import Leave, Request, SandboxRequest
 from forkback.sandbox.daemon.request import Context
@@ -31,7 +32,7 @@ from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry
 
 _TICK = 0.5
-_LINGER = 10.0
+_REST_AFTER, _LEAVE_AFTER = 10.0, 300.0
 _MOST_OPEN_ON_MACOS = 10240
 _BUSY = {
     "none": "The {0} driver is running commands for this workspace, so no other driver can. "
@@ -56,6 +57,10 @@ class Daemon(ABC, Generic[_Sandbox]):
         """It is held to accept a caller, and is never released once the daemon begins to exit."""
         self._callers: set[Wire] = set()
         self._last_needed = time.monotonic()
+        self._code = LoadedCode()
+        self._origin = b""
+        """That of its first caller, who started it."""
+        self._is_resting = False
 
     def serve(self, listener: socket.socket) -> NoReturn:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -85,8 +90,11 @@ class Daemon(ABC, Generic[_Sandbox]):
             with self._accepting:
                 if self._callers or any(sandbox.is_up() for sandbox in self._sandboxes.values()):
                     self._last_needed = time.monotonic()
-                elif time.monotonic() - self._last_needed > _LINGER:
+                elif (idle := time.monotonic() - self._last_needed) > _LEAVE_AFTER:
                     self._leave()
+                elif idle > _REST_AFTER:
+                    self._is_resting = True
+                    self._rest()
         os._exit(0)  # The store was deleted.
 
     @abstractmethod
@@ -104,6 +112,9 @@ class Daemon(ABC, Generic[_Sandbox]):
     @abstractmethod
     def _close(self) -> None:
         """End every sandbox, as the daemon leaves."""
+
+    def _rest(self) -> None:
+        """Give up what was kept ready for the next step."""
 
     def _tick(self) -> None:
         for name, sandbox in list(self._sandboxes.items()):
@@ -145,11 +156,20 @@ class Daemon(ABC, Generic[_Sandbox]):
         with suppress(EOFError, OSError), wire.socket:
             is_admitted = wire.receive_key() == self._key
             if is_admitted:
+                self._admit(wire.receive_origin())
                 wire.send(messages.Greeting(messages.VERSION, self.driver))
             while is_admitted:
                 self._answer(wire, wire.receive(messages.FromCaller))
         with self._accepting:
             self._callers.discard(wire)
+
+    def _admit(self, origin: bytes) -> None:
+        """A resting daemon leaves if a new one would differ. The caller then starts that."""
+        with self._accepting:
+            self._origin = self._origin or origin
+            if self._is_resting and (origin != self._origin or self._code.has_changed()):
+                self._leave()
+            self._is_resting, self._last_needed = False, time.monotonic()
 
     def _answer(self, wire: Wire, request: messages.FromCaller) -> None:
         if isinstance(request, Leave):
@@ -197,5 +217,6 @@ def refuse(listener: socket.socket, error: Exception) -> NoReturn:
     """Tell whoever started the daemon why there is none."""
     wire = Wire(listener.accept()[0])
     wire.receive_key()
+    wire.receive_origin()
     wire.send(failure(error))
     os._exit(1)

@@ -1,8 +1,9 @@
 """The connection between a driver and the daemon of its store.
 
 A caller first sends a key from the store, which no sandbox can read, because some systems cannot
-keep a command from the socket itself. A message is then its length, its type's name and its fields.
-They are written with `marshal`, as msgpack cannot hold variables or paths that are not UTF-8.
+keep a command from the socket itself. Its `origin` follows. A message is then its length, its
+type's name and its fields. They are written with `marshal`, as msgpack cannot hold variables or
+paths that are not UTF-8.
 """
 
 import marshal
@@ -18,6 +19,7 @@ import msgspec
 
 from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.notices import Notice, pack
+from forkback.sandbox.daemon.freshness import ORIGIN_SIZE
 from forkback.sandbox.daemon.messages import Failure, Reply, Request
 from forkback.store.objects import DamagedError
 
@@ -44,11 +46,14 @@ class Wire:
         self.driver = ""
         """The name of the driver whose daemon is at the other end."""
 
-    def send_key(self, key: bytes) -> None:
-        self.socket.sendall(key, _NO_SIGNAL)
+    def send_key(self, key: bytes, origin: bytes) -> None:
+        self.socket.sendall(key + origin, _NO_SIGNAL)
 
     def receive_key(self) -> bytes:
         return self._exactly(KEY_SIZE)
+
+    def receive_origin(self) -> bytes:
+        return self._exactly(ORIGIN_SIZE)
 
     def send(self, message: object) -> None:
         fields = msgspec.to_builtins(

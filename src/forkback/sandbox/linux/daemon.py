@@ -74,6 +74,9 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
         self._checkpoints.flush()
         self._pool.close()
 
+    def _rest(self) -> None:
+        self._pool.empty()  # A container would hold the host's mounts in use.
+
     def _tick(self) -> None:
         super()._tick()
         self._pool.shrink()

@@ -91,6 +91,11 @@ class Pool:
         if self._wanted and len(self._ready) < _FEWEST:
             self._builder.submit(self._refill)
 
+    def empty(self) -> None:
+        with self._lock:
+            while self._ready:
+                self.discard(self._ready.popitem()[0])
+
     def shrink(self) -> None:
         with self._lock:
             for container, since in list(self._ready.items())[:-_FEWEST]:

@@ -1,0 +1,49 @@
+"""Whether an idle daemon still serves as a new one would, so that keeping it changes no result."""
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from hashlib import sha256
+
+from forkback.sandbox.apparmor import python_command
+
+ORIGIN_SIZE = 16
+_VARIABLES = ("HOME", "TMPDIR", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
+_NAMESPACES = ("/proc/self/ns/mnt", "/proc/self/ns/net", "/proc/self/ns/user")
+
+
+def daemon_variables() -> dict[str, str]:
+    """The only variables that a daemon gets from the caller who starts it."""
+    return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def origin() -> bytes:
+    """A digest of what a daemon would inherit from this process.
+
+    The folders on PATH count, since a daemon looks for programs such as `cc` only once.
+    """
+    programs = _versions(os.environ.get("PATH", "").split(":"))
+    namespaces = [os.readlink(path) for path in _NAMESPACES if os.path.islink(path)]
+    facts = (__file__, python_command(), daemon_variables(), programs, namespaces, os.getgroups())
+    return sha256(ascii(facts).encode()).digest()[:ORIGIN_SIZE]
+
+
+class LoadedCode:
+    """The files of Forkback that this process has loaded so far."""
+
+    def __init__(self) -> None:
+        ours = (each for name, each in sys.modules.copy().items() if name.startswith("forkback"))
+        self._paths = [module.__file__ for module in ours if module.__file__]
+        self._versions = _versions(self._paths)
+
+    def has_changed(self) -> bool:
+        return _versions(self._paths) != self._versions
+
+
+def _versions(paths: Iterable[str]) -> dict[str, int]:
+    found = {}
+    for path in paths:
+        with suppress(OSError):
+            found[path] = os.stat(path).st_ctime_ns
+    return found
