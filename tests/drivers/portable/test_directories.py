@@ -52,6 +52,23 @@ def test_a_discarded_branch_hands_its_directory_on_and_nothing_else(repo, main):
     assert directories(repo) == []
 
 
+def test_after_a_fork_of_a_large_workspace_the_next_one_finds_a_directory_filled(repo, workspace):
+    def filled() -> set[Path]:
+        return {each for each in directories(repo) if len(list(each.glob("many/*"))) == 1000}
+
+    write(workspace, {f"many/{number}": str(number) for number in range(1000)})
+    sh(main := repo.branch(), "true")
+    assert len(directories(repo)) == 1
+    sh(repo.fork(main, "first"), "touch mine")
+    ahead = wait_until(lambda: len(found := filled()) == 3 and found)
+    sh(main, "echo later > many/7; rm README.md")
+    second = repo.fork(main, "second")
+    assert sh(second, "touch second; ls; cat many/7 many/8") == "many\nsecond\nsrc\nlater\n8"
+    assert any((each / "second").exists() for each in ahead)
+    repo.gc()
+    assert len(directories(repo)) == 3
+
+
 def test_what_was_never_captured_does_not_survive_a_revert(repo, main):
     sh(main, "true")
     with writer_of(main) as writer:
@@ -131,7 +148,7 @@ def test_only_a_file_that_is_as_it_was_scanned_is_cloned(repo, main, workspace, 
 
     monkeypatch.setattr(clone, "clone", copy)
     pool, snapshot = (
-        WorkDirPool(core_of(repo).store, repo.workspace),
+        WorkDirPool(core_of(repo).store, repo.workspace, daemon_lock=-1),
         core_of(repo).store.snapshot(main.head.snapshot),
     )
     wait_until(has_settled)

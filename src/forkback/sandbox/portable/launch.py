@@ -46,7 +46,7 @@ class PortableDaemon(Daemon[PortableSandbox]):
         if os.path.exists(_AT_WORK):
             end_strays(store.path)
         os.close(os.open(_AT_WORK, os.O_CREAT, 0o600))
-        self._pool = WorkDirPool(store, workspace)
+        self._pool = WorkDirPool(store, workspace, _LOCK)
 
     def _trees_in_use(self) -> Iterable[Entry]:
         return self._pool.trees_in_use()

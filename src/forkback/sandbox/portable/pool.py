@@ -7,11 +7,13 @@ from contextlib import suppress
 
 import psutil
 
+from forkback.errors import ForkbackError
 from forkback.sandbox.daemon import start
 from forkback.sandbox.portable.clone import Donor
+from forkback.sandbox.portable.spare import Spare
 from forkback.sandbox.portable.work_dir import WorkDir
 from forkback.snapshot import files
-from forkback.snapshot.scan import workspace_records
+from forkback.snapshot.scan import scanned_size, workspace_records
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry
@@ -20,12 +22,13 @@ from forkback.trace.history import History
 
 _MOST_IDLE = 8
 _MOST_DONORS = 3
+_FEWEST_FILES_FOR_SPARE, _LARGEST_SPARE = 1000, 512 << 20
 
 
 class WorkDirPool:
     """The directories are never synced to disk, so they are trusted only until the next boot."""
 
-    def __init__(self, store: Store, workspace: str) -> None:
+    def __init__(self, store: Store, workspace: str, daemon_lock: int) -> None:
         self.store = store
         self.workspace = workspace
         self.start_library = start.library(store)
@@ -33,6 +36,7 @@ class WorkDirPool:
         self._top = f"{store.path}/cache/portable-{_boot()}"
         self._lock = threading.Lock()
         self._busy: list[WorkDir] = []
+        self._spare = Spare(store, workspace, daemon_lock)
         os.makedirs(self._top, exist_ok=True)
         self._remove_other_caches("portable-")
         found = [each for each in os.scandir(self._top) if each.is_dir(follow_symlinks=False)]
@@ -42,9 +46,12 @@ class WorkDirPool:
 
     def take(self, owner: str, snapshot: Snapshot) -> WorkDir:
         """A directory that shows a snapshot's files."""
+        if not any(each.owner == owner for each in list(self._idle)):
+            self._spare.wait()
         with self.store.pinned(queue=False):
             with self._lock:
                 work_dir = self._choose(owner)
+                is_fork = work_dir.owner != owner and bool(self._idle or self._busy)
                 others = [each for each in (*self._idle, *self._busy) if self._is_whole(each)]
                 self._busy.append(work_dir)
             donors = [Donor(self.store.trees, self.workspace, workspace_records(self.store).all())]
@@ -55,6 +62,8 @@ class WorkDirPool:
             except BaseException:
                 self.discard(work_dir)
                 raise
+            if is_fork and work_dir.size <= _LARGEST_SPARE:
+                self._expect_another_fork(snapshot)
         return work_dir
 
     def give_back(self, work_dir: WorkDir) -> None:
@@ -75,6 +84,7 @@ class WorkDirPool:
         return [tree for work_dir in list(self._busy) for tree in work_dir.trees()]
 
     def trim(self) -> None:
+        self._spare.cancel()
         with self._lock:
             for work_dir in list(self._idle):
                 if self._is_orphan(work_dir) or not self._is_whole(work_dir):
@@ -87,10 +97,26 @@ class WorkDirPool:
         record_cache_size(self._top, sum(each.size for each in (*self._idle, *self._busy)))
 
     def close(self) -> None:
+        self._spare.cancel()
         self.record_size()
         for work_dir in self._idle:
             with suppress(OSError):
                 work_dir.put_away()
+
+    def _expect_another_fork(self, snapshot: Snapshot) -> None:
+        """Fill a directory ahead, unless that is quick anyway or a used one will be free."""
+        with suppress(OSError, ForkbackError), self._lock:
+            is_slow = (scanned_size(self.store).get() or 0) >= _FEWEST_FILES_FOR_SPARE
+            has_one = len(self._idle) >= _MOST_IDLE or any(map(self._is_orphan, self._idle))
+            if is_slow and not (has_one or self._spare.is_filling):
+                self._spare.start(self._new_root(), snapshot, self._add_spare)
+
+    def _add_spare(self, work_dir: WorkDir) -> None:
+        with self._lock:
+            self._idle.append(work_dir)
+
+    def _new_root(self) -> str:
+        return f"{self._top}/{os.urandom(5).hex()}"
 
     def _remove_other_caches(self, prefix: str) -> None:
         for each in os.scandir(os.path.dirname(self._top)):
@@ -106,7 +132,7 @@ class WorkDirPool:
             if self._is_whole(work_dir):
                 return work_dir
             work_dir.remove()
-        return WorkDir(self.store, self.workspace, f"{self._top}/{os.urandom(5).hex()}")
+        return WorkDir(self.store, self.workspace, self._new_root())
 
     def _is_orphan(self, work_dir: WorkDir) -> bool:
         return self._history.tip(work_dir.owner) is None
