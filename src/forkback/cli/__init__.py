@@ -7,6 +7,8 @@ import click.
 import gc
 import sys
 
+_START_UP_SECONDS = 5.0
+
 
 def main() -> None:
     """Scripts call `exec` in loops, and loading click would be a third of each call's time.
@@ -19,9 +21,23 @@ def main() -> None:
         case ["exec", "-b", name, "--", *command] if command:
             _exec(name, command)
         case _:
-            from forkback.cli.group import commands
+            _other_command()
 
-            commands()
+
+def _other_command() -> None:
+    """Importing a provider's library makes many objects, and collecting among them frees little."""
+    gc.disable()
+    from threading import Timer
+
+    from forkback.cli.group import commands
+
+    started = Timer(_START_UP_SECONDS, gc.enable)
+    started.daemon = True
+    started.start()
+    try:
+        commands()
+    finally:
+        gc.freeze()  # This skips the collections that Python runs at exit.
 
 
 def _exec(name: str, command: list[str]) -> None:

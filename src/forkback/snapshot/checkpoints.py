@@ -7,7 +7,6 @@ import mmap
 import os
 import zlib
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
 
@@ -90,6 +89,8 @@ class Checkpoints:
         manifest = self.manifest(key)
         if manifest is None:
             raise NoCheckpointError(self.why_lost(key) or "their memory was not saved in time")
+        from concurrent.futures import ThreadPoolExecutor  # It would slow down `forkback log`.
+
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for name, chunk_ids in manifest.items():
                 runs = [chunk_ids[start : start + 32] for start in range(0, len(chunk_ids), 32)]
