@@ -8,7 +8,7 @@ import pytest
 
 from forkback import ForkbackError
 from forkback.snapshot.store import Store
-from forkback.store.objects import BLOCK_SIZE
+from forkback.store.blocks import BLOCK_SIZE
 from forkback.store.packs import repack
 
 
@@ -19,7 +19,7 @@ def store(tmp_path):
     opened.close()
 
 
-@pytest.mark.parametrize("size", [0, 1, BLOCK_SIZE, BLOCK_SIZE + 1, 9 * BLOCK_SIZE])
+@pytest.mark.parametrize("size", [0, 1, BLOCK_SIZE, BLOCK_SIZE + 1, 65 * BLOCK_SIZE])
 def test_content_of_any_size_has_one_id_and_comes_back(store, tmp_path, size):
     (tmp_path / "file").write_bytes(data := os.urandom(size))
     with store.objects.batch() as batch, open(tmp_path / "file", "rb") as file:

@@ -10,7 +10,8 @@ from hashlib import sha256
 
 from forkback.snapshot import refusals, xattrs
 from forkback.snapshot.tree import Entry
-from forkback.store.objects import BLOCK_SIZE, Batch, Objects
+from forkback.store.blocks import BLOCK_SIZE
+from forkback.store.objects import Batch, Objects
 
 MAX_DEPTH = 200
 """Directories nested deeper than this are left out, with a notice."""
@@ -67,7 +68,8 @@ def parent_of(root: int, path: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def names_in(descriptor: int) -> list[bytes]:
-    return list(map(os.fsencode, os.listdir(descriptor)))
+    names = os.listdir(descriptor)  # Encoding them together is quicker, and none holds a slash.
+    return os.fsencode("/".join(names)).split(b"/") if names else []
 
 
 def fingerprint(status: os.stat_result) -> Fingerprint:

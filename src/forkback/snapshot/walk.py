@@ -6,7 +6,8 @@ from enum import IntEnum
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY
-from forkback.store.objects import BLOCK_SIZE, split_listing
+from forkback.store.blocks import BLOCK_SIZE
+from forkback.store.objects import split_listing
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.history import History
 

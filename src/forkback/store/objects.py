@@ -4,7 +4,7 @@ An object is stored whole, in the database or in a pack file, or as a list of ch
 """
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 
@@ -12,14 +12,13 @@ from msgspec import DecodeError
 
 from forkback.errors import ForkbackError
 from forkback.store import chunks
+from forkback.store.blocks import BLOCK_SIZE, read_blocks, with_ids
 from forkback.store.chunks import ChunkList, Cutter
 from forkback.store.compression import RAW, Compressor, expand
 from forkback.store.database import Database
 from forkback.store.packs import Pack, read_range
 
 ID_SIZE = 32
-BLOCK_SIZE = 256 * 1024
-"""Longer content is named by the listing of its blocks' ids, so this size can never change."""
 
 _INLINE_BUDGET = 1 << 20
 _PACK_SIZE = 256 << 20
@@ -209,13 +208,13 @@ class Batch:
 
     def put_file(self, descriptor: int) -> tuple[bytes, int]:
         """Add what is left to read from a file, and give its content id and size."""
-        return self._put_blocks(_read_blocks(descriptor))
+        return self._put_blocks(read_blocks(descriptor))
 
-    def put_block(self, block: bytes) -> bytes:
+    def put_block(self, block: bytes, block_id: bytes = b"") -> bytes:
         """Add one block of a file. New blocks that are put one after another are cut as one run."""
         if len(block) <= chunks.LEAST_CHUNK and not self._cutter.blocks:
             return self.put(block)
-        block_id = sha256(block).digest()
+        block_id = block_id or sha256(block).digest()
         is_pending = block_id in self._cutter.blocks or block_id in self._chunk_lists
         if is_pending or self._is_whole(block_id) or self._objects.is_cut(block_id):
             self._end_run()
@@ -270,10 +269,10 @@ class Batch:
         if self._pack.size >= _PACK_SIZE:
             self._publish_pack()
 
-    def _put_blocks(self, blocks: Iterable[bytes]) -> tuple[bytes, int]:
+    def _put_blocks(self, blocks: Iterator[bytes]) -> tuple[bytes, int]:
         block_ids, size = [], 0
-        for block in blocks:
-            block_ids.append(self.put_block(block))
+        for block, block_id in with_ids(blocks):
+            block_ids.append(self.put_block(block, block_id))
             size += len(block)
         self._end_run()
         return (block_ids[0] if len(block_ids) == 1 else self.put(b"".join(block_ids))), size
@@ -288,12 +287,3 @@ class Batch:
         if self._pack:
             self._pack.publish()
             self._pack = None
-
-
-def _read_blocks(descriptor: int) -> Iterator[bytes]:
-    """Only the last block is short, even if the file grows meanwhile."""
-    with open(descriptor, "rb", closefd=False) as file:
-        while block := file.read(BLOCK_SIZE):
-            yield block
-            if len(block) < BLOCK_SIZE:
-                return

@@ -12,7 +12,8 @@ from forkback.snapshot.files import MAX_DEPTH
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.snapshot.tree import BUCKETS, EMPTY, WHITEOUT, Entry, Node, bucket_of, decode, node_of
 from forkback.snapshot.walk import Key, Kind
-from forkback.store.objects import BLOCK_SIZE, ID_SIZE
+from forkback.store.blocks import BLOCK_SIZE
+from forkback.store.objects import ID_SIZE
 from forkback.trace.commit import Commit, inputs_of
 from forkback.trace.events import Started
 

@@ -20,7 +20,8 @@ from forkback.snapshot import hardlinks, xattrs
 from forkback.snapshot.files import MAX_DEPTH
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, node_of
-from forkback.store.objects import BLOCK_SIZE, Batch
+from forkback.store.blocks import BLOCK_SIZE
+from forkback.store.objects import Batch
 from forkback.trace.permissions import Access, Permissions
 
 _BATCH_SIZE = 16 << 20
