@@ -11,13 +11,24 @@ import traceback
 from pathlib import Path
 
 import forkback
-from benchmarks import files, harness, machines, meta, network, processes, report, server, viewer
+from benchmarks import (
+    commands,
+    files,
+    harness,
+    machines,
+    meta,
+    network,
+    processes,
+    report,
+    server,
+    viewer,
+)
 from benchmarks.bench import Bench
 from benchmarks.peers import ROOT, UnavailableError
 
 BENCHMARKS = {
     benchmark.__name__.replace("_", "-"): benchmark
-    for module in (files, processes, network, harness, meta, machines, server, viewer)
+    for module in (files, commands, processes, network, harness, meta, machines, server, viewer)
     for benchmark in module.BENCHMARKS
 }
 
