@@ -4,7 +4,9 @@
 import click.
 """
 
+import atexit
 import gc
+import os
 import sys
 
 _START_UP_SECONDS = 5.0
@@ -42,11 +44,18 @@ def _other_command() -> None:
 
 def _exec(name: str, command: list[str]) -> None:
     gc.disable()  # The process is short, and has nothing to gain from looking for cycles.
+    status = None
+
+    @atexit.register
+    def skip_teardown() -> None:
+        """It runs after any handler that a driver adds. All that is left then is to free memory."""
+        if status is not None:
+            os._exit(status)
+
     _import_msgspec_alone()
     from forkback.cli.execute import execute
 
     status = execute(None, name, command)
-    gc.freeze()  # This skips the collection that Python runs at exit.
     sys.exit(status)
 
 
