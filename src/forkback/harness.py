@@ -45,6 +45,7 @@ Paths = bool | Sequence[str | os.PathLike[str]] | None
 _ROLE = "Work on the task with your tools until it is done, check the result, and report briefly."
 _REPORT = "Your last message is all that the caller sees, so make it a complete report."
 _GENERAL_USE = "has your tools, for any research or multi-step work"
+_TASK = "task"
 _SUBAGENT_NAME = re.compile(r"\w[\w.-]{0,63}")
 _SKILL_FOLDERS = [f"{GLOBAL}skills", ".claude/skills", ".agents/skills"]
 
@@ -76,10 +77,12 @@ def create_deep_agent(
     planning: Literal["optional", "required"] = "optional",
     response_format: type[Output] = str,  # type: ignore[assignment]
     context_limits: ContextLimits | None = None,
+    builtin_tools: Sequence[str] | None = None,
 ) -> Agent[Output]:
     """An agent with planning, file tools, a shell, subagents and context management.
 
-    With no `model`, one is chosen by the keys in the environment.
+    With no `model`, one is chosen by the keys in the environment. With `builtin_tools`, it has only
+    those of the built-in tools, and nothing in its prompt that the arguments do not ask for.
     """
     return AgentSpec(
         model,
@@ -94,6 +97,7 @@ def create_deep_agent(
         planning,
         response_format,
         context_limits,
+        builtin_tools,
     ).build()
 
 
@@ -113,6 +117,7 @@ class AgentSpec(Spec):
     planning: Literal["optional", "required"] = "optional"
     response_format: type[Any] = str
     context_limits: ContextLimits | None = None
+    builtin_tools: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.planning not in ("optional", "required"):
@@ -136,6 +141,11 @@ class _Assembly:
         self.middleware = _listed("middleware", spec.middleware)
         self.subagents = _checked_subagents(_listed("subagents", spec.subagents))
         self.approval = Approval(spec.interrupt_on or ())
+        self.is_bare = spec.builtin_tools is not None
+        self.builtin_tools = _listed("builtin_tools", spec.builtin_tools)
+        self.toolkits = _toolkits(self.builtin_tools if self.is_bare else None)
+        if spec.planning == "required" and self.is_bare and "write_todos" not in self.builtin_tools:
+            raise UsageError('planning="required" needs "write_todos" among the builtin_tools.')
         self.limits = spec.context_limits or ContextLimits()
         shape = spec.response_format
         self.answer = [] if shape in (str, None) else [StructuredAnswer(shape)]
@@ -145,7 +155,8 @@ class _Assembly:
         self.backend = _with_routes(spec.backend, uses_global)
 
     def agent(self) -> Agent[Any]:
-        spec, instructions = self.spec, self.spec.system_prompt or _ROLE
+        spec = self.spec
+        instructions = spec.system_prompt or ("" if self.is_bare else _ROLE)
         in_background = {
             each.name: each for each in spec.subagents or () if isinstance(each, AsyncSpec)
         }
@@ -160,14 +171,27 @@ class _Assembly:
                     team.append(self._subagent(each))
             except UsageError as error:
                 raise UsageError(f"Subagent {name!r}: {error}") from None
-        if all(each.definition.name != GENERAL for each in team):
+        delegates = not self.is_bare or _TASK in self.builtin_tools
+        if delegates and all(each.definition.name != GENERAL for each in team):
             team.append(self._subagent(general))
         plan = [RequiredPlan()] if spec.planning == "required" else []
-        more = [Subagents(team), *_async_subagents(in_background, helpers), *self.answer]
+        more = [
+            *([Subagents(team)] if team else []),
+            *_async_subagents(in_background, helpers),
+            *self.answer,
+        ]
         stack = self._stack([*plan, self.approval], self.skills, [*more, *self.middleware])
         read: Callable[[str], Any] = self.answer[0].output if self.answer else str
         main = Definition(
-            "main", self.model, instructions, self.tools, stack, self.backend, self._recipe(), read
+            "main",
+            self.model,
+            instructions,
+            self.tools,
+            stack,
+            self.backend,
+            self._recipe(),
+            read,
+            silent=self._silent(),
         )
         others = map(definition_of, filter(None, helpers.values()))
         _check_rules(self.approval, [main, *(each.definition for each in team), *others])
@@ -181,6 +205,7 @@ class _Assembly:
             "memory": self.memory,
             "skills": self.skills,
             "planning": spec.planning,
+            **({"builtin_tools": self.builtin_tools} if self.is_bare else {}),
         }
         objects = (spec.tools, spec.middleware, spec.subagents, spec.backend, spec.context_limits)
         return Recipe(plain_data, complete=not (self.answer or any(objects)))
@@ -189,18 +214,20 @@ class _Assembly:
         self, guards: list[Middleware], skills: list[str], more: list[Middleware]
     ) -> list[Middleware]:
         """The first is outermost: a person decides on a call before any other wrapper sees it."""
+        planning, *others = self.toolkits
+        context = [Compaction(self.limits), Offload(self.limits.offload_tokens)]
         return [
-            Compaction(self.limits),
-            Offload(self.limits.offload_tokens),
-            Planning(),
+            *([] if self.is_bare and not self.spec.context_limits else context),
+            planning,
             *guards,
-            Files(),
-            Shell(),
-            Processes(),
+            *others,
             *([Memory(self.memory)] if self.memory else []),
             *([Skills(skills)] if skills else []),
             *map(checked_middleware, more),
         ]
+
+    def _silent(self) -> list[Middleware]:
+        return self.toolkits if self.is_bare else []
 
     def _subagent(self, given: SubAgent) -> Subagent:
         name, permissions = given["name"], given.get("permissions")
@@ -219,6 +246,7 @@ class _Assembly:
             _listed("tools", given.get("tools", self.tools)),
             self._stack([approval], _paths("skills", skills, _SKILL_FOLDERS), middleware),
             self.backend,
+            silent=self._silent(),
         )
         if approval is not self.approval:
             _check_rules(approval, [definition])
@@ -239,6 +267,19 @@ class _Assembly:
         if agent and whole.work() and agent.arguments["interrupt_on"]:
             raise UsageError("No approval reaches an executor. Give it interrupt_on={}.")
         return agent
+
+
+def _toolkits(names: list[str] | None) -> list[Middleware]:
+    """The middleware that brings the built-in tools, with only the named ones left in it."""
+    toolkits = [Planning(), Files(), Shell(), Processes()]
+    if names is None:
+        return toolkits
+    known = [*(as_tool(tool).name for each in toolkits for tool in each.tools), _TASK]
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(f"There is no built-in tool {unknown[0]!r:.80}. Use: {', '.join(known)}.")
+    for each in toolkits:
+        each.tools = [tool for tool in each.tools if as_tool(tool).name in names]
+    return toolkits
 
 
 def _async_subagents(

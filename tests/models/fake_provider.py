@@ -29,6 +29,10 @@ class Reply:
     item_ids: bool = True
     """Without them, a Responses stream names its calls as llama.cpp does."""
     wait_for: threading.Event | None = None
+    prompt_ids: list[int] | None = None
+    """With these, Chat Completions gives token ids as vLLM does, and both of OpenAI's APIs score
+    the two halves of the text."""
+    too_long: bool = False
 
 
 @dataclass
@@ -180,24 +184,34 @@ def _anthropic(reply: Reply, model: str, number: int) -> Iterator[dict]:
     yield {"type": "message_stop"}
 
 
+def _score(token: str) -> dict:
+    return {"token": token, "logprob": -len(token) / 4, "bytes": None, "top_logprobs": []}
+
+
 def _chat(reply: Reply, model: str, number: int) -> Iterator[dict | str]:
     head = {"id": f"chat_{number}", "object": "chat.completion.chunk", "created": 1, "model": model}
 
     def chunk(finish: str | None = None, **delta) -> dict:
         return head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
 
-    yield chunk(role="assistant")
+    yield chunk(role="assistant") | {"prompt_token_ids": reply.prompt_ids}
     if reply.thinking:
         yield chunk(reasoning_content=reply.thinking)
     for half in _halves(reply.text):
-        yield chunk(content=half)
+        event = chunk(content=half)
+        if reply.prompt_ids:
+            event["choices"][0] |= {
+                "token_ids": [len(half)],
+                "logprobs": {"content": [_score(half)]},
+            }
+        yield event
     for index, (name, args) in enumerate(reply.calls):
         call = {"index": index, "id": f"call_{number}_{index}", "type": "function"}
         yield chunk(tool_calls=[call | {"function": {"name": name, "arguments": ""}}])
         for half in _halves(args):
             yield chunk(tool_calls=[{"index": index, "function": {"arguments": half}}])
     yield _CLOSING
-    yield chunk("tool_calls" if reply.calls else "stop")
+    yield chunk("length" if reply.too_long else "tool_calls" if reply.calls else "stop")
     usage = {
         "prompt_tokens": INPUT_TOKENS,
         "prompt_tokens_details": {"cached_tokens": CACHED_TOKENS},
@@ -237,6 +251,8 @@ def _responses(reply: Reply, model: str, number: int) -> Iterator[dict]:
         place["item_id"] = item.get("id") or item["call_id"]
         for half in _halves(text):
             yield event(f"{kind}.delta", delta=half, **place)
+        if kind == "output_text" and reply.prompt_ids:
+            yield event(f"{kind}.done", text=text, logprobs=[*map(_score, _halves(text))], **place)
         yield event("output_item.done", output_index=index, item=output[index])
     yield _CLOSING
     usage = {

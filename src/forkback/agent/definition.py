@@ -26,6 +26,8 @@ class Definition:
     read_output: Callable[[str], Any] = str
     added: Sequence[Middleware] = ()
     """From `with_middleware`. Subagents get these too, and the recipe leaves them out."""
+    silent: Sequence[Middleware] = ()
+    """These bring tools, and add nothing to the prompt."""
 
     def __post_init__(self) -> None:
         self.middleware = stack = [*self.own_middleware, *self.added]
@@ -35,6 +37,7 @@ class Definition:
             for in_order, when in ((stack, "before"), (stack[::-1], "after"))
             for hook in (f"{when}_agent", f"{when}_model")
         }
+        self.guides = [each for each in overriding(stack, "prompt") if each not in self.silent]
         self.effect_guards = [each for each in stack if isinstance(each, EffectGuard)]
         self.tools: dict[str, Tool] = {}
         provided = (tool for each in stack for tool in each.tools)

@@ -6,12 +6,11 @@ from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import Any, Literal
 
-import msgspec
-
 from forkback.agent.calls import Call, run_calls
 from forkback.agent.conversation import Conversation
 from forkback.agent.definition import Definition
-from forkback.agent.middleware import ModelCallRequest, chain, overriding
+from forkback.agent.exchanges import Recorder, as_json
+from forkback.agent.middleware import ModelCallRequest, chain
 from forkback.agent.recovery import close_open_calls
 from forkback.agent.replies import checked_reply
 from forkback.agent.run import Options, Run, current_run
@@ -19,7 +18,7 @@ from forkback.agent.runtime import Runtime
 from forkback.agent.threads import call, cancel, to_the_end
 from forkback.agent.transcript import storable
 from forkback.repo.repo import Branch
-from forkback.trace.conversation import Configured, Decided, ModelSaid, UserSaid
+from forkback.trace.conversation import Configured, Decided, UserSaid
 from forkback.trace.messages import AssistantMessage, Text, ToolCall
 
 Status = Literal["done", "paused", "limit"]
@@ -50,6 +49,7 @@ class Loop(Run):
         has = {"nothing": True, "shell": self.runtime.files.run_shell, "sandbox": self.sandbox}
         self._tools = {name: tool for name, tool in agent.tools.items() if has[tool.needs]}
         self._schemas = tuple(tool.schema for tool in self._tools.values())
+        self._recorder = Recorder(self._schemas)
         self._ask = chain(agent.middleware, "wrap_model_call", self._respond, checked_reply)
 
     async def go(self, opening: UserSaid | Decided | None) -> Status:
@@ -110,7 +110,7 @@ class Loop(Run):
     async def _model_turn(self) -> None:
         reply = await self._ask(self._request())
         self.usage += reply.usage
-        self.announce("model", self.conversation.record(ModelSaid(message=reply)))
+        self.announce("model", self.conversation.record(self._recorder.event(self.state, reply)))
 
     def _request(self) -> ModelCallRequest:
         state = self.state
@@ -128,15 +128,18 @@ class Loop(Run):
         def on_text(text: str) -> None:
             self.emit("messages", (Text(text), {"agent": self.agent_name}))
 
-        return await self._send(request, on_text)
+        return await self._send(request, on_text, is_turn=True)
 
     async def _send(
-        self, request: ModelCallRequest, on_text: Callable[[str], None]
+        self, request: ModelCallRequest, on_text: Callable[[str], None], *, is_turn: bool = False
     ) -> AssistantMessage:
         """Every request to a model goes through here."""
 
         async def respond(request: ModelCallRequest) -> AssistantMessage:
-            return checked_reply(request, await request.model.respond(request, on_text))
+            answer = checked_reply(request, await request.model.respond(request, on_text))
+            if is_turn:
+                self._recorder.hear(request, answer)
+            return answer
 
         ask = chain(self._agent.middleware, "wrap_model_request", respond, checked_reply)
         reply: AssistantMessage = await ask(request)
@@ -145,16 +148,18 @@ class Loop(Run):
     async def _configure(self) -> None:
         """Record which agent works here, if it differs from the last one."""
         guidance: dict[str, str] = {}
-        for each in overriding(self._agent.middleware, "prompt"):
+        for each in self._agent.guides:
             if text := await call(each.prompt, self.runtime):
                 name = type(each).__name__
                 guidance[f"{name} {len(guidance)}" if name in guidance else name] = storable(text)
+        schemas = as_json(self._schemas)
         configured = Configured(
             model=self.model.name,
             instructions=storable(self._agent.instructions),
             guidance=guidance,
-            tools=sha256(msgspec.json.encode(self._schemas)).digest()[:16],
+            tools=sha256(schemas.encode()).digest()[:16],
             recipe=self._agent.recipe,
+            schemas=schemas,
         )
         if configured != self.state.configured:
             self.conversation.record(configured)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from forkback import Commit, Repo
+from forkback.agent.exchanges import Reader
 from forkback.agent.state import State
 from forkback.meta.recording import (
     commits,
@@ -15,6 +16,7 @@ from forkback.meta.recording import (
     subagents_named,
     with_states,
 )
+from forkback.meta.training import as_chat, token_fields
 from forkback.trace import conversation as said
 from forkback.trace.messages import (
     AssistantMessage,
@@ -42,6 +44,7 @@ class _Trajectory:
         self._save_image = save_image
         self._steps: list[Json] = []
         self._system = ""
+        self._reader = Reader()
         self._results: list[Json] = []
         """The tool results of the latest model turn."""
         self._delegated: dict[str, str] = {}
@@ -73,7 +76,7 @@ class _Trajectory:
             case said.UserSaid():
                 self._add(commit, "user", self._content(event.message))["extra"]["by"] = event.by
             case said.ModelSaid():
-                self._add(commit, "agent", event.message.text).update(self._turn(event.message))
+                self._add_turn(state, commit, event)
             case said.ToolOutcome() if event.message.call_id in state.calls:
                 self._results.append(self._result(commit, event.message))
             case said.Compacted():
@@ -99,6 +102,20 @@ class _Trajectory:
         }
         self._steps.append(step)
         return step
+
+    def _add_turn(self, state: State, commit: Commit, event: said.ModelSaid) -> None:
+        step = self._add(commit, "agent", event.message.text)
+        step |= self._turn(event.message)
+        if not (exchange := self._reader.exchange(state, event)):
+            del step["metrics"], step["model_name"]
+            step["llm_call_count"] = 0
+            return
+        step |= _present(reasoning_content=exchange.answer.reasoning or None)
+        step["metrics"] |= _present(**token_fields(exchange.tokens))
+        if exchange.answer.truncated:
+            step["extra"]["truncated"] = True
+        if event.sent:  # The earlier steps are then not what the model was sent.
+            step["extra"]["exchange"] = as_chat(exchange)
 
     def _turn(self, reply: AssistantMessage) -> Json:
         self._results, self._delegated = [], {}

@@ -72,7 +72,7 @@ class Budget(Middleware):
         if self.unpriced and self.limits["cost"] is not None:
             raise BudgetError(
                 f"The price of {self.unpriced} is unknown, so a limit on cost cannot hold. "
-                "Limit the tokens instead."
+                "Give it one with --price or ProviderModel(price=...), or limit the tokens instead."
             )
         for name, left in self.left().items():
             if not left:

@@ -3,19 +3,30 @@
 import json
 from base64 import b64encode
 from collections.abc import Iterator
+from hashlib import sha256
 from typing import Any
 
 from msgspec.structs import asdict
 
 from forkback import Commit, Repo
+from forkback.agent.exchanges import Exchange, Reader
 from forkback.errors import ForkbackError, UsageError
 from forkback.meta.recording import commits, with_states
 from forkback.trace.conversation import ModelSaid
 from forkback.trace.events import Noted
-from forkback.trace.messages import AssistantMessage, Image, Message, Text, ToolCall, ToolMessage
+from forkback.trace.messages import (
+    AssistantMessage,
+    Image,
+    Message,
+    Text,
+    Tokens,
+    ToolCall,
+    ToolMessage,
+)
 
 BY_ROLLOUTS = "rollouts"
-_UNSCORED = dict.fromkeys(["branch", "status", "value", "advantage", "tools"])
+_OF_NODE = ("branch", "status", "value", "advantage")
+_UNSCORED = dict.fromkeys(["group", "start", *_OF_NODE])
 
 
 def examples(repo: Repo, head: Commit) -> Iterator[dict[str, Any]]:
@@ -24,9 +35,9 @@ def examples(repo: Repo, head: Commit) -> Iterator[dict[str, Any]]:
     if not (isinstance(note, Noted) and note.by == BY_ROLLOUTS and "nodes" in note.data):
         yield from (turn | _UNSCORED for turn in _turns(repo, head, None))
         return
-    tools = [{"type": "function", "function": each} for each in note.data["tools"]]
+    # The turns of an older trace do not name their tools.
+    usual = _functions(note.data["tools"])
     for node in note.data["nodes"]:
-        facts = {key: node.get(key) for key in _UNSCORED} | {"tools": tools}
         try:
             end, start = repo.resolve(node["head"]), repo.resolve(node["start"])
         except UsageError:
@@ -34,27 +45,66 @@ def examples(repo: Repo, head: Commit) -> Iterator[dict[str, Any]]:
                 f"This store lacks the steps of {node['branch']}, which is part of the tree. Pull "
                 "that branch, or export the others one at a time."
             ) from None
-        yield from (turn | facts for turn in _turns(repo, end, start))
+        # Trees with different prompts may start from one commit, so that alone makes no group.
+        group = sha256((head.id + start.id).encode()).hexdigest()
+        facts = {"group": group, "start": start.id} | {key: node.get(key) for key in _OF_NODE}
+        for turn in _turns(repo, end, start):
+            yield turn | facts | ({"tools": usual} if turn["tools"] is None else {})
+
+
+def as_chat(exchange: Exchange) -> dict[str, Any]:
+    """A model is sent no reasoning but its own, and no turn in which it said nothing."""
+    prompt = [{"role": "system", "content": exchange.system}] if exchange.system else []
+    for message in exchange.messages:
+        if not isinstance(message, AssistantMessage):
+            prompt.append(_chat(message))
+        elif message.text.strip() or message.tool_calls:
+            is_own = message.model == exchange.answer.model
+            prompt.append(_chat(message) | (_reasoning(message) if is_own else {}))
+    return {
+        "prompt": prompt,
+        "completion": [_chat(exchange.answer) | _reasoning(exchange.answer)],
+        "tools": None if exchange.tools is None else _functions(exchange.tools),
+    }
+
+
+def token_fields(tokens: Tokens) -> dict[str, Any]:
+    return {
+        "prompt_token_ids": tokens.prompt_ids or None,
+        "completion_token_ids": tokens.completion_ids or None,
+        "logprobs": tokens.logprobs or None,
+    }
 
 
 def _turns(repo: Repo, head: Commit, after: Commit | None) -> Iterator[dict[str, Any]]:
-    line = commits(repo, head)
+    line, reader = commits(repo, head), Reader()
     own = set(line[line.index(after) + 1 :] if after else line)
     for state, commit in with_states(line):
-        if isinstance(commit.event, ModelSaid) and commit in own:
-            reply = commit.event.message
-            yield {
-                "id": commit.id,
-                "group": after and after.id,
-                "turn": state.turn,
-                "model": reply.model,
-                "usage": asdict(reply.usage),
-                "prompt": [
-                    {"role": "system", "content": state.system},
-                    *map(_chat, state.messages),
-                ],
-                "completion": [_chat(reply)],
-            }
+        if isinstance(commit.event, ModelSaid):
+            exchange = reader.exchange(state, commit.event)
+            if exchange and commit in own:
+                yield _example(commit, state.turn, exchange)
+
+
+def _example(commit: Commit, turn: int, exchange: Exchange) -> dict[str, Any]:
+    answer = exchange.answer
+    return {
+        "id": commit.id,
+        "turn": turn,
+        "model": answer.model,
+        "usage": asdict(answer.usage),
+        "truncated": answer.truncated,
+        **as_chat(exchange),
+        **token_fields(exchange.tokens),
+    }
+
+
+def _functions(schemas: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "function", "function": each} for each in schemas]
+
+
+def _reasoning(message: AssistantMessage) -> dict[str, str]:
+    return {"reasoning_content": message.reasoning} if message.reasoning else {}
 
 
 def _chat(message: Message) -> dict[str, Any]:

@@ -7,14 +7,22 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, cast
 
+from msgspec.structs import replace
 from pydantic_ai import messages as library
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.settings import ModelSettings
 
 from forkback.models import _failures
-from forkback.models._connection import Connections, build_model, new_http_client, rewrite_body
+from forkback.models._connection import (
+    Connections,
+    build_model,
+    hear_chat,
+    new_http_client,
+    rewrite_body,
+)
 from forkback.models._prefix import Outgoing, Prefixes
+from forkback.models._tokens import TokenTap
 from forkback.models._translate import from_library, to_library, to_parameters
 from forkback.models.endpoint import Endpoint
 from forkback.models.protocol import ModelError, ModelRequest
@@ -75,7 +83,8 @@ class Client:
                 await self._back_off(error, f"Trying again in {delay:.0f} s", delay)
         self._refused_images |= refused
         self._prefixes.remember(outgoing)
-        return self._accept(response, outgoing)
+        message = self._accept(response, outgoing)
+        return replace(message, tokens=listener.tap.tokens() or message.tokens)
 
     async def _back_off(self, error: Exception, plan: str, delay: float) -> None:
         _log.warning(
@@ -94,7 +103,7 @@ class Client:
             model_request_parameters=to_parameters(request.system, tools),
             instrument=False,
         )
-        token = rewrite_body.set(outgoing.complete)
+        rewriting, hearing = rewrite_body.set(outgoing.complete), hear_chat.set(listener.tap.hear)
         try:
             async with asyncio.timeout(None) as silence, AsyncExitStack() as stack:
                 async with self._behind_first_request(outgoing.shared):
@@ -109,7 +118,8 @@ class Client:
         except TimeoutError:
             raise TimeoutError(f"the server sent nothing for {self._timeout:g} s") from None
         finally:
-            rewrite_body.reset(token)
+            rewrite_body.reset(rewriting)
+            hear_chat.reset(hearing)
         response = stream.get()
         # Chat Completions has no closing event, so a whole answer is known by what comes last.
         closed = (
@@ -154,6 +164,7 @@ class Client:
                 remedy = "Raise max_tokens." if response.finish_reason == "length" else "Reword it."
                 raise ModelError(f"{stopped} The request got no answer. {remedy}")
             _log.warning(stopped)
+            return replace(message, truncated=True)
         return message
 
 
@@ -163,6 +174,7 @@ class _Listener:
     def __init__(self, on_text: Callable[[str], None]) -> None:
         self._on_text = on_text
         self._heard = False
+        self.tap = TokenTap()
         self.error: Exception | None = None
         """What `on_text` raised, which is no failure of the provider's."""
 
@@ -180,6 +192,7 @@ class _Listener:
                     raise
 
     def restart(self) -> None:
+        self.tap = TokenTap()
         if self._heard:
             self._heard = False
             self._on_text(RESTART_NOTICE)

@@ -17,6 +17,8 @@ pydantic_ai.BANNER_ENABLED = False  # The banner would start a version check ove
 
 rewrite_body: ContextVar[Callable[[bytes], bytes]] = ContextVar("rewrite_body")
 """Applied to each request that the present task sends, after the SDK has encoded it."""
+hear_chat: ContextVar[Callable[[bytes], bytes]] = ContextVar("hear_chat")
+"""Applied to each line of a Chat Completions stream that the present task opens."""
 
 
 class _RewritingClient(httpx2.AsyncClient):
@@ -30,23 +32,26 @@ class _RewritingClient(httpx2.AsyncClient):
             extensions=request.extensions,
         )
         response = await super().send(rewritten, **options)
-        if request.url.path.endswith("/responses") and "content-encoding" not in response.headers:
+        changes = {"responses": _with_call_id, "completions": hear_chat.get()}
+        change = changes.get(request.url.path.rpartition("/")[2])
+        if change and "content-encoding" not in response.headers:
             assert isinstance(response.stream, httpx2.AsyncByteStream)
-            response.stream = _NamedCalls(response.stream)
+            response.stream = _Lines(response.stream, change)
         return response
 
 
-class _NamedCalls(httpx2.AsyncByteStream):
-    """llama.cpp's Responses stream gives a tool call no id, and its arguments would be lost."""
+class _Lines(httpx2.AsyncByteStream):
+    """A stream whose lines each go through a function."""
 
-    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
+    def __init__(self, stream: httpx2.AsyncByteStream, change: Callable[[bytes], bytes]) -> None:
         self._stream = stream
+        self._change = change
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         unfinished = b""
         async for chunk in self._stream:
             lines, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
-            yield b"\n".join(map(_with_call_id, lines.split(b"\n"))) + newline
+            yield b"\n".join(map(self._change, lines.split(b"\n"))) + newline
         yield unfinished
 
     async def aclose(self) -> None:
@@ -54,6 +59,7 @@ class _NamedCalls(httpx2.AsyncByteStream):
 
 
 def _with_call_id(line: bytes) -> bytes:
+    """llama.cpp's Responses stream gives a tool call no id, and its arguments would be lost."""
     if not line.startswith(b"data:") or b'"response.output_item.' not in line:
         return line
     event = json.loads(line.removeprefix(b"data:"))

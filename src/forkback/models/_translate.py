@@ -19,6 +19,7 @@ from forkback.trace.messages import (
     Message,
     Opaque,
     Text,
+    Tokens,
     ToolCall,
     ToolMessage,
     Usage,
@@ -61,7 +62,11 @@ def to_library(
 def from_library(response: library.ModelResponse, model: str, prefix: str) -> AssistantMessage:
     """`prefix` is the digest of the request that this answers."""
     parts = (own for part in response.parts for own in _from_part(part, prefix))
-    return AssistantMessage(tuple(parts), model, _usage(response))
+    # The Responses API scores each block of text by itself.
+    details = (part.provider_details or {} for part in response.parts)
+    logprobs = tuple(token["logprob"] for each in details for token in each.get("logprobs") or ())
+    tokens = Tokens(logprobs=logprobs) if logprobs else None
+    return AssistantMessage(tuple(parts), model, _usage(response), tokens=tokens)
 
 
 def _to_request_part(

@@ -1,8 +1,11 @@
 """A real model, reached over HTTP."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from forkback.errors import UsageError
 from forkback.models.endpoint import find_endpoint
@@ -18,6 +21,9 @@ class ProviderModel:
 
     `settings` are pydantic-ai's model settings, such as `thinking` or `max_tokens`. `timeout` is
     how many seconds the server may stay silent. One object serves any threads and event loops.
+
+    `price` is in US dollars for a million tokens: of input, of output and, if it differs, of
+    cached input.
     """
 
     def __init__(
@@ -30,13 +36,20 @@ class ProviderModel:
         context_window: int | None = None,
         timeout: float = 300,
         max_retries: int = 5,
+        price: Sequence[float] | None = None,
     ) -> None:
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise UsageError(f"timeout is a number of seconds above 0, not {timeout!r:.80}.")
         for what, count in ("max_retries", max_retries), ("context_window", context_window or 0):
             if not (isinstance(count, int) and count >= 0):
                 raise UsageError(f"{what} is a whole number from 0, not {count!r:.80}.")
+        if not (price is None or _is_price(price)):
+            raise UsageError(
+                "A price is two or three numbers from 0: the dollars for a million tokens of "
+                f"input, of output and of cached input. Got {price!r:.80}."
+            )
         self.name = name
+        self._price = price and (*price, price[0])[:3]
         self._context_window = context_window
         endpoint = find_endpoint(name, base_url, api_key)
         self._arguments = (endpoint, dict(settings or {}), timeout, max_retries)
@@ -51,10 +64,24 @@ class ProviderModel:
     async def respond(
         self, request: ModelRequest, on_text: Callable[[str], None]
     ) -> AssistantMessage:
-        return await self._client.respond(request, on_text)
+        reply = await self._client.respond(request, on_text)
+        if not self._price:
+            return reply
+        used = reply.usage
+        counts = (used.input_tokens - used.cached_tokens, used.output_tokens, used.cached_tokens)
+        cost = sum(count * price for count, price in zip(counts, self._price, strict=True)) / 1e6
+        return replace(reply, usage=replace(used, cost=cost))
 
     @cached_property
     def _client(self) -> "Client":
         from forkback.models._client import Client  # This import takes seconds.
 
         return Client(*self._arguments)
+
+
+def _is_price(price: object) -> bool:
+    return (
+        isinstance(price, tuple | list)
+        and len(price) in (2, 3)
+        and all(isinstance(each, int | float) and 0 <= each < math.inf for each in price)
+    )

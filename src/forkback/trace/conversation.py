@@ -7,6 +7,7 @@ from forkback.trace.events import Event, Intent, Outcome, Record
 from forkback.trace.messages import (
     AssistantMessage,
     Message,
+    Tokens,
     ToolCall,
     ToolMessage,
     Usage,
@@ -79,6 +80,8 @@ class Configured(Event, frozen=True, kw_only=True, tag="configure"):
     tools: bytes
     """A digest of the tool schemas."""
     recipe: Recipe = Recipe()
+    schemas: str = ""
+    """The tool schemas themselves, as JSON."""
 
 
 class UserSaid(Event, frozen=True, kw_only=True, tag="user"):
@@ -94,15 +97,31 @@ class UserSaid(Event, frozen=True, kw_only=True, tag="user"):
         return text if "\n" in text or len(text) > 60 else ""
 
 
+class Sent(Record, frozen=True):
+    """How middleware made a model turn differ from its conversation. None means no change."""
+
+    system: str | None = None
+    messages: tuple[tuple[int, int] | Message, ...] | None = None
+    """A pair of numbers stands for that slice of the conversation."""
+    tools: str | None = None
+    answer: AssistantMessage | None = None
+    asked: bool = True
+    """False if middleware replied without a request to the model."""
+
+
 class ModelSaid(Event, frozen=True, kw_only=True, tag="model"):
     message: AssistantMessage
+    sent: Sent | None = None
+    tokens: Tokens | None = None
+    shared_ids: tuple[int, int] | None = None
+    """How many of the last prompt's ids come before those in `tokens`, and their checksum."""
 
     def summary(self) -> str:
         message = self.message
         gist = message.text.strip() or "calls " + ", ".join(c.name for c in message.tool_calls)
         # The figures come first, as a long line is cut at its end.
         figures = f" ({describe_usage(message.usage)})" if message.usage.input_tokens else ""
-        return f"model{figures}: {gist}"
+        return f"model{figures}{' (truncated)' if message.truncated else ''}: {gist}"
 
     def details(self) -> str:
         calls = [f"{call.name} {_json(call.args)}" for call in self.message.tool_calls]

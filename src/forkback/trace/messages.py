@@ -10,6 +10,7 @@ __all__ = [
     "Message",
     "Opaque",
     "Text",
+    "Tokens",
     "ToolCall",
     "ToolMessage",
     "Usage",
@@ -64,6 +65,15 @@ class Usage(Record, frozen=True):
         )
 
 
+class Tokens(Record, frozen=True):
+    """One request and its answer as the server saw them. What it did not tell is empty."""
+
+    prompt_ids: tuple[int, ...] = ()
+    completion_ids: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    """One for each token of the answer."""
+
+
 class _Message(Record, frozen=True, tag_field="role"):
     @property
     def text(self) -> str:
@@ -83,6 +93,15 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
     parts: tuple[Text | ToolCall | Opaque, ...]
     model: str = ""
     usage: Usage = Usage()
+    truncated: bool = False
+    """The server ended it early, as at the limit on its length."""
+    tokens: Tokens | None = None
+
+    @property
+    def reasoning(self) -> str:
+        """The thinking that the server gave as text."""
+        thoughts = (part.data.get("thinking") for part in self.parts if isinstance(part, Opaque))
+        return "\n\n".join(text for text in thoughts if text and isinstance(text, str))
 
     @property
     def tool_calls(self) -> list[ToolCall]:

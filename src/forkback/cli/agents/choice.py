@@ -12,11 +12,13 @@ from forkback.cli.terminal import notify
 from forkback.coding import coding_agent
 from forkback.defaults import Defaults
 from forkback.errors import UsageError
+from forkback.models.endpoint import default_model
+from forkback.models.provider import ProviderModel
 from forkback.repo.repo import Repo, core_of
 from forkback.trace.conversation import Compacted, Configured, Recipe, SubagentStarted
 
 _DEFAULT = Recipe(complete=True)
-_PORTABLE = ("system_prompt", "memory", "skills", "planning")
+_PORTABLE = ("system_prompt", "memory", "skills", "planning", "builtin_tools")
 _CUSTOM = "The last agent on {} had tools, middleware or a backend of its own."
 
 
@@ -29,12 +31,15 @@ def choose_agent(
     *,
     tools: Sequence[Tool] = (),
     ask: Sequence[str] = (),
+    price: Sequence[float] | None = None,
     resuming: bool = False,
     deciding: bool = False,
 ) -> Agent[Any]:
     if custom:
         if model or ask:
             raise UsageError("--agent brings its own model and approval rules: drop -m and --ask.")
+        if price:
+            raise UsageError("--agent brings its own model. Give that ProviderModel(price=...).")
         return load_agent(custom)
     last = _last_agent(repo, name)
     if resuming and not last:
@@ -51,7 +56,8 @@ def choose_agent(
         offered = definition_of(coding_agent(defaults, model, tools)).tools
         rules = {tool: rule for tool, rule in rules.items() if tool in offered}
     rules = dict.fromkeys(ask, True) | rules
-    return coding_agent(defaults, model, tools, interrupt_on=rules, **arguments)
+    priced = price and ProviderModel(model or defaults.model or default_model(), price=price)
+    return coding_agent(defaults, priced or model, tools, interrupt_on=rules, **arguments)
 
 
 def _last_agent(repo: Repo, name: str) -> Configured | None:

@@ -38,3 +38,23 @@ def agent_options(command: _Command) -> _Command:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def _price(text: str) -> list[float]:
+    try:
+        return [float(each) for each in text.split(",")]
+    except ValueError:
+        raise click.BadParameter("write it like 0.2,0.6 or 0.2,0.6,0.05.") from None
+
+
+def budget_options(command: _Command) -> _Command:
+    """Adds more options for `Setup`, for a command that does one task."""
+    for name, kind, metavar, text in (
+        ("--price", _price, "IN,OUT[,CACHED]", "The model's US dollars for a million tokens."),
+        ("--budget-seconds", float, "SECONDS", "Stop after this long."),
+        ("--budget-cost", float, "USD", "Stop once this much is spent."),
+        ("--budget-tokens", int, "N", "Stop once N tokens were sent and received."),
+        ("--budget-steps", int, "N", "Stop after N requests, with subagents' and all attempts'."),
+    ):
+        command = click.option(name, type=kind, metavar=metavar, help=text)(command)
+    return command

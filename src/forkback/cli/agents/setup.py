@@ -1,7 +1,7 @@
 """What the flags and the TOML files come to, for a command that runs an agent."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forkback.agent.agent import Agent
 from forkback.agent.run import MAX_STEPS
@@ -12,6 +12,17 @@ from forkback.cli.options import named_permissions, open_repo
 from forkback.cli.terminal import notify
 from forkback.defaults import load_defaults
 from forkback.repo.repo import Branch, core_of
+
+if TYPE_CHECKING:
+    from forkback.meta.budget import Budget
+
+
+def _budget(flags: dict[str, Any]) -> "Budget | None":
+    if all(limit is None for limit in flags.values()):
+        return None
+    from forkback.meta.budget import Budget
+
+    return Budget(**{name.removeprefix("budget_"): limit for name, limit in flags.items()})
 
 
 class Setup:
@@ -26,7 +37,12 @@ class Setup:
         apply: bool | None,
         trust_project: bool,
         ask: Sequence[str] = (),
+        price: Sequence[float] | None = None,
+        **limits: Any,
     ) -> None:
+        """`limits` are those of `budget_options`."""
+        self.budget = _budget(limits)
+        self._price = price
         self._permissions = named_permissions()
         self.opened: set[str] = set()
         """The flags narrow a branch only when it is first opened, so that `/allow` lasts."""
@@ -43,7 +59,14 @@ class Setup:
         given: dict[str, Any] = {"tools": self.servers.tools if self.servers else (), **purpose}
         model = model or self.model
         return choose_agent(
-            self.repo, name, model, self.custom, self.defaults, ask=self._ask, **given
+            self.repo,
+            name,
+            model,
+            self.custom,
+            self.defaults,
+            ask=self._ask,
+            price=self._price,
+            **given,
         )
 
     def branch(self, name: str, *, syncing: bool = False) -> Branch:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from forkback.cli.agents.options import agent_options, ask_option
+from forkback.cli.agents.options import agent_options, ask_option, budget_options
 from forkback.cli.commands.meta import check_timeout_option, show_best_of
 from forkback.cli.options import branch_option, json_option, permission_options, workspace_options
 from forkback.cli.terminal import notify
@@ -21,6 +21,7 @@ _MAX_INPUT_BYTES = 4 << 20
 @click.argument("words", metavar="[PROMPT] [-]", nargs=-1)
 @branch_option
 @agent_options
+@budget_options
 @ask_option
 @click.option("--best-of", type=click.IntRange(1), metavar="N", help="Try N forks, keep the best.")
 @click.option("--check", metavar="CMD", help="The shell line that a good attempt passes.")
@@ -40,7 +41,7 @@ def run(
     """Have the agent work on one task.
 
     It continues the branch's conversation. What is piped in is added to PROMPT, or stands for it.
-    With -, it is waited for however long it takes. Exits with 3 when paused or at the step limit.
+    With -, it is waited for however long it takes. Exits with 3 when paused or at a limit.
     """
     from forkback.cli.agents.setup import Setup
     from forkback.cli.views.run import apply_changes, show_run
@@ -51,7 +52,11 @@ def run(
     setup = Setup(**options)
     agent, branch = setup.agent(name), setup.branch(name)
     if best_of:
-        limits = {"max_steps": setup.max_steps, "check_timeout": check_timeout}
+        limits = {
+            "max_steps": setup.max_steps,
+            "check_timeout": check_timeout,
+            "budget": setup.budget,
+        }
         show_best_of(agent, prompt, branch, as_json, n=best_of, check=check, **limits)
         if setup.applies:
             apply_changes(branch)
@@ -67,6 +72,7 @@ def run(
     "--decide", metavar="JSON", help='Such as {"type": "edit", "args": {...}}, or a list.'
 )
 @agent_options
+@budget_options
 @json_option
 @workspace_options
 def resume(

@@ -23,6 +23,7 @@ from forkback.cli.terminal import (
     print_json,
     safe,
 )
+from forkback.meta.budget import BudgetError
 from forkback.models.protocol import ModelError
 from forkback.repo.repo import Branch
 from forkback.trace.commit import Commit
@@ -43,6 +44,8 @@ def show_run(
 ) -> None:
     view = _View(streams=sys.stdout.isatty() and not as_json)
     resume = f"forkback resume {branch.name}" + (f" --agent {setup.custom}" if setup.custom else "")
+    if setup.budget:
+        agent = agent.with_middleware(setup.budget)
     chunks = agent.stream(prompt, branch=branch, max_steps=setup.max_steps, subgraphs=True)
     try:
         with warnings.catch_warnings(), closing(chunks), closing(view):
@@ -51,6 +54,8 @@ def show_run(
                 view.show(chunk)
     except KeyboardInterrupt:
         fail(f"Interrupted. Every finished step is saved: `{resume}` goes on.", INTERRUPTED)
+    except BudgetError as error:
+        fail(f"{error}\nEvery finished step is saved: `{resume}` goes on.", STOPPED)
     except ModelError as error:
         fail(f"{error}\nEvery finished step is saved: `{resume}` tries again.")
     result: Result[Any] = chunk["data"]
