@@ -9,7 +9,7 @@ import pytest
 
 from forkback import ForkbackError
 from forkback.errors import BusyError, UsageError
-from forkback.repo.repo import writer_of
+from forkback.repo.repo import core_of, writer_of
 from tests.support.files import sh, write
 from tests.support.programs import needs
 from tests.support.waiting import wait_until
@@ -40,12 +40,14 @@ def test_forwarded_ports_reach_each_fork_and_follow_a_revert_and_its_undo(repo, 
     sh(main, f"{sys.executable} counter.py")
     started, side = main.head, repo.fork(main, "side", strict=True)
     assert "restored" in side.notices[0]
+    assert core_of(repo).driver.sandbox("side").ports() == (8000,)
     with main.forward(8000) as first, side.forward(8000) as second:
         assert [ask(first), ask(first), ask(second)] == [b"1", b"2", b"1"]
         main.revert(started, strict=True)
         assert ask(first) == b"1"
         repo.undo()
         repo.stop(main)
+        assert core_of(repo).driver.sandbox("main").ports() == ()
         repo.gc()
         assert ask(first) == b"3"
     with pytest.raises(ConnectionRefusedError):

@@ -209,6 +209,10 @@ class Sandbox(ABC):
         """Kill the jobs that `has_jobs` counts, and leave the background processes running."""
         return
 
+    def ports(self) -> tuple[int, ...]:
+        """The TCP ports on which its processes listen, for `connect`. It starts nothing."""
+        return ()
+
     def connect(self, at: bytes, port: int) -> socket:
         """A connection to a port on the sandbox's loopback, if the driver `forwards_ports`."""
         raise NotImplementedError

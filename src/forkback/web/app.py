@@ -3,9 +3,12 @@
 import json
 import re
 import secrets
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 import uvicorn
@@ -42,8 +45,9 @@ _HEADERS = {
 }
 
 
-def serve(repo: Repo, port: int, announce: Callable[[str], None]) -> None:
-    """Serve until a signal ends it. `announce` gets the page's address."""
+@contextmanager
+def serving(repo: Repo, port: int = 0) -> Iterator[str]:
+    """Serve from another thread until the block ends. It yields the page's address."""
     listener = listen(port, "Leave out --port to take a free one.")
     token = secrets.token_urlsafe(24)
     routes = [
@@ -53,10 +57,21 @@ def serve(repo: Repo, port: int, announce: Callable[[str], None]) -> None:
         *(_route(repo, function, "POST") for function in _WRITES),
     ]
     app = _guarded(Starlette(routes=routes), token)
-    config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none")
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))
+    address = f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}"
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     with listener:
-        announce(f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
-        uvicorn.Server(config).run([listener])
+        thread.start()
+        try:
+            yield address
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def comparing(address: str, branches: Sequence[str]) -> str:
+    """The address at which the page shows these branches side by side."""
+    return f"{address}#compare={quote(','.join(branches), safe=',/')}"
 
 
 def _route(repo: Repo, function: Callable[..., object], method: str) -> Route:

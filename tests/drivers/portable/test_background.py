@@ -33,6 +33,7 @@ def test_a_restarted_server_serves_its_own_branch_and_says_so(repo, main, cli):
     ports += wait_until(lambda: sh(side, "cat port").split()[1:])
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for branch, port in zip((main, side), ports, strict=True):
+        assert core_of(repo).driver.sandbox(branch.name).ports() == (int(port),)
         with branch.forward(int(port), 0) as near:
             assert direct.open(f"http://127.0.0.1:{near}/who").read().decode() == f"{branch.name}\n"
     with pytest.raises(ForkbackError, match="Nothing listens"):

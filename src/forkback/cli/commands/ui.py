@@ -1,5 +1,6 @@
 """`forkback ui`: the trace viewer."""
 
+import signal
 from contextlib import suppress
 
 import click
@@ -18,12 +19,12 @@ def ui(port: int) -> None:
 
     The address that it prints holds a token, with which anyone can read, fork and revert.
     """
-    from forkback.web.app import serve
+    from forkback.web.app import serving
 
-    with suppress(KeyboardInterrupt):
-        serve(open_repo(), port, _announce)
-
-
-def _announce(address: str) -> None:
-    click.echo(address)
-    notify(["Open that address in a browser. Ctrl-C ends the viewer."])
+    # SIGTERM too must let an operation that is under way finish.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), serving(open_repo(), port) as address:
+        click.echo(address)
+        notify(["Open that address in a browser. Ctrl-C ends the viewer."])
+        while True:
+            signal.pause()

@@ -47,6 +47,8 @@ def perform(sandbox: ManagedSandbox[Any], request: Request[Any]) -> object:
             return sandbox.is_up()
         case messages.HasJobs():
             return sandbox.has_jobs()
+        case messages.ListPorts():
+            return sandbox.ports()
         case messages.EndJobs():
             sandbox.end_jobs()
         case messages.Park():

@@ -204,6 +204,9 @@ class DaemonSandbox(Sandbox):
     def stop_process(self, at: bytes, pid: int) -> None:
         self._driver.ask(messages.StopProcess(*self._waking(at), pid))
 
+    def ports(self) -> tuple[int, ...]:
+        return self._driver.ask_if_up(messages.ListPorts(self._name)) or ()
+
     def connect(self, at: bytes, port: int) -> socket.socket:
         with self._driver.connection() as wire:
             wire.ask(messages.Connect(*self._waking(at), port))

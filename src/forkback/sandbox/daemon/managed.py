@@ -4,7 +4,7 @@ import socket
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -47,6 +47,7 @@ class Up(Protocol):
     def live_processes(self) -> tuple[ProcessRecord, ...]: ...
 
 
+_Item = TypeVar("_Item")
 _Running = TypeVar("_Running", bound=Up)
 
 
@@ -156,16 +157,22 @@ class ManagedSandbox(ABC, Generic[_Running]):
         return not (self.running or self._lock.locked())
 
     def live_processes(self) -> tuple[ProcessRecord, ...]:
+        return self._read_unlocked(lambda running: running.live_processes())
+
+    def ports(self) -> tuple[int, ...]:
+        return self._read_unlocked(lambda running: tuple(sorted(running.table.ports())))
+
+    def _read_unlocked(self, read: Callable[[_Running], tuple[_Item, ...]]) -> tuple[_Item, ...]:
         """This takes no lock, so that `ps` never waits. The sandbox may end while it is read."""
         if not (running := self.running):
             return ()
         try:
-            processes = running.live_processes()
+            found = read(running)
         except (OSError, ValueError):
             if running is self.running:
                 raise
             return ()
-        return processes if running is self.running else ()
+        return found if running is self.running else ()
 
     def tend(self, *, alone: bool) -> None:
         """End an empty sandbox, and park an idle one. `alone` means that no caller is there."""

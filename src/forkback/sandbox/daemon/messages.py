@@ -72,6 +72,10 @@ class HasJobs(SandboxRequest[bool]):
     pass
 
 
+class ListPorts(SandboxRequest[tuple[int, ...]]):
+    pass
+
+
 class EndJobs(SandboxRequest[None]):
     pass
 
@@ -139,7 +143,7 @@ class Signal(Struct):
 
 
 _ForDaemon = ListRunning | ListSnapshots | Trim | Diagnose
-_ForProcesses = ListProcesses | ReadProcess | WriteProcess | StopProcess
+_ForProcesses = ListProcesses | ListPorts | ReadProcess | WriteProcess | StopProcess
 _ForSandbox = IsUp | Park | Drop | Capture | Update | Wake | Connect | Spawn
 _ForJobs = HasJobs | EndJobs | Signal
 FromCaller = Leave | _ForDaemon | _ForSandbox | _ForProcesses | _ForJobs

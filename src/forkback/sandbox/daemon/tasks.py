@@ -51,6 +51,10 @@ class BaseTable(ABC):
         """Where the daemon finds one of a process's files of /proc, on a system that has that."""
 
     @abstractmethod
+    def ports(self) -> set[int]:
+        """The TCP ports on which they listen."""
+
+    @abstractmethod
     def send(self, pids: Iterable[int], number: int) -> None: ...
 
     @abstractmethod

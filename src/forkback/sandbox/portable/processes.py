@@ -72,14 +72,17 @@ class ProcessTable(BaseTable):
                 counters.append((pid, task.ticks, process.num_ctx_switches()))
         return counters
 
-    def listeners(self, port: int) -> list[str]:
-        """The addresses at which one of them listens on a port."""
+    def ports(self) -> set[int]:
+        return {port for _, port in self.listeners()}
+
+    def listeners(self) -> list[tuple[str, int]]:
+        """Each address and port at which one of them listens."""
         found = []
         for pid in self.tasks():
             with suppress(*_GONE):
                 for each in psutil.Process(pid).net_connections("tcp"):
-                    if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr[1] == port:
-                        found.append(each.laddr[0])
+                    if each.status == psutil.CONN_LISTEN and each.laddr:
+                        found.append((each.laddr[0], each.laddr[1]))
         return found
 
     def send(self, pids: Iterable[int], number: int) -> None:

@@ -138,7 +138,8 @@ class Running:
         return self.work_dir.notices() + self.proxy.take_refusals() + self._restarts.take_failures()
 
     def connect(self, port: int) -> socket.socket:
-        for address in self.table.listeners(port):  # The port is the host's, so ask whose it is.
+        # The port is the host's, so ask whose it is.
+        for address in (address for address, own in self.table.listeners() if own == port):
             with suppress(OSError):
                 return socket.create_connection((_ANY_ADDRESS.get(address, address), port))
         raise ForkbackError(

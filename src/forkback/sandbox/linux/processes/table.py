@@ -13,6 +13,8 @@ from forkback.sandbox.linux import kernel
 from forkback.sandbox.linux.checkpoints.relock import Lock
 
 _LOCK = re.compile(rb"lock:.*POSIX +\w+ +(READ|WRITE) \S+ \S+ (\d+) (\w+)")
+_LISTENING = re.compile(rb"\d+: \w+:(\w+) \S+ 0A(?: +\S+){5} +(\d+)")
+"""The port and the inode in a row of /proc/net/tcp whose state is LISTEN."""
 _CPUS = re.compile(rb"Cpus_allowed:.*")
 _PENDING_SIGNALS = re.compile(rb"(?:Sig|Shd)Pnd:\s+(\w+)")
 _FORKED_WITHOUT_EXEC = 0x40
@@ -76,6 +78,13 @@ class ProcessTable(BaseTable):
 
     def descriptors(self, pid: int) -> dict[int, bytes]:
         return {int(name): self.link(pid, f"fd/{name}") for name in self.names(pid, "fd")}
+
+    def ports(self) -> set[int]:
+        # The proxy listens in the same network, so only the sockets that commands hold count.
+        held = {file for pid in self.tasks() for file in self.open_files(pid)}
+        tables = self.read(1, "net/tcp") + self.read(1, "net/tcp6")
+        listening = _LISTENING.findall(tables)
+        return {int(port, 16) for port, inode in listening if b"socket:[%s]" % inode in held}
 
     def writers(self, pids: Iterable[int]) -> Writers:
         return Writers(pids, f"/proc/self/fd/{self._proc}")
