@@ -3,9 +3,7 @@
 from hashlib import sha256
 
 import msgspec
-import pytest
 
-from forkback.errors import ForkbackError
 from forkback.snapshot import snapshot
 from forkback.snapshot.snapshot import BaseImage, Origin, Snapshot
 from forkback.snapshot.store import Store
@@ -32,9 +30,7 @@ def test_the_new_fields_are_stored():
     assert decode(encode(node)) == node
 
 
-def test_a_snapshot_on_an_image_is_stored_but_refused():
+def test_a_snapshot_on_an_image_is_stored():
     store, image = Store(), BaseImage("sha256:" + "0" * 64, "debian:12")
     snapshot_id = store.put_snapshot(Snapshot(base_image=image))
     assert store.as_recorded(snapshot_id).base_image == image
-    with pytest.raises(ForkbackError, match="container image 'debian:12'"):
-        store.snapshot(snapshot_id)

@@ -70,7 +70,7 @@ class Step:
     def _bind(self) -> tuple[Scope, Files]:
         if self._bound is None:
             run, owner = self._run, self._run.conversation.owner
-            workspace = owner.branch.repo.workspace or "/"
+            workspace = owner.branch.workdir or "/"
             scope = Scope(owner.writer, workspace, owner.state.files, run.options.context)
             self._bound = scope, run.backend.bind(scope)
         return self._bound

@@ -29,7 +29,7 @@ class SharedBackend:
 
     def bind(self, scope: Scope) -> Files:
         branch = self._branch
-        is_here = scope.writer and scope.writer.sandbox and scope.workspace == branch.repo.workspace
+        is_here = scope.writer and scope.writer.sandbox and scope.workspace == branch.workdir
         if is_here and scope.writer and scope.writer.name == branch.name:
             raise UsageError(
                 f"{branch.name!r} is the shared branch. Give each conversation another, or none."
@@ -47,7 +47,7 @@ class _SharedFiles(Files):
     def __init__(self, branch: Branch, scope: Scope) -> None:
         self._branch = branch
         self._scope = scope
-        self.cwd = branch.repo.workspace
+        self.cwd = branch.workdir
         self.run_shell = self._execute
 
     def read(self, path: str) -> bytes:

@@ -11,11 +11,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from forkback.cli.opening import open_branch, open_workspace
+from forkback.cli.opening import ImageChoice, open_branch, open_workspace
 from forkback.cli.terminal import INTERRUPTED, notify
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo.execute_shared import execute_shared
-from forkback.repo.repo import core_of
+from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import explained
 from forkback.repo.shared_writer import SharedWriter
 from forkback.sandbox.child import unread_bytes
@@ -40,6 +40,7 @@ def execute(
     timeout: float | None = None,
     variables: Sequence[str] = (),
     permissions: Permissions | None = None,
+    image: ImageChoice | None = None,
     *,
     interactive: bool = False,
     terminal: bool = False,
@@ -48,8 +49,8 @@ def execute(
     try:
         env = dict(map(variable, variables))
         with open_workspace(directory) as repo:
-            line, cwd = " ".join(map(quote, command)), callers_directory(repo.workspace)
-            branch = open_branch(repo, name, permissions, if_cheap=True)
+            branch = open_branch(repo, name, permissions, image, if_cheap=True)
+            line, cwd = " ".join(map(quote, command)), callers_directory(branch)
             job = Job(line, cwd, env, timeout=timeout, interactive=interactive)
             with explained(), SharedWriter(core_of(repo), name, notify) as shared:
                 done = _run(shared, job, on_terminal=terminal)
@@ -109,13 +110,16 @@ def quote(argument: str) -> str:
         return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(argument)) + "'"
 
 
-def callers_directory(workspace: str) -> str | None:
+def callers_directory(branch: Branch) -> str | None:
     """Gives None, which means the top of the workspace, for a caller who is outside it too."""
     try:
         here = os.getcwd()
     except FileNotFoundError:
         return None
-    return here if here.startswith(os.path.join(workspace, "")) else None
+    workspace = os.path.join(branch.repo.workspace, "")
+    if not here.startswith(workspace):
+        return None
+    return os.path.join(branch.workdir, here.removeprefix(workspace))
 
 
 class _Relay:

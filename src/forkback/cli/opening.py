@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from forkback.cli.terminal import notify
 from forkback.errors import ForkbackError
@@ -16,6 +17,14 @@ from forkback.trace.permissions import Permissions
 _PROGRESS_DELAY = 1.0
 
 
+class ImageChoice(NamedTuple):
+    """What --image, --dockerfile and --workdir gave."""
+
+    image: str | None = None
+    dockerfile: str | None = None
+    workdir: str | None = None
+
+
 def open_workspace(directory: str | None) -> Repo:
     repo = Repo.open(directory or find_workspace(), on_progress=_Progress())
     notify(repo.notices)
@@ -23,13 +32,30 @@ def open_workspace(directory: str | None) -> Repo:
 
 
 def open_branch(
-    repo: Repo, name: str, permissions: Permissions | None = None, *, if_cheap: bool = False
+    repo: Repo,
+    name: str,
+    permissions: Permissions | None = None,
+    image: ImageChoice | None = None,
+    *,
+    if_cheap: bool = False,
 ) -> Branch:
     """The branch to work on. Says what a new one left out, or what an old one lacks."""
     is_new = not core_of(repo).exists(name)
-    branch = repo.branch(name, permissions=permissions)
+    branch = start_branch(repo, name, permissions, image)
     notify(branch.notices + (() if is_new else behind(repo, name, if_cheap=if_cheap)))
     return branch
+
+
+def start_branch(
+    repo: Repo, name: str, permissions: Permissions | None, image: ImageChoice | None
+) -> Branch:
+    """`Repo.branch`, which first builds or fetches an image, and shows how far it has come."""
+    if not image:
+        return repo.branch(name, permissions=permissions)
+    from forkback.cli.images import prepare
+
+    reference = prepare(repo, image.image, image.dockerfile)
+    return repo.branch(name, permissions=permissions, image=reference, workdir=image.workdir)
 
 
 def behind(repo: Repo, revision: str, *, if_cheap: bool = False) -> tuple[str, ...]:

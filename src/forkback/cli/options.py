@@ -6,13 +6,19 @@ from typing import Any, TypeVar
 
 import click
 
-from forkback.cli.opening import open_workspace
+from forkback.cli.opening import ImageChoice, open_workspace
 from forkback.repo.repo import Repo
 from forkback.sandbox.choice import prefer_driver
 from forkback.trace.permissions import LIMITS, Permissions
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 _DIRECTORY, _PERMISSIONS = "forkback.directory", "forkback.permissions"
+_IMAGE = "forkback.image"
+_IMAGE_FLAGS = (
+    ("--image", "REF", "Start a new branch from a container image, in place of the host."),
+    ("--dockerfile", "PATH", "Build that image with your buildah, Podman or Docker."),
+    ("--workdir", "DIR", "The image's folder that is the workspace. By default, its WORKDIR."),
+)
 _PERMISSION_FLAGS = (
     ("--read-only", "read_only", "PATH", "Let nothing under PATH be changed."),
     ("--hide", "hidden", "PATH", "Let nothing under PATH be read."),
@@ -42,6 +48,11 @@ def _remember_permission(context: click.Context, flag: click.Parameter, value: A
         value = [host.strip() for hosts in value for host in hosts.split(",")]
     if value not in (None, False, [], ()):
         context.meta.setdefault(_PERMISSIONS, {})[flag.name] = value
+
+
+def _remember_image(context: click.Context, flag: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        context.meta.setdefault(_IMAGE, {})[flag.name] = value
 
 
 directory_option = click.option(
@@ -86,6 +97,19 @@ def permission_options(command: _Command) -> _Command:
         option = click.option(flag, name, metavar=metavar, help=text, multiple=many, **remembered)
         command = option(command)
     return command
+
+
+def image_options(command: _Command) -> _Command:
+    """Adds the flags that `named_image` reads."""
+    remembered: dict[str, Any] = {"expose_value": False, "callback": _remember_image}
+    for flag, metavar, text in reversed(_IMAGE_FLAGS):
+        command = click.option(flag, metavar=metavar, help=text, **remembered)(command)
+    return command
+
+
+def named_image() -> ImageChoice | None:
+    given = click.get_current_context().meta.get(_IMAGE)
+    return ImageChoice(**given) if given else None
 
 
 def named_permissions() -> Permissions | None:

@@ -74,7 +74,7 @@ class ForkbackSandbox(BaseSandbox):
 
     def glob(self, pattern: str, path: str | None = None) -> their.GlobResult:
         with self._writer():  # Without a path it would search the whole machine.
-            return super().glob(pattern, path or self.branch.repo.workspace)
+            return super().glob(pattern, path or self.branch.workdir)
 
     def grep(
         self,
@@ -145,7 +145,7 @@ class ForkbackSandbox(BaseSandbox):
         return result
 
     def _files(self, writer: Writer) -> Files:
-        return BranchBackend().bind(Scope(writer, self.branch.repo.workspace))
+        return BranchBackend().bind(Scope(writer, self.branch.workdir))
 
     def _upload(self, files: Files, path: str, content: bytes) -> their.FileUploadResponse:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from forkback.notices import Notice, Notices
+from forkback.repo import images
 from forkback.repo.changes import Changes, Paths, kind
 from forkback.repo.core import Core, Revision
 from forkback.repo.report import decoded, explained, listed
@@ -48,13 +49,17 @@ def unsynced(
     """List the user's edits that each revision lacks, reading the workspace only once."""
     workspace = core.workspace
     with core.store.pinned():
-        bases = [
-            workspace.agreement(core.snapshot(source.commit).origin, source.applied)[0]
-            for source in map(core.locate, revisions)
-        ]
+        bases = []
+        for source in map(core.locate, revisions):
+            snapshot = core.snapshot(source.commit)
+            base, _ = workspace.agreement(snapshot.origin, source.applied)
+            bases.append((base, snapshot.base_image))
         present = workspace.scan_if_small() if if_cheap else workspace.scan()[0].tree
-        edits = {base: decoded(workspace.edits(base, present or base)) for base in set(bases)}
-    return [edits[base] for base in bases]
+        edits = {}
+        for base, image in set(bases):
+            shown = images.over_image(core.store, image, present) if present else base
+            edits[base, image] = decoded(workspace.edits(base, shown))
+    return [edits[each] for each in bases]
 
 
 def changed_by(core: Core, commit: Commit) -> dict[str, str]:

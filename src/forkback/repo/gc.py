@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from forkback.errors import UsageError
+from forkback.repo import images
 from forkback.repo.core import Core
 from forkback.repo.report import Report, count
 from forkback.repo.roots import live_roots, stored_roots
@@ -42,6 +43,7 @@ def gc(core: Core, keep_days: float) -> Report:
             core.history.remove(dead)
             store.views.retain(marks.ids(Kind.snapshot))
             cached_indexes(database).retain(())
+            images.forget_workdirs(store)
             store.objects.retain({key for _, key in marks.found})
         store.snapshot.cache_clear()
         Checkpoints(store).retain(marks.checkpoints)
@@ -51,7 +53,7 @@ def gc(core: Core, keep_days: float) -> Report:
         database.empty_log()
         if not store.reserve.is_needed():
             store.reserve.fill()
-        freed = max(size - _disk_use(store), 0)
+        freed = max(size - _disk_use(store), 0) + images.free_images(store, marks.images)
     return Report(f"Removed {count(len(dead), 'commit')} and freed {freed / 1e6:,.1f} MB.")
 
 
@@ -61,6 +63,7 @@ class _Marks(Walk):
     def __init__(self, core: Core) -> None:
         super().__init__(core.store, core.history)
         self.checkpoints: set[bytes] = set()
+        self.images: set[str] = set()
 
     def _in_commit(self, commit: Commit) -> Iterator[Key]:
         yield from super()._in_commit(commit)
@@ -71,6 +74,8 @@ class _Marks(Walk):
     def _in_snapshot(self, snapshot_id: bytes, snapshot: Snapshot) -> Iterator[Key]:
         for form in (snapshot, self._store.snapshot(snapshot_id)):  # A pulled one has a view.
             yield from super()._in_snapshot(snapshot_id, form)
+            if form.base_image:
+                self.images.add(form.base_image.digest)
             if form.checkpoint:
                 self.checkpoints.add(form.checkpoint)
 

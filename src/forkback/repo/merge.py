@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from forkback.errors import BusyError
 from forkback.notices import Notice, Notices
+from forkback.repo import images
 from forkback.repo.core import Core, Revision
 from forkback.repo.git.merge import Repositories
 from forkback.repo.git.pulled import later_base
@@ -30,7 +31,7 @@ from forkback.snapshot.ignore import is_git
 from forkback.snapshot.merge import LINE_MERGE_LIMIT, Merge, same
 from forkback.snapshot.metadata import metadata_changes
 from forkback.snapshot.resolution import OnConflict, Resolution, resolution_for
-from forkback.snapshot.snapshot import Origin, Snapshot
+from forkback.snapshot.snapshot import BaseImage, Origin, Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
 from forkback.trace.commit import Commit
@@ -72,6 +73,7 @@ def merge(
         if ancestor and ancestor.id == source.id:
             return Report(f"Nothing to merge: {writer.name} already has {label}.")
         ours, theirs = core.snapshot(writer.head), core.snapshot(source)
+        images.check_mergeable(ours, theirs)
         behind, ahead = sorted((ours, theirs), key=lambda side: side.origin.time)
         older, newer = behind.origin, ahead.origin
         base = core.snapshot(ancestor) if ancestor else Snapshot(older.tree)
@@ -101,6 +103,7 @@ def sync(core: Core, writer: Writer, on_conflict: OnConflict | None = None) -> R
         base, owed = workspace.agreement(ours.origin, core.locate(writer.name).applied)
         origin, unread = workspace.scan()
         origin, unsettled = _without_changing_databases(core, origin, base)
+        origin = replace(origin, tree=images.over_image(store, ours.base_image, origin.tree))
         unread += unsettled
         theirs = Snapshot(workspace.giving_back(owed, origin.tree))
         target, refused, notices = _combine(
@@ -187,7 +190,9 @@ def _combine(
     tree, unmerged, git_notices = _merge_repositories(
         core, (name, label), resolution, (base, ours, theirs), tree, inside
     )
-    system, kept, modes = _merge_system(store, base.system, ours.system, theirs.system, now)
+    system, kept, modes = _merge_system(
+        store, base.system, ours.system, theirs.system, now, ours.base_image
+    )
     merged, kept = replace(ours, workspace=tree, system=system), unmerged + kept
     if ours.disk == base.disk:
         merged = replace(merged, disk=theirs.disk)
@@ -229,7 +234,12 @@ def _merges_by_line(path: bytes) -> bool:
 
 
 def _merge_system(
-    store: Store, base: Entry | None, ours: Entry | None, theirs: Entry | None, now: int
+    store: Store,
+    base: Entry | None,
+    ours: Entry | None,
+    theirs: Entry | None,
+    now: int,
+    image: BaseImage | None,
 ) -> tuple[Entry | None, list[bytes], list[bytes]]:
     """Merge what was written outside the workspace, and list the files and modes where ours won."""
     if theirs is None or theirs == base:
@@ -238,7 +248,7 @@ def _merge_system(
     with store.edit() as editor:
         merge = Merge(store.objects, editor, by_line=_merges_by_line, now=now, over_host=True)
         merged = merge.trees(base or EMPTY_DIRECTORY, ours, theirs)
-    # A file that each side was the first to write has its common version on the host.
+    # A file that each side was the first to write has its common version beneath the branch.
     find, joined = store.trees.find, {}
     with store.edit() as editor:
         again = Merge(store.objects, editor, by_line=_merges_by_line, now=now)
@@ -246,7 +256,7 @@ def _merge_system(
             own, other = find(ours, path), find(theirs, path)
             if find(base, path) or path in merge.kept_databases or not (own and other):
                 continue
-            if (common := _host_file(store, path)) and (
+            if (common := _file_beneath(store, image, path)) and (
                 new := again.file(path, common, own, other)
             ):
                 joined[path] = new
@@ -255,8 +265,10 @@ def _merge_system(
     return merged, kept, [b"/" + path for path in merge.overruled + again.overruled]
 
 
-def _host_file(store: Store, path: bytes) -> Entry | None:
-    directory, name = os.path.split(b"/" + path)
+def _file_beneath(store: Store, image: BaseImage | None, path: bytes) -> Entry | None:
+    if not (place := images.locate(store, image, path) if image else b"/" + path):
+        return None
+    directory, name = os.path.split(place)
     with suppress(OSError), files.directory(directory) as parent, store.objects.batch() as batch:
         status = os.lstat(name, dir_fd=parent)
         if status.st_size <= LINE_MERGE_LIMIT:

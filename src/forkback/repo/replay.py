@@ -92,6 +92,7 @@ class _Scratch:
             timeout,
             network=False,
             detached=action.terminal,
+            user=action.user,
         )
         on_output = (lambda stream, data: None) if action.streamed else None
         done, digest = run_and_digest(partial(self._sandbox.run, self._at), job, on_output)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from forkback.errors import UsageError
 from forkback.notices import Notices, as_text
-from forkback.repo import diff, moves, processes, replay
+from forkback.repo import diff, images, moves, processes, replay
 from forkback.repo.changes import Paths
 from forkback.repo.core import Core
 from forkback.repo.diff import Diff
@@ -91,6 +91,12 @@ class Branch:
     def permissions(self) -> Permissions:
         return self._core.snapshot(self.head).permissions
 
+    @property
+    def workdir(self) -> str:
+        """Where its commands find the workspace: the user's directory, or a folder of its image."""
+        base = self._core.snapshot(self.head).base_image
+        return base.workdir if base else self.repo.workspace
+
     @explained()
     def restrict(self, permissions: Permissions) -> Report:
         """Narrow the permissions, which no revert widens again. Processes are restarted."""
@@ -125,6 +131,7 @@ class Branch:
         on_output: OnOutput | None = None,
         stdin: bytes | str | None = None,
         separate: bool = False,
+        user: str | int | None = None,
     ) -> ExecResult:
         """Run a shell line as one step. Calls from several threads take turns.
 
@@ -133,7 +140,7 @@ class Branch:
         Only one shared pipe keeps the exact order of the two streams. So they are apart only with
         `separate`, `stdin` or `on_output`.
         """
-        job = self._job(command, timeout, cwd, env, stdin)
+        job = self._job(command, timeout, cwd, env, stdin, user)
         if separate or stdin is not None:
             job = replace(job, streamed=True)
         with explained(), self._core.writer(self.name, wait=True) as writer:
@@ -151,12 +158,13 @@ class Branch:
         env: Mapping[str, str] | None = None,
         on_output: OnOutput | None = None,
         stdin: bytes | str | None = None,
+        user: str | int | None = None,
     ) -> ExecResult:
         """As `exec` with `separate`, but other commands run beside it, and a cancel ends it."""
         from forkback.repo.execute_shared import SharedCommand
         from forkback.threads import in_thread
 
-        shared = SharedCommand(self._job(command, timeout, cwd, env, stdin), on_output)
+        shared = SharedCommand(self._job(command, timeout, cwd, env, stdin, user), on_output)
         return await in_thread(partial(shared.run, self._core, self.name), shared.cancel)
 
     def read_file(self, path: StrPath, *, limit: int = 1 << 30) -> bytes:
@@ -248,13 +256,15 @@ class Branch:
         cwd: StrPath | None,
         env: Mapping[str, str] | None,
         stdin: bytes | str | None,
+        user: str | int | None,
     ) -> Job:
         directory = None if cwd is None else self._inside(cwd)
         data = None if stdin is None else _as_bytes(stdin)
-        return Job(command, directory, dict(env or {}), data, timeout)
+        account = None if user is None else str(user)
+        return Job(command, directory, dict(env or {}), data, timeout, user=account)
 
     def _inside(self, path: StrPath) -> str:
-        if "\0" in (whole := os.path.join(self.repo.workspace, path)):
+        if "\0" in (whole := os.path.join(self.workdir, path)):
             raise UsageError(f"A path cannot hold a zero byte, as {whole[-80:]!r} does.")
         return whole
 
@@ -302,13 +312,27 @@ class Repo:
         self._core.close()
 
     @explained()
-    def branch(self, name: str = "main", *, permissions: Permissions | None = None) -> Branch:
+    def branch(
+        self,
+        name: str = "main",
+        *,
+        permissions: Permissions | None = None,
+        image: str | None = None,
+        workdir: str | None = None,
+    ) -> Branch:
         """The branch of that name, made from the workspace as it is now if there is none.
 
         A new branch may have any permissions. Those of an existing one can only be narrowed.
+
+        With an `image`, that is its root in place of the host, and its workspace is the image's
+        `workdir` with this directory laid over it.
         """
-        branch = self._handle(name)
-        notices = None if self._core.exists(name) else start(self._core, name, permissions)
+        if workdir is not None and image is None:
+            raise UsageError("A workdir is a folder in an image. Name the image too.")
+        branch, core = self._handle(name), self._core
+        notices = None if core.exists(name) else start(core, name, permissions, image, workdir)
+        if image is not None and notices is None:
+            images.check_same_image(core, name, image, workdir)
         if permissions and notices is None:
             notices = branch.restrict(permissions).notices
         branch.notices = notices or ()

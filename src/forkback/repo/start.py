@@ -2,8 +2,10 @@
 
 import os
 
+from msgspec.structs import replace
+
 from forkback.notices import Notices
-from forkback.repo import confine
+from forkback.repo import confine, images
 from forkback.repo.core import Core
 from forkback.repo.enforcement import check_enforced
 from forkback.repo.report import readable
@@ -14,27 +16,44 @@ from forkback.trace.events import Started
 from forkback.trace.permissions import Permissions
 
 
-def start(core: Core, name: str, given: Permissions | None) -> Notices | None:
+def start(
+    core: Core,
+    name: str,
+    given: Permissions | None,
+    image: str | None = None,
+    workdir: str | None = None,
+) -> Notices | None:
     """Make a branch and return its notices, or None if another caller made it first."""
     store, workspace = core.store, core.workspace
     permissions = confine.resolve(core, given or Permissions())
     unenforced = check_enforced(core.driver, permissions)
+    # A download is long, so it comes before the locks.
+    base, limits = (None, ()) if image is None else images.base_image(core, image, workdir)
     with core.locked(name, wait=True) as lock, workspace.locked() as mended, store.pinned():
         if core.exists(name):
             return None
         store.check_quota()
         origin, unread = workspace.scan()
+        if base:
+            images.keep(store, base)
+            origin = replace(origin, tree=images.over_image(store, base, origin.tree))
         latest = Variable(store.database, "latest start", bytes)
         first = store.put_snapshot(
-            Snapshot(origin.tree, origin=origin, parent=latest.get(), permissions=permissions)
+            Snapshot(
+                origin.tree,
+                origin=origin,
+                parent=latest.get(),
+                permissions=permissions,
+                base_image=base,
+            )
         )
         if store.path:
             with open(_marker(workspace.path), "wb") as marker:
                 marker.write(os.fsencode(workspace.path))
         started = Started(
-            workspace=readable(workspace.path),
+            workspace=base.reference if base else readable(workspace.path),
             permissions=given and permissions,
-            notices=mended + unread + unenforced,
+            notices=mended + unread + unenforced + limits,
         )
         with core.transaction(None, lock) as tx:
             latest.set(first)

@@ -72,6 +72,7 @@ def action_of(job: Job, done: Completed, digest: bytes, *, streamed: bool) -> Ac
         timeout=job.timeout,
         streamed=streamed,
         terminal=job.detached,
+        user=job.user,
     )
 
 

@@ -9,24 +9,25 @@ from pathlib import Path
 
 from forkback.snapshot.store import Store
 
-_OUR_NAMES = ("rename.so", "rename-2.so", "start.so")
+_OUR_NAMES = ("rename.so", "rename-2.so", "one-id.so", "start.so")
 
 
 def compile_library(store: Store, sources: Sequence[Path], *options: str) -> bytes | None:
     """The library, built once for all of a user's stores, or None if there is no C compiler."""
+    return _compile(store, sources, ".so", "-shared", "-fPIC", *options)
+
+
+def compile_program(store: Store, source: Path, *options: str) -> bytes | None:
+    return _compile(store, [source], ".bin", *options)
+
+
+def _compile(store: Store, sources: Sequence[Path], suffix: str, *options: str) -> bytes | None:
     version = sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
-    built = Path(store.stores).with_name(f"{sources[0].stem}-{version}.so")
+    built = Path(store.stores).with_name(f"{sources[0].stem}-{version}{suffix}")
     with suppress(OSError, subprocess.SubprocessError):
         if not built.exists():
-            unfinished = Path(store.path, built.name)
-            command = [
-                "cc",
-                "-shared",
-                "-fPIC",
-                "-s",
-                *options,
-                *map(str, ["-o", unfinished, *sources]),
-            ]
+            unfinished = Path(store.path, f"{os.urandom(4).hex()}-{built.name}")
+            command = ["cc", "-s", *options, *map(str, ["-o", unfinished, *sources])]
             subprocess.run(command, check=True, capture_output=True, timeout=60)
             with unfinished.open("rb") as file:
                 os.fsync(file.fileno())

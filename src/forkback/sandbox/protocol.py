@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice, Notices
 from forkback.sandbox.process import OUTPUT_LIMIT, Completed, OnOutput, Process, Size, Supervisor
-from forkback.snapshot.snapshot import ProcessRecord
+from forkback.snapshot.snapshot import ProcessRecord, Snapshot, refuse_base_image
 from forkback.trace.permissions import Permissions
 
 if TYPE_CHECKING:
@@ -65,6 +65,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """Every connection to the outside is recorded in its step."""
     shared: bool = False
     """Every program that opens the store reaches the same sandbox for a branch."""
+    images: bool = False
+    """A branch's root can be a container image, and a job can name its user."""
 
 
 class Job(Struct, frozen=True):
@@ -96,6 +98,8 @@ class Job(Struct, frozen=True):
     """It is an interactive shell, and what it starts with `&` is a background process."""
     scratch: bool = False
     """Name a directory in `$FORKBACK_SCRATCH` that all jobs can write, and no snapshot holds."""
+    user: str | None = None
+    """USER or USER:GROUP, by name or number. By default an image's USER, or else the caller."""
 
     @property
     def variables(self) -> dict[str, str]:
@@ -113,7 +117,7 @@ class Job(Struct, frozen=True):
         for name in self.env:
             if not (name.isascii() and name.isidentifier()):
                 raise UsageError(f"{name!r} cannot name a variable. Use letters, digits and '_'.")
-        for text in (self.line, self.cwd or "", *self.env.values()):
+        for text in (self.line, self.cwd or "", self.user or "", *self.env.values()):
             if "\0" in text or text.encode(errors="ignore").decode() != text:
                 raise UsageError(
                     f"{text[:80]!r} holds a zero byte or is not UTF-8. In a shell line, write such "
@@ -161,6 +165,12 @@ class Sandbox(ABC):
 
         server = Job("", timeout=TIMEOUT, output_limit=REPLY_LIMIT, serves_files=True)
         return Files(lambda call: self.run(at, replace(server, stdin=call)))
+
+    def _check_supported(self, snapshot: Snapshot, job: Job) -> None:
+        if not self.capabilities.images:
+            refuse_base_image(snapshot)
+            if job.user is not None:
+                raise UsageError("Only the linux driver can run a command as another user.")
 
     @abstractmethod
     def spawn(self, at: bytes, job: Job) -> Process:

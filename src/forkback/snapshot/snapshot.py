@@ -69,9 +69,11 @@ class BaseImage(Record, frozen=True):
     """The container image that lies beneath a branch's files, in place of the host."""
 
     digest: str
-    """The digest of its manifest, such as `sha256:...`. This alone identifies the image."""
+    """The digest of its manifest, or of its configuration if it has none. This identifies it."""
     reference: str = ""
     """How the user named it, which tells another machine where to look for that digest."""
+    workdir: str = ""
+    """Where the branch's workspace lies in it."""
 
 
 class Snapshot(Record, frozen=True):
@@ -108,10 +110,10 @@ def encode(record: Record) -> bytes:
 
 
 def refuse_base_image(snapshot: Snapshot) -> Snapshot:
-    """Its files would be wrong if they lay over the host, so such a snapshot is never used."""
+    """For a driver that cannot run images. The files would be wrong if they lay over the host."""
     if image := snapshot.base_image:
         raise ForkbackError(
             f"This step is based on the container image {(image.reference or image.digest)[:200]!r}"
-            ", and this version of Forkback cannot use images. Upgrade Forkback."
+            ", which only the linux driver can run. On Linux, give --driver linux."
         )
     return snapshot

@@ -70,8 +70,7 @@ class Store:
         self.database.close(sync=self.database.is_unsynced and not self.locks.is_held(DAEMON))
 
     def _load_snapshot(self, snapshot_id: bytes) -> Snapshot:
-        view = self.views.get(snapshot_id)
-        return snapshot.refuse_base_image(view or self.as_recorded(snapshot_id))
+        return self.views.get(snapshot_id) or self.as_recorded(snapshot_id)
 
     def _open_database(self) -> Database:
         with ExitStack() as stack:

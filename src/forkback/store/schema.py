@@ -37,6 +37,7 @@ TABLES = {
     "inboxes": _keyed("BLOB", "BLOB", scoped=True),
     "cancellations": _keyed("TEXT"),
     "unsaved_captures": _keyed("TEXT", "BLOB"),
+    "image_workdirs": _keyed("TEXT", "BLOB"),
     "host_names": _keyed("TEXT", "TEXT"),
     "shared_jobs": _keyed("TEXT", "BLOB", scoped=True),
     "views": _keyed("BLOB", "BLOB"),

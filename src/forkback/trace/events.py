@@ -42,6 +42,7 @@ class Action(Record, frozen=True):
     """Whether it was started in the background, on a terminal."""
     path: str | None = None
     """A file tool has no line. It wrote `stdin` to this path, or with none, deleted the file."""
+    user: str | None = None
 
 
 class Event(Record, frozen=True, kw_only=True, tag_field="type"):

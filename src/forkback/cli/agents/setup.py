@@ -7,8 +7,8 @@ from forkback.agent.agent import Agent
 from forkback.agent.run import MAX_STEPS
 from forkback.cli.agents.choice import choose_agent
 from forkback.cli.commands.mcp import open_mcp
-from forkback.cli.opening import open_branch
-from forkback.cli.options import named_permissions, open_repo
+from forkback.cli.opening import open_branch, start_branch
+from forkback.cli.options import named_image, named_permissions, open_repo
 from forkback.cli.terminal import notify
 from forkback.defaults import load_defaults
 from forkback.repo.repo import Branch, core_of
@@ -44,6 +44,7 @@ class Setup:
         self.budget = _budget(limits)
         self._price = price
         self._permissions = named_permissions()
+        self._image = named_image()
         self.opened: set[str] = set()
         """The flags narrow a branch only when it is first opened, so that `/allow` lasts."""
         self._ask = ask
@@ -76,11 +77,12 @@ class Setup:
         wanted = self._permissions if is_new or name not in self.opened else None
         if is_new:
             wanted = self.defaults.permissions_with(wanted, repo.workspace)
+        image = self._image if is_new or not self.opened else None
         if syncing:
-            branch = repo.branch(name, permissions=wanted)
+            branch = start_branch(repo, name, wanted, image)
             notify(branch.notices)
         else:
-            branch = open_branch(repo, name, wanted)
+            branch = open_branch(repo, name, wanted, image)
         self.opened.add(name)
         if usual and not is_new:
             present = branch.permissions

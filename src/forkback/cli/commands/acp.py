@@ -9,7 +9,9 @@ import click
 from forkback.cli.agents.options import ask_option
 from forkback.cli.commands.mcp import open_served, trust_option
 from forkback.cli.options import (
+    image_options,
     named_directory,
+    named_image,
     named_permissions,
     permission_options,
     workspace_options,
@@ -29,6 +31,7 @@ from forkback.repo.repo import Repo
 @click.option("--agent", "custom", metavar="MODULE:NAME", help="An agent of your own to serve.")
 @ask_option
 @trust_option
+@image_options
 @permission_options
 @workspace_options
 def acp(models: Sequence[str], custom: str | None, ask: Sequence[str], trust_project: bool) -> None:
@@ -49,7 +52,7 @@ def acp(models: Sequence[str], custom: str | None, ask: Sequence[str], trust_pro
         load_agent(custom) if custom else coding,
         models,
         load_defaults,
-        partial(open_served, named=named_permissions()),
+        partial(open_served, named=named_permissions(), image=named_image()),
         trust_project,
         named_directory(),
     )

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from forkback.cli.opening import ImageChoice, start_branch
 from forkback.cli.options import (
     branch_option,
+    image_options,
+    named_image,
     named_permissions,
     open_repo,
     permission_options,
@@ -31,6 +34,7 @@ trust_option = click.option(
 
 @click.command()
 @branch_option
+@image_options
 @permission_options
 @workspace_options
 def mcp(name: str) -> None:
@@ -38,16 +42,18 @@ def mcp(name: str) -> None:
     from forkback.integrations.mcp.server import serve_branch
 
     check_branch_name(name)
-    serve_branch(name, partial(open_served, open_repo(), name, named_permissions()))
+    serve_branch(name, partial(open_served, open_repo(), name, named_permissions(), named_image()))
 
 
-def open_served(repo: Repo, name: str, named: Permissions | None) -> Branch:
+def open_served(
+    repo: Repo, name: str, named: Permissions | None, image: ImageChoice | None
+) -> Branch:
     """Open a branch. As in the chat, only a new one gets the permissions of the TOML files."""
     from forkback.defaults import load_defaults
 
     if not core_of(repo).exists(name):
         named = load_defaults(repo.workspace).permissions_with(named, repo.workspace)
-    return repo.branch(name, permissions=named)
+    return start_branch(repo, name, named, image)
 
 
 def open_mcp(repo: Repo, trust_project: bool) -> "McpServers":

@@ -1,6 +1,5 @@
 """`bisect`, `export` and `run --best-of`. Each imports its work only once it runs."""
 
-import os
 import shlex
 import signal
 import sys
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 from msgspec.structs import asdict
 
+from forkback.cli.execute import callers_directory
 from forkback.cli.options import directory_option, json_option, open_repo, workspace_options
 from forkback.cli.terminal import STOPPED, fail, notify, one_line, print_json, safe
 from forkback.cli.views.steps import Steps
@@ -50,11 +50,11 @@ def bisect(
     def show(step: Commit, passed: bool) -> None:
         notify([f"{'passes' if passed else 'fails '} at {_describe(step)}"])
 
-    repo, line, here = open_repo(), shlex.join(command), os.getcwd()
-    if here.startswith(os.path.join(repo.workspace, "")):
+    repo, line = open_repo(), shlex.join(command)
+    branch = existing(repo, name)
+    if here := callers_directory(branch):
         line = f"cd {shlex.quote(here)} && {line}"
     _clean_up_on_sigterm()
-    branch = existing(repo, name)
     found = meta.bisect(branch, line, good=good, check_timeout=check_timeout, on_probe=show)
     notify(found.notices)
     if as_json:

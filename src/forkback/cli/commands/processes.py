@@ -12,8 +12,10 @@ from forkback.cli.execute import execute, variable
 from forkback.cli.opening import open_branch
 from forkback.cli.options import (
     branch_option,
+    image_options,
     json_option,
     named_directory,
+    named_image,
     named_permissions,
     open_repo,
     permission_options,
@@ -41,6 +43,7 @@ _env_option = click.option(
 @click.option("-i", "--interactive", is_flag=True, help="Pass standard input to the command.")
 @click.option("-t", "--tty", is_flag=True, help="Run it on a terminal, which gets your keys.")
 @_env_option
+@image_options
 @permission_options
 @click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARG]...")
 def exec(
@@ -64,6 +67,7 @@ def exec(
             timeout,
             variables,
             permissions,
+            named_image(),
             interactive=interactive,
             terminal=tty,
         )
@@ -74,6 +78,7 @@ def exec(
 @workspace_options
 @branch_option
 @_env_option
+@image_options
 @permission_options
 def shell(name: str, variables: tuple[str, ...]) -> None:
     """Open your shell in a branch. Each command line is a step.
@@ -83,7 +88,7 @@ def shell(name: str, variables: tuple[str, ...]) -> None:
     from forkback.cli.shell import open_shell
 
     env, repo = dict(map(variable, variables)), open_repo()
-    sys.exit(open_shell(open_branch(repo, name, named_permissions()), env))
+    sys.exit(open_shell(open_branch(repo, name, named_permissions(), named_image()), env))
 
 
 @click.command()

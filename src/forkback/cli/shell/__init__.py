@@ -8,6 +8,7 @@ from forkback.cli.attach import UserTerminal
 from forkback.cli.execute import callers_directory, quote
 from forkback.cli.shell import hooks
 from forkback.cli.shell.steps import ShellSteps
+from forkback.repo.images import locate
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.shared_jobs import Ending
 from forkback.repo.shared_writer import SharedWriter
@@ -21,7 +22,13 @@ _ENTER = 'to=%s; until cd "${to:-/}" 2>/dev/null; do to=${to%%/*}; done; unset O
 def open_shell(branch: Branch, env: dict[str, str]) -> int:
     """Return the shell's exit status."""
     program = os.environ.get("SHELL") or pwd.getpwuid(os.getuid()).pw_shell or "/bin/sh"
-    directory = callers_directory(branch.repo.workspace) or branch.repo.workspace
+    core = core_of(branch)
+    if base := core.snapshot(branch.head).base_image:  # It may lack the user's own shell.
+        shells = (
+            each for each in (program, "/bin/bash") if locate(core.store, base, os.fsencode(each))
+        )
+        program = next(shells, "/bin/sh")
+    directory = callers_directory(branch) or branch.workdir
     env = {**env, "FORKBACK_BRANCH": branch.name}
     with UserTerminal() as terminal:
         terminal.notify([_greeting(branch.name, program)])

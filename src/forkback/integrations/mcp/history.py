@@ -50,6 +50,7 @@ class Family:
         With `since`, an id from log, it shows those made after that step.
         """
         repo, permissions = branch.repo, branch.permissions
+        path = os.path.relpath(os.path.join(branch.workdir, path), branch.workdir)
         top = os.path.normpath(os.path.join(repo.workspace, path))
         sections, left_out, room = [], [], _PATCH_BYTES
         with changes(core_of(repo), since or branch, branch if since else None) as found:

@@ -1,6 +1,7 @@
 """Checking every name, mode and size of what is pulled, before any commit here names it."""
 
 import posixpath
+import re
 import stat
 from collections.abc import Callable
 
@@ -64,7 +65,11 @@ class Inspection:
 
     def snapshot(self, new: Snapshot, passed: Snapshot) -> None:
         origin = new.origin
-        _require(not new.base_image, "it is based on a container image; upgrade Forkback to use it")
+        if image := new.base_image:
+            _require(re.fullmatch("sha256:[0-9a-f]{64}", image.digest), "its image has no digest")
+            _require(image.reference.isprintable(), "its image's reference is malformed")
+            workdir = image.workdir.encode()
+            _require(workdir[1:] and _is_path(workdir), "is no plain absolute path", workdir)
         for path in (origin.path, origin.home, *map(str.encode, new.permissions.paths)):
             _require(not path or _is_path(path), "is no plain absolute path", path)
         _require(0 <= origin.time < _YEAR_9000, "its time is impossible")

@@ -41,14 +41,16 @@ class Mover:
         """Make a view. It keeps its parent only if that is `known` to be a snapshot."""
         here, there = self._here, recorded.origin
         paths = _Paths({there.home: here.home, there.path: here.path})
+        # An image's paths are the same on every machine.
+        inner = _Paths({}) if recorded.base_image else paths
         with self._store.edit() as editor:
             view = replace(
                 recorded,
-                system=self._system(editor, recorded),
+                system=recorded.system if recorded.base_image else self._system(editor, recorded),
                 origin=replace(
                     there, path=here.path, home=here.home, time=min(there.time, here.time)
                 ),
-                processes=tuple(self._process(editor, paths, each) for each in recorded.processes),
+                processes=tuple(self._process(editor, inner, each) for each in recorded.processes),
                 parent=recorded.parent if recorded.parent in known else None,
                 permissions=paths.permissions(recorded.permissions),
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice
-from forkback.repo import confine
+from forkback.repo import confine, images
 from forkback.repo.core import Core
 from forkback.repo.report import Report, count, listed, readable
 from forkback.repo.transfer.incoming import Incoming
@@ -107,7 +107,9 @@ def _trust_earlier(core: Core, refs: list[Ref]) -> None:
 def _notices(core: Core, ref: Ref, trust: bool) -> Iterator[Notice]:
     name, snapshot_id = ref.name, core.history.commit(ref.head).snapshot
     recorded, view = core.store.as_recorded(snapshot_id), core.store.snapshot(snapshot_id)
-    if recorded.origin.path != view.origin.path:
+    if view.base_image:
+        yield from images.claim(core.store, view.base_image)
+    elif recorded.origin.path != view.origin.path:
         there, here = readable(recorded.origin.path), core.workspace.path
         yield Notice("workspace-moved", f"{name} was at {there}, and is now at {here}.")
     if not trust and exceeds_defaults(recorded.permissions):

@@ -24,7 +24,7 @@ from forkback.sandbox.daemon.wire import KEY, KEY_SIZE, OTHER_VERSION, SOCKET, W
 from forkback.sandbox.environment import harmless_variables, host_proxies
 from forkback.sandbox.process import Chunk, Exit, Process, Size
 from forkback.sandbox.protocol import Capabilities, Captured, Check, Job, Sandbox, before_start
-from forkback.snapshot.snapshot import ProcessRecord
+from forkback.snapshot.snapshot import ProcessRecord, refuse_base_image
 from forkback.snapshot.store import Store
 from forkback.store.locks import DAEMON
 
@@ -157,6 +157,7 @@ class DaemonSandbox(Sandbox):
     def spawn(self, at: bytes, job: Job) -> "_RelayedProcess":
         with ExitStack() as stack:
             with before_start():  # A daemon that dies here gives an EOFError, which gets no note.
+                self._check_supported(self._driver.store.snapshot(at), job)
                 wire = stack.enter_context(self._driver.connection())
                 has_input = wire.ask(messages.Spawn(*self._waking(at), job))
             keys = wire.receive_descriptor() if has_input else None
@@ -224,7 +225,10 @@ class DaemonSandbox(Sandbox):
 
     def _waking(self, at: bytes) -> tuple[str, bytes, Context]:
         """The first fields of a `WakingRequest`."""
-        return self._name, at, _context(self._driver.store.snapshot(at).permissions.env or ())
+        snapshot = self._driver.store.snapshot(at)
+        if not self.capabilities.images:
+            refuse_base_image(snapshot)
+        return self._name, at, _context(snapshot.permissions.env or ())
 
 
 class _RelayedProcess(Process):

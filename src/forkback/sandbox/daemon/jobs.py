@@ -13,12 +13,16 @@ SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
 _ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON_A_TERMINAL)))
 """The start of the arguments of a process that holds a terminal for its child."""
+IMAGE_TERMINAL = (b"/dev/.forkback/launch", b"terminal")
+"""The same in an image, which may have no Python."""
 
 
-def on_a_terminal(line: bytes) -> list[bytes]:
+def on_a_terminal(
+    line: bytes, terminal: tuple[bytes, ...] = TERMINAL, shell: bytes = SHELL
+) -> list[bytes]:
     """The arguments that run a line on a terminal, whose output is read as text and not drawn."""
     plain = b"stty rows 50 cols 200 2>/dev/null; export TERM=dumb PYTHON_BASIC_REPL=1"
-    return [*TERMINAL, SHELL, b"-c", plain + b'; exec "$0" -c "$1"', SHELL, line]
+    return [*terminal, shell, b"-c", plain + b'; exec "$0" -c "$1"', shell, line]
 
 
 class LocalChild(Child):

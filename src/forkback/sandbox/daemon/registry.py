@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from forkback.sandbox.daemon.jobs import TERMINAL
+from forkback.sandbox.daemon.jobs import IMAGE_TERMINAL, TERMINAL
 from forkback.sandbox.daemon.sighting import Sighting
 from forkback.sandbox.daemon.tasks import BaseTable, Task
 from forkback.snapshot.snapshot import ProcessRecord
@@ -91,7 +91,7 @@ class ProcessRegistry:
             executable=seen.executable,
             environment=batch.put(self._without_secrets(environment, known)),
             log=seen.log,
-            holds_terminal=argv[1 : len(TERMINAL)] == TERMINAL[1:],
+            holds_terminal=argv[1 : len(TERMINAL)] == TERMINAL[1:] or argv[:2] == IMAGE_TERMINAL,
             is_subshell=is_copy and os.path.basename(seen.executable) in _SHELLS,
             user=seen.user,
             umask=seen.umask,

@@ -11,7 +11,7 @@ from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.registry import ProcessRegistry
 from forkback.sandbox.output import Output
 from forkback.sandbox.preload import with_libraries
-from forkback.snapshot.snapshot import ProcessRecord
+from forkback.snapshot.snapshot import ProcessRecord, User
 from forkback.store.objects import Objects
 
 _QUIET_SECONDS, _PATIENCE_SECONDS = 0.05, 3.0
@@ -114,6 +114,13 @@ def leaders(processes: Sequence[ProcessRecord]) -> list[ProcessRecord]:
     return list(by_start.values())
 
 
+def with_setpriv(user: User) -> list[bytes]:
+    """The words that run a program as another user, with the host's own tool."""
+    groups = b",".join(b"%d" % group for group in user.groups)
+    with_groups = b"--groups=" + groups if groups else b"--clear-groups"
+    return [b"setpriv", b"--reuid=%d" % user.uid, b"--regid=%d" % user.gid, with_groups]
+
+
 def command_for(
     objects: Objects,
     process: ProcessRecord,
@@ -121,18 +128,20 @@ def command_for(
     callers_variables: Mapping[str, str],
     own_variables: Mapping[str, str] = {},
     translate: Callable[[bytes], bytes] = bytes,
+    become: Callable[[User], list[bytes]] | None = None,
 ) -> list[bytes]:
     """The arguments that start a process again, with its variables, user, umask and log.
 
     The sandbox's `own_variables` replace recorded ones, and `translate` maps recorded paths.
-    A variable that was recorded without its value gets the caller's.
+    A variable that was recorded without its value gets the caller's. In an image, `become` gives
+    the words that change the user.
     """
     recorded = os.fsdecode(translate(objects.get(process.environment))).split("\0")
     variables = dict(pair.split("=", 1) for pair in recorded if pair.find("=") > 0)
     variables |= {name: callers_variables[name] for name in recorded if name in callers_variables}
     variables = with_libraries({**variables, **own_variables}, libraries)
     argv = list(map(translate, process.argv))
-    user = process.user if os.geteuid() == 0 else None
+    user = process.user if become or os.geteuid() == 0 else None
     groups = b",".join(b"%d" % group for group in user.groups) if user else b""
     if process.root:
         as_user = (
@@ -145,9 +154,7 @@ def command_for(
     argv = [b"/usr/bin/env", b"-i", b"--", *pairs, *argv]
     # The user changes before the variables are set, because some variables make code run.
     if user and not process.root:
-        with_groups = b"--groups=" + groups if groups else b"--clear-groups"
-        ids = (b"--reuid=%d" % user.uid, b"--regid=%d" % user.gid)
-        argv = [b"setpriv", *ids, with_groups, *argv]
+        argv = [*(become or with_setpriv)(user), *argv]
     script = b'exec "$@" >>"$0" 2>&1' if process.log else b'exec "$@"'
     if process.umask is not None:
         script = b"umask %o; %s" % (process.umask, script)

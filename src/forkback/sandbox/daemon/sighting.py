@@ -1,6 +1,7 @@
 """Looks at a live process, to find out how it was started."""
 
 import os
+import re
 import stat
 import struct
 from contextlib import suppress
@@ -13,6 +14,7 @@ from forkback.snapshot.snapshot import User
 _REAL_USER, _EFFECTIVE_USER, _REAL_GROUP, _EFFECTIVE_GROUP = 11, 12, 13, 14
 """Keys of the auxiliary vector, which the kernel fills in when it starts a program."""
 _LONGEST_ARGUMENT, _MOST_ARGUMENTS = 1 << 17, 1 << 10
+_PRETENDED_ID = re.compile(rb"Max (file locks|resident set) +(\d{20}) ")
 _KEEP_THE_DIRECTORY = (b"nohup", b"setsid")
 
 
@@ -121,7 +123,7 @@ def _moved_arguments(proc: str) -> tuple[bytes, ...] | None:
 def _user(proc: str, *, is_guess: bool) -> User | None:
     """The user to restart a process as. This comes from the kernel, so no process can forge it."""
     if os.geteuid() != 0:
-        return None
+        return _pretended_user(proc)
     own = User(0, os.getegid(), tuple(sorted(os.getgroups())))
     rows = {name: rest for name, *rest in map(bytes.split, _read(f"{proc}/status").splitlines())}
     if not rows:
@@ -137,6 +139,17 @@ def _user(proc: str, *, is_guess: bool) -> User | None:
             gid = vector[_REAL_GROUP] or vector[_EFFECTIVE_GROUP]
             user = User(uid, gid, own.groups if uid == 0 != user.uid else groups)
     return None if user == own else user
+
+
+def _pretended_user(proc: str) -> User | None:
+    """The user whom an image's `one_id.c` shows to a process. It keeps the ids in two limits."""
+    limits = dict(_PRETENDED_ID.findall(_read(f"{proc}/limits")))
+    if b"file locks" not in limits:
+        return None
+    uid, gid = (
+        ~int(limits.get(name, -1)) & 0xFFFFFFFF for name in (b"file locks", b"resident set")
+    )
+    return User(uid, gid)
 
 
 def _read(path: str) -> bytes:

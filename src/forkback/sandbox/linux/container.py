@@ -18,6 +18,8 @@ from forkback.sandbox.daemon.trouble import explain_kernel_error
 from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.files.layers import WORKSPACE
 from forkback.sandbox.linux.files.overlays import Overlays
+from forkback.sandbox.linux.images.layout import ImageLayout
+from forkback.sandbox.linux.images.tools import ONE_ID
 from forkback.sandbox.linux.init import REQUESTS, Init
 from forkback.sandbox.linux.mounts import plan, rename
 from forkback.sandbox.linux.mounts.host import OverlayRefusedError, not_yet_told
@@ -26,7 +28,8 @@ from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.network.names import Names
 from forkback.sandbox.linux.network.network import Network
 from forkback.sandbox.linux.processes.pipes import Pipes
-from forkback.sandbox.linux.processes.shell import PARENT, Shell
+from forkback.sandbox.linux.processes.programs import ON_HOST
+from forkback.sandbox.linux.processes.shell import Shell, parent_shell
 from forkback.sandbox.linux.processes.table import ProcessTable
 from forkback.sandbox.linux.reactor import Reactor
 from forkback.snapshot import files
@@ -53,7 +56,7 @@ class Container:
     def __init__(
         self,
         init: socket.socket,
-        layout: Layout,
+        layout: Layout | ImageLayout,
         overlays: Overlays,
         reactor: Reactor,
         preload: Mapping[str, bytes | None],
@@ -63,6 +66,8 @@ class Container:
     ) -> None:
         self._link, self._link_lock = init, threading.Lock()
         self._layout = layout
+        self.image = layout.image if isinstance(layout, ImageLayout) else None
+        programs = layout.programs if isinstance(layout, ImageLayout) else ON_HOST
         self._whiteouts = whiteouts
         self._is_altered = False
         """Whether its branch has changed its mounts, limits or clocks, which bars reuse."""
@@ -83,7 +88,7 @@ class Container:
             for mount_point, overlay in overlays.by_mount_point.items()
         }
         mounts = layout.plan_mounts(layers, whiteouts)
-        refused, left_out = self.ask(Init.build, plan.pack(mounts), PARENT)
+        refused, left_out = self.ask(Init.build, plan.pack(mounts), parent_shell(programs))
         if refused:
             raise OverlayRefusedError(refused)
         self.mount_notices = layout.notices(left_out)
@@ -97,8 +102,8 @@ class Container:
         self._close_host_sockets()
         self.table = ProcessTable(proc)
         self.pipes = Pipes(self.control, reactor)
-        self.shell = Shell(self.pipes, self.root, self.table, self._start_shell)
-        self.has_preload = preload[rename.NAME] is not None
+        self.shell = Shell(self.pipes, self.root, self.table, self._start_shell, programs)
+        self.has_preload = any(preload.get(name) for name in (rename.NAME, ONE_ID))
         self.libraries: list[str] = []
         """The paths of the libraries that commands preload."""
         for name, library in preload.items():
@@ -121,12 +126,13 @@ class Container:
             raise explain_kernel_error(OSError(code, result.strip()))
         return cast(_T, result)
 
-    def fits(self, layout: Layout, snapshot: Snapshot) -> bool:
+    def fits(self, layout: Layout | ImageLayout, snapshot: Snapshot) -> bool:
         is_alike = layout is self._layout and snapshot.system == self.overlays.system
         whiteouts = layout.confinement(snapshot.permissions).whiteouts
         return is_alike and whiteouts == self._whiteouts and self.is_alive
 
-    def mount_workspace(self, path: str, snapshot: Snapshot) -> None:
+    def mount_workspace(self, snapshot: Snapshot) -> None:
+        path = self._layout.workspace
         overlay = self.overlays.prepare_workspace(path, snapshot)
         self.ask(
             Init.mount_workspace, path, overlay.layer_paths or ["layers/empty"], overlay.upper.path
@@ -143,7 +149,7 @@ class Container:
                     f"{path} is missing or a symlink here, so its permission does not hold.",
                 )
                 for path in missing
-                if path in permissions.paths
+                if self.image or path in permissions.paths
             )
 
     def refresh(self, caller: int) -> None:

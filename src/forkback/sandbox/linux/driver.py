@@ -15,6 +15,7 @@ class LinuxDriver(DaemonDriver):
         forwards_ports=True,
         shared=True,
         logs_connections=True,
+        images=True,
     )
 
     def unenforced(self, permissions: Permissions) -> tuple[str, ...]:

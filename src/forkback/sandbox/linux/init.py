@@ -29,6 +29,8 @@ _NEVER_REUSED, _MOST_BOUNDED = 300, 1 << 18
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
 _ROOT_KEEPS = (0, 1, 3, 4, 5, 6, 7, 10, 18, 31)
+# In a plain user's image there is no other user to become, and CRIU could not restore SETUID.
+_IMAGE_ROOT_KEEPS = tuple(each for each in _ROOT_KEEPS if each != 7)
 
 
 def fork_inits(requests: socket.socket) -> NoReturn:
@@ -36,14 +38,21 @@ def fork_inits(requests: socket.socket) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     os.umask(0o022)
+    ids = os.geteuid(), os.getegid()
     with suppress(EOFError, ConnectionError):
         while True:
-            [[descriptor]] = link.receive(requests)
+            is_for_image, [descriptor] = link.receive(requests)
+            # An image expects to be run by root, whom a plain user is in a further namespace.
+            own_users = kernel.NEW_USER if is_for_image and not IS_ROOT else 0
             with socket.socket(fileno=descriptor) as daemon:
                 try:
-                    if kernel.fork_into(kernel.CONTAINER) == 0:
+                    if kernel.fork_into(kernel.CONTAINER | own_users) == 0:
                         requests.close()
-                        _serve(daemon)
+                        if own_users:
+                            with until_exec():
+                                kernel.map_ids((0, 0), ids)
+                                _serve(daemon, _IMAGE_ROOT_KEEPS)
+                        _serve(daemon, _ROOT_KEEPS if IS_ROOT else ())
                 except OSError as error:
                     with suppress(OSError, EOFError):
                         link.receive(daemon)
@@ -51,9 +60,9 @@ def fork_inits(requests: socket.socket) -> NoReturn:
     os._exit(0)
 
 
-def _serve(daemon: socket.socket) -> NoReturn:
+def _serve(daemon: socket.socket, capabilities: tuple[int, ...]) -> NoReturn:
     """Answer each request with 0 and its result, or with an error's number and text."""
-    init = Init()
+    init = Init(capabilities)
     try:
         while True:
             number, *arguments = link.receive(daemon)
@@ -72,6 +81,10 @@ def _serve(daemon: socket.socket) -> NoReturn:
 
 class Init:
     """Each public method is a request, which `Container.ask` types by the method's signature."""
+
+    def __init__(self, capabilities: tuple[int, ...]) -> None:
+        self._capabilities = capabilities
+        """Those that commands keep."""
 
     def build(self, mounts: plan.Packed, shell: Program) -> tuple[dict[str, str], dict[str, str]]:
         """Return the overlays that were refused and the mounts that were left out, with reasons."""
@@ -136,13 +149,16 @@ class Init:
                 self._next_pid(_FIRST_PID)
                 with suppress(OSError):  # A limit on processes also limits their ids.
                     self._next_pid(max(first_pid, _FIRST_PID))
-                _become_shell(self._shell)
+                _become_shell(self._shell, self._capabilities)
         return pid
 
-    def serve_files(self, umask: int, largest_file: int | None, pipes: Descriptors) -> int:
+    def serve_files(
+        self, umask: int, largest_file: int | None, ids: list[int], pipes: Descriptors
+    ) -> int:
         """Fork a file server that may do what a command may, and give its id.
 
-        The pipes carry its call, its reply and its exit status.
+        The pipes carry its call, its reply and its exit status. `ids` is empty, or holds the user
+        to become, its group and its further groups.
         """
         if not (pid := os.fork()):
             with until_exec():
@@ -153,7 +169,11 @@ class Init:
                 os.umask(umask)
                 if largest_file is not None:
                     resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-                kernel.drop_to(_ROOT_KEEPS if IS_ROOT else ())
+                kernel.drop_to(self._capabilities)
+                if ids:
+                    os.setgroups(ids[2:])
+                    os.setgid(ids[1])
+                    os.setuid(ids[0])
                 os.write(2, b"%d" % file_server.serve(0, 1))
         return pid
 
@@ -191,7 +211,7 @@ class Init:
                     os.waitpid(old_shell, 0)
                 self._next_pid(max(next_pid, _FIRST_PID))
                 link.send(its, status)
-                _become_shell(self._shell)
+                _become_shell(self._shell, self._capabilities)
         its.close()
         return Descriptors([daemons.detach()])
 
@@ -244,11 +264,11 @@ def _read(path: str) -> bytes:
     return b""
 
 
-def _become_shell(program: Program) -> NoReturn:
+def _become_shell(program: Program, capabilities: tuple[int, ...]) -> NoReturn:
     os.setsid()
     os.chdir("/")
     os.dup2(os.open(f"{CONTROL}/jobs", os.O_RDWR), 0)
     os.dup2(os.open(f"{CONTROL}/results", os.O_WRONLY), 1)
     os.dup2(os.open("/dev/null", os.O_WRONLY), 2)
-    kernel.keep_only(_ROOT_KEEPS if IS_ROOT else ())
+    kernel.keep_only(capabilities)
     execute(program)

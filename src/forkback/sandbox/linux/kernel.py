@@ -47,8 +47,14 @@ def enter_user_namespace() -> None:
     """Stay the same user, but with every capability over that user's files and namespaces."""
     user, group = os.geteuid(), os.getegid()
     unshare(NEW_USER)
+    map_ids((user, group), (user, group))
+
+
+def map_ids(inside: tuple[int, int], outside: tuple[int, int]) -> None:
+    """Give a new user namespace its one user and group, which stand for the caller's own."""
+    users, groups = (f"{inner} {outer} 1" for inner, outer in zip(inside, outside, strict=True))
     # The kernel takes a map of groups only once `setgroups` is denied.
-    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    maps = {"setgroups": "deny", "uid_map": users, "gid_map": groups}
     try:
         for name, text in maps.items():
             with open(f"/proc/self/{name}", "w") as file:

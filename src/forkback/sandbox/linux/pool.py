@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import ParamSpec
 
 from forkback.errors import ForkbackError
@@ -19,6 +20,9 @@ from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.files.eviction import Evictor
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers
 from forkback.sandbox.linux.files.overlays import Overlay, Overlays
+from forkback.sandbox.linux.images.cache import ImageCache
+from forkback.sandbox.linux.images.layout import ImageLayout
+from forkback.sandbox.linux.images.tools import ONE_ID, Tools, build_tools
 from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.mounts.host import Host, OverlayRefusedError
 from forkback.sandbox.linux.mounts.layout import Layout
@@ -56,6 +60,7 @@ class Pool:
             start.LIBRARY: start.library(store, NO_RINGS, rename.GIT_CLONE),
         }
         self._earlier_libraries = rename.earlier_libraries(store)
+        self._image_layouts: dict[tuple[str, str], ImageLayout] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._containers: set[Container] = set()
@@ -75,12 +80,12 @@ class Pool:
 
     def take(self, snapshot: Snapshot) -> Container:
         """A container that shows a snapshot's files."""
-        layout = self.host.layout()
+        layout = self._layout_for(snapshot)
         self._wanted = snapshot
         with self._building():
             container = self._take_ready(layout, snapshot) or self._build(layout, snapshot)
             try:
-                container.mount_workspace(self._workspace, snapshot)
+                container.mount_workspace(snapshot)
             except BaseException:
                 self.discard(container)
                 raise
@@ -153,6 +158,23 @@ class Pool:
         for container in self._containers:
             container.dispose()
 
+    def _layout_for(self, snapshot: Snapshot) -> Layout | ImageLayout:
+        if not (base := snapshot.base_image):
+            return self.host.layout()
+        layout = self._image_layouts.get(key := (base.digest, base.workdir))
+        if not (layout and layout.is_current):
+            layout = ImageLayout(ImageCache(self.store), base, self._workspace, self._image_tools)
+            self._image_layouts[key] = layout
+        return layout
+
+    @cached_property
+    def _image_tools(self) -> Tools:
+        return build_tools(self.store)
+
+    def _image_preload(self) -> dict[str, bytes | None]:
+        """The host's library for renaming is left out, as it is linked to the host's C library."""
+        return {ONE_ID: self._image_tools.one_id, start.LIBRARY: self._preload[start.LIBRARY]}
+
     @contextmanager
     def _building(self) -> Iterator[None]:
         """Stop `gc` from freeing the trees, and eviction the layers, that are being mounted."""
@@ -165,10 +187,11 @@ class Pool:
                 self._evictor.evict(lambda: self._layers_of(heads()))
 
     def _layers_of(self, snapshots: Iterable[bytes]) -> Iterator[Layer | None]:
-        finder = Overlays(self.store, self._layers, self.host.layout(), "")
         for snapshot_id in snapshots:
             with suppress(ForkbackError):  # One damaged branch must not stop eviction for all.
-                yield from finder.cached_layers(self.store.snapshot(snapshot_id))
+                snapshot = self.store.snapshot(snapshot_id)
+                finder = Overlays(self.store, self._layers, self._layout_for(snapshot), "")
+                yield from finder.cached_layers(snapshot)
 
     def _overlays(self) -> list[Overlay]:
         return [
@@ -177,7 +200,7 @@ class Pool:
             for overlay in list(container.overlays.by_mount_point.values())
         ]
 
-    def _take_ready(self, layout: Layout, snapshot: Snapshot) -> Container | None:
+    def _take_ready(self, layout: Layout | ImageLayout, snapshot: Snapshot) -> Container | None:
         with self._lock:
             for container in list(self._ready):
                 del self._ready[container]
@@ -193,7 +216,7 @@ class Pool:
     def _refill(self) -> None:
         while (wanted := self._wanted) and len(self._ready) < _FEWEST:
             with self._building():
-                container = self._build(self.host.layout(), wanted)
+                container = self._build(self._layout_for(wanted), wanted)
             with suppress(NoCheckpointError, OSError):
                 if wanted.checkpoint and self.criu:
                     self.criu.stand_by(container, CHECKPOINTS)
@@ -201,12 +224,13 @@ class Pool:
                     container.shell.stand_by()
             self._add_ready(container)
 
-    def _build(self, layout: Layout, snapshot: Snapshot) -> Container:
+    def _build(self, layout: Layout | ImageLayout, snapshot: Snapshot) -> Container:
         directory = f"containers/{next(self._numbers)}"
+        is_for_image = isinstance(layout, ImageLayout)
         init, theirs = link.pair()
         try:
             with theirs:
-                link.send(self._init_parent, link.Descriptors([theirs.fileno()]))
+                link.send(self._init_parent, is_for_image, link.Descriptors([theirs.fileno()]))
             os.mkdir(directory)
             overlays = Overlays(self.store, self._layers, layout, directory)
             overlays.prepare_system(snapshot)
@@ -216,12 +240,14 @@ class Pool:
                 layout,
                 overlays,
                 self._reactor,
-                self._preload,
+                self._image_preload() if is_for_image else self._preload,
                 whiteouts,
                 self._names,
                 self._has_gateways,
             )
             self._has_gateways = container.network.has_gateway
+            if is_for_image and (launch := self._image_tools.launch):
+                container.pipes.put_file("launch", launch, 0o755)
             for name, library in self._earlier_libraries.items():
                 container.pipes.put_file(name, library)
         except BaseException as error:
@@ -240,7 +266,8 @@ class Pool:
 
     def _reuse(self, container: Container) -> None:
         with suppress(ForkbackError, OSError):
-            is_wanted = self._wanted and container.fits(self.host.layout(), self._wanted)
+            wanted = self._wanted
+            is_wanted = wanted and container.fits(self._layout_for(wanted), wanted)
             if is_wanted and len(self._ready) < _MOST and container.vacate():
                 self._add_ready(container)
                 return

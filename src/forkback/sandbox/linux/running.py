@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from forkback.errors import UsageError
 from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.request import Context
@@ -15,7 +16,9 @@ from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.files.layers import WORKSPACE
+from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.mounts import rename
+from forkback.sandbox.linux.processes.accounts import account_in
 from forkback.sandbox.linux.processes.background import BackgroundProcesses
 from forkback.sandbox.linux.processes.file_server import FileServer
 from forkback.sandbox.linux.processes.limits import Watchdog, has_limits
@@ -26,11 +29,14 @@ from forkback.sandbox.upstream import Upstream
 from forkback.snapshot import files, refusals, snapshot
 from forkback.snapshot.checkout import patch_directory
 from forkback.snapshot.checkpoints import KEY_SIZE
-from forkback.snapshot.snapshot import ProcessRecord, Snapshot
+from forkback.snapshot.snapshot import ProcessRecord, Snapshot, User
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import node_of
 
 _CATCH_UP_WEIGHT = 64
+_IMAGE_UMASK = 0o022
+_IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_OF_A_TERMINAL = ("TERM", "COLORTERM")
 
 
 class Running:
@@ -71,15 +77,17 @@ class Running:
         self.background.registry.withhold(self.snapshot.permissions.env or (), context.variables)
 
     def spawn(self, job: Job) -> LocalChild:
-        container, umask = self.container, self.context.umask
+        container = self.container
+        umask = _IMAGE_UMASK if container.image else self.context.umask
+        user, inherited = self._identity(job)
         if not job.serves_files and container.shell.was_killed_idle():
             container.end_all()
         container.refresh(self.context.pid)
         self.is_touched = True
         largest_file = self._watchdog.begin_job() if self._watchdog else None
         if job.serves_files:
-            return FileServer(container, job.stdin, umask, largest_file)
-        variables = {**self.context.variables, **container.network.variables, **job.variables}
+            return FileServer(container, job.stdin, umask, largest_file, user)
+        variables = {**inherited, **container.network.variables, **job.variables}
         if job.scratch:
             variables[SCRATCH] = container.scratch
         variables = with_libraries(variables, container.libraries)
@@ -87,7 +95,7 @@ class Running:
         cwd = os.path.join(workspace, job.cwd) if job.cwd else workspace
         self.proxy.is_open = job.network
         self.background.registry.record_job(job.line, variables)
-        return container.shell.start(job, cwd, variables, umask, largest_file)
+        return container.shell.start(job, cwd, variables, umask, largest_file, user)
 
     def review(self, status: int, output: bytes) -> Notices:
         self.is_touched = True  # A capture may have come while the job ran.
@@ -142,6 +150,24 @@ class Running:
                 raise
         notices = self.container.overlays.notices() + self._refusals()
         return notices + background.take_notices(problem_before)
+
+    def _identity(self, job: Job) -> tuple[User | None, dict[str, str]]:
+        """The user that a job must change to, if any, and the variables that it starts from."""
+        image, callers = self.container.image, self.context.variables
+        if not image and job.user is None:
+            return None, callers
+        default = image.user if image else ""
+        account = account_in(self.container.root, default if job.user is None else job.user)
+        own = (0, 0) if image else (os.geteuid(), os.getegid())
+        user = None if (account.uid, account.gid) == own else account.user
+        if not image:
+            if user and not IS_ROOT:
+                raise UsageError("Without root, only a branch from an image can change its user.")
+            names = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
+            return user, callers | names if user else callers
+        wanted = [*(self.snapshot.permissions.env or ()), *(_OF_A_TERMINAL if job.terminal else ())]
+        passed = {name: callers[name] for name in wanted if name in callers}
+        return user, {"PATH": _IMAGE_PATH, "HOME": account.home, **image.variables, **passed}
 
     def _refusals(self) -> Notices:
         limits = self._watchdog.take_notices() if self._watchdog else ()

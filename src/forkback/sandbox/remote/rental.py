@@ -20,7 +20,7 @@ from forkback.sandbox.remote.process import RemoteProcess
 from forkback.sandbox.remote.vendor import LIFETIME, Machine, Order
 from forkback.snapshot import refusals
 from forkback.snapshot.files import MAX_DEPTH
-from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.snapshot import Snapshot, refuse_base_image
 from forkback.snapshot.store import Store
 
 _TWIN_AFTER = 4 << 20
@@ -47,7 +47,7 @@ class Rental:
         self._site = site
         self.at = at
         self.offline = offline
-        state = site.store.snapshot(at)
+        state = refuse_base_image(site.store.snapshot(at))
         self.state = replace(state, processes=(), checkpoint=None)
         self.notices: list[Notice] = []
         if (state.disk and not site.disk_of(state)) or state.system or state.processes:

@@ -33,6 +33,7 @@ class RemoteSandbox(Sandbox):
     def spawn(self, at: bytes, job: Job) -> RemoteProcess:
         with self._lock:
             with before_start():
+                self._check_supported(self._site.store.snapshot(at), job)
                 rental = self._started(at, job)
             return rental.spawn(job)
 

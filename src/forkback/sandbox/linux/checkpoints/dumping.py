@@ -19,6 +19,7 @@ from forkback.sandbox.linux.checkpoints.criu import Criu
 from forkback.sandbox.linux.checkpoints.databases import Records
 from forkback.sandbox.linux.checkpoints.relock import Lock
 from forkback.sandbox.linux.container import Container
+from forkback.sandbox.linux.images.cache import ImageCache
 from forkback.sandbox.linux.init import Init
 from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import Snapshot
@@ -47,7 +48,9 @@ class _Surroundings(Struct):
 def choose_criu(context: Context, store: Store, snapshot: Snapshot) -> Criu:
     from_setup = f"{os.path.dirname(store.stores)}/criu/bin"
     criu = Criu(context.criu, f"{from_setup}:{context.variables.get('PATH', os.defpath)}")
-    if store.trees.find(snapshot.system, b"etc/ld.so.preload"):
+    base = snapshot.base_image
+    is_in_image = base and ImageCache(store).require(base).find("/etc/ld.so.preload")
+    if is_in_image or store.trees.find(snapshot.system, b"etc/ld.so.preload"):
         raise NoCheckpointError(
             "the branch's /etc/ld.so.preload would run with CRIU's capabilities"
         )

@@ -21,6 +21,9 @@ from forkback.store.objects import DamagedError
 
 WORKSPACE = ""
 """The workspace's name among the mount points. No host directory lies beneath it."""
+IMAGE_ROOT = "image"
+"""The name of the root's layers over an image. They assume that it has something at every path, so
+they record every deletion, and fit any image."""
 
 # A branch merges layers sooner than a fork must, so that a fork seldom waits for a merge.
 _DEPTH_FOR_BRANCHES, _DEPTH_FOR_FORKS = 12, 24
@@ -239,10 +242,11 @@ class Layers:
         `host` is the host's directory that shows through `parent`, if one does.
         """
         linker = linker or Linker(parent)
+        is_over_image = bool(host and not os.path.isabs(host))
         for name, old, new, content in self._changes(old_id, new_id):
             beneath = host and join(host, name)
             uncovers = new is None or (_hides(old) and not _hides(new))
-            if uncovers and beneath and os.path.lexists(beneath):
+            if uncovers and beneath and (is_over_image or os.path.lexists(beneath)):
                 raise _UncoversHostError
             if new is None or new == WHITEOUT:
                 os.mknod(name, stat.S_IFCHR, dir_fd=parent)

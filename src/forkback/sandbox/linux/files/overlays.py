@@ -11,8 +11,9 @@ from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.linux.files import links
-from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers, stack_of
+from forkback.sandbox.linux.files.layers import IMAGE_ROOT, WORKSPACE, Layer, Layers, stack_of
 from forkback.sandbox.linux.files.upper import Upper
+from forkback.sandbox.linux.images.layout import ImageLayout
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.pathnames import within
 from forkback.snapshot import files, refusals
@@ -45,11 +46,14 @@ class Overlay:
 
 
 class Overlays:
-    def __init__(self, store: Store, layers: Layers, layout: Layout, directory: str) -> None:
+    def __init__(
+        self, store: Store, layers: Layers, layout: Layout | ImageLayout, directory: str
+    ) -> None:
         self._store = store
         self._layers = layers
         self.directory = directory
         self._mount_points = list(layout.mount_points)
+        self._is_over_image = isinstance(layout, ImageLayout)
         self.root = ""
         """A path that leads to the sandbox's root directory, once it has one."""
         self.by_mount_point: dict[str, Overlay] = {}
@@ -119,7 +123,7 @@ class Overlays:
         """For each mount point, the stack that shows a snapshot or that its own would lie on."""
         for mount_point in (WORKSPACE, *self._mount_points):
             nodes = self._nodes(mount_point, chain([snapshot], self._ancestors(snapshot)))
-            yield self._layers.base(mount_point, nodes, or_newest=False)
+            yield self._layers.base(self._stack_name(mount_point), nodes, or_newest=False)
 
     def notices(self) -> Notices:
         skipped: dict[bytes, str] = {}
@@ -146,7 +150,9 @@ class Overlays:
                 upper.watch()
                 earlier = [overlay.cached_node, overlay.mounted.content]
                 with self._layers.in_use():
-                    self._layers.prepare(overlay.mount_point, upper.tree.content, earlier)
+                    self._layers.prepare(
+                        self._stack_name(overlay.mount_point), upper.tree.content, earlier
+                    )
                 overlay.cached_weight, overlay.cached_node = upper.weight, upper.tree.content
 
     def seal(self) -> list[tuple[str, bytes]]:
@@ -156,24 +162,27 @@ class Overlays:
             upper, node = overlay.upper, overlay.upper.tree.content
             if node not in (overlay.mounted.content, EMPTY) and not upper.skipped:
                 upper.links.stamp_all()
-                self._layers.adopt(
-                    overlay.mount_point, node, upper.path, overlay.lower, upper.weight
-                )
-                sealed.append((overlay.mount_point, node))
+                name = self._stack_name(overlay.mount_point)
+                self._layers.adopt(name, node, upper.path, overlay.lower, upper.weight)
+                sealed.append((name, node))
         return sealed
+
+    def _stack_name(self, mount_point: str) -> str:
+        """What `Layers` calls a mount point. Layers that were made over the host fit no image."""
+        return IMAGE_ROOT if self._is_over_image and mount_point == "/" else mount_point
 
     def _prepare(
         self, mount_point: str, path: str, tree: Entry, earlier: Iterable[bytes]
     ) -> Overlay:
         upper = self.make_upper(mount_point)
         with refusals.collecting(self.refused), files.directory(upper) as descriptor:
-            lower = self._layers.provide(mount_point, tree.content, earlier)
+            lower = self._layers.provide(self._stack_name(mount_point), tree.content, earlier)
             written = links.write_few(self._store, descriptor, tree)
             files.set_attributes(descriptor, tree)
             tree = replace(files.directory_entry(descriptor, tree.content), opaque=tree.opaque)
         host = None if mount_point == WORKSPACE else os.fsencode(mount_point)
         self.by_mount_point[mount_point] = Overlay(
-            mount_point, path, Upper(upper, host, tree, written), lower
+            mount_point, path, Upper(upper, host, tree, written, self._is_over_image), lower
         )
         return self.by_mount_point[mount_point]
 

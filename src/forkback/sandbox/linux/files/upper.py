@@ -33,10 +33,18 @@ class _Seen:
 class Upper:
     """A file is read again unless its fingerprint shows that nothing can have written to it."""
 
-    def __init__(self, path: str, host: bytes | None, tree: Entry, written: Groups) -> None:
+    def __init__(
+        self,
+        path: str,
+        host: bytes | None,
+        tree: Entry,
+        written: Groups,
+        is_over_image: bool = False,
+    ) -> None:
         """`host` is the host's directory that lies beneath the overlay, if one does.
 
-        `written` are the linked files of the tree that the upper directory starts with.
+        `written` are the linked files of the tree that the upper directory starts with. Over
+        an image, which is not on the host to be asked, every deletion is taken to hide something.
         """
         self.links = Links(path, host, tree, written)
         self.path = path
@@ -47,6 +55,7 @@ class Upper:
         self._mounted_at = self._merged = b""
         self._writers = Writers()
         self._host = host
+        self._is_over_image = is_over_image
         self._lowest = tree
         self._initial_weight = sum(weigh(file.size) * len(paths) for file, paths in written.items())
         self._initial_weight += len(directories_of(written))
@@ -136,7 +145,7 @@ class Upper:
                 self.weight += weigh(status.st_size) - (name in seen.children)
                 seen.children[name] = mark if is_reliable else None
                 if stat.S_ISCHR(status.st_mode):
-                    hides = host and os.path.lexists(join(host, name))
+                    hides = host and (self._is_over_image or os.path.lexists(join(host, name)))
                     changes[name] = WHITEOUT if hides else None
                 else:
                     changes[name] = files.read_entry(editor.batch, descriptor, name, status)

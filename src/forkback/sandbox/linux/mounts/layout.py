@@ -45,7 +45,7 @@ class Layout:
 
         `refused` gives the kernel's reason for each directory that cannot have an overlay.
         """
-        self._workspace = workspace
+        self.workspace = workspace
         self._stores = stores
         self._mounts = mounts
         self._refused = refused
@@ -135,14 +135,14 @@ class Layout:
     def _confine(self, permissions: Permissions) -> Confinement:
         stated, binds = permissions.rules(defaults=False), {}
         whiteouts: dict[str, None] = {}
-        needed = [self._workspace, self._stores, *self._places, *stated]
+        needed = [self.workspace, self._stores, *self._places, *stated]
         for path, access in permissions.rules().items():
             is_in_overlay = self.mount_points.get(self._place(path)) == "host"
             if path in stated:
                 binds[path] = access.name
-            elif is_in_overlay and not (within(path, self._workspace) or _holds_any(path, needed)):
+            elif is_in_overlay and not (within(path, self.workspace) or _holds_any(path, needed)):
                 whiteouts[self._first_missing(path)] = None
-            elif os.path.exists(path) and not within(self._workspace, path):
+            elif os.path.exists(path) and not within(self.workspace, path):
                 binds[path] = Access.hidden.name
         return Confinement(tuple(whiteouts), binds)
 
@@ -158,7 +158,7 @@ class Layout:
         """An overlay does not show what is mounted below it, so each mount needs one of its own."""
         possible = {path for path in wanted if within(path, "/run")}
         for path in self._mounts.keys() - {"/", *self._host_procs}:
-            if any(within(path, top) for top in (self._workspace, *_REPLACED)):
+            if any(within(path, top) for top in (self.workspace, *_REPLACED)):
                 continue
             is_useful = any(within(path, top) for top in _SYSTEM) or _holds_any(path, wanted)
             if is_useful and self._can_have_overlay(path) and os.path.isdir(path):
@@ -193,7 +193,7 @@ class Layout:
                 continue
             self._outlined[path] = modified
             for entry in entries:
-                is_replaced = within(entry.path, self._workspace) or entry.path == self._stores
+                is_replaced = within(entry.path, self.workspace) or entry.path == self._stores
                 if is_replaced or not entry.is_dir(follow_symlinks=False):
                     continue
                 if self._can_have_overlay(entry.path) and os.access(entry.path, os.W_OK):
@@ -238,7 +238,7 @@ class Layout:
         return path if path in self._places else _nearest(path, self._places) or "/"
 
     def _mount_points_in(self, directory: str) -> tuple[str, ...]:
-        paths = (self._workspace, *self.mount_points)
+        paths = (self.workspace, *self.mount_points)
         return tuple(path for path in paths if within(path, directory))
 
 

@@ -17,6 +17,16 @@ class Overlay(NamedTuple):
     stores: str
 
 
+class ImageRoot(NamedTuple):
+    """The root, as an overlay with an image's layers beneath the branch's."""
+
+    path: str
+    image: list[str]
+    layers: list[str]
+    upper: str
+    workdir: str
+
+
 class ReadOnly(NamedTuple):
     """The host's own directory or file, with all that is mounted below it."""
 
@@ -40,7 +50,7 @@ class Proc(NamedTuple):
     path: str
 
 
-Mount = Overlay | ReadOnly | Empty | Devices | Proc
+Mount = Overlay | ImageRoot | ReadOnly | Empty | Devices | Proc
 Packed = list[tuple[str, tuple[Any, ...]]]
 """A plan as plain tuples, which are all that the link to init can carry."""
 

@@ -29,6 +29,7 @@ _DEVICE_LINKS = {
 _KERNEL_SETTINGS = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
 # Before Linux 6.14, a namespace's pid_max is the whole machine's.
 _HAS_OWN_PID_MAX = [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [6, 14]
+_HOSTS = b"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 %s\n"
 _SMALL_FILE = 1 << 20
 _PATH_ONLY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 # With `index` or `metacopy`, a layer would depend on the very layers that it was made over.
@@ -69,6 +70,8 @@ class RootBuilder:
         match mount:
             case plan.Overlay():
                 self._overlay(mount)
+            case plan.ImageRoot():
+                self._image_root(mount)
             case plan.ReadOnly(path):
                 self._read_only(path)
             case plan.Empty():
@@ -92,6 +95,21 @@ class RootBuilder:
         tidy_work_directory(overlay.upper)
         if overlay.beneath == "host":
             self.over_host.append((os.open(_ROOT + overlay.path, _PATH_ONLY), False))
+
+    def _image_root(self, root: plan.ImageRoot) -> None:
+        """Two layers supply what an image leaves to its runtime, so no step has to hold that."""
+        above, beneath = self._scratch(), self._scratch()
+        os.mkdir(f"{above}/etc")
+        with open(f"{above}/etc/hosts", "wb") as hosts:
+            hosts.write(_HOSTS % os.fsencode(os.uname().nodename))
+        for path in ("/dev", "/proc", "/sys", "/tmp", root.workdir):
+            os.makedirs(beneath + path, exist_ok=True)
+        os.chmod(f"{beneath}/tmp", 0o1777)
+        with ExitStack() as stack:
+            image = (mount_point("/", layer, create=False) for layer in root.image)
+            lowest = [above, *map(stack.enter_context, image), beneath]
+            mount_overlay(_ROOT, root.layers + lowest, root.upper)
+        tidy_work_directory(root.upper)
 
     def _read_only(self, path: str) -> None:
         try:

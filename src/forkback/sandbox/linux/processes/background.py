@@ -167,7 +167,9 @@ class BackgroundProcesses:
 
     def _launch(self, process: ProcessRecord) -> tuple[int, Output]:
         shell = self._container.shell
-        argv = command_for(self._store.objects, process, self._container.libraries, self.variables)
+        become = shell.programs.as_user if self._container.image else None
+        libraries = self._container.libraries
+        argv = command_for(self._store.objects, process, libraries, self.variables, become=become)
         line = shell.launcher(argv, terminal=process.holds_terminal)
         *_, output = self._container.pipes.background.values()
         setup = b"cd %s || exit" % quote(process.cwd)

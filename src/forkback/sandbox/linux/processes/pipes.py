@@ -31,8 +31,8 @@ class Pipes:
         os.chmod(descriptor, 0o666)  # A program may change its user and then open /dev/stderr.
         return descriptor
 
-    def put_file(self, name: str, data: bytes) -> None:
-        descriptor = os.open(name, _CREATE, 0o644, dir_fd=self._control)
+    def put_file(self, name: str, data: bytes, mode: int = 0o644) -> None:
+        descriptor = os.open(name, _CREATE, mode, dir_fd=self._control)
         try:
             write_all(descriptor, data)
         finally:

@@ -16,19 +16,21 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
 
-from forkback.errors import ForkbackError
+from forkback.errors import ForkbackError, UsageError
 from forkback.sandbox.child import READ_SIZE, readable
-from forkback.sandbox.daemon.jobs import SHELL, LocalChild, on_a_terminal
+from forkback.sandbox.daemon.jobs import LocalChild, on_a_terminal
 from forkback.sandbox.daemon.tasks import Task
+from forkback.sandbox.linux.children import Program
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.processes.pipes import Pipes
+from forkback.sandbox.linux.processes.programs import ON_HOST, Programs
 from forkback.sandbox.linux.processes.streams import NamedStreams
 from forkback.sandbox.linux.processes.table import ProcessTable
 from forkback.sandbox.output import Output
 from forkback.sandbox.process import KILLED_STATUS, Completed, Supervisor
 from forkback.sandbox.protocol import Job
+from forkback.snapshot.snapshot import User
 
-_SETSID = "/usr/bin/setsid" if os.path.exists("/usr/bin/setsid") else "setsid"
 _LINE = "BASH_EXECUTION_STRING"
 """The job's line goes in the variable where `bash -c` keeps it, so commands see no new one."""
 
@@ -44,17 +46,11 @@ def quote(text: str | bytes) -> bytes:
 _PARENT_LOOP = b"""trap : HUP INT QUIT TERM CHLD
 while :; do read -r _ || continue; "$@" </dev/null >&2; echo $?; done"""
 # Loading a locale takes as long as a short job, so a shell does it while it waits.
-_AWAIT_JOB = b"; ".join(
-    [
-        *(b"export " + quote(f"{name}={os.environ[name]}") for name in _LOCALE & os.environ.keys()),
-        f'read -r _ <{CONTROL}/go && . {CONTROL}/job && eval "${_LINE}"'.encode(),
-    ]
+_LOAD_LOCALE = b"".join(
+    b"export %s; " % quote(f"{name}={os.environ[name]}") for name in _LOCALE & os.environ.keys()
 )
-PARENT = (
-    [b"/bin/sh", b"-c", _PARENT_LOOP, b"sh", _SETSID.encode(), SHELL, b"-c", _AWAIT_JOB],
-    {"SHELL": SHELL.decode()},  # Without it, bash would spend time looking the user up.
-)
-"""The parent shell. For each newline that it reads, it runs a job's shell and prints its status."""
+_AWAIT_JOB = f'read -r _ <{CONTROL}/go && . {CONTROL}/job && eval "${_LINE}"'.encode()
+_BASH = b"/bin/bash"
 
 # A waiter reports its session and its id, in eight characters each, and then its job's status.
 # Opening a terminal makes that the one that Ctrl-C comes from, and the trap outlives such signals.
@@ -62,10 +58,24 @@ _WAITER = "trap : HUP INT QUIT TERM USR1 USR2; exec <{}; printf %8d $$ {} >&3; {
 _PATIENCE = 30.0
 
 
+def parent_shell(programs: Programs) -> Program:
+    """For each newline that this shell reads, it runs a job's shell and prints its status."""
+    job = [programs.shell, b"-c", (_LOAD_LOCALE if programs is ON_HOST else b"") + _AWAIT_JOB]
+    # Without SHELL, bash would spend time looking the user up.
+    variables = {"SHELL": programs.shell.decode()}
+    return [b"/bin/sh", b"-c", _PARENT_LOOP, b"sh", *programs.session, *job], variables
+
+
 class Shell:
     def __init__(
-        self, pipes: Pipes, root: int, table: ProcessTable, start: Callable[[], int]
+        self,
+        pipes: Pipes,
+        root: int,
+        table: ProcessTable,
+        start: Callable[[], int],
+        programs: Programs,
     ) -> None:
+        self.programs = programs
         self._pipes = pipes
         self._root = root
         self._table = table
@@ -95,18 +105,33 @@ class Shell:
         return self._table.is_standing_by
 
     def start(
-        self, job: Job, cwd: str, env: dict[str, str], umask: int, largest_file: int | None
+        self,
+        job: Job,
+        cwd: str,
+        env: dict[str, str],
+        umask: int,
+        largest_file: int | None,
+        user: User | None,
     ) -> LocalChild:
+        programs = self.programs
         variables = _assignments(tuple(env.items()))
         unset = " ".join({"OLDPWD", *_LOCALE} - env.keys()).encode()
         setup = b"umask %o; export %s; " % (umask, variables)
         if largest_file is not None:
-            blocks = largest_file // (1024 if SHELL == b"/bin/bash" else 512)
+            blocks = largest_file // (1024 if programs.shell == _BASH else 512)
             setup += b"ulimit -c 0; ulimit -f %d; " % blocks
         setup += b"cd %s || exit 125; unset %s" % (quote(cwd), unset)
         line = os.fsencode(job.line)
+        if user:
+            words = [*programs.as_user(user), programs.shell, b"-c", line]
+            line = b"exec " + b" ".join(map(quote, words))
         if job.detached:
-            line = self.launcher(on_a_terminal(line), terminal=True)
+            if not programs.terminal:
+                raise UsageError(
+                    "A background terminal in an image needs a C compiler. Install cc."
+                )
+            holder = on_a_terminal(line, programs.terminal, programs.shell)
+            line = self.launcher(holder, terminal=True)
         return self._start_line(setup, line, job)
 
     def run_line(self, setup: bytes, line: bytes) -> Completed:
@@ -122,8 +147,9 @@ class Shell:
         if terminal:
             self._pipes.make(f"{name}.keys", os.O_RDWR)
             streams += f" <>{CONTROL}/{name}.keys"
-        # It uses `setsid -f`, because a shell's `&` would make the program ignore Ctrl-C.
-        words = [_SETSID, "-f", "/bin/sh", "-c", 'echo $$ >&3; exec "$@" 3>&-', "sh", *argv]
+        # A shell's `&` would make the program ignore Ctrl-C.
+        reporter = ["/bin/sh", "-c", 'echo $$ >&3; exec "$@" 3>&-', "sh"]
+        words: list[str | bytes] = [*self.programs.background, *reporter, *argv]
         return b'echo "$(%s %s)"' % (b" ".join(map(quote, words)), streams.encode())
 
     def take_status(self) -> int | None:
@@ -138,12 +164,14 @@ class Shell:
 
     def _start_line(self, setup: bytes, line: bytes, job: Job) -> LocalChild:
         streams = NamedStreams(self._pipes, self._root, job)
+        is_bash = self.programs.shell == _BASH
+        script = _script(setup, line, is_bash)
         with ExitStack() as undo:
             undo.callback(streams.release, set(), Output(0, 0))
             if job.is_exclusive:
-                child = self._start_exclusive(streams, _script(setup, line))
+                child = self._start_exclusive(streams, script)
             else:
-                child = self._start_concurrent(streams, _script(setup, line), _can_fork(line, job))
+                child = self._start_concurrent(streams, script, is_bash and _can_fork(line, job))
             undo.pop_all()
         return child
 
@@ -173,7 +201,17 @@ class Shell:
             line = f"set -m; (set +m; {waiter}){outputs} &".encode()
         else:
             waiter = _WAITER.format(streams.stdin, "$$", '"$@"')
-            words = [_SETSID, "-f", "/bin/sh", "-c", waiter, "sh", SHELL.decode(), "-c", job]
+            background, shell = self.programs.background, self.programs.shell
+            words: list[str | bytes] = [
+                *background,
+                "/bin/sh",
+                "-c",
+                waiter,
+                "sh",
+                shell,
+                "-c",
+                job,
+            ]
             line = b"exec " + b" ".join(map(quote, words)) + outputs.encode()
         self.run_line(b"", line)
         ids = os.read(status_pipe, 16).split() if readable([status_pipe], _PATIENCE) else []
@@ -261,12 +299,12 @@ def _can_fork(line: bytes, job: Job) -> bool:
     In a copy, `$$` is another process's id. And only a new session's leader can take a terminal.
     """
     is_simple = b"$$" not in line and _SIMPLE_COMMAND.fullmatch(line)
-    return bool(SHELL == b"/bin/bash" and is_simple and not job.terminal)
+    return bool(is_simple and not job.terminal)
 
 
-def _script(setup: bytes, line: bytes) -> bytes:
+def _script(setup: bytes, line: bytes, is_bash: bool) -> bytes:
     script = b"%s\n%s=%s" % (setup, _LINE.encode(), quote(line))
-    if SHELL == b"/bin/bash" and (simple := _SIMPLE_COMMAND.fullmatch(line)):
+    if is_bash and (simple := _SIMPLE_COMMAND.fullmatch(line)):
         # As `bash -c` does, let the program take the shell's place. A builtin is never hashed.
         in_place = b'\nif hash %s && hash -t %s; then %s="exec $%s"; fi >/dev/null 2>&1'
         script += in_place % (simple[1], simple[1], _LINE.encode(), _LINE.encode())

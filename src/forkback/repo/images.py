@@ -1,0 +1,156 @@
+"""What operations need for a branch whose root is a container image.
+
+The code for images works only on Linux, so it is imported where it is needed.
+"""
+
+import os
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from forkback.errors import ForkbackError, UsageError
+from forkback.notices import Notice, Notices
+from forkback.repo.core import Core
+from forkback.snapshot.snapshot import BaseImage, Snapshot
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import Entry, TreeEditor
+from forkback.store.tables import Table
+
+_ONE_ID = (
+    "Without root, an image has only one real user. Programs are shown the owners and users that "
+    "they set, so apt-get, chown and su work. But no user is kept from another's files, and a "
+    "statically linked program cannot change either."
+)
+_NO_COMPILER = (
+    "Without root, an image has only one user, so chown, su and many installs fail in it. Install "
+    "a C compiler (cc), with which Forkback makes them work."
+)
+
+
+def require_images(core: Core) -> None:
+    if not core.driver:
+        raise UsageError("A branch in memory cannot start from an image. Use Repo.open(path).")
+    if not core.driver.capabilities.images:
+        raise UsageError(
+            f"The {core.driver.name} driver cannot run a container image; only the linux driver "
+            "can. On Linux, `forkback doctor` says what that one lacks."
+        )
+
+
+def base_image(core: Core, reference: str, workdir: str | None) -> tuple[BaseImage, Notices]:
+    """Fetch an image if need be, and check that commands can run in it."""
+    require_images(core)
+    if not isinstance(reference, str):
+        raise UsageError(f"image takes a reference such as 'debian:12', not {reference!r:.80}.")
+    from forkback.sandbox.linux.images import cache, loading, tools
+    from forkback.sandbox.linux.images.workdir import choose_workdir
+    from forkback.sandbox.linux.kernel import IS_ROOT
+
+    image, pinned = loading.load(cache.ImageCache(core.store), reference)
+    built = tools.build_tools(core.store)
+    tools.programs_in(image, built)
+    notices = () if IS_ROOT else (Notice("one-user", _ONE_ID if built.one_id else _NO_COMPILER),)
+    return BaseImage(image.digest, pinned, choose_workdir(image, workdir)), notices
+
+
+def check_same_image(core: Core, name: str, reference: str, workdir: str | None) -> None:
+    """An existing branch may be given its own image again, which fetches it if it is missing."""
+    present = core.snapshot(core.head(name)).base_image
+    if present:
+        wanted, _ = base_image(core, reference, workdir or present.workdir)
+        if _place(wanted) == _place(present):
+            return
+    raise UsageError(
+        f"{name} exists already, and starts from {_describe(present)}. "
+        "Name a new branch for this image, or leave the image out."
+    )
+
+
+def check_mergeable(ours: Snapshot, theirs: Snapshot) -> None:
+    if _place(ours.base_image) != _place(theirs.base_image):
+        raise UsageError(
+            f"A branch from {_describe(theirs.base_image)} cannot be merged into one from "
+            f"{_describe(ours.base_image)}. Give its `forkback diff` to `git apply` instead."
+        )
+
+
+def over_image(store: Store, base: BaseImage | None, users: Entry) -> Entry:
+    """Lay the tree of the user's directory over an image's workdir. The caller holds a pin."""
+    if not base:
+        return users
+    key, known = f"{base.digest}{base.workdir}", _workdirs(store)
+    if not (beneath := known.get(key)):
+        from forkback.sandbox.linux.images.cache import ImageCache
+        from forkback.sandbox.linux.images.workdir import read_workdir
+
+        with store.edit() as editor:
+            beneath = read_workdir(editor, ImageCache(store).require(base), base.workdir)
+        known.update({key: beneath})
+    with store.edit() as editor:
+        return replace(beneath, content=_laid_over(editor, beneath, users))
+
+
+def locate(store: Store, base: BaseImage, path: bytes) -> bytes | None:
+    """Where one of an image's files lies on the host."""
+    from forkback.sandbox.linux.images.cache import ImageCache
+
+    found = ImageCache(store).require(base).find(os.fsdecode(path))
+    return os.fsencode(found[0]) if found else None
+
+
+def keep(store: Store, base: BaseImage) -> None:
+    """Claim an image under the store's pin, as a `gc` before that may have given it up."""
+    if missing := claim(store, base):
+        raise ForkbackError(missing[0])
+
+
+def claim(store: Store, base: BaseImage) -> Notices:
+    """Keep an image from other stores' `gc`, and say if it is missing."""
+    if not os.path.exists("/proc/self/uid_map"):
+        return (Notice("image-missing", f"The image {base.reference[:200]!r} needs Linux."),)
+    from forkback.sandbox.linux.images.cache import ImageCache, how_to_get
+
+    cache = ImageCache(store)
+    with cache.locks.pinned():
+        cache.claim(base.digest)
+    return () if cache.get(base.digest) else (Notice("image-missing", how_to_get(base)),)
+
+
+def free_images(store: Store, needed: Collection[str]) -> int:
+    """Remove the images that no store needs, and return the bytes freed."""
+    if not os.path.exists(f"{os.path.dirname(store.stores)}/images"):
+        return 0
+    from forkback.sandbox.linux.images.cache import ImageCache
+
+    return ImageCache(store).free(needed)
+
+
+def forget_workdirs(store: Store) -> None:
+    """They are only a cache, so `gc` drops them and need not keep their trees."""
+    _workdirs(store).retain(())
+
+
+def _workdirs(store: Store) -> Table[str, Entry]:
+    return Table(store.database, "image_workdirs", Entry)
+
+
+def _laid_over(editor: TreeEditor, lower: Entry, upper: Entry) -> bytes:
+    """Directories are joined, except for `.git`, as two repositories would not make one."""
+    changes = {}
+    for name, entry in editor.listing(upper.content).items():
+        below = editor.child(lower, name)
+        if below and below.is_dir and entry.is_dir and name != b".git":
+            has_links = entry.has_hard_links or below.has_hard_links
+            content = _laid_over(editor, below, entry)
+            changes[name] = replace(below, content=content, has_hard_links=has_links)
+        else:
+            changes[name] = entry
+    return editor.edit(lower.content, changes)
+
+
+def _place(base: BaseImage | None) -> tuple[str, str] | None:
+    return (base.digest, base.workdir) if base else None
+
+
+def _describe(base: BaseImage | None) -> str:
+    return f"{base.reference} ({base.digest[:19]}) in {base.workdir}" if base else "the host"

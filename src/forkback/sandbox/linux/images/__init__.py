@@ -1,0 +1,1 @@
+"""Container images: reading them from their sources, keeping them unpacked, and running in them."""

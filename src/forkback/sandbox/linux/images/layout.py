@@ -1,0 +1,61 @@
+"""The mounts of a sandbox whose root is an image. It shows nothing of the host."""
+
+import os
+from collections.abc import Collection, Mapping
+
+from forkback.notices import Notices
+from forkback.sandbox.linux.images.cache import ImageCache
+from forkback.sandbox.linux.images.tools import Tools, programs_in
+from forkback.sandbox.linux.mounts import plan
+from forkback.sandbox.linux.mounts.layout import Confinement
+from forkback.sandbox.pathnames import ancestors, within
+from forkback.snapshot.snapshot import BaseImage
+from forkback.trace.permissions import Permissions
+
+
+class ImageLayout:
+    """It takes the place of the host's `Layout`."""
+
+    def __init__(
+        self, cache: ImageCache, base: BaseImage, host_workspace: str, tools: Tools
+    ) -> None:
+        self._cache = cache
+        self._host_workspace = host_workspace
+        self._version = cache.version(base.digest)
+        self.image = cache.require(base)
+        self.programs = programs_in(self.image, tools)
+        self.workspace = base.workdir
+        self.mount_points = ("/", "/dev/shm")
+
+    @property
+    def is_current(self) -> bool:
+        return self._cache.version(self.image.digest) == self._version
+
+    def notices(self, left_out: Mapping[str, str]) -> Notices:
+        return ()
+
+    def confinement(self, permissions: Permissions) -> Confinement:
+        """A rule for the user's directory, or for a path in it, holds for the workdir."""
+        binds = {}
+        for path, access in permissions.rules(defaults=False).items():
+            if within(path, self._host_workspace):
+                inner = os.path.relpath(path, self._host_workspace)
+                binds[os.path.normpath(os.path.join(self.workspace, inner))] = access.name
+                continue
+            if path in ancestors(self._host_workspace):
+                binds[self.workspace] = access.name
+            binds[path] = access.name
+        return Confinement((), binds)
+
+    def exposed_sockets(self) -> set[str]:
+        return set()
+
+    def plan_mounts(
+        self, overlays: Mapping[str, tuple[list[str], str]], whiteouts: Collection[str]
+    ) -> list[plan.Mount]:
+        return [
+            plan.ImageRoot("/", self.image.layers, *overlays["/"], self.workspace),
+            plan.Devices("/dev", ("/dev/shm",)),
+            plan.Overlay("/dev/shm", "nothing", *overlays["/dev/shm"], [], ""),
+            plan.Proc("/proc"),
+        ]
