@@ -9,7 +9,7 @@ from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 from forkback.agent.agent import Agent, Spec, definition_of
 from forkback.agent.definition import Definition
 from forkback.agent.middleware import Middleware, checked_middleware
-from forkback.agent.tools import as_tool
+from forkback.agent.tools import Tool, as_tool
 from forkback.agent.transcript import storable
 from forkback.backends.branch import BranchBackend
 from forkback.backends.composite import (
@@ -143,7 +143,7 @@ class _Assembly:
         self.approval = Approval(spec.interrupt_on or ())
         self.is_bare = spec.builtin_tools is not None
         self.builtin_tools = _listed("builtin_tools", spec.builtin_tools)
-        self.toolkits = _toolkits(self.builtin_tools if self.is_bare else None)
+        self.toolkits = self._toolkits(self.tools, self.middleware)
         if spec.planning == "required" and self.is_bare and "write_todos" not in self.builtin_tools:
             raise UsageError('planning="required" needs "write_todos" among the builtin_tools.')
         self.limits = spec.context_limits or ContextLimits()
@@ -180,7 +180,8 @@ class _Assembly:
             *_async_subagents(in_background, helpers),
             *self.answer,
         ]
-        stack = self._stack([*plan, self.approval], self.skills, [*more, *self.middleware])
+        guards = [*plan, self.approval]
+        stack = self._stack(self.toolkits, guards, self.skills, [*more, *self.middleware])
         read: Callable[[str], Any] = self.answer[0].output if self.answer else str
         main = Definition(
             "main",
@@ -191,7 +192,7 @@ class _Assembly:
             self.backend,
             self._recipe(),
             read,
-            silent=self._silent(),
+            silent=self._silent(self.toolkits),
         )
         others = map(definition_of, filter(None, helpers.values()))
         _check_rules(self.approval, [main, *(each.definition for each in team), *others])
@@ -211,10 +212,14 @@ class _Assembly:
         return Recipe(plain_data, complete=not (self.answer or any(objects)))
 
     def _stack(
-        self, guards: list[Middleware], skills: list[str], more: list[Middleware]
+        self,
+        toolkits: list[Middleware],
+        guards: list[Middleware],
+        skills: list[str],
+        more: list[Middleware],
     ) -> list[Middleware]:
         """The first is outermost: a person decides on a call before any other wrapper sees it."""
-        planning, *others = self.toolkits
+        planning, *others = toolkits
         context = [Compaction(self.limits), Offload(self.limits.offload_tokens)]
         return [
             *([] if self.is_bare and not self.spec.context_limits else context),
@@ -226,8 +231,17 @@ class _Assembly:
             *map(checked_middleware, more),
         ]
 
-    def _silent(self) -> list[Middleware]:
-        return self.toolkits if self.is_bare else []
+    def _toolkits(self, tools: list[Tool], middleware: list[Middleware]) -> list[Middleware]:
+        """The built-in tools, but for those whose names the user's own have taken."""
+        brought = (tool for each in middleware for tool in checked_middleware(each).tools)
+        taken = {as_tool(tool).name for tool in [*tools, *brought]}
+        toolkits = _toolkits(self.builtin_tools if self.is_bare else None)
+        for each in toolkits:
+            each.tools = [tool for tool in each.tools if as_tool(tool).name not in taken]
+        return toolkits
+
+    def _silent(self, toolkits: list[Middleware]) -> list[Middleware]:
+        return [each for each in toolkits if self.is_bare or not each.tools]
 
     def _subagent(self, given: SubAgent) -> Subagent:
         name, permissions = given["name"], given.get("permissions")
@@ -239,14 +253,16 @@ class _Assembly:
         approval = Approval(given["interrupt_on"]) if "interrupt_on" in given else self.approval
         skills = given.get("skills", name == GENERAL and self.skills)
         middleware = _listed("middleware", given.get("middleware", self.middleware))
+        tools = [as_tool(each) for each in _listed("tools", given.get("tools", self.tools))]
+        toolkits = self._toolkits(tools, middleware)
         definition = Definition(
             name,
             resolve_model(given.get("model") or self.model),
             f"{given['system_prompt']}\n\n{_REPORT}",
-            _listed("tools", given.get("tools", self.tools)),
-            self._stack([approval], _paths("skills", skills, _SKILL_FOLDERS), middleware),
+            tools,
+            self._stack(toolkits, [approval], _paths("skills", skills, _SKILL_FOLDERS), middleware),
             self.backend,
-            silent=self._silent(),
+            silent=self._silent(toolkits),
         )
         if approval is not self.approval:
             _check_rules(approval, [definition])

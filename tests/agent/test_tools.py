@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from forkback import ToolRuntime, create_deep_agent, tool, wrap_tool_call
 from forkback.agent.tools import as_tool
 from forkback.errors import UsageError
-from tests.support.agents import DONE, Recording, results, steps, use
+from tests.support.agents import DONE, Recording, call, results, steps, turn, use
 
 
 class Point(BaseModel):
@@ -89,7 +89,7 @@ def takes_a_lock(lock: type(ls)) -> None: ...
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: create_deep_agent(Recording(DONE), [ls]), "two tools named 'ls'"),
+        (lambda: create_deep_agent(Recording(DONE), [ls, ls]), "two tools named 'ls'"),
         (lambda: create_deep_agent(Recording(DONE), ["search"]), "'search' is not a tool"),
         (lambda: create_deep_agent(Recording(DONE), ls), "tools must be a list"),
         (lambda: as_tool(lambda: 1), "not a valid tool name"),
@@ -130,3 +130,44 @@ def test_a_result_that_no_undo_can_be_given_is_still_recorded(value):
         result = create_deep_agent(Recording(use("open_ticket"), DONE), [open_ticket]).run("go")
     assert result.output == "done" and not result.messages[2].is_error
     assert steps(result.branch, "tool")[0].event.effect == "irreversible"
+
+
+def test_a_tool_of_the_users_own_replaces_the_built_in_one(main):
+    def execute(query: str) -> str:
+        """Run SQL."""
+        return f"rows of {query}"
+
+    model = Recording(use("execute", query="q"), DONE)
+    helper = Recording(use("execute", command="echo shell"), DONE)
+    other = {"name": "a", "description": "b", "system_prompt": "c", "tools": [], "model": helper}
+    agent = create_deep_agent(model, [execute], subagents=[other])
+    assert results(agent.run("go", branch=main)) == ["rows of q"]
+    assert "fresh shell" not in model.requests[0].system
+
+    delegate = Recording(use("task", description="go", subagent_type="a"), DONE)
+    agent.override(model=delegate).run("go", branch=main.repo.branch("other"))
+    assert helper.requests[1].messages[-1].text == "shell"
+
+
+def test_parallel_updates_of_a_key_with_no_reducer_are_an_error_and_no_call_runs_twice():
+    seen = []
+
+    def note(text: str, runtime: ToolRuntime) -> str:
+        seen.append(text)
+        runtime.update(note=text)
+        return text
+
+    model = Recording(turn(call("note", text="a"), call("note", text="b")), DONE)
+    agent = create_deep_agent(model, [note])
+    branch = create_deep_agent(Recording(DONE)).run("hello").branch.repo.branch("notes")
+    with pytest.raises(UsageError, match=r"note and note both updated 'note'.*reducer"):
+        agent.run("go", branch=branch)
+    result = agent.run(branch=branch)
+    assert sorted(seen) == ["a", "b"]
+    assert [text for text in results(result) if "not kept" not in text] == [result.state["note"]]
+
+
+def test_calls_that_run_in_order_may_update_the_same_key():
+    plans = [call("write_todos", todos=[{"content": text, "status": "pending"}]) for text in "ab"]
+    result = create_deep_agent(Recording(turn(*plans), DONE)).run("go")
+    assert result.state["todos"][0]["content"] == "b"

@@ -129,3 +129,20 @@ def test_a_path_may_start_at_home(tmp_path, monkeypatch):
     model, backend = Recording(DONE), FilesystemBackend(tmp_path, virtual_mode=False)
     create_deep_agent(model, backend=backend, memory=["~/notes.md"], skills=["~/skills"]).run("go")
     assert "Be brief." in model.requests[0].system and "Fill in forms" in model.requests[0].system
+
+
+def test_a_lowercase_skill_file_loads_unless_the_usual_one_is_beside_it():
+    skill = "---\ndescription: {}\n---\n".format
+    files = {
+        "/skills/tea/skill.md": skill("Brews tea"),
+        "/skills/both/skill.md": skill("The lowercase one"),
+        "/skills/both/SKILL.md": skill("The usual one"),
+        "/alone/skill.md": skill("Stands alone"),
+    }
+    model = Recording(DONE)
+    create_deep_agent(model, skills=["/skills", "/alone"]).run("go", files=files)
+    assert [line for line in model.requests[0].system.splitlines() if ".md)" in line] == [
+        "- alone (/alone/skill.md): Stands alone",
+        "- both (/skills/both/SKILL.md): The usual one",
+        "- tea (/skills/tea/skill.md): Brews tea",
+    ]

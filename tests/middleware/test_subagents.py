@@ -219,7 +219,10 @@ def test_an_unknown_type_and_a_step_limit_are_errors_for_the_model():
         ([spec("a", prompt="p")], "'a' has the unknown key 'prompt'"),
         ([spec("a"), spec("a")], "Two subagents are named 'a'"),
         ([spec("a~b")], "'a~b' needs a name"),
-        ([spec("a", tools=[tool(name="ls")(lambda: 1)])], "'a': There are two tools named 'ls'"),
+        (
+            [spec("a", tools=[tool(name="ls")(lambda: 1)] * 2)],
+            "'a': There are two tools named 'ls'",
+        ),
         ([spec("a", isolated=True)], "'a': It cannot be isolated"),
     ],
 )

@@ -1,7 +1,7 @@
 """An agent: a model with its tools and middleware, ready to run on any branch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Collection, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +13,7 @@ from forkback.agent.definition import Definition
 from forkback.agent.loop import Status, open_loop
 from forkback.agent.middleware import Middleware, checked_middleware
 from forkback.agent.run import MAX_STEPS, Options
+from forkback.agent.seed import Seed
 from forkback.agent.stream import Chunk, Stream
 from forkback.agent.threads import blocking, blocking_generator, to_the_end
 from forkback.agent.transcript import user_message
@@ -80,9 +81,16 @@ class Agent(Generic[Output]):
         branch: Branch | None = None,
         context: object = None,
         max_steps: int = MAX_STEPS,
+        history: Sequence[Message] | None = None,
+        files: Mapping[str, str | bytes] | None = None,
+        state: Mapping[str, Any] | None = None,
     ) -> Result[Output]:
-        """Work until done, paused, or `max_steps` model turns. With no prompt, just go on."""
-        return await self._run(prompt, branch, Options(context, max_steps))
+        """Work until done, paused, or `max_steps` model turns. With no prompt, just go on.
+
+        `history`, `files` and `state` are added to the branch before the prompt.
+        """
+        seed = Seed.checked(history, files, state)
+        return await self._run(prompt, seed, branch, Options(context, max_steps))
 
     def astream(
         self,
@@ -94,19 +102,25 @@ class Agent(Generic[Output]):
         stream_mode: str | Collection[str] | None = None,
         subgraphs: bool = False,
         version: Literal["v2"] = "v2",
+        history: Sequence[Message] | None = None,
+        files: Mapping[str, str | bytes] | None = None,
+        state: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[Chunk, None]:
         """Run, and yield `{"type", "ns", "data"}` as things happen. The last holds the result."""
         if version != "v2":
             raise UsageError(f'Unknown stream version {version!r}. The only one is "v2".')
         stream = Stream(stream_mode, subgraphs)
+        seed = Seed.checked(history, files, state)
         return stream.chunks(
-            partial(self._run, prompt, branch, Options(context, max_steps, stream))
+            partial(self._run, prompt, seed, branch, Options(context, max_steps, stream))
         )
 
     run = blocking(arun)
     stream = blocking_generator(astream)
 
-    async def _run(self, prompt: Prompt, branch: Branch | None, options: Options) -> Result[Output]:
+    async def _run(
+        self, prompt: Prompt, seed: Seed, branch: Branch | None, options: Options
+    ) -> Result[Output]:
         if not isinstance(steps := options.max_steps, int) or steps < 1:
             raise UsageError(f"max_steps must be a whole number from 1, not {steps!r}.")
         if not isinstance(branch, Branch | None):
@@ -116,12 +130,13 @@ class Agent(Generic[Output]):
         while True:
             async with open_loop(self._definition, branch, options) as loop:
                 last_turn = loop.state.turn + options.max_steps
-                status = await loop.go(_opening(prompt, loop.conversation))
+                status = await loop.go(_opening(prompt, seed, loop.conversation), seed)
             usage += loop.usage
             if not loop.revert:
                 break
             await to_the_end(loop.revert)
-            prompt, options = None, replace(options, max_steps=last_turn - loop.state.turn)
+            prompt, seed = None, Seed()
+            options = replace(options, max_steps=last_turn - loop.state.turn)
         state = loop.state
         return Result(
             status,
@@ -140,7 +155,7 @@ def definition_of(agent: Agent[Any]) -> Definition:
     return agent._definition  # noqa: SLF001 (this is the one door to an agent's parts)
 
 
-def _opening(prompt: Prompt, conversation: Conversation) -> UserSaid | Decided | None:
+def _opening(prompt: Prompt, seed: Seed, conversation: Conversation) -> UserSaid | Decided | None:
     """The event with which a run begins. A bad one is refused before anything is written."""
     if isinstance(prompt, str):
         if not prompt.strip():
@@ -151,7 +166,9 @@ def _opening(prompt: Prompt, conversation: Conversation) -> UserSaid | Decided |
     if not isinstance(prompt, Command | None):
         raise UsageError(f"Pass the prompt as a string, or a Command. Got {prompt!r:.80}.")
     if prompt and prompt.resume is not None:
+        if seed.history:
+            raise UsageError("A decision cannot come with a history. Send that in the next run.")
         return Decided(decisions=match_decisions(prompt.resume, conversation.state.interrupts))
-    if not (conversation.state.messages or conversation.branch.inbox()):
+    if not (seed.history or conversation.state.messages or conversation.branch.inbox()):
         raise UsageError("This branch has no conversation to resume. Start one with a prompt.")
     return None

@@ -1,7 +1,7 @@
 """Running the tool calls of one model turn."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -14,8 +14,8 @@ from forkback.agent.definition import Definition
 from forkback.agent.middleware import ToolCallRequest, chain
 from forkback.agent.run import Run
 from forkback.agent.runtime import Pause, ToolRuntime
-from forkback.agent.tools import Order, Tool, ToolError
-from forkback.agent.transcript import describe_error, storable
+from forkback.agent.tools import FaultyToolError, Order, Tool, ToolError
+from forkback.agent.transcript import describe_error, storable, with_text
 from forkback.errors import BusyError, ForkbackError
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Paused, ToolIntent, ToolOutcome, Updated, label
@@ -35,14 +35,17 @@ _INTERRUPTED = "Interrupted by the user. It may have done part of its work: chec
 async def run_calls(calls: Sequence["Call"]) -> None:
     """Take each unfinished call as far as it can go, in parallel where the order allows."""
     if len(calls) == 1:
-        await calls[0].after([])
+        await calls[0].after({}, {})
         return
     tasks: list[asyncio.Task[bool]] = []
+    updated_by: dict[str, Call] = {}
     try:
         for call in calls:
             earlier = zip(calls, tasks, strict=False)
-            before = [task for other, task in earlier if other.order in _WAITS_FOR[call.order]]
-            tasks.append(asyncio.create_task(call.after(before)))
+            before = {
+                other: task for other, task in earlier if other.order in _WAITS_FOR[call.order]
+            }
+            tasks.append(asyncio.create_task(call.after(before, updated_by)))
         # A failure in one call waits for the others, so that their outcomes are not lost.
         await asyncio.wait(tasks)
         for task in tasks:
@@ -82,15 +85,27 @@ class Call:
         self.intent: str | None = None
         self.effect: Effect = "reversible"
         self.undo: Undo | None = None
+        self._fault: FaultyToolError | None = None
+        self._follows: Collection[Call] = ()
+        self._updated_by: dict[str, Call] = {}
 
-    async def after(self, earlier: list[asyncio.Task[bool]]) -> bool:
-        """Run once the earlier calls have finished, and say whether this one has."""
-        for task in earlier:
+    async def after(
+        self, earlier: Mapping["Call", asyncio.Task[bool]], updated_by: dict[str, "Call"]
+    ) -> bool:
+        """Run once the earlier calls have finished, and say whether this one has.
+
+        The calls of a turn share `updated_by`, which has the last of them to update each key.
+        """
+        self._follows, self._updated_by = earlier, updated_by
+        for task in earlier.values():
             if not await task:
                 return False
         if self.run.state.calls[self.call.id].waiting:
             return False
-        return await self.perform()
+        finished = await self.perform()
+        if self._fault:
+            raise self._fault
+        return finished
 
     async def perform(self) -> bool:
         step, has_lock = self.runtime.step, self.order == "writes"
@@ -98,6 +113,7 @@ class Call:
             try:
                 result = await self._through_middleware()
             except Pause as pause:
+                self._claim_keys()
                 await step.save(has_lock=has_lock)
                 paused = Paused(call_id=self.call.id, interrupts=pause.interrupts)
                 self.run.announce("interrupt", await self._record(paused))
@@ -107,9 +123,28 @@ class Call:
                     outcome = self._outcome(as_result(self.call, ToolError(_INTERRUPTED)))
                     await step.commit(outcome, has_lock=True)
                 raise
+            if refusal := self._claim_keys():
+                result = with_text(result, f"{result.text}\n[{refusal}]")
             commit = await step.commit(self._outcome(result), has_lock=has_lock)
         self.run.announce("tools", commit)
         return True
+
+    def _claim_keys(self) -> str | None:
+        """Drop the updates that would overwrite those of a parallel call, and say so."""
+        step = self.runtime.step
+        for key in sorted({key for key, _ in step.updates} - self.agent.reducers.keys()):
+            rival = self._updated_by.get(key)
+            if rival is None or rival in self._follows:
+                continue
+            step.updates.clear()
+            self._fault = FaultyToolError(
+                f"Parallel calls of {rival.call.name} and {self.call.name} both updated {key!r}, "
+                "so the updates of the second were left out. Give that key a reducer, in "
+                "`Middleware.reducers` or in `state_schema`."
+            )
+            return f"Its changes to the state were not kept, as a parallel call also set {key!r}."
+        self._updated_by.update((key, self) for key, _ in step.updates)
+        return None
 
     async def _record(self, event: Event) -> Commit:
         conversation = self.run.conversation
@@ -169,6 +204,8 @@ class Call:
         except (Exception, SystemExit) as error:
             if tool.order in ("reads", "writes") and type(error) in (ForkbackError, BusyError):
                 raise  # The sandbox or the store has failed, which no model can work around.
+            if isinstance(error, FaultyToolError):
+                self._fault = error
             return as_result(self.call, error)
         if tool.undo and (undo := tool.undo_record(arguments, value)):
             self.effect, self.undo = "compensable", undo

@@ -44,8 +44,7 @@ class Definition:
         for tool in map(as_tool, [*provided, *self.own_tools]):
             if tool.name in self.tools:
                 raise UsageError(
-                    f"There are two tools named {tool.name!r}, counting the built-in ones. "
-                    "Rename one, or use tool(name=...)."
+                    f"There are two tools named {tool.name!r}. Rename one, or use tool(name=...)."
                 )
             self.tools[tool.name] = tool
 

@@ -15,10 +15,11 @@ from forkback.agent.recovery import close_open_calls
 from forkback.agent.replies import checked_reply
 from forkback.agent.run import Options, Run, current_run
 from forkback.agent.runtime import Runtime
+from forkback.agent.seed import Seed
 from forkback.agent.threads import call, cancel, to_the_end
 from forkback.agent.transcript import storable
 from forkback.repo.repo import Branch
-from forkback.trace.conversation import Configured, Decided, UserSaid
+from forkback.trace.conversation import Configured, Decided, HistoryGiven, UserSaid
 from forkback.trace.messages import AssistantMessage, Text, ToolCall
 
 Status = Literal["done", "paused", "limit"]
@@ -52,15 +53,20 @@ class Loop(Run):
         self._recorder = Recorder(self._schemas)
         self._ask = chain(agent.middleware, "wrap_model_call", self._respond, checked_reply)
 
-    async def go(self, opening: UserSaid | Decided | None) -> Status:
+    async def go(self, opening: UserSaid | Decided | None, seed: Seed | None = None) -> Status:
         outer = current_run.set(self)
         try:
-            new_prompt = isinstance(opening, UserSaid)
+            history = seed.history if seed else ()
+            new_prompt = isinstance(opening, UserSaid) or bool(history)
             if self.state.calls:  # After a crash, this captures the sandbox.
                 await to_the_end(close_open_calls, self.conversation, new_prompt=new_prompt)
+            if seed:  # Memory and skills may be among its files, so it comes first.
+                await seed.write(self.runtime)
             await self._configure()
             if new_prompt:
                 self._receive()  # What waits in the inbox was sent before the prompt.
+            if history:
+                self.conversation.record(HistoryGiven(messages=history))
             if opening:
                 self.conversation.record(opening)
             await self._call_hooks("before_agent")

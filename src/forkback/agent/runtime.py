@@ -70,7 +70,7 @@ class Runtime(Generic[Context]):
     def messages(self) -> Sequence[Message]:
         return self.run.state.messages
 
-    def update(self, **values: Any) -> None:
+    def update(self, /, **values: Any) -> None:
         """Merge values into the state, each through the reducer for its key."""
         for key, value in values.items():
             try:  # The round trip gives the very value that another process would read.

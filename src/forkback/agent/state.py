@@ -1,6 +1,7 @@
 """An agent's state, as a pure fold over the events of its branch."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from typing import Any
 
 from msgspec import Struct
@@ -85,6 +86,8 @@ def fold(state: State, commit: Commit, reducers: Reducers) -> State:
         case said.UserSaid():
             signed = event.by != "user" and aside(f"From {event.by}: {event.message.text}")
             return replace(_add(state, signed or event.message), answer=None)
+        case said.HistoryGiven():
+            return replace(reduce(_add, event.messages, state), answer=None)
         case Configured():
             return _configured(state, event)
         case said.Paused():

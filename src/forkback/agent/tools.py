@@ -31,6 +31,10 @@ class ToolError(ForkbackError):
     """A call failed, and the message is all that the model needs to be told."""
 
 
+class FaultyToolError(UsageError):
+    """A tool is written in a way that no model can work around, so the run ends after its call."""
+
+
 @dataclass(frozen=True)
 class Tool:
     function: Callable[..., Any]

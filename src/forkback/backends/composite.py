@@ -57,6 +57,12 @@ def routes_of(backend: Backend) -> Mapping[str, Backend]:
     return {}
 
 
+def backend_at(backend: Backend, path: str) -> Backend:
+    """The backend that holds the file at an absolute path."""
+    routes = {"/": unrouted(backend), **routes_of(backend)}
+    return routes[max(filter(path.startswith, routes), key=len)]
+
+
 def goes_with_the_branch(backend: Backend) -> bool:
     """Whether its unrouted files fork and revert with the branch, under its permissions."""
     return isinstance(unrouted(backend), BranchBackend | StateBackend)

@@ -82,6 +82,17 @@ def read_text(files: Files, path: str) -> str:
         return _document(file, files.read(file)).plain
 
 
+def locate(files: Files, path: str) -> str:
+    """The absolute path that the file tools would take it for."""
+    with _at(files, path) as file:
+        return file
+
+
+def write_bytes(files: Files, path: str, data: bytes) -> None:
+    with _at(files, path) as file:
+        files.write(file, data)
+
+
 def read_file(
     files: Files, file_path: str, offset: int = 0, limit: int = PAGE_LINES
 ) -> str | Image:

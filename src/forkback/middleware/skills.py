@@ -13,7 +13,7 @@ from forkback.backends import operations
 from forkback.backends.protocol import FileError, MissingFileError
 from forkback.trace.messages import ToolCall
 
-_FILE = "SKILL.md"
+_FILES = ("SKILL.md", "skill.md")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _PLAIN_VALUE = re.compile(
     r"^([\w-]+):[ \t]+(?![|>][-+\d]*\s*$|[\"'].*[\"']\s*$)(\S.*(?:\n[ \t]+.*)*)", re.MULTILINE
@@ -27,7 +27,7 @@ _GUIDANCE = "When a task fits one of these skills, read its file first and follo
 
 def is_skill_read(call: ToolCall) -> bool:
     path = call.args.get("file_path") if isinstance(call.args, dict) else None
-    return call.name == "read_file" and posixpath.basename(str(path)) == _FILE
+    return call.name == "read_file" and posixpath.basename(str(path)) in _FILES
 
 
 class Skill(NamedTuple):
@@ -48,25 +48,32 @@ class Skills(Middleware):
         """A later source's skill replaces an earlier one of the same name."""
         skills = {}
         for source in self._sources:
-            for path in _candidates(runtime, source):
-                try:
-                    name, description = _describe(path, runtime.read_text(path))
-                    skills[name] = Skill(name, description, path)
-                except MissingFileError:
-                    continue
-                except (FileError, ValueError) as error:
-                    warnings.warn(f"The skill {path} was skipped: {error}", stacklevel=1)
+            for folder in _folders(runtime, source):
+                if skill := _load(runtime, folder):
+                    skills[skill.name] = skill
         return sorted(skills.values())
 
 
-def _candidates(runtime: Runtime[Any], source: str) -> Iterator[str]:
+def _load(runtime: Runtime[Any], folder: str) -> Skill | None:
+    for path in (posixpath.join(folder, name) for name in _FILES):
+        try:
+            return Skill(*_describe(path, runtime.read_text(path)), path)
+        except MissingFileError:
+            continue
+        except (FileError, ValueError) as error:
+            warnings.warn(f"The skill {path} was skipped: {error}", stacklevel=1)
+            break
+    return None
+
+
+def _folders(runtime: Runtime[Any], source: str) -> Iterator[str]:
     """A source is a folder of skills, or one skill's folder."""
     try:
         for entry in operations.listing(runtime.files, source):
             if entry.is_dir:
-                yield f"{entry.path}/{_FILE}"
-            elif posixpath.basename(entry.path) == _FILE:
                 yield entry.path
+            elif posixpath.basename(entry.path) in _FILES:
+                yield posixpath.dirname(entry.path)
     except MissingFileError:
         return
     except FileError as error:

@@ -97,6 +97,18 @@ class UserSaid(Event, frozen=True, kw_only=True, tag="user"):
         return text if "\n" in text or len(text) > 60 else ""
 
 
+class HistoryGiven(Event, frozen=True, kw_only=True, tag="history"):
+    """Messages that the caller brought along. No model was asked, and no call of theirs ran."""
+
+    messages: tuple[Message, ...]
+
+    def summary(self) -> str:
+        return f"history of {len(self.messages)} message{'s' * (len(self.messages) != 1)}"
+
+    def details(self) -> str:
+        return "\n".join(f"{each.role}: {each.text}" for each in self.messages)
+
+
 class Sent(Record, frozen=True):
     """How middleware made a model turn differ from its conversation. None means no change."""
 
@@ -263,6 +275,7 @@ def label(call: ToolCall) -> str:
 ConversationEvent = (
     Configured
     | UserSaid
+    | HistoryGiven
     | ModelSaid
     | ToolIntent
     | ToolOutcome
