@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from forkback.agent.agent import Agent, definition_of
+from forkback.agent.toolbox import toolset_of
 from forkback.agent.tools import Tool
 from forkback.backends.composite import CompositeBackend
 from forkback.backends.filesystem import FilesystemBackend
@@ -71,13 +72,19 @@ def coding_agent(
             for tool in tools
             if tool.effect == "irreversible" and not _matching(defaults.allow, [tool.name])
         },
-        **own,
+        **{tool: rule for name, rule in own.items() for tool in _matching([name], offered)},
     }
     for name in [*defaults.ask, *own]:
         # An MCP server may be down today, but any other name is misspelt.
         if not (_matching([name], offered) or name.startswith("mcp__")):
             raise UsageError(f"There is no tool {name!r} to ask about. Use: {', '.join(offered)}.")
-    spec = replace(spec, interrupt_on={name: rules[name] for name in rules if name in offered})
+    rules = {name: rule for name, rule in rules.items() if name in offered}
+    if any(map(toolset_of, tools)):
+        # These bind the tools that servers add later, which only a pattern can name in advance.
+        asked = dict.fromkeys(defaults.ask, True) | own
+        later = {f"{name}*": rule for name, rule in asked.items() if rule and name not in offered}
+        rules = dict.fromkeys(defaults.allow, False) | later | rules
+    spec = replace(spec, interrupt_on=rules)
     definition = definition_of(spec.build())
     # The next process finds the tools and the defaults anew, so the recipe lacks nothing.
     recipe = Recipe(definition.recipe.arguments | {"interrupt_on": own}, complete=True)

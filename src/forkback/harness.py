@@ -1,5 +1,6 @@
 """create_deep_agent: the loop, assembled with the default middleware."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 from forkback.agent.agent import Agent, Spec, definition_of
 from forkback.agent.definition import Definition
 from forkback.agent.middleware import Middleware, checked_middleware
+from forkback.agent.toolbox import toolset_of
 from forkback.agent.tools import Tool, as_tool
 from forkback.agent.transcript import storable
 from forkback.backends.branch import BranchBackend
@@ -140,7 +142,7 @@ class _Assembly:
         self.tools = [as_tool(each) for each in _listed("tools", spec.tools)]
         self.middleware = _listed("middleware", spec.middleware)
         self.subagents = _checked_subagents(_listed("subagents", spec.subagents))
-        self.approval = Approval(spec.interrupt_on or ())
+        self.approval = Approval(spec.interrupt_on)
         self.is_bare = spec.builtin_tools is not None
         self.builtin_tools = _listed("builtin_tools", spec.builtin_tools)
         self.toolkits = self._toolkits(self.tools, self.middleware)
@@ -368,7 +370,10 @@ def _checked_subagents(specs: list[Any]) -> list[SubAgent]:
 
 def _check_rules(approval: Approval, agents: list[Definition]) -> None:
     """Refuse a rule for an unknown tool, as a misspelt name would leave the real one unguarded."""
-    known = {name for agent in agents for name in agent.tools}
-    if unknown := approval.rules.keys() - known:
-        tools = ", ".join(sorted(known))
-        raise UsageError(f"interrupt_on names {unknown.pop()!r}, which is none of: {tools}.")
+    known = {name: tool for agent in agents for name, tool in agent.tools.items()}
+    may_grow = any(map(toolset_of, known.values()))
+    for name in approval.rules:
+        is_for_later = may_grow and name.startswith("mcp__") and "*" in name
+        if not (fnmatch.filter(known, name) or is_for_later):
+            tools = ", ".join(sorted(known))
+            raise UsageError(f"interrupt_on names {name!r}, which is none of: {tools}.")

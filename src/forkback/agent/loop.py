@@ -17,6 +17,7 @@ from forkback.agent.run import Options, Run, current_run
 from forkback.agent.runtime import Runtime
 from forkback.agent.seed import Seed
 from forkback.agent.threads import call, cancel, to_the_end
+from forkback.agent.toolbox import Toolbox
 from forkback.agent.transcript import storable
 from forkback.repo.repo import Branch
 from forkback.trace.conversation import Configured, Decided, HistoryGiven, UserSaid
@@ -48,9 +49,8 @@ class Loop(Run):
         self.runtime: Runtime[Any] = Runtime(self)
         self._agent = agent
         has = {"nothing": True, "shell": self.runtime.files.run_shell, "sandbox": self.sandbox}
-        self._tools = {name: tool for name, tool in agent.tools.items() if has[tool.needs]}
-        self._schemas = tuple(tool.schema for tool in self._tools.values())
-        self._recorder = Recorder(self._schemas)
+        self._toolbox = Toolbox({n: tool for n, tool in agent.tools.items() if has[tool.needs]})
+        self._recorder = Recorder(self._toolbox.schemas)
         self._ask = chain(agent.middleware, "wrap_model_call", self._respond, checked_reply)
 
     async def go(self, opening: UserSaid | Decided | None, seed: Seed | None = None) -> Status:
@@ -62,6 +62,7 @@ class Loop(Run):
                 await to_the_end(close_open_calls, self.conversation, new_prompt=new_prompt)
             if seed:  # Memory and skills may be among its files, so it comes first.
                 await seed.write(self.runtime)
+            await self._follow_toolsets()
             await self._configure()
             if new_prompt:
                 self._receive()  # What waits in the inbox was sent before the prompt.
@@ -94,6 +95,8 @@ class Loop(Run):
                 return "done"
             if self.state.turn >= last_turn:
                 return "limit"
+            if self._toolbox.toolsets and await self._follow_toolsets():
+                await self._configure()
             await self._call_hooks("before_model")
             self._receive()
             if self.state.answer is None:
@@ -101,7 +104,7 @@ class Loop(Run):
                 await self._call_hooks("after_model")
 
     def prepare(self, tool_call: ToolCall) -> Call:
-        return Call(self, self._agent, self._tools, tool_call)
+        return Call(self, self._agent, self._toolbox.tools, tool_call)
 
     async def ask(self, **changes: Any) -> AssistantMessage:
         reply = await self._send(self._request().override(**changes), lambda _: None)
@@ -123,7 +126,7 @@ class Loop(Run):
         return ModelCallRequest(
             state.system,
             state.messages,
-            self._schemas,
+            self._toolbox.schemas,
             state.turn,
             cache_key=state.root[:32],
             model=self.model,
@@ -151,6 +154,13 @@ class Loop(Run):
         reply: AssistantMessage = await ask(request)
         return reply
 
+    async def _follow_toolsets(self) -> bool:
+        """Take up any change in the tools of MCP servers, and say whether there was one."""
+        if changed := await self._toolbox.refresh():
+            self._recorder = Recorder(self._toolbox.schemas)
+            self.unforeseen = self._toolbox.unforeseen
+        return changed
+
     async def _configure(self) -> None:
         """Record which agent works here, if it differs from the last one."""
         guidance: dict[str, str] = {}
@@ -158,7 +168,8 @@ class Loop(Run):
             if text := await call(each.prompt, self.runtime):
                 name = type(each).__name__
                 guidance[f"{name} {len(guidance)}" if name in guidance else name] = storable(text)
-        schemas = as_json(self._schemas)
+        guidance |= {name: storable(text) for name, text in self._toolbox.guidance.items()}
+        schemas = as_json(self._toolbox.schemas)
         configured = Configured(
             model=self.model.name,
             instructions=storable(self._agent.instructions),

@@ -17,6 +17,7 @@ from forkback.backends.protocol import Backend
 from forkback.models.protocol import Model
 from forkback.sandbox.protocol import Sandbox
 from forkback.trace.commit import Commit
+from forkback.trace.events import Effect
 from forkback.trace.messages import AssistantMessage, Usage
 
 MAX_STEPS = 2000
@@ -49,6 +50,8 @@ class Run(ABC):
         self.usage = Usage()
         self.background: dict[str, asyncio.Task[Any]] = {}
         """Work that middleware has under way. It is cancelled when the run ends."""
+        self.unforeseen: dict[str, Effect] = {}
+        """The tools that a toolset has added, or given another effect, since the agent was made."""
         self.revert: Callable[[], None] | None = None
         """Set by a tool. The run pauses, and this is called once the branch has no writer."""
 

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, get_args
 
 from forkback.agent.middleware import Middleware, ToolCallRequest, ToolHandler
@@ -11,16 +12,22 @@ from forkback.agent.tools import ToolError
 from forkback.agent.transcript import with_text
 from forkback.errors import UsageError
 from forkback.trace.conversation import Interrupt, Verdict
+from forkback.trace.events import Effect
 from forkback.trace.messages import ToolCall
 
 InterruptOn = Sequence[str] | Mapping[str, bool | Mapping[str, Any]]
 _VERDICTS = list(get_args(Verdict))
+_UNFORESEEN = (
+    "Its server has added or changed it. It acts on the host, and no revert takes that back."
+)
 
 
 class Approval(Middleware):
     """Every agent has one, even with no rules, so that it heeds decisions on a resumed branch."""
 
-    def __init__(self, interrupt_on: InterruptOn) -> None:
+    def __init__(self, interrupt_on: InterruptOn | None) -> None:
+        self._is_wanted = interrupt_on is not None
+        interrupt_on = interrupt_on or ()
         if isinstance(interrupt_on, list | tuple | set | frozenset):
             interrupt_on = dict.fromkeys(interrupt_on, True)
         if not isinstance(interrupt_on, Mapping):
@@ -30,13 +37,16 @@ class Approval(Middleware):
         self.rules = {
             name: _rule(name, rule) for name, rule in interrupt_on.items() if rule is not False
         }
+        self._waived = [name for name in interrupt_on if name not in self.rules]
 
     async def wrap_tool_call(self, request: ToolCallRequest, handler: ToolHandler) -> object:
         asked = request.runtime.run.state.calls[request.runtime.tool_call_id]
         # Answers that name a subagent are about its calls, not about this one.
         decision = next((answer for to, answer in asked.answers if not to.subagent), None)
         if decision is None:
-            if rule := self.rules.get(request.name):
+            if rule := self._rule_for(
+                request.name, request.runtime.run.unforeseen.get(request.name)
+            ):
                 raise Pause(_interrupt(asked.call, rule))
         elif decision.type == "reject":
             return ToolError(f"The user rejected this call, so it was not run. {decision.message}")
@@ -45,6 +55,18 @@ class Approval(Middleware):
             edited = json.dumps(decision.args, ensure_ascii=False, default=str)
             return with_text(result, f"{result.text}\n[The user changed the arguments to {edited}]")
         return await handler(request)
+
+    def _rule_for(self, tool: str, unforeseen: Effect | None) -> Mapping[str, Any] | None:
+        """A tool's own name counts before any pattern, and a pattern that asks before others."""
+        if tool in self.rules or tool in self._waived:
+            return self.rules.get(tool)
+        for pattern, rule in self.rules.items():
+            if fnmatchcase(tool, pattern):
+                return rule
+        is_risky = self._is_wanted and unforeseen == "irreversible"
+        if is_risky and not any(fnmatchcase(tool, pattern) for pattern in self._waived):
+            return _rule(tool, {"description": _UNFORESEEN})
+        return None
 
 
 def _interrupt(call: ToolCall, rule: Mapping[str, Any]) -> Interrupt:

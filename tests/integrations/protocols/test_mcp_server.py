@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, StdioServerParameters, stdio_client
 
 from forkback.repo.repo import writer_of
 from tests.support.waiting import host_processes, unique_sleep, wait_until
@@ -21,7 +21,7 @@ async def served(workspace, *flags):
     program = StdioServerParameters(
         command=command, args=["mcp", *flags], cwd=workspace, env=dict(os.environ)
     )
-    async with Client(program) as client:
+    async with Client(stdio_client(program)) as client:
 
         async def call(tool, /, fails=False, **args):
             result = await client.call_tool(tool, args)

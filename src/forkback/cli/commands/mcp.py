@@ -63,8 +63,10 @@ def open_mcp(repo: Repo, trust_project: bool) -> "McpServers":
     ask = _ask if all(each and each.isatty() for each in (sys.stdin, sys.stderr)) else None
     servers = McpServers(repo.workspace, trust_project=trust_project, ask=ask)
     notify(servers.notices)
-    return click.get_current_context().with_resource(servers)
+    context = click.get_current_context()
+    context.call_on_close(lambda: notify(servers.take_notices()))
+    return context.with_resource(servers)
 
 
 def _ask(question: str) -> bool:
-    return click.confirm(f"{safe(question)}\nTrust it from now on?", err=True)
+    return click.confirm(safe(question), err=True)

@@ -63,7 +63,7 @@ class Setup:
             tool.name: {"description": ON_HOST} for tool in tools if tool.effect == "irreversible"
         }
         # As middleware, they bind even a subagent that has rules of its own.
-        return agent.with_middleware(Approval(rules)) if rules else agent
+        return agent.with_middleware(Approval(rules)) if tools else agent
 
 
 def _server(given: object) -> Server | UsageError:

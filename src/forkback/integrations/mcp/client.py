@@ -1,15 +1,21 @@
-"""The tools of a workspace's MCP servers."""
+"""A workspace's MCP servers, with their tools and prompts."""
 
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from forkback.agent.tools import Tool
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.mcp.config import Server, find_servers
 from forkback.integrations.mcp.trust import is_trusted, question, trust
 from forkback.repo.report import count, explained
+
+if TYPE_CHECKING:  # The SDK is slow to import.
+    from forkback.integrations.mcp.connection import Connection
+    from forkback.integrations.mcp.prompts import Prompt
+    from forkback.integrations.mcp.toolset import ServerTools
 
 ON_HOST = "MCP tools act on the host, not in the branch, and no revert takes back what they do."
 
@@ -21,18 +27,20 @@ def load_mcp_tools(
     """The tools of the servers in `.mcp.json`, which run until the block ends.
 
     A project's server is used if the user has approved it, or with `trust_project`. Each server
-    that is left out gives a warning.
+    or tool that is left out gives a warning.
     """
     with McpServers(workspace, trust_project=trust_project, remedy="trust_project=True") as servers:
         for problem in servers.problems:
             warnings.warn(problem, stacklevel=3)
         yield servers.tools
+        for problem in servers.take_notices():
+            warnings.warn(problem, stacklevel=3)
 
 
 class McpServers(ExitStack):
     """Making one blocks until each server has started or failed. Close it to end them.
 
-    `ask` gets the words that describe an unapproved server, and says whether the user approves.
+    `ask` puts a question to the user: whether to trust a server, or to sign in to one.
     `servers` take the place of those in the `.mcp.json` files.
     """
 
@@ -48,7 +56,7 @@ class McpServers(ExitStack):
         super().__init__()
         self.problems: list[str] = []
         self._workspace = os.path.realpath(workspace)
-        self._tools: dict[str, list[Tool]] = {}
+        self._running: dict[Connection, ServerTools] = {}
         chosen = {}
         for server in find_servers(self._workspace) if servers is None else servers:
             if isinstance(server, UsageError):
@@ -62,27 +70,58 @@ class McpServers(ExitStack):
                 )
         if chosen:
             with ExitStack() as stack:
-                self._start(stack, [chosen[name] for name in sorted(chosen)])
+                self._start(stack, [chosen[name] for name in sorted(chosen)], ask)
                 self.push(stack.pop_all())
+        self._told = len(self.problems)
 
     @property
     def tools(self) -> list[Tool]:
-        """They are sorted by name, so that the prompt's prefix is the same at each start."""
-        return sorted((t for tools in self._tools.values() for t in tools), key=lambda t: t.name)
+        """Those that the servers began with. An agent that has them learns of later ones.
+
+        They are sorted by name, so that the prompt's prefix is the same at each start.
+        """
+        tools = (tool for toolset in self._running.values() for tool in toolset.first.values())
+        return sorted(tools, key=lambda tool: tool.name)
+
+    @property
+    def prompts(self) -> dict[str, "Prompt"]:
+        """The prompts that the servers offer now, by the names of their commands."""
+        if not self._running:
+            return {}
+        from forkback.integrations.mcp.prompts import Prompt
+
+        found = (Prompt(c, listed) for c in self._running for listed in c.listing.prompts.values())
+        return {prompt.name: prompt for prompt in found}
 
     @property
     def notices(self) -> list[str]:
         """What to tell the user at the start."""
-        running = ", ".join(f"{n} ({count(len(t), 'tool')})" for n, t in self._tools.items())
+        running = ", ".join(
+            f"{connection.server.name} ({count(len(toolset.current), 'tool')})"
+            for connection, toolset in self._running.items()
+        )
         return [*self.problems, f"MCP servers: {running}. {ON_HOST}"] if running else self.problems
 
+    def take_notices(self) -> list[str]:
+        """The problems that have come up since the start, or since this was last called."""
+        news = self.problems[self._told :]
+        self._told += len(news)
+        return news
+
     def describe(self) -> str:
-        """Every server with its tools, and what is wrong with the rest."""
-        lines = [
+        """Every server with its tools and prompts, and what is wrong with the rest."""
+        tools = [
             f"{tool.name} ({'read-only' if tool.effect == 'reversible' else 'irreversible'})"
-            for tool in self.tools
+            for toolset in self._running.values()
+            for tool in toolset.current
         ]
-        return "\n".join([*self.notices, *lines]) or "No .mcp.json file defines an MCP server."
+        prompts = [f"/{name} {prompt.usage}".strip() for name, prompt in self.prompts.items()]
+        lines = [*self.notices, *tools, *prompts]
+        return "\n".join(lines) or "No .mcp.json file defines an MCP server."
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self.problems:  # Each new listing would repeat it.
+            self.problems.append(problem)
 
     def _approved(self, server: Server, ask: Callable[[str], bool] | None) -> bool:
         if not server.in_project or is_trusted(self._workspace, server):
@@ -93,21 +132,25 @@ class McpServers(ExitStack):
             trust(self._workspace, server)
         return True
 
-    def _start(self, stack: ExitStack, servers: list[Server]) -> None:
+    def _start(
+        self, stack: ExitStack, servers: list[Server], ask: Callable[[str], bool] | None
+    ) -> None:
         from anyio.from_thread import start_blocking_portal
 
-        from forkback.integrations.mcp.connection import Connection  # The SDK is slow to import.
+        from forkback.integrations.mcp.connection import Connection
+        from forkback.integrations.mcp.toolset import ServerTools
 
         portal = stack.enter_context(start_blocking_portal())
         stack.callback(portal.call, portal.stop, True)
-        starts = [
-            portal.start_task_soon(Connection(server, self._workspace, portal).tools)
-            for server in servers
-        ]
-        for server, start in zip(servers, starts, strict=True):
+        connections = [Connection(each, self._workspace, portal, self._warn) for each in servers]
+        starts = [portal.start_task_soon(connection.start) for connection in connections]
+        for connection, start in zip(connections, starts, strict=True):
+            called = f"The MCP server {connection.server.name!r} of {connection.server.source}"
+            question = f"{called} needs you to sign in. Do that now, in a browser?"
+            if start.exception() and connection.demand and ask and ask(question):
+                start = portal.start_task_soon(connection.start)
             try:
-                self._tools[server.name] = start.result()
+                start.result()
+                self._running[connection] = ServerTools(connection)
             except ForkbackError as error:
-                self.problems.append(
-                    f"The MCP server {server.name!r} of {server.source} did not start. {error}"
-                )
+                self.problems.append(f"{called} did not start. {error}")

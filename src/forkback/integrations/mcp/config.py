@@ -23,6 +23,7 @@ _TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[]}}])")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^{}:]+)(?::-([^{}]*))?\}")
 _SHORTEST_SECRET = 8
 _SHAPE = '{"mcpServers": {"NAME": {"command": "...", "args": []}}}'
+_OAUTH_KEYS = ("clientId", "clientSecret", "issuer", "callbackPort", "scopes")
 _TRANSPORTS = {"stdio": "stdio", "sse": "sse", "http": "http", "streamablehttp": "http"}
 
 
@@ -36,11 +37,13 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     cwd: str = ""
     url: str = ""
     headers: dict[str, str] = {}
+    oauth: dict[str, str] = {}
 
     def describe(self) -> str:
         """All that a person needs to see before approving it."""
         if self.type != "stdio":
-            return " ".join([self.url, *(f"({k}: {v})" for k, v in self.headers.items())])
+            settings = [*self.headers.items(), *self.oauth.items()]
+            return " ".join([self.url, *(f"({k}: {v})" for k, v in settings)])
         words = [*(f"{k}={v}" for k, v in self.env.items()), self.command, *self.args]
         return shlex.join(words) + (f" (in {self.cwd})" if self.cwd else "")
 
@@ -169,7 +172,18 @@ def _definition(entry: dict[str, Any]) -> Definition:
     needed = "command" if given["type"] == "stdio" else "url"
     if not given.get(needed):
         raise ValueError(f'It needs a "{needed}"')
+    given["oauth"] = _oauth(given.get("oauth"))
     return msgspec.convert(given, Definition)
+
+
+def _oauth(given: object) -> dict[str, str]:
+    """Other programs read the same file, and have keys and forms of their own here."""
+    known = given.items() if isinstance(given, dict) else ()
+    return {
+        key: " ".join(map(str, value)) if isinstance(value, list) else value
+        for key, value in known
+        if key in _OAUTH_KEYS and value is not None
+    }
 
 
 def _as_text(value: Any) -> Any:

@@ -1,35 +1,39 @@
-"""One server's connection, and its tools as the agent's own."""
+"""One server's connection: making it, following its changes, and making it again."""
 
 import asyncio
 import logging
-import os
-import re
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from hashlib import sha256
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
-import httpx2
 from anyio.from_thread import BlockingPortal
-from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
-from mcp.client.sse import sse_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp import Client, MCPError, types
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
+from pydantic import ValidationError
 
-from forkback.agent.tools import Tool, ToolError
+from forkback.agent.tools import ToolError, list_faults
 from forkback.errors import ForkbackError
-from forkback.integrations.mcp.config import Definition, Server
-from forkback.integrations.mcp.content import from_mcp
-from forkback.models.protocol import ToolSchema
+from forkback.integrations.mcp import oauth
+from forkback.integrations.mcp.config import Server
+from forkback.integrations.mcp.listing import Listing, fetch_listing
+from forkback.integrations.mcp.transport import CALL_SECONDS, Transport
 from forkback.settings import Setting
-from forkback.trace.messages import ToolMessage
 
+if TYPE_CHECKING:
+    from mcp.client.oauth import AuthorizationRequiredError
+
+_Result = TypeVar("_Result")
 _START_SECONDS = Setting("FORKBACK_MCP_TIMEOUT", 30, step=1)
-_CALL_SECONDS = 1800
+_RELISTEN_SECONDS = 5
 _LOG_TOLD = 500
-_ON_HOST = "[It acts on the host, not on your branch's files or processes.]"
+_CHANGES = (
+    types.ToolListChangedNotification,
+    types.PromptListChangedNotification,
+    types.ResourceListChangedNotification,
+)
 
 # Failures are told as notices. Without a handler, tracebacks would be printed over the chat.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -38,134 +42,167 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 class Connection:
     """It lives on the portal's event loop, so that runs on any other loop can share it."""
 
-    def __init__(self, server: Server, workspace: str, portal: BlockingPortal) -> None:
+    def __init__(
+        self, server: Server, workspace: str, portal: BlockingPortal, warn: Callable[[str], None]
+    ) -> None:
         self.server = server
+        self.listing = Listing()
+        self.demand: AuthorizationRequiredError | None = None
+        """The server's demand that the user sign in, if that is why it did not start."""
         self._workspace = workspace
         self._portal = portal
+        self._on_problem = warn
+        self._transport = Transport(self._warn)
         self._client: Client | None = None
-        self._starting = asyncio.Lock()
-        self._lost = asyncio.Event()
-        self._status = ""
+        self._starting, self._listing = asyncio.Lock(), asyncio.Lock()
+        self._lost, self._changed = asyncio.Event(), asyncio.Event()
 
-    async def tools(self) -> list[Tool]:
-        async with self._starting:
-            return [self._tool(each) for each in await self._start()]
+    async def start(self) -> None:
+        """Connect, after signing in if the last try called for it. Call it through the portal."""
+        if demand := self.demand:
+            try:
+                await oauth.sign_in(demand)
+            except Exception as error:
+                raise ToolError(f"Signing in failed: {self._explain(error)}") from None
+        await self._connect()
 
-    async def _start(self) -> list[types.Tool]:
-        listed: asyncio.Future[list[types.Tool]] = asyncio.Future()
+    async def request(
+        self, send: Callable[[Client], Awaitable[_Result]], *, may_change_lists: bool = False
+    ) -> _Result:
+        """From any event loop, use the server. Every failure is a ToolError."""
+        work = self._portal.start_task_soon(self._request, send, may_change_lists)
+        return await asyncio.wrap_future(work)
+
+    async def latest_listing(self) -> Listing:
+        """From any event loop, wait until each change that is known of has been fetched."""
+        if (self._changed.is_set() or self._listing.locked()) and not self._lost.is_set():
+            await asyncio.wrap_future(self._portal.start_task_soon(self._refresh))
+        return self.listing
+
+    async def _connect(self) -> None:
+        ready: asyncio.Future[None] = asyncio.Future()
         self._lost = asyncio.Event()
         # A portal takes tasks only from other threads, and ends them when it closes.
-        await anyio.to_thread.run_sync(self._portal.start_task_soon, self._hold, listed)
-        return await listed
+        await anyio.to_thread.run_sync(self._portal.start_task_soon, self._hold, ready)
+        await ready
 
-    async def _hold(self, listed: asyncio.Future[list[types.Tool]]) -> None:
+    async def _hold(self, ready: asyncio.Future[None]) -> None:
         """Keep the connection until it is lost or the portal closes."""
-        lost, failure = self._lost, ""
+        lost, failure, self.demand = self._lost, "", None
         with tempfile.TemporaryFile("a+", errors="replace") as log:
             try:
                 seconds = _START_SECONDS.read()
                 with anyio.move_on_after(seconds) as scope:
-                    async with self._connect(self.server.resolved(self._workspace), log) as client:
-                        tools = await _all_tools(client)
+                    to = self.server.resolved(self._workspace)
+                    streams = self._transport.open(to, await oauth.auth_for(to), log)
+                    us = types.Implementation(name="forkback", version=version("forkback"))
+                    client = Client(streams, client_info=us, message_handler=self._hear, cache=None)
+                    async with client, anyio.create_task_group() as helpers:
+                        helpers.start_soon(self._listen, client)
+                        self.listing = await fetch_listing(client)
                         scope.deadline, self._client = float("inf"), client
-                        listed.set_result(tools)
+                        ready.set_result(None)
+                        helpers.start_soon(self._follow)
                         await lost.wait()
+                        helpers.cancel_scope.cancel()
                 failure = f"It did not answer in {seconds:g} s. {_START_SECONDS.name} sets that."
             except Exception as error:
-                failure = self._explain(error)
+                failure, self.demand = self._explain(error), oauth.as_demand(_first(error))
             finally:
                 lost.set()
-                if not listed.done():
+                if not ready.done():
                     log.seek(0)
                     said = self.server.redacted(log.read(1 << 20)).strip()[-_LOG_TOLD:]
-                    listed.set_exception(ToolError(failure + (said and f" It said: {said}")))
+                    ready.set_exception(ToolError(failure + (said and f" It said: {said}")))
 
-    @asynccontextmanager
-    async def _connect(self, to: Definition, log: Any) -> AsyncIterator[Client]:
-        async def note_status(response: httpx2.Response) -> None:
-            refused = response.is_error and response.request.method == "POST"
-            self._status = f"HTTP {response.status_code} {response.reason_phrase}" * refused
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, _CHANGES):
+            self._changed.set()
 
-        async with AsyncExitStack() as stack:
-            if to.type == "stdio":
-                if not os.path.isdir(to.cwd):
-                    raise ToolError(f"Its cwd, {to.cwd}, is not a directory.")
-                program = StdioServerParameters(
-                    command=to.command, args=list(to.args), env=to.env, cwd=to.cwd
-                )
-                transport = stdio_client(program, log)
-            elif to.type == "sse":
-                transport = sse_client(to.url, to.headers, sse_read_timeout=_CALL_SECONDS)
-            else:
-                http = httpx2.AsyncClient(
-                    headers=to.headers,
-                    timeout=_CALL_SECONDS,
-                    event_hooks={"response": [note_status]},
-                )
-                await stack.enter_async_context(http)
-                transport = streamable_http_client(to.url, http_client=http)
-            us = types.Implementation(name="forkback", version=version("forkback"))
-            client = Client(transport, client_info=us, validate_tool_results=False)
-            yield await stack.enter_async_context(client)
+    async def _listen(self, client: Client) -> None:
+        """Since the protocol of 2026, a server tells of changes only while it is asked to."""
+        with suppress(ListenNotSupportedError, MCPError, SubscriptionLost):
+            while True:
+                async with client.listen(
+                    tools_list_changed=True, prompts_list_changed=True, resources_list_changed=True
+                ) as changes:
+                    if not any(changes.honored.model_dump().values()):
+                        return
+                    if self._client is client:  # It was listed before this stream began.
+                        self._changed.set()
+                    with suppress(SubscriptionLost):
+                        async for _ in changes:
+                            self._changed.set()
+                await anyio.sleep(_RELISTEN_SECONDS)
+
+    async def _follow(self) -> None:
+        while True:
+            await self._changed.wait()
+            await self._refresh()
+            await anyio.sleep(1)  # Some servers announce a change each time that they are listed.
+
+    async def _refresh(self) -> None:
+        async with self._listing:
+            if self._changed.is_set() and self._client:
+                self._changed.clear()
+                try:
+                    with anyio.fail_after(_START_SECONDS.read()):
+                        self.listing = await fetch_listing(self._client)
+                except Exception as error:
+                    self._warn(f"Its tools could not be listed again. {self._explain(error)}")
+
+    async def _request(
+        self, send: Callable[[Client], Awaitable[_Result]], may_change_lists: bool
+    ) -> _Result:
+        async with self._starting:
+            if self._lost.is_set():
+                await self._connect()
+        client, lost = self._client, self._lost
+        assert client
+        try:
+            with anyio.fail_after(CALL_SECONDS):
+                result = await send(client)
+        except Exception as error:
+            cause = f"The MCP server {self.server.name!r} failed: {self._explain(error)}"
+            if not self._survives(error):
+                lost.set()
+                cause += " The call may have taken effect. The next one connects afresh."
+            raise ToolError(cause) from None
+        # Over HTTP, word of a change comes on another stream, which the result may overtake.
+        is_racing = self.listing.may_gain_tools and self.server.definition.type == "http"
+        if may_change_lists and is_racing:
+            self._changed.set()
+        return result
+
+    def _warn(self, problem: str) -> None:
+        self._on_problem(f"The MCP server {self.server.name!r}: {problem}")
+
+    def _survives(self, error: Exception) -> bool:
+        """Whether the connection is as good as it was before a request that failed so."""
+        if isinstance(error, MCPError):
+            return error.code != types.CONNECTION_CLOSED and not self._transport.refusal
+        return isinstance(error, ValidationError | TimeoutError) or bool(oauth.as_demand(error))
 
     def _explain(self, error: BaseException) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error, status = _first(error), self._transport.refusal
         if isinstance(error, FileNotFoundError):
             return (
                 f"There is no program {self.server.definition.command!r}. Install it, and "
                 'put any arguments in "args".'
             )
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        if self._status and not isinstance(error, ForkbackError):
-            cause = f"{self._status}: {cause}"
-        return self.server.redacted(cause.removesuffix(".") + ".")
-
-    def _tool(self, listed: types.Tool) -> Tool:
-        async def call(**arguments: Any) -> object:
-            work = self._portal.start_task_soon(self._call, listed.name, arguments)
-            return await asyncio.wrap_future(work)
-
-        schema = ToolSchema(
-            _tool_name(self.server.name, listed.name),
-            f"{listed.description or listed.name}\n{_ON_HOST}",
-            {"properties": {}, **listed.input_schema},
-        )
-        reads = listed.annotations and listed.annotations.read_only_hint
-        return Tool(call, schema, dict, "reversible" if reads else "irreversible")
-
-    async def _call(self, name: str, arguments: dict[str, Any]) -> ToolMessage:
-        async with self._starting:
-            if self._lost.is_set():
-                await self._start()
-        client, lost = self._client, self._lost
-        assert client
-        try:
-            return from_mcp(await client.call_tool(name, arguments, _CALL_SECONDS))
-        except Exception as error:
-            cause = f"The MCP server {self.server.name!r} failed: {self._explain(error)}"
-            answered = isinstance(error, MCPError) and error.code != types.CONNECTION_CLOSED
-            if self._status or not answered:
-                lost.set()
-                cause += " The call may have taken effect. The next one connects afresh."
-            raise ToolError(cause) from None
+        if isinstance(error, ValidationError):
+            return self.server.redacted(f"Its reply is malformed. {list_faults(error)}")
+        if demand := oauth.as_demand(error):
+            return oauth.remedy(demand)
+        cause = (str(error).partition("\n")[0] or type(error).__name__).removesuffix(".") + "."
+        if status and not isinstance(error, ForkbackError):
+            cause = f"{status}: {cause}"
+        if "401" in cause and not oauth.IS_SUPPORTED:
+            cause += " To sign in with OAuth, run: pip install 'mcp>=2.4'"
+        return self.server.redacted(cause)
 
 
-async def _all_tools(client: Client) -> list[types.Tool]:
-    if client.server_capabilities.tools is None:
-        return []
-    page = await client.list_tools()
-    tools = page.tools
-    while page.next_cursor:
-        page = await client.list_tools(cursor=page.next_cursor)
-        tools += page.tools
-    return list({each.name: each for each in tools}.values())
-
-
-def _tool_name(server: str, tool: str) -> str:
-    """Providers take 64 plain characters. A name that had to change gets a hash, to stay apart."""
-    wanted = f"mcp__{server}__{tool}"
-    name = re.sub(r"[^\w-]", "_", wanted, flags=re.ASCII)
-    if name == wanted and len(name) <= 64 and "__" not in server:
-        return name
-    return f"{name[:57]}_{sha256(ascii((server, tool)).encode()).hexdigest()[:6]}"
+def _first(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -2,23 +2,37 @@
 
 import base64
 import json
+from contextlib import suppress
 
 from mcp import types
 
 from forkback.agent.transcript import storable
+from forkback.backends.text import decode
 from forkback.integrations.images import decoded_image
-from forkback.trace.messages import Image, Text, ToolMessage
+from forkback.trace.messages import Image, Text, ToolMessage, UserMessage
 
 
 def from_mcp(result: types.CallToolResult) -> ToolMessage:
     """The id and the name of the call are left blank, for the loop to fill in."""
-    parts = [_part(block) for block in result.content]
-    if not parts and result.structured_content is not None:
-        parts = [json.dumps(result.structured_content, ensure_ascii=False)]
-    text = "\n".join(part for part in parts if isinstance(part, str))
-    images = [part for part in parts if isinstance(part, Image)]
-    words = [] if images and not text else [Text(storable(text) or "(no output)")]
-    return ToolMessage("", "", (*words, *images), bool(result.is_error))
+    parts, data = [_part(block) for block in result.content], result.structured_content
+    if data is not None and not _repeats(data, result.content):
+        parts.append(json.dumps(data, ensure_ascii=False))
+    return ToolMessage("", "", _joined(parts), bool(result.is_error))
+
+
+def from_resource(result: types.ReadResourceResult) -> ToolMessage:
+    return ToolMessage("", "", _joined([*map(_resource, result.contents)]))
+
+
+def from_prompt(result: types.GetPromptResult) -> UserMessage:
+    """A dialogue becomes one message, as the model never said the assistant's part of it."""
+    is_dialogue = any(each.role != "user" for each in result.messages)
+    parts: list[str | Image] = []
+    for each in result.messages:
+        if is_dialogue:
+            parts.append(f"[{each.role}]")
+        parts.append(_part(each.content))
+    return UserMessage(_joined(parts))
 
 
 def to_mcp(message: ToolMessage) -> types.CallToolResult:
@@ -33,16 +47,50 @@ def to_mcp(message: ToolMessage) -> types.CallToolResult:
     return types.CallToolResult(content=content, is_error=message.is_error)
 
 
+def _joined(parts: list[str | Image]) -> tuple[Text | Image, ...]:
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    images = [part for part in parts if isinstance(part, Image)]
+    words = [] if images and not text else [Text(storable(text) or "(no output)")]
+    return (*words, *images)
+
+
+def _repeats(data: object, content: list[types.ContentBlock]) -> bool:
+    """Whether structured data says only what the text does, as the protocol asks of servers."""
+    texts = [block.text for block in content if isinstance(block, types.TextContent)]
+    values = [*map(_parsed, texts)]
+    said = [*texts, *values, texts, values] if texts else []
+    # The SDKs wrap a result that is not an object in one with a single key.
+    wrapped = [*data.values()] if isinstance(data, dict) and len(data) == 1 else []
+    blocks = [block.model_dump(by_alias=True, exclude_none=True) for block in content]
+    return any(each in said or (blocks and each == blocks) for each in (data, *wrapped))
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
 def _part(block: types.ContentBlock) -> str | Image:
     match block:
         case types.TextContent():
             return block.text
         case types.ImageContent():
             return decoded_image(block.data)
-        case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
-            return f"[{resource.uri}]\n{resource.text}"
         case types.EmbeddedResource():
-            return f"[{block.resource.uri} is binary, and is left out.]"
+            return _resource(block.resource)
         case types.ResourceLink():
             return f"[A link to {block.name}: {block.uri}]"
     return f"[Content of the type {block.type} is left out.]"
+
+
+def _resource(resource: types.TextResourceContents | types.BlobResourceContents) -> str | Image:
+    if isinstance(resource, types.TextResourceContents):
+        return f"[{resource.uri}]\n{resource.text}"
+    with suppress(ValueError):
+        if document := decode(base64.b64decode(resource.blob)):
+            return f"[{resource.uri}]\n{document.plain}"
+    if (resource.mime_type or "").startswith("image/"):
+        return decoded_image(resource.blob)
+    return f"[{resource.uri} is binary, and is left out.]"

@@ -29,7 +29,8 @@ def question(server: Server) -> str:
     return (
         f"{server.source} defines the MCP server {server.name!r}:\n"
         f"  {how}\n"
-        f"It {does} with your rights, outside the branch. No revert takes back what it does."
+        f"It {does} with your rights, outside the branch. No revert takes back what it does.\n"
+        "Trust it from now on?"
     )
 
 
