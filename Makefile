@@ -22,7 +22,7 @@ ON_KERNEL := tests/drivers/test_contract.py $(addprefix tests/sandbox/test_live_
 	'listening_unix_socket[home]' system_v_objects_are_shared_with_later_commands \
 	protection_keys_stay_allocated_and_in_force)
 
-.PHONY: test test-plain test-services test-programs test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
+.PHONY: test test-plain test-services test-programs test-agents test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -36,7 +36,7 @@ lint: install
 	"$(BIN)/lint-imports"
 
 pytest: install tools
-	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%) --ignore=tests/programs)
+	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%) --ignore=tests/programs --ignore=tests/agents)
 
 test-plain: tools
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
@@ -51,6 +51,11 @@ test-programs: tools
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) tests/programs
 endif
+
+# Other people's agents run only where they can reach nothing but the tests' scripted model.
+test-agents: install
+	scripts/get-tools criu node tmux agents
+	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/offline scripts/as-plain-user $(PYTEST) tests/agents
 
 test-newest: tools
 	scripts/get-tools python

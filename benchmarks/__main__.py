@@ -22,13 +22,25 @@ from benchmarks import (
     report,
     server,
     viewer,
+    wrap,
 )
 from benchmarks.bench import Bench
 from benchmarks.peers import ROOT, UnavailableError
 
 BENCHMARKS = {
     benchmark.__name__.replace("_", "-"): benchmark
-    for module in (files, commands, processes, network, harness, meta, machines, server, viewer)
+    for module in (
+        files,
+        commands,
+        processes,
+        network,
+        harness,
+        meta,
+        machines,
+        server,
+        viewer,
+        wrap,
+    )
     for benchmark in module.BENCHMARKS
 }
 

@@ -58,6 +58,8 @@ COMMANDS = [
     ("redo", REPORT),
     ("apply main", REPORT),
     ("sync main", REPORT),
+    ("rewind -b tried tried~1", REPORT),
+    ("allow --pass-env DATABASE_URL", REPORT),
     ("push ../remote busy", "needs_consent"),
     ("push ../remote main", REPORT),
     ("pull ../remote main", REPORT),

@@ -1,12 +1,14 @@
 """The contract, on the drivers that run on this machine."""
 
 import sys
+from contextlib import closing
 
 import pytest
 
 from forkback import Repo
 from forkback.repo.repo import core_of
-from tests.drivers.contract import Contract, ProcessContract
+from forkback.sandbox.protocol import Job
+from tests.drivers.contract import Contract, ProcessContract, read_until
 from tests.drivers.writes import Writes
 
 
@@ -20,7 +22,11 @@ def repo(request, workspace):
 
 
 class TestLocal(Contract, ProcessContract):
-    pass
+    def test_a_read_after_the_exit_gives_it_again(self, repo, main):
+        sandbox = core_of(repo).driver.sandbox("main")
+        with closing(sandbox.spawn(main.head.snapshot, Job("exit 3", streamed=True))) as process:
+            ended = read_until(process, None)
+            assert process.read(0) == ended
 
 
 class TestWrites(Writes):

@@ -4,6 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from forkback.repo.repo import core_of
+
 _NO_USER_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
 GIT = "git -c user.name=test -c user.email=test@example.invalid"
 
@@ -47,3 +49,13 @@ def sh(branch, line: str) -> str:
     done = branch.exec(line)
     assert done.exit_code == 0, done.output
     return done.output
+
+
+def stored_bytes(repo):
+    """All that a store holds, uncompressed: its commits, its objects and its other files."""
+    store = core_of(repo).store
+    objects = store.database.column("SELECT id FROM objects")
+    files = [
+        path for path in Path(store.path).rglob("*") if path.is_file() and os.access(path, os.R_OK)
+    ]
+    return b"".join([*map(store.objects.get, objects), *map(Path.read_bytes, files)])

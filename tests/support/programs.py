@@ -36,6 +36,7 @@ def _kernel_can_checkpoint() -> bool:
 
 
 _FINDERS: dict[str, Callable[[], str | None]] = {
+    "agents": lambda: _cached("agents/bin"),
     "app": lambda: _cached("app/node_modules"),
     "bwrap": lambda: shutil.which("bwrap"),
     "chromium": lambda: shutil.which("chromium-headless-shell"),

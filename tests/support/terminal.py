@@ -49,7 +49,7 @@ class Terminal:
 
     def see(self, *texts, times=1):
         try:
-            wait_until(lambda: all(self.text.count(each) >= times for each in texts), 60)
+            wait_until(lambda: all(self.text.count(each) >= times for each in texts), 20)
         except AssertionError:
             pytest.fail(f"{texts} did not appear in:\n{self.text}")
 

@@ -17,6 +17,7 @@ from forkback.repo.report import explained
 
 # Each module is loaded when one of its commands is, so that none pays for the others.
 _MODULES = {
+    "wrap": ("wrap", "rewind"),
     "run": ("run", "resume"),
     "processes": ("exec", "shell", "ps", "stop", "forward"),
     "history": ("log", "branches", "show", "diff", "replay"),

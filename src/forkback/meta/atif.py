@@ -27,6 +27,7 @@ from forkback.trace.messages import (
     Usage,
     UserMessage,
 )
+from forkback.trace.wrapped import Called, Prompted, Replied, Wrapped
 
 Json = dict[str, Any]
 SaveImage = Callable[[Image], str | None]
@@ -54,7 +55,8 @@ class _Trajectory:
         for state, commit in with_states(line):
             self._read(state, commit)
         first, totals = line[0].event, _metrics(spent_on(self._repo, line).usage)
-        name = first.name if isinstance(first, said.SubagentStarted) else "forkback"
+        wrapped = (each.event.agent for each in line if isinstance(each.event, Wrapped))
+        name = first.name if isinstance(first, said.SubagentStarted) else next(wrapped, "forkback")
         model = state.configured and state.configured.model
         document = {
             "schema_version": "ATIF-v1.7",
@@ -79,6 +81,10 @@ class _Trajectory:
                 self._add_turn(state, commit, event)
             case said.ToolOutcome() if event.message.call_id in state.calls:
                 self._results.append(self._result(commit, event.message))
+            case Prompted():
+                self._add(commit, "user", event.text)
+            case Called() | Replied():
+                self._add_wrapped(commit, event)
             case said.Compacted():
                 # In ATIF, the model's context from here on is this observation and the later steps.
                 step = self._add(commit, "system", event.summary())
@@ -91,6 +97,17 @@ class _Trajectory:
                     step["observation"] = {"results": [{"content": details}]}
         for text in event.notes if isinstance(event, said.StateChange) else ():
             self._add(commit, "system", text)
+
+    def _add_wrapped(self, commit: Commit, event: Called | Replied) -> None:
+        """A wrapped agent's hooks tell neither of its model nor of its usage."""
+        reply, *results = event.messages()
+        assert isinstance(reply, AssistantMessage)
+        turn = self._turn(reply)
+        acts: Json = {key: turn[key] for key in ("tool_calls", "observation") if key in turn}
+        self._add(commit, "agent", reply.text).update(acts)
+        self._results += (
+            self._result(commit, each) for each in results if isinstance(each, ToolMessage)
+        )
 
     def _add(self, commit: Commit, source: str, message: str | list[Json]) -> Json:
         step = {

@@ -1,17 +1,19 @@
 """One run of an agent on a fork, and the protocol by which another machine can do the work."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, Protocol
 from weakref import WeakKeyDictionary
 
 from forkback import Agent, Branch, Commit, Repo
 from forkback.agent.middleware import ModelCallRequest, ModelHandler
 from forkback.agent.run import MAX_STEPS
-from forkback.agent.threads import to_the_end
+from forkback.agent.threads import in_thread, to_the_end
 from forkback.agent.transcript import describe_error
 from forkback.errors import UsageError
 from forkback.meta.budget import Budget, BudgetError
@@ -23,6 +25,9 @@ from forkback.meta.recording import Spent
 from forkback.models.protocol import ToolSchema
 from forkback.notices import Notice
 from forkback.trace.messages import AssistantMessage, UserMessage
+from forkback.wrap.headless import run_headless
+
+_ERROR_LENGTH = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +37,8 @@ class Assignment:
     repo: Repo
     start: Commit
     name: str
-    agent: Agent[Any]
+    agent: Agent[Any] | tuple[str, ...]
+    """An agent, or the words of a command that runs as under `forkback wrap`."""
     prompt: str | None
     check: Check | None = None
     """Without a check, the attempt is not scored."""
@@ -46,12 +52,15 @@ class Assignment:
     def __post_init__(self) -> None:
         if not (isinstance(self.repo, Repo) and isinstance(self.start, Commit)):
             raise UsageError("An assignment takes a Repo and a Commit of it, such as branch.head.")
-        if not isinstance(self.agent, Agent):
+        is_command = isinstance(self.agent, tuple) and {*map(type, self.agent)} == {str}
+        if not (is_command or isinstance(self.agent, Agent)):
             raise UsageError(f"{self.agent!r:.80} is no agent. Make one with create_deep_agent().")
         if not (self.prompt is None or (isinstance(self.prompt, str) and self.prompt.strip())):
             raise UsageError("The prompt is a text that says what to do, or None to just go on.")
         if not isinstance(self.budget, Budget | None):
             raise UsageError(f"budget= takes Budget(...), not {self.budget!r:.80}.")
+        if self.budget and is_command:
+            raise UsageError("A budget cannot limit a command. Use that program's own limits.")
         if self.check is not None:
             validate_check(self.check, self.check_timeout)
         validate_count("max_steps", self.max_steps)
@@ -112,7 +121,7 @@ def validate_executor(executor: object) -> None:
 def assign(
     branch: Branch,
     purpose: str,
-    agent: Agent[Any],
+    agent: Agent[Any] | tuple[str, ...],
     prompt: str | None,
     check: Check,
     check_timeout: float,
@@ -193,15 +202,28 @@ async def scored(
 
 async def _metered(assignment: Assignment, branch: Branch, work: Work) -> Attempt:
     meter, began = _Meter(), time.monotonic()
-    agent = assignment.agent.with_middleware(*filter(None, [assignment.budget, meter]))
     try:
-        attempt = await work(assignment, agent, branch)
+        if isinstance(assignment.agent, tuple):
+            attempt = await _run_command(assignment.agent, assignment.prompt, branch)
+        else:
+            agent = assignment.agent.with_middleware(*filter(None, [assignment.budget, meter]))
+            attempt = await work(assignment, agent, branch)
     except BudgetError as error:
         attempt = Attempt(branch.name, "budget", error=str(error))
     except Exception as error:
         attempt = Attempt(branch.name, "failed", error=describe_error(error))
     spent = Spent(meter.calls, meter.usage, time.monotonic() - began)
     return replace(attempt, spent=spent, tools=meter.offered)
+
+
+async def _run_command(command: tuple[str, ...], prompt: str | None, branch: Branch) -> Attempt:
+    stop = threading.Event()
+    run = partial(run_headless, command, branch, prompt, stop)
+    status, text, notices = await in_thread(run, stop.set)
+    if status:
+        error = f"{command[0]} exited with {status}: {text[-_ERROR_LENGTH:]}"
+        return Attempt(branch.name, "failed", error=error, notices=notices)
+    return Attempt(branch.name, "done", text, notices=notices)
 
 
 class _Meter(Budget):

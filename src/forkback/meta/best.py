@@ -27,6 +27,7 @@ from forkback.meta.recording import ancestry
 from forkback.notices import Notice, Notices
 from forkback.repo.effects import reaches_outside
 from forkback.repo.repo import Revision
+from forkback.wrap.headless import split_command
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class BestOf:
 
 
 async def abest_of(
-    agent: Agent[Any] | Sequence[Agent[Any]],
+    agent: Agent[Any] | str | Sequence[Agent[Any] | str],
     prompt: str | None = None,
     *,
     branch: Branch,
@@ -53,6 +54,7 @@ async def abest_of(
 ) -> BestOf:
     """Run n attempts from `start`, or the branch's head, and move the branch to the best.
 
+    An agent may be a command, such as "claude -p", which runs as under `forkback wrap`.
     Several agents take turns. Every attempt stays as a branch, with its processes parked.
     """
     validate_executor(executor)
@@ -60,7 +62,7 @@ async def abest_of(
     validate_count("n", n)
     if n > MAX_ATTEMPTS:
         raise UsageError(f"n is {n:,}, and the most is {MAX_ATTEMPTS:,}.")
-    agents: Sequence[Any] = agent if isinstance(agent, list | tuple) and agent else [agent]
+    agents = _agents(agent)
     task = assign(
         branch, "best", agents[0], prompt, check, check_timeout, max_steps, budget, context
     )
@@ -91,6 +93,15 @@ async def abest_of(
 
 
 best_of = blocking(abest_of)
+
+
+def _agents(given: Any) -> list[Any]:
+    agents = given if isinstance(given, list | tuple) and given else [given]
+    # A list of texts is one command's words, unless each is a command with arguments of its own.
+    is_words = agents is given and all(isinstance(each, str) for each in agents)
+    if is_words and not all(" " in each for each in agents):
+        return [tuple(agents)]
+    return [split_command(each) if isinstance(each, str) else each for each in agents]
 
 
 def _choose(attempts: list[Attempt]) -> Attempt:

@@ -111,6 +111,10 @@ class Replayer:
         since: Revision | None = None,
     ) -> None:
         repo, before = assignment.repo, assignment.agent
+        if not isinstance(before, Agent):
+            raise UsageError(
+                "A command cannot be replayed. Make an agent with create_deep_agent()."
+            )
         after = before.override(**changes) if changes else before
         self._repo, self._changes = repo, changes
         self._line = commits(repo, assignment.start)

@@ -2,8 +2,9 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
+from itertools import chain, count
 from typing import Any
 
 from msgspec.structs import asdict
@@ -23,6 +24,7 @@ from forkback.trace.messages import (
     ToolCall,
     ToolMessage,
 )
+from forkback.trace.wrapped import Wrapped
 
 BY_ROLLOUTS = "rollouts"
 _OF_NODE = ("branch", "status", "value", "advantage")
@@ -77,13 +79,29 @@ def token_fields(tokens: Tokens) -> dict[str, Any]:
 
 
 def _turns(repo: Repo, head: Commit, after: Commit | None) -> Iterator[dict[str, Any]]:
-    line, reader = commits(repo, head), Reader()
+    line = commits(repo, head)
     own = set(line[line.index(after) + 1 :] if after else line)
+    for commit, turn, exchange in chain(_exchanges(line), _reported_exchanges(line)):
+        if commit in own:
+            yield _example(commit, turn, exchange)
+
+
+def _exchanges(line: Sequence[Commit]) -> Iterator[tuple[Commit, int, Exchange]]:
+    reader = Reader()
     for state, commit in with_states(line):
-        if isinstance(commit.event, ModelSaid):
-            exchange = reader.exchange(state, commit.event)
-            if exchange and commit in own:
-                yield _example(commit, state.turn, exchange)
+        if isinstance(commit.event, ModelSaid) and (found := reader.exchange(state, commit.event)):
+            yield commit, state.turn, found
+
+
+def _reported_exchanges(line: Sequence[Commit]) -> Iterator[tuple[Commit, int, Exchange]]:
+    """A wrapped agent's hooks report no system prompt, tools or tokens."""
+    earlier: list[Message] = []
+    turns = count()
+    for commit in line:
+        for message in commit.event.messages() if isinstance(commit.event, Wrapped) else ():
+            if isinstance(message, AssistantMessage):
+                yield commit, next(turns), Exchange("", tuple(earlier), None, message, Tokens())
+            earlier.append(message)
 
 
 def _example(commit: Commit, turn: int, exchange: Exchange) -> dict[str, Any]:

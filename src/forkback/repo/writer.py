@@ -229,12 +229,12 @@ class Writer:
             notices += (Notice("command-ended", text),)
         return notices + self.save_background()
 
-    def save_background(self) -> Notices:
+    def save_background(self, outcome: Outcome | None = None) -> Notices:
         """Commit what happened in the sandbox since the last step, and return notices."""
         with self.reserved(), self._lock, self._store.pinned():
             captured = self._capture()
             if captured.snapshot != self.head.snapshot or captured.connections:
-                self.commit_capture(Background(), captured)
+                self.commit_capture(outcome or Background(), captured)
             return captured.notices
 
     def end_sandbox(self) -> Notices:

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+WITHHELD = "FORKBACK_WITHHELD"
+"""This variable names those that hold a wrapped agent's keys. No snapshot may have their values."""
+
 _ALLOWED = re.compile(
     r"""
     PATH | HOME | USER | LOGNAME | SHELL | TERM | COLORTERM | NO_COLOR | CI | TZ | LANG | LANGUAGE
@@ -44,6 +47,15 @@ def harmless_variables(named: Iterable[str] = ()) -> dict[str, str]:
     if "/run/" in harmless.get("PATH", ""):
         harmless["PATH"] = ":".join(map(_out_of_run, harmless["PATH"].split(":")))
     return harmless | {name: os.environ[name] for name in named if name in os.environ}
+
+
+def without_withheld(environment: bytes) -> bytes:
+    """A process's variables, as /proc gives them, less those that `WITHHELD` names."""
+    if WITHHELD.encode() not in environment:
+        return environment
+    pairs = [pair.partition(b"=") for pair in environment.split(b"\0")]
+    names = b" ".join(value for name, _, value in pairs if name == WITHHELD.encode()).split()
+    return b"\0".join(b"".join(pair) for pair in pairs if not (pair[0] in names and pair[2]))
 
 
 def _out_of_run(folder: str) -> str:

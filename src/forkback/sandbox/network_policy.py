@@ -20,6 +20,8 @@ class NetworkPolicy(NamedTuple):
     rules: tuple[str, ...] = (hosts.PUBLIC,)
     indexes: Collection[Address] = ()
     """These count as public."""
+    models: tuple[str, ...] = ()
+    """Further rules, for the model of a wrapped agent. A call to it is no effect to be logged."""
 
     @property
     def why_not_named(self) -> str:
@@ -28,7 +30,10 @@ class NetworkPolicy(NamedTuple):
         return "this branch has no network"
 
     def may_look_up(self, host: str, port: int | None = None) -> bool:
-        return hosts.may_look_up(self.rules, host, port)
+        return hosts.may_look_up(self.rules + self.models, host, port)
+
+    def is_model(self, host: str, port: int) -> bool:
+        return hosts.may_look_up(self.models, host, port)
 
     def addresses(self, host: str, port: int) -> list[str]:
         """Those of a host's addresses that are allowed. With none, it raises `RefusedError`."""
@@ -49,7 +54,9 @@ class NetworkPolicy(NamedTuple):
 
     def named(self) -> set[tuple[str, int | None]]:
         """The targets that may be private, each with its port if it has one."""
-        rules = (rule for rule in map(hosts.parse, self.rules) if not rule.public_only)
+        rules = (
+            rule for rule in map(hosts.parse, self.rules + self.models) if not rule.public_only
+        )
         named = {(str(rule.target).removesuffix("/32"), rule.port) for rule in rules}
         return named | {index for index in self.indexes if self.may_look_up(*index)}
 
@@ -60,7 +67,7 @@ class NetworkPolicy(NamedTuple):
     def allows(self, host: str, port: int, address: str) -> bool:
         is_index = (host, port) in self.indexes
         public = is_index or (hosts.is_public(address) and not _is_own(address))
-        return hosts.allows(self.rules, host, port, address, public=public)
+        return hosts.allows(self.rules + self.models, host, port, address, public=public)
 
 
 def _is_own(address: str) -> bool:

@@ -23,6 +23,8 @@ TEMPORARY = "/tmp/forkback"
 """What a branch's own temporary directory goes by, under every driver."""
 SCRATCH = "FORKBACK_SCRATCH"
 """The variable that names a job's scratch directory."""
+ENTER_NEAREST = 'to=%s; until cd "${to:-/}" 2>/dev/null; do to=${to%%/*}; done; unset OLDPWD; '
+"""The start of a line that goes to a directory, or to the nearest above it that the branch has."""
 
 _UNATTENDED = {
     "EDITOR": "false",
@@ -96,6 +98,10 @@ class Job(Struct, frozen=True):
     """Run Forkback's file server in place of the line. `stdin` is the call."""
     job_control: bool = False
     """It is an interactive shell, and what it starts with `&` is a background process."""
+    starts_servers: bool = False
+    """It is an agent, and a command of its own that listens on a port is a background process."""
+    model_hosts: tuple[str, ...] = ()
+    """While it runs, these are open whatever the permissions say, and are left out of the log."""
     scratch: bool = False
     """Name a directory in `$FORKBACK_SCRATCH` that all jobs can write, and no snapshot holds."""
     user: str | None = None
@@ -179,6 +185,13 @@ class Sandbox(ABC):
     @abstractmethod
     def capture(self, at: bytes) -> Captured:
         """Store the present state, even while a job runs. With no change, the snapshot is `at`."""
+
+    def peek(self, at: bytes) -> bytes:
+        """A digest of the workspace as it is now, or nothing if it is as last captured.
+
+        It neither stops nor dumps any process. A driver that cannot tell cheaply gives nothing.
+        """
+        return b""
 
     @abstractmethod
     def update(self, at: bytes, target: bytes) -> Captured:

@@ -105,7 +105,7 @@ class Proxy:
             with self._handshake():
                 client = stack.enter_context(accept())
                 outflow = Outflow(client)
-                if server.label:
+                if server.label and self._is_logged(server.label):
                     with self._lock:
                         self._outflows[outflow] = server.label
                     stack.callback(self._retire, outflow)
@@ -168,8 +168,12 @@ class Proxy:
             raise UnreachableError("403 Forbidden", self.refuse(host, port, str(error))) from None
         except (OSError, ValueError) as error:
             raise UnreachableError("502 Bad Gateway", f"cannot reach {label}: {error}") from None
-        self.record([label])
+        self.record([label] * self._is_logged(label))
         return server
+
+    def _is_logged(self, label: str) -> bool:
+        host, _, port = label.rpartition(":")
+        return not self.policy.is_model(host.strip("[]"), int(port))
 
     def _through(self, via: SplitResult, label: str, tunnel: bool) -> Server:
         try:

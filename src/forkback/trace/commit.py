@@ -12,6 +12,7 @@ from forkback.notices import UNKNOWN, Notice, as_text
 from forkback.trace import events
 from forkback.trace.conversation import ConversationEvent
 from forkback.trace.events import Event
+from forkback.trace.wrapped import WrappedEvent
 
 _AnyEvent = (
     events.Started
@@ -25,6 +26,7 @@ _AnyEvent = (
     | events.Allowed
     | events.Noted
     | ConversationEvent
+    | WrappedEvent
 )
 _decoder = msgspec.msgpack.Decoder(tuple[_AnyEvent, tuple[bytes, ...], bytes, float])
 _encoder = msgspec.msgpack.Encoder(enc_hook=as_text)

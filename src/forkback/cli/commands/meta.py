@@ -93,7 +93,7 @@ def export(rev: str, format: Literal["atif", "jsonl"] | None, output: str) -> No
 
 
 def show_best_of(
-    agent: "Agent[Any]", prompt: str, branch: Branch, as_json: bool, **options: Any
+    agent: "Agent[Any] | str", prompt: str | None, branch: Branch, as_json: bool, **options: Any
 ) -> None:
     from pydantic_core import to_json, to_jsonable_python
 

@@ -19,11 +19,20 @@ from forkback.cli.terminal import notify
 from forkback.errors import UsageError
 from forkback.repo.repo import existing
 
+_AFTER_DASHES = "forkback.after_dashes"
 _INPUT_WAIT = 3
 _MAX_INPUT_BYTES = 4 << 20
 
 
-@click.command()
+class _Run(click.Command):
+    """Notes which words follow `--`, since those may be an agent's command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_AFTER_DASHES] = args[args.index("--") + 1 :] if "--" in args else []
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Run)
 @click.argument("words", metavar="[PROMPT] [-]", nargs=-1)
 @branch_option
 @agent_options
@@ -49,15 +58,19 @@ def run(
 
     It continues the branch's conversation. What is piped in is added to PROMPT, or stands for it.
     With -, it is waited for however long it takes. Exits with 3 when paused or at a limit.
+
+    With --best-of, the agent can be a command: forkback run ... PROMPT -- claude -p
     """
     from forkback.cli.agents.setup import Setup
     from forkback.cli.views.run import apply_changes, show_run
 
     if (best_of is None) != (check is None):
         raise UsageError("--best-of and --check go together: --best-of 4 --check 'pytest -q'.")
-    prompt = _prompt(words)
+    command, words = _split_command(words, options["custom"]) if best_of else ("", words)
+    prompt = _prompt(words) if words or not command else None
+    options["custom"] = command or options["custom"]
     setup = Setup(**options)
-    agent, branch = setup.agent(name), setup.branch(name)
+    agent, branch = command or setup.agent(name), setup.branch(name)
     if best_of:
         limits = {
             "max_steps": setup.max_steps,
@@ -67,7 +80,7 @@ def run(
         show_best_of(agent, prompt, branch, as_json, n=best_of, check=check, **limits)
         if setup.applies:
             apply_changes(branch)
-    else:
+    elif not isinstance(agent, str):
         show_run(agent, prompt, branch, setup, as_json)
 
 
@@ -102,6 +115,23 @@ def resume(
     existing(setup.repo, name)
     agent = setup.agent(name, resuming=True, deciding=decision is not None)
     show_run(agent, Command(decision), setup.branch(name), setup, as_json)
+
+
+def _split_command(words: tuple[str, ...], custom: str | None) -> tuple[str, tuple[str, ...]]:
+    """The command that is to be the agent, if one is given, and the words of the prompt."""
+    import shlex
+    import shutil
+
+    from forkback.wrap.adapters import adapter_for
+
+    if custom and shutil.which(custom.strip().partition(" ")[0]):
+        return custom, words
+    after = click.get_current_context().meta[_AFTER_DASHES]
+    before = words[: len(words) - len(after)]
+    # A prompt can follow `--` too, and begin with a word such as "make".
+    if after and shutil.which(after[0]) and (before or adapter_for(after, ".")):
+        return shlex.join(after), before
+    return "", words
 
 
 def _parsed(decide: str | None) -> Any:

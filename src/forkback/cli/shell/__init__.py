@@ -13,10 +13,7 @@ from forkback.repo.repo import Branch, core_of
 from forkback.repo.shared_jobs import Ending
 from forkback.repo.shared_writer import SharedWriter
 from forkback.sandbox.channel import Channel
-from forkback.sandbox.protocol import Job
-
-# The directory may not exist in the branch, so this goes to the nearest one above it that does.
-_ENTER = 'to=%s; until cd "${to:-/}" 2>/dev/null; do to=${to%%/*}; done; unset OLDPWD; '
+from forkback.sandbox.protocol import ENTER_NEAREST, Job
 
 
 def open_shell(branch: Branch, env: dict[str, str]) -> int:
@@ -69,7 +66,7 @@ def _run(
             else:
                 start = f"exec {quote(program)} -i"
                 steps.begin(program)
-            line = _ENTER % quote(directory) + start
+            line = ENTER_NEAREST % quote(directory) + start
             job = Job(line, "/", env, terminal=terminal.size, job_control=True)
             ended = terminal.run(shared.spawn(job), steps.add_output)
         if not (ending := shared.ending(ended)):

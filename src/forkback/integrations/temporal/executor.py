@@ -13,7 +13,7 @@ from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from forkback.agent.agent import definition_of
+from forkback.agent.agent import Agent, definition_of
 from forkback.agent.folds import Folds
 from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError, UsageError
@@ -190,7 +190,7 @@ class TemporalExecutor:
         if not (attempt := progress and progress.attempt):
             return None
         output: Any = None
-        if attempt.status == "done":
+        if attempt.status == "done" and isinstance(assignment.agent, Agent):
             answer = Folds(repo, {}).state_at(core.history.commit(ref.head)).answer
             output = definition_of(assignment.agent).read_output(answer or "")
         return replace(attempt, branch=name, output=output)

@@ -26,6 +26,8 @@ def perform(sandbox: ManagedSandbox[Any], request: Request[Any]) -> object:
             return sandbox.spawn(at, context, job)
         case messages.Capture(_, at):
             return sandbox.capture(at)
+        case messages.Peek(_, at):
+            return sandbox.peek(at)
         case messages.Update(_, at, context, target):
             return sandbox.update(at, context, target)
         case messages.Wake(_, at, context, strict):

@@ -167,6 +167,9 @@ class DaemonSandbox(Sandbox):
         captured = self._driver.ask_if_up(messages.Capture(self._name, at))
         return captured or Unsaved(self._driver.store).get(self._name, at) or Captured(at)
 
+    def peek(self, at: bytes) -> bytes:
+        return self._driver.ask_if_up(messages.Peek(self._name, at)) or b""
+
     def update(self, at: bytes, target: bytes) -> Captured:
         if self._driver.store.snapshot(at).processes or self.has_jobs():
             return self._driver.ask(messages.Update(*self._waking(at), target))
@@ -241,8 +244,11 @@ class _RelayedProcess(Process):
         self._borrowed = borrowed
         self._sending = threading.Lock()
         self._is_over = False
+        self._exit: Exit | None = None
 
     def read(self, timeout: float | None = None) -> Chunk | Exit | None:
+        if self._exit:  # The connection may be serving another request by now.
+            return self._exit
         if timeout is not None and not readable([self._wire.socket.fileno()], timeout):
             return None
         try:
@@ -253,7 +259,7 @@ class _RelayedProcess(Process):
                 raise
         if isinstance(event, Exit):
             with self._sending:
-                self._is_over = True
+                self._is_over, self._exit = True, event
             self._borrowed.close()
         return event
 

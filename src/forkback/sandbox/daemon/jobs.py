@@ -38,6 +38,7 @@ class LocalChild(Child):
         self.is_latest = True
         """No other shell line has started since, so every newer process is this job's."""
         self.has_job_control = False
+        self.starts_servers = False
         self.spares_background = False
         """Killing it leaves the background processes that it started. A shell's always does."""
         self.was_evicted = False
@@ -58,7 +59,23 @@ class LocalChild(Child):
         """The processes that end with the job, parents first."""
         below = descendants(tasks, [self._first_process(tasks)])
         spared = self._background_jobs(tasks) if self.has_job_control else ()
+        if self.starts_servers:
+            spared = self._servers(tasks, below)
         return [pid for pid in below if pid not in spared]
+
+    def _servers(self, tasks: dict[int, Task], below: list[int]) -> set[int]:
+        """An agent runs each command in a session of its own, as it does its hooks.
+
+        Only one that listens is kept, since a fork would run any other a second time.
+        """
+        found: set[int] = set()
+        for pid in below:
+            parent = tasks.get(tasks[pid].parent)
+            if parent and parent.session == self.session != tasks[pid].session:
+                tree = descendants(tasks, [pid])
+                if any(map(self._table.listens, tree)):
+                    found.update(tree)
+        return found
 
     def _background_jobs(self, tasks: dict[int, Task]) -> set[int]:
         """What the shell runs with `&`. A suspended job waits for `fg`, so it is not among them."""
@@ -93,7 +110,7 @@ class LocalChild(Child):
 
     def _own(self, tasks: dict[int, Task]) -> list[int]:
         """Parents come first, since a shell that outlived its child would report the death."""
-        if self.session and (self.spares_background or self.has_job_control):
+        if self.session and (self.spares_background or self.has_job_control or self.starts_servers):
             # The shell goes first, or it would go on with its line, or hang up on its jobs.
             shell = self._shell_id(tasks)
             return sorted(self.foreground(tasks), key=lambda pid: pid != shell)

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from hashlib import sha256
 from typing import Any, Generic, Protocol, TypeVar
 
 from forkback.errors import ForkbackError
@@ -15,11 +16,14 @@ from forkback.sandbox.daemon.console import BaseConsole
 from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.request import Context, Unsaved
 from forkback.sandbox.daemon.tasks import BaseTable, Task
+from forkback.sandbox.network_policy import NetworkPolicy
 from forkback.sandbox.process import Chunk, Completed, Exit, Process, Size, Supervisor
 from forkback.sandbox.protocol import Captured, Job
 from forkback.sandbox.proxy import Proxy
+from forkback.snapshot.merge import same
 from forkback.snapshot.snapshot import ProcessRecord
 from forkback.snapshot.store import Store
+from forkback.snapshot.tree import Entry
 
 _BUSY_TICKS = 3
 _ENDED = Notice("sandbox-ended", "The branch's sandbox was ended while the command ran.")
@@ -41,6 +45,11 @@ class Up(Protocol):
         """Take note that a job has exited, with this latest output, and give the notices."""
 
     def capture(self) -> Notices: ...
+
+    def read_workspace(self) -> Entry:
+        """The workspace as it is now. Nothing else is captured."""
+
+    def enforce(self, policy: NetworkPolicy) -> None: ...
 
     def connect(self, port: int) -> socket.socket: ...
 
@@ -80,7 +89,10 @@ class ManagedSandbox(ABC, Generic[_Running]):
                 (held if job.is_exclusive else launch).enter_context(self._launching)
             with self._using(at):
                 running = self._start(at, context)
+                if job.model_hosts:
+                    running.enforce(running.proxy.policy._replace(models=job.model_hosts))
                 child = running.spawn(job)
+                child.starts_servers = job.starts_servers
                 child.has_job_control = job.job_control
                 running.table.jobs.add(child.foreground)
                 for other in self._children:
@@ -104,6 +116,13 @@ class ManagedSandbox(ABC, Generic[_Running]):
                 return self._left_over(at)
             self._notices += self.running.capture()
             return self._deliver(self.running)
+
+    def peek(self, at: bytes) -> bytes:
+        with self._using(at), self._store.pinned(queue=False):
+            now = self.running and self.running.read_workspace()
+            if not now or same(self._store.trees, now, self._store.snapshot(at).workspace):
+                return b""
+            return sha256(repr(now).encode()).digest()
 
     def processes(self, at: bytes, context: Context) -> tuple[ProcessRecord, ...]:
         with self._using(at):
@@ -231,6 +250,8 @@ class ManagedSandbox(ABC, Generic[_Running]):
             child.close()
             if child in self._children and self.running:
                 self._children.remove(child)
+                if job.model_hosts:
+                    self.running.enforce(self.running.proxy.policy._replace(models=()))
                 self.running.table.jobs.remove(child.foreground)
                 output = b"" if job.serves_files else child.latest.since(0)
                 self._notices += self.running.review(child.status or 0, output)

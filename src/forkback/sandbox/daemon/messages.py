@@ -92,6 +92,10 @@ class Capture(SandboxRequest[Captured]):
     at: bytes
 
 
+class Peek(SandboxRequest[bytes]):
+    at: bytes
+
+
 class WakingRequest(SandboxRequest[_Result]):
     """It brings the sandbox up at a snapshot, if it is down."""
 
@@ -144,6 +148,6 @@ class Signal(Struct):
 
 _ForDaemon = ListRunning | ListSnapshots | Trim | Diagnose
 _ForProcesses = ListProcesses | ListPorts | ReadProcess | WriteProcess | StopProcess
-_ForSandbox = IsUp | Park | Drop | Capture | Update | Wake | Connect | Spawn
+_ForSandbox = IsUp | Park | Drop | Capture | Peek | Update | Wake | Connect | Spawn
 _ForJobs = HasJobs | EndJobs | Signal
 FromCaller = Leave | _ForDaemon | _ForSandbox | _ForProcesses | _ForJobs

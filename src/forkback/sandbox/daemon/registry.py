@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from forkback.sandbox.daemon.jobs import IMAGE_TERMINAL, TERMINAL
 from forkback.sandbox.daemon.sighting import Sighting
 from forkback.sandbox.daemon.tasks import BaseTable, Task
+from forkback.sandbox.environment import without_withheld
 from forkback.snapshot.snapshot import ProcessRecord
 from forkback.store.objects import Batch, Objects
 
@@ -89,7 +90,7 @@ class ProcessRegistry:
             argv=argv,
             cwd=seen.cwd,
             executable=seen.executable,
-            environment=batch.put(self._without_secrets(environment, known)),
+            environment=batch.put(self._without_secrets(without_withheld(environment), known)),
             log=seen.log,
             holds_terminal=argv[1 : len(TERMINAL)] == TERMINAL[1:] or argv[:2] == IMAGE_TERMINAL,
             is_subshell=is_copy and os.path.basename(seen.executable) in _SHELLS,

@@ -1,12 +1,17 @@
 """Live processes, as a daemon sees them."""
 
+import os
 import signal
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from forkback.sandbox.child import TypedLines
+
+_LISTENING = b"0A"
 
 
 class Task(NamedTuple):
@@ -60,6 +65,24 @@ class BaseTable(ABC):
     @abstractmethod
     def activity(self, pids: Iterable[int]) -> object:
         """A value that differs once any of these has run, or None if one is running now."""
+
+    def listens(self, pid: int) -> bool:
+        """Whether a process listens on a TCP port. Without /proc, none is found to."""
+        if sys.platform != "linux":
+            return False
+        sockets = set()
+        with suppress(OSError):
+            for entry in os.scandir(self.path(pid, "fd")):
+                # The kernel is slow to list its sockets, so that waits until one is of this kind.
+                with suppress(OSError):
+                    if os.getxattr(entry, "system.sockprotoname").startswith(b"TCP"):
+                        sockets.add(entry.stat().st_ino)
+            for name in ("net/tcp", "net/tcp6") if sockets else ():
+                with open(self.path(pid, name), "rb") as listing:
+                    rows = map(bytes.split, listing)
+                    if any(row[3] == _LISTENING and int(row[9]) in sockets for row in rows):
+                        return True
+        return False
 
     def wait_for_quiet(self, span: float, patience: float, root: int = 0) -> object:
         """Wait until no process has run for a span of time, or none from `root` down.

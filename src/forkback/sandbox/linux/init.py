@@ -124,7 +124,7 @@ class Init:
         kernel.mount(source, target, flags=kernel.BIND)
 
     def mount_scratch(self, path: str) -> None:
-        kernel.mount("scratch", path, "tmpfs", kernel.NO_SETUID | kernel.NO_DEVICES, "size=64m")
+        kernel.mount("scratch", path, "tmpfs", kernel.NO_SETUID | kernel.NO_DEVICES, "size=25%")
 
     def unmount(self, path: str) -> None:
         kernel.unmount(path)

@@ -31,7 +31,7 @@ from forkback.snapshot.checkout import patch_directory
 from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot, User
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import node_of
+from forkback.snapshot.tree import Entry, node_of
 
 _CATCH_UP_WEIGHT = 64
 _IMAGE_UMASK = 0o022
@@ -104,6 +104,14 @@ class Running:
         preloaded = self.container.has_preload
         hints = rename.explain_failure(output, preloaded=preloaded) if status else ()
         return hints + self._refusals()
+
+    def read_workspace(self) -> Entry:
+        table, overlays = self.table, self.container.overlays
+        with overlays.editing() as editor:
+            return overlays.read(editor, table.writers(table.tasks()))[0]
+
+    def enforce(self, policy: NetworkPolicy) -> None:
+        self.container.network.enforce(policy)
 
     def connect(self, port: int) -> socket.socket:
         self.background.hears_from_host = True

@@ -35,6 +35,7 @@ from forkback.sandbox.proxy import Proxy, proxy_variables
 from forkback.sandbox.upstream import Upstream
 from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot
+from forkback.snapshot.tree import Entry
 from forkback.trace.permissions import Access
 
 NO_MEMORY = "the portable driver does not capture memory"
@@ -136,6 +137,14 @@ class Running:
         if not tasks:
             self.shell.forget_ended()
         return self.work_dir.notices() + self.proxy.take_refusals() + self._restarts.take_failures()
+
+    def read_workspace(self) -> Entry:
+        now = self.work_dir.read(self.snapshot, Writers(self.table.tasks()))
+        self.work_dir.is_touched = True  # It still differs from what was last captured.
+        return now.workspace
+
+    def enforce(self, policy: NetworkPolicy) -> None:
+        self.proxy.policy = policy
 
     def connect(self, port: int) -> socket.socket:
         # The port is the host's, so ask whose it is.

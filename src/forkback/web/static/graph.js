@@ -127,7 +127,7 @@ export class Graph {
     const row = el(
       `div.row.${step.behind ? "behind" : ""}`,
       names(this.trace, step, NAMES),
-      el(`span.summary.${step.type === "user" ? "asked" : ""}`, gist(step)),
+      el(`span.summary.${["user", "wrap_prompt"].includes(step.type) ? "asked" : ""}`, gist(step)),
       step.warning && el("span.tag.warning", step.warning),
       step.running !== (step.parents[0]?.running ?? 0) && el("span.running", `${step.running} running`),
       step.usage.cost !== undefined && el("span.cost", dollars(step.usage.cost)),

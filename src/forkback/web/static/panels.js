@@ -66,7 +66,7 @@ function message(step, { summary, details, cut }, whenCut) {
   const repeats = said && details.trimStart().startsWith(said.slice(0, 500));
   const link = set(el("a.id", short(step)), { href: `#${short(step)}` });
   return el(
-    `article.${step.type === "user" ? "asked" : ""}`,
+    `article.${["user", "wrap_prompt"].includes(step.type) ? "asked" : ""}`,
     el("p", link, repeats ? speaker : gist(step, summary)),
     details && el(repeats ? "pre.prose" : "pre", details),
     cut && el("p.note", whenCut),

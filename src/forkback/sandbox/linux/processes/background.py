@@ -109,7 +109,7 @@ class BackgroundProcesses:
             on_terminal = tied_to_the_user(self._table, tasks)
             for process in snapshot.processes:
                 if process.pid in on_terminal:
-                    why = "was started on your terminal, which CRIU cannot capture"
+                    why = "is tied to your terminal or agent, which CRIU cannot capture"
                     self.left_out.add(self._container, snapshot.processes, process, why)
         except NoCheckpointError as error:
             self._failure = str(error)

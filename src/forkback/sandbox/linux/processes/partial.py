@@ -10,6 +10,7 @@ import msgspec
 
 from forkback.sandbox.daemon.restart import names_of
 from forkback.sandbox.daemon.tasks import Task
+from forkback.sandbox.environment import without_withheld
 from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.processes.table import ProcessTable
@@ -67,6 +68,9 @@ def obstacle(table: ProcessTable, pid: int) -> str:
         return "uses Linux's native AIO, which CRIU cannot capture without root"
     if _TRACER.search(table.read(pid, "status")):
         return "is being traced, so CRIU cannot capture it"
+    environment = table.sight(pid).environment or b""
+    if without_withheld(environment) != environment:
+        return "holds the agent's key, which must not be stored"
     return ""
 
 

@@ -1,0 +1,164 @@
+"""`wrap` and `rewind`, around a stand-in for Claude Code. `tests/agents` has the real programs."""
+
+import json
+import socket
+import sys
+import threading
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import pytest
+
+from forkback.meta import best_of
+from forkback.trace.wrapped import Called
+from tests.support.files import stored_bytes
+from tests.support.waiting import wait_until
+
+KEY, TOKEN, RENEWED = "sk-made-up-key-1", "made-up-token-1", "made-up-token-2"
+BOTH_DRIVERS = pytest.mark.parametrize("driver", ["linux", "portable"])
+
+
+def summaries(repo, name="main"):
+    return [step.event.summary() for step in reversed(repo.log(name))][1:]
+
+
+def step_of(repo, text):
+    return next(step for step in repo.log() if step.event.summary().startswith(f"Bash {text}"))
+
+
+@pytest.fixture
+def gateway():
+    """A server on the host's loopback, in the place of a model."""
+    with HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@BOTH_DRIVERS
+def test_a_rewind_takes_files_server_and_conversation_back(
+    terminal, cli, repo, workspace, monkeypatch, driver
+):
+    monkeypatch.setenv("FORKBACK_DRIVER", driver)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    terminal.start("wrap", "--", "claude").see("ready>")
+    assert "already" in cli("wrap", "--", "claude", status=1).stderr
+    (workspace / "mine").write_text("edited-meanwhile")
+    serve = f"echo $$ >pid; exec {sys.executable} -m http.server {port} # background"
+    terminal.send(f"{serve} ;; cat mine ;; rm -r src; kill $(cat pid); echo gone", "gone]")
+    wait_until(lambda: repo.log()[0].type == "wrap_reply")
+    assert [step.type for step in repo.log()][::-1] == [
+        *("start", "sync", "wrap_prompt", *["wrap_tool"] * 3, "wrap_reply")
+    ]
+
+    cli("rewind", step_of(repo, "cat mine").id)
+    terminal.see("Starting claude.\nready>")
+    fetch = f"curl -s --retry 9 --retry-connrefused localhost:{port}/src/app.py | head -c 9"
+    terminal.send(fetch, "I remember [started edited-meanwhile def greet]")
+    assert "Undid revert" in cli("undo").stdout
+    terminal.see("Starting claude.\nready>", times=2)
+    terminal.send("ls src 2>&-", "I remember [started edited-meanwhile gone]")
+
+    terminal.press("C-]")
+    terminal.see("Rewind to just after which step?")
+    terminal.type("Bash gone")
+    terminal.see("-def greet")
+    terminal.press("Enter")
+    terminal.see("Starting claude.\nready>", times=3)
+    terminal.send("quit", "Not applied to your files: pid, src", "exit status 0")
+
+
+def test_logins_stay_out_of_the_store_and_outlast_a_rewind(cli, repo, home, gateway, tmp_path):
+    login = home / ".claude/.credentials.json"
+    login.parent.mkdir()
+    login.write_text(json.dumps({"accessToken": TOKEN}))
+    copy = "$CLAUDE_CONFIG_DIR/.credentials.json"
+    calls = [
+        f"curl -so /dev/null -w %{{http_code}} {gateway}",
+        f"cat {copy}; grep -z ^ANTHROPIC_API /proc/$PPID/environ | tr -d '\\0'",
+        "sleep 600 >&- 2>&- & (sleep 600; true) >&- 2>&- &",
+        f"sed -i s/n-1/n-2/ {copy}; cat {copy}",
+    ]
+    env = {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": gateway}
+    done = cli("wrap", "--network", "none", "--", "claude", "-p", " ;; ".join(calls), env=env)
+    assert all(text in done.stdout for text in ("[200 ", KEY, TOKEN, RENEWED))
+    assert RENEWED in login.read_text() and login.stat().st_mode & 0o777 == 0o600
+    assert not any(step.event.connections for step in repo.log())
+    assert cli("exec", "--", "curl", "-s", gateway, status=None).returncode
+
+    cli("rewind", step_of(repo, "sleep").id)
+    assert RENEWED in cli("wrap", "--", "claude", "-p", f"cat {copy}", env=env).stdout
+    cli("stop")
+    exported = cli("export", "main").stdout
+    stored = stored_bytes(repo) + exported.encode()
+    assert not [secret for secret in (KEY, TOKEN, RENEWED) if secret.encode() in stored]
+    trajectory = json.loads(exported)
+    calling = [step for step in trajectory["steps"] if "tool_calls" in step]
+    assert trajectory["agent"]["name"] == "claude"
+    assert calling[0]["tool_calls"][0]["arguments"] == {"command": calls[0]}
+    assert calling[0]["observation"]["results"][0]["content"] == "200"
+    assert len(cli("export", "main", "--format", "jsonl").stdout.splitlines()) == 5
+
+
+def test_a_headless_agent_goes_on_after_a_rewind_and_a_kill_keeps_its_steps(cli, repo, main):
+    results = []
+    prompt = "echo one ;; echo two ;; sleep 600"
+    thread = threading.Thread(
+        target=lambda: results.append(cli("wrap", "--", "claude", "-p", prompt))
+    )
+    thread.start()
+    wait_until(lambda: "Bash echo two" in summaries(repo))
+    cli("rewind", "~1")
+    thread.join()
+    assert results[0].stdout == "I remember [one]\n"
+
+    cli("wrap", "--", "claude", "-p", "echo three ;; touch half; kill -9 $PPID", status=137)
+    assert summaries(repo)[-2:] == ["Bash echo three", "changes by claude"]
+    done = cli("wrap", "--apply", "--", "claude", "-p", "ls half")
+    assert done.stdout == "I remember [one three half]\n" and "Not applied" not in done.stderr
+
+
+def test_a_hook_is_only_text(cli, repo, main):
+    other = repo.fork(main, "other").head
+    payloads = [
+        "not JSON",
+        '{"hook_event_name": 7}',
+        '{"hook_event_name": "SessionStart", "transcript_path": "../../etc/passwd"}',
+        '{"hook_event_name": "PostToolUse", "branch": "other", "tool_name": "\\u001b[2J\\ud800",'
+        ' "tool_input": {"n": 123456789012345678901234567890}}',
+    ]
+    calls = (f"echo '{each}' | $CLAUDE_CONFIG_DIR/../../channel.*/ask" for each in payloads)
+    cli("wrap", "--", "claude", "-p", " ;; ".join(calls))
+    assert len([step for step in repo.log() if isinstance(step.event, Called)]) == 5
+    assert "\x1b" not in cli("log").stdout and repo.branch("other").head == other
+    assert {step.event.transcript.path[:17] for step in repo.log()[:-1]} == {".claude/projects/"}
+
+
+def test_an_agent_whose_hooks_do_not_fire_is_watched_instead(cli, repo):
+    env = {"DISABLE_HOOKS": "1"}
+    done = cli("wrap", "--", "claude", "-p", "touch made; echo one", env=env)
+    assert "hooks of claude are not firing" in done.stderr
+    assert summaries(repo) == ["changes by claude"]
+    assert "[one two]" in cli("wrap", "--", "claude", "-p", "echo two", env=env).stdout
+
+
+@BOTH_DRIVERS
+def test_any_program_gets_a_step_when_its_files_settle(terminal, cli, repo, monkeypatch, driver):
+    monkeypatch.setenv("FORKBACK_DRIVER", driver)
+    script = 'echo "has $(echo *)."; while read -r name; do touch $name; done'
+    terminal.start("wrap", "--", "sh", "-c", script).see("has README.md src.")
+    for count, name in enumerate(["a", "b"], 1):
+        terminal.send(name)
+        wait_until(lambda count=count: summaries(repo) == ["changes by sh"] * count)
+    assert "needs a terminal" in cli("rewind", status=2).stderr
+    cli("rewind", "main~1")
+    terminal.see("has README.md a src.")
+    terminal.press("C-d")
+    terminal.see("Not applied to your files: a.", "exit status 0")
+
+
+def test_best_of_takes_a_command(cli, main):
+    attempt = "echo $FORKBACK_BRANCH | tail -c 2 | tee n"
+    found = best_of("claude", attempt, branch=main, n=2, check="grep 2 n")
+    assert found.best.output == "I remember [2]" and main.exec("cat n").output == "2\n"
+    cli("run", "--best-of", "1", "--check", "test -e m", "touch m", "--", "sh")
