@@ -1,6 +1,7 @@
 """When memory is captured, kept, evicted and lost, and what happens instead."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -237,12 +238,13 @@ def test_one_process_that_cannot_be_dumped_costs_the_others_nothing(criu, repo, 
     assert count(main, "add") == 1
     fork = repo.fork(main, "fork")
     [notice] = fork.notices
-    assert f"restarted, not restored: `{culprit.split()[0]}" in notice
+    # A launcher, such as pyenv's, starts the program by its whole path.
+    assert re.search(rf"restarted, not restored: `(/\S+/)?{culprit.split()[0]} ", notice)
     assert "counter.py" not in notice
     sh(fork, "until [ $(cat up) = xx ]; do sleep 0.01; done")
     assert [count(fork, "add"), count(fork, "add"), count(main, "add")] == [2, 3, 2]
     assert count(repo.fork(fork, "grandchild")) == 3
-    with pytest.raises(ForkbackError, match=r"cannot be restored: `(python3|sh) -c .*CRIU"):
+    with pytest.raises(ForkbackError, match=r"cannot be restored: `(/\S+/)?(python3|sh) -c .*CRIU"):
         repo.fork(main, "exact", strict=True)
     assert "could not be kept: `" in repo.stop(main).notices[-1]
     assert count(main, "add") == 3
