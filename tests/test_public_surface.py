@@ -29,7 +29,7 @@ from tests.support.source import notice_codes
 
 MODULES = (
     *("forkback", "forkback.errors", "forkback.meta", "forkback.models", "forkback.server"),
-    *("forkback.testing", "forkback.trace.messages", "forkback.backends"),
+    *("forkback.testing", "forkback.trace.messages", "forkback.backends", "forkback.langchain"),
     *(f"forkback.integrations.{name}" for name in ("acp", "deepagents", "mcp", "temporal")),
 )
 INTERNAL = {
@@ -39,7 +39,7 @@ INTERNAL = {
     "Budget": ("began", "check", "limits", "unpriced"),
     "Runtime": ("files", "run", "step"),
     "ToolRuntime": ("files", "run", "step"),
-    "StoreBackend": ("database",),
+    "StoreBackend": ("database", "namespace", "store"),
     "Files": ("run_shell",),
     "Scope": ("changes", "files", "interrupt", "interrupted_by", "workspace", "writer"),
     "Tool": (
@@ -50,7 +50,7 @@ INTERNAL = {
 """Shared between Forkback's own packages, and in no manual."""
 MADE_BY_FORKBACK = {
     *("Agent", "Branch", "Commit", "Repo", "Result", "Runtime", "Scope", "ToolRuntime"),
-    *("Notice", "Situation"),
+    *("DeepAgent", "Notice", "Situation"),
 }
 """Exported for annotations. Their constructors are not promised."""
 HANDED = {

@@ -14,4 +14,11 @@ def __getattr__(name: str) -> object:
     """The public names are listed in `__init__.pyi`."""
     from forkback.exports import load
 
-    return load(__name__, name)
+    try:
+        return load(__name__, name)
+    except AttributeError:
+        from forkback.langchain.unsupported import IMPORTS, refusal
+
+        if name in IMPORTS:  # `from forkback import` would hide the text of an AttributeError.
+            raise ImportError(refusal(name, IMPORTS[name])) from None
+        raise

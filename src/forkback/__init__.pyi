@@ -23,6 +23,7 @@ from forkback.errors import ForkbackError as ForkbackError
 from forkback.harness import SubAgent as SubAgent
 from forkback.harness import create_deep_agent as create_deep_agent
 from forkback.integrations.acp import AgentServerACP as AgentServerACP
+from forkback.langchain.agent import DeepAgent as DeepAgent
 from forkback.meta.delegation import AsyncSubAgent as AsyncSubAgent
 from forkback.middleware.context import ContextLimits as ContextLimits
 from forkback.notices import Notice as Notice

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NotRequired, TypedDict, TypeVar
+from typing import Any, Literal, Never, NotRequired, TypedDict, TypeVar
 
 from forkback.agent.agent import Agent, Spec, definition_of
 from forkback.agent.definition import Definition
@@ -24,6 +24,8 @@ from forkback.backends.composite import (
 from forkback.backends.protocol import Backend
 from forkback.backends.state import StateBackend
 from forkback.errors import UsageError
+from forkback.langchain.agent import DeepAgent
+from forkback.langchain.arguments import LangChainRunnable, as_native, refuse_others
 from forkback.middleware.approval import Approval, InterruptOn
 from forkback.middleware.background.spec import AsyncSpec, as_subagent
 from forkback.middleware.context import Compaction, ContextLimits
@@ -42,6 +44,7 @@ from forkback.trace.conversation import Recipe
 from forkback.trace.permissions import Permissions
 
 Output = TypeVar("Output")
+Tools = Sequence[Callable[..., Any] | LangChainRunnable]
 Paths = bool | Sequence[str | os.PathLike[str]] | None
 
 _ROLE = "Work on the task with your tools until it is done, check the result, and report briefly."
@@ -56,8 +59,8 @@ class SubAgent(TypedDict):
     name: str
     description: str
     system_prompt: str
-    tools: NotRequired[Sequence[Callable[..., Any]]]
-    model: NotRequired[str | Model]
+    tools: NotRequired[Tools]
+    model: NotRequired[str | Model | LangChainRunnable]
     middleware: NotRequired[Sequence[Middleware]]
     interrupt_on: NotRequired[InterruptOn]
     skills: NotRequired[Paths]
@@ -66,8 +69,8 @@ class SubAgent(TypedDict):
 
 
 def create_deep_agent(
-    model: str | Model | None = None,
-    tools: Sequence[Callable[..., Any]] | None = None,
+    model: str | Model | LangChainRunnable | None = None,
+    tools: Tools | None = None,
     *,
     system_prompt: str | None = None,
     middleware: Sequence[Middleware] | None = None,
@@ -80,12 +83,22 @@ def create_deep_agent(
     response_format: type[Output] = str,  # type: ignore[assignment]
     context_limits: ContextLimits | None = None,
     builtin_tools: Sequence[str] | None = None,
-) -> Agent[Output]:
+    name: str | None = None,
+    checkpointer: Any = None,
+    store: Any = None,
+    state_schema: type | None = None,
+    context_schema: type | None = None,
+    **unsupported: Never,
+) -> DeepAgent[Output]:
     """An agent with planning, file tools, a shell, subagents and context management.
 
     With no `model`, one is chosen by the keys in the environment. With `builtin_tools`, it has only
     those of the built-in tools, and nothing in its prompt that the arguments do not ask for.
+
+    LangChain's tools and chat models are accepted. The arguments from `name` on are those of Deep
+    Agents, and serve `invoke`.
     """
+    refuse_others(unsupported)
     return AgentSpec(
         model,
         tools,
@@ -100,6 +113,11 @@ def create_deep_agent(
         response_format,
         context_limits,
         builtin_tools,
+        name,
+        checkpointer,
+        store,
+        state_schema,
+        context_schema,
     ).build()
 
 
@@ -107,8 +125,8 @@ def create_deep_agent(
 class AgentSpec(Spec):
     """The arguments of `create_deep_agent`, as they were given."""
 
-    model: str | Model | None = None
-    tools: Sequence[Callable[..., Any]] | None = None
+    model: Any = None
+    tools: Tools | None = None
     system_prompt: str | None = None
     middleware: Sequence[Middleware] | None = None
     subagents: Sequence[SubAgent | AsyncSpec] | None = None
@@ -120,23 +138,29 @@ class AgentSpec(Spec):
     response_format: type[Any] = str
     context_limits: ContextLimits | None = None
     builtin_tools: Sequence[str] | None = None
+    name: str | None = None
+    checkpointer: Any = None
+    store: Any = None
+    state_schema: type | None = None
+    context_schema: type | None = None
 
     def __post_init__(self) -> None:
         if self.planning not in ("optional", "required"):
             raise UsageError(f'planning is "optional" or "required", not {self.planning!r}.')
-        if not isinstance(self.system_prompt, str | None):
-            raise UsageError(f"system_prompt is a string, not {self.system_prompt!r:.80}.")
         if not isinstance(limits := self.context_limits, ContextLimits | None):
             raise UsageError(f"context_limits takes ContextLimits(...), not {limits!r:.80}.")
 
-    def build(self) -> Agent[Any]:
-        return _Assembly(self).agent()
+    def build(self) -> DeepAgent[Any]:
+        assembly = _Assembly(replace(self, **as_native(vars(self))))
+        return DeepAgent(assembly.main(), replace(self, model=assembly.model))
 
 
 class _Assembly:
     """The checked parts that an agent shares with its subagents."""
 
     def __init__(self, spec: AgentSpec) -> None:
+        if not isinstance(spec.system_prompt, str | None):
+            raise UsageError(f"system_prompt is a string, not {spec.system_prompt!r:.80}.")
         self.memory = _paths("memory", spec.memory, ["AGENTS.md"])
         self.skills = _paths("skills", spec.skills, _SKILL_FOLDERS)
         self.tools = [as_tool(each) for each in _listed("tools", spec.tools)]
@@ -156,7 +180,7 @@ class _Assembly:
         uses_global = bool(self.memory) or any(path.startswith(GLOBAL) for path in self.skills)
         self.backend = _with_routes(spec.backend, uses_global)
 
-    def agent(self) -> Agent[Any]:
+    def main(self) -> Definition:
         spec = self.spec
         instructions = spec.system_prompt or ("" if self.is_bare else _ROLE)
         in_background = {
@@ -198,7 +222,7 @@ class _Assembly:
         )
         others = map(definition_of, filter(None, helpers.values()))
         _check_rules(self.approval, [main, *(each.definition for each in team), *others])
-        return Agent(main, spec)
+        return main
 
     def _recipe(self) -> Recipe:
         spec = self.spec
@@ -257,9 +281,10 @@ class _Assembly:
         middleware = _listed("middleware", given.get("middleware", self.middleware))
         tools = [as_tool(each) for each in _listed("tools", given.get("tools", self.tools))]
         toolkits = self._toolkits(tools, middleware)
+        model: Any = given.get("model") or self.model
         definition = Definition(
             name,
-            resolve_model(given.get("model") or self.model),
+            resolve_model(model),
             f"{given['system_prompt']}\n\n{_REPORT}",
             tools,
             self._stack(toolkits, [approval], _paths("skills", skills, _SKILL_FOLDERS), middleware),

@@ -62,6 +62,7 @@ class Loop(Run):
                 await to_the_end(close_open_calls, self.conversation, new_prompt=new_prompt)
             if seed:  # Memory and skills may be among its files, so it comes first.
                 await seed.write(self.runtime)
+                await self.runtime.step.save()
             await self._follow_toolsets()
             await self._configure()
             if new_prompt:

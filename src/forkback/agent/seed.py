@@ -21,14 +21,15 @@ _NO_RESULT = "The history that this conversation began with has no result for th
 @dataclass(frozen=True)
 class Seed:
     history: tuple[Message, ...] = ()
-    files: Mapping[str, bytes] = field(default_factory=dict)
+    files: Mapping[str, bytes | None] = field(default_factory=dict)
+    """None deletes a file."""
     state: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def checked(
         cls,
         history: Sequence[Message] | None,
-        files: Mapping[str, str | bytes] | None,
+        files: Mapping[str, str | bytes | None] | None,
         state: Mapping[str, Any] | None,
     ) -> Self:
         for what, given in ("files", files), ("state", state):
@@ -40,7 +41,7 @@ class Seed:
         return cls(tuple(_paired(_stored_form(history or ()))), contents, state or {})
 
     async def write(self, runtime: Runtime[Any]) -> None:
-        """Commit the files and the state. The loop records the history, next to the prompt."""
+        """Add the files and the state to the runtime's step."""
         for path in self.files:
             absolute = operations.locate(runtime.files, path)
             backend = backend_at(runtime.run.backend, absolute)
@@ -51,12 +52,14 @@ class Seed:
                 )
         runtime.update(**self.state)
         for path, data in self.files.items():
-            await to_the_end(operations.write_bytes, runtime.files, path, data)
-        await runtime.step.save()
+            if data is None:
+                await to_the_end(operations.delete, runtime.files, path)
+            else:
+                await to_the_end(operations.write_bytes, runtime.files, path, data)
 
 
-def _content(path: str, data: object) -> bytes:
-    if not isinstance(data, str | bytes):
+def _content(path: str, data: object) -> bytes | None:
+    if not isinstance(data, str | bytes | None):
         raise UsageError(f"files[{path!r}] is a string or bytes, not {data!r:.80}.")
     return data.encode(errors="replace") if isinstance(data, str) else data
 

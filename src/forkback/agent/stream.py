@@ -27,6 +27,9 @@ class Stream:
         self._subgraphs = subgraphs
         self._queue: asyncio.Queue[Chunk | None] = asyncio.Queue()
 
+    def wants(self, kind: str) -> bool:
+        return kind in self._kinds
+
     def put(self, kind: str, namespace: tuple[str, ...], data: object) -> None:
         if kind in self._kinds and (self._subgraphs or not namespace):
             self._queue.put_nowait({"type": kind, "ns": namespace, "data": data})

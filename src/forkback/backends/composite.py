@@ -5,10 +5,11 @@ import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Never
 
 from forkback.backends.branch import BranchBackend
 from forkback.backends.flat import as_prefix
-from forkback.backends.protocol import Backend, Files, Scope
+from forkback.backends.protocol import Backend, Files, Scope, refuse_options
 from forkback.backends.state import StateBackend
 from forkback.errors import UsageError
 from forkback.sandbox.file_server import os_error
@@ -23,8 +24,12 @@ class CompositeBackend:
     """
 
     def __init__(
-        self, default: Backend | None = None, routes: Mapping[str, Backend] | None = None
+        self,
+        default: Backend | None = None,
+        routes: Mapping[str, Backend] | None = None,
+        **unsupported: Never,
     ) -> None:
+        refuse_options(unsupported)
         given = {"/": checked_backend("default", default or BranchBackend())}
         for prefix, backend in (routes or {}).items():
             given[_checked_prefix(prefix)] = checked_backend(prefix, backend)

@@ -8,10 +8,10 @@ from base64 import b64decode, b64encode
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, Never
 
 from forkback.backends import undo
-from forkback.backends.protocol import Files, Scope
+from forkback.backends.protocol import Files, Scope, refuse_options
 from forkback.errors import UsageError
 from forkback.sandbox import file_server
 from forkback.sandbox.file_server import os_error
@@ -25,7 +25,13 @@ class FilesystemBackend:
     Otherwise paths are the host's own, and only relative ones start there.
     """
 
-    def __init__(self, root_dir: str | os.PathLike[str] = ".", virtual_mode: bool = True) -> None:
+    def __init__(
+        self,
+        root_dir: str | os.PathLike[str] = ".",
+        virtual_mode: bool = True,
+        **unsupported: Never,
+    ) -> None:
+        refuse_options(unsupported)
         self._root = Path(root_dir).expanduser().resolve()
         self._virtual = virtual_mode
         if not self._root.is_dir():

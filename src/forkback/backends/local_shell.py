@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from functools import partial
+from typing import Never
 
 from forkback.backends.filesystem import FilesystemBackend
 from forkback.backends.protocol import Files, Scope
@@ -24,8 +25,9 @@ class LocalShellBackend(FilesystemBackend):
         virtual_mode: bool = False,
         *,
         env: Mapping[str, str] | None = None,
+        **unsupported: Never,
     ) -> None:
-        super().__init__(root_dir, virtual_mode)
+        super().__init__(root_dir, virtual_mode, **unsupported)
         self._env = dict(env or {})
 
     def bind(self, scope: Scope) -> Files:

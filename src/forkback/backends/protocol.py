@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from forkback.errors import ForkbackError
+from forkback.errors import ForkbackError, UsageError
 from forkback.repo.writer import Writer
 from forkback.sandbox.files import Entry
 from forkback.sandbox.process import Completed
@@ -14,6 +14,21 @@ from forkback.trace.events import Effect, Undo
 
 Shell = Callable[[str, float | None], Completed]
 """Runs a shell line, with a timeout in seconds."""
+_OTHER_OPTIONS = {
+    "artifacts_root": "Saved results go to /large_tool_results/, which you can route.",
+    "inherit_env": "Pass env=os.environ, or better only the variables that commands need.",
+    "max_file_size_mb": "The file tools read files of up to 32 MB.",
+    "max_output_bytes": "Use context_limits=ContextLimits(offload_tokens=...).",
+    "timeout": "The model gives execute a timeout, which wrap_tool_call middleware can change.",
+}
+"""The options that only the backends of Deep Agents have, each with its replacement."""
+
+
+def refuse_options(options: Mapping[str, object]) -> None:
+    for name in options:
+        if name not in _OTHER_OPTIONS:
+            raise TypeError(f"A backend got an unexpected keyword argument {name!r}")
+        raise UsageError(f"Forkback's backends do not support {name}=. {_OTHER_OPTIONS[name]}")
 
 
 class FileError(ForkbackError):

@@ -1,11 +1,10 @@
 """Files that outlast a conversation."""
 
 import json
-import os
 import secrets
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forkback.backends import undo
 from forkback.backends.database import Database
@@ -22,37 +21,44 @@ class StoreBackend:
     """Keeps files in a database that all conversations share. A revert takes the writes back.
 
     `store` is the path of a SQLite file, by default one in FORKBACK_HOME, or a `postgresql://` URL.
+    It may also be a LangGraph store, in which no revert takes a write back.
+
     Each `namespace` has files of its own. It may be a function of the call, whose `context` is the
     run's: `lambda call: ("users", call.context.user_id)`.
     """
 
     def __init__(
         self,
-        store: str | os.PathLike[str] | None = None,
+        store: Any = None,
         *,
-        namespace: Namespace | Callable[[Scope], Namespace] = "default",
+        namespace: Namespace | Callable[[Any], Namespace] = "default",
     ) -> None:
+        self.store = store
+        self.namespace = namespace
+        # The harness puts another backend in this one's place if the store is LangGraph's.
+        location = None if hasattr(store, "abatch") else store
         # The default lies among the stores, because sandboxes cannot see that directory.
-        self.database = Database(store or f"{forkback_home()}/stores/memory/files.sqlite")
-        self._namespace = namespace
+        self.database = Database(location or f"{forkback_home()}/stores/memory/files.sqlite")
 
     def bind(self, scope: Scope) -> Files:
-        return _StoreFiles(self.database, self._namespace_for(scope), scope)
-
-    def _namespace_for(self, scope: Scope) -> str:
-        """There is no fallback, since it would put the files of different users together."""
-        try:
-            found = self._namespace(scope) if callable(self._namespace) else self._namespace
-        except Exception as error:
-            raise UsageError(
-                f"The store's namespace function failed ({error!r}). Check the run's context=."
-            ) from error
-        parts = found if isinstance(found, list | tuple) else [found]
-        if not parts or not all(isinstance(part, str | int) and part != "" for part in parts):
-            raise UsageError(f"A namespace is a name or a tuple of names, not {found!r}.")
-        names = [str(part) for part in parts]
+        names = namespace_for(self.namespace, scope)
         is_served = isinstance(scope.context, User)
-        return json.dumps({scope.context.user_id: names} if is_served else names)
+        key = json.dumps({scope.context.user_id: names} if is_served else names)
+        return _StoreFiles(self.database, key, scope)
+
+
+def namespace_for(namespace: Namespace | Callable[[Any], Namespace], call: object) -> list[str]:
+    """There is no fallback, since it would put the files of different users together."""
+    try:
+        found = namespace(call) if callable(namespace) else namespace
+    except Exception as error:
+        raise UsageError(
+            f"The store's namespace function failed ({error!r}). Check the run's context=."
+        ) from error
+    parts = found if isinstance(found, list | tuple) else [found]
+    if not parts or not all(isinstance(part, str | int) and part != "" for part in parts):
+        raise UsageError(f"A namespace is a name or a tuple of names, not {found!r}.")
+    return [str(part) for part in parts]
 
 
 class _Row(NamedTuple):
