@@ -155,3 +155,26 @@ def test_large_and_binary_content_is_exact(files):
     assert tools.read_file(files, "picture") == Image("image/png", png)
     with pytest.raises(FileError, match="binary file"):
         tools.edit_file(files, "picture", "PNG", "GIF")
+
+
+def test_a_search_skips_what_git_ignores_unless_asked(files):
+    def names(result):
+        return [line.removeprefix(at(files, "")) for line in result.splitlines()]
+
+    files.write(at(files, ".gitignore"), b"\xef\xbb\xbfnode_modules/\r\n*.log\r\n")
+    files.write(at(files, "src/.gitignore"), b"!kept.log\n")
+    for name in ("node_modules/a/x.js", "src/app.js", "src/kept.log", "src/run.log"):
+        files.write(at(files, name), f"needle in {name}".encode())
+
+    assert names(tools.grep(files, "needle")) == ["src/app.js", "src/kept.log"]
+    assert names(tools.grep(files, "needle", "src")) == ["src/app.js", "src/kept.log"]
+    assert names(tools.glob(files, "**/*.js")) == ["src/app.js"]
+    assert "include_ignored" in tools.grep(files, "run.log", glob="*.log")
+    assert "include_ignored" in tools.glob(files, "**/x.js")
+
+    assert len(names(tools.grep(files, "needle", include_ignored=True))) == 4
+    assert len(names(tools.glob(files, "**/*.js", include_ignored=True))) == 2
+    assert names(tools.grep(files, "needle", "node_modules/a")) == ["node_modules/a/x.js"]
+    assert names(tools.grep(files, "needle", "src/run.log")) == ["src/run.log"]
+    assert names(tools.glob(files, "node_modules/**/*.js")) == ["node_modules/a/x.js"]
+    assert names(tools.glob(files, "src/run.log")) == ["src/run.log"]

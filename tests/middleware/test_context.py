@@ -61,7 +61,8 @@ def test_a_large_result_goes_to_a_file_outside_the_users_own(where, main, repo, 
     agent = create_deep_agent(Recording(script), [tool(name="dump")(lambda: BIG)], backend=backend)
     before = sorted(workspace.rglob("*"))
     preview, page = results(agent.run("go", branch=None if where == "state" else main))
-    assert preview.splitlines()[1:] == BIG.splitlines()[:10]
+    lines = BIG.splitlines()
+    assert preview.splitlines()[1:] == [*lines[:10], "[9,960 lines are left out.]", *lines[-30:]]
     assert "line 9999" in page
     assert repo.apply(main.head).notices == ()
     assert sorted(workspace.rglob("*")) == before
@@ -71,7 +72,7 @@ def test_a_large_input_runs_whole_and_is_then_shown_as_a_preview():
     model = Recording(use("write_file", file_path="/big", content=BIG), DONE)
     result = create_deep_agent(model).run("go")
     args = model.requests[1].messages[1].tool_calls[0].args
-    assert (args["file_path"], len(args["content"].splitlines())) == ("/big", 11)
+    assert (args["file_path"], len(args["content"].splitlines())) == ("/big", 42)
     assert result.files["/big"] == result.files[saved_path(args["content"])] == BIG.encode()
 
 

@@ -144,3 +144,69 @@ def test_an_image_is_passed_to_the_model(tmp_path):
     model = Recording(use("read_file", file_path="/dot.png"), DONE)
     create_deep_agent(model, backend=FilesystemBackend(tmp_path)).run("go")
     assert model.requests[1].messages[-1].parts[0].media_type == "image/png"
+
+
+def test_a_tilde_is_the_home_of_the_shell(request, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    main = request.getfixturevalue("main")
+    model = Recording(
+        use("write_file", file_path="~/.toolrc", content="set"),
+        use("execute", command="cat ~/.toolrc"),
+        use("grep", pattern="set", path="~"),
+        use("write_file", file_path="~$lock.docx", content=""),
+        DONE,
+    )
+    wrote, shown, searched, _ = results(create_deep_agent(model).run("go", branch=main))
+    assert f"{home}/.toolrc" in wrote
+    if main.exec("touch ~/probe").exit_code == 0:  # The portable driver keeps home read-only.
+        assert (shown, searched) == ("set", f"{home}/.toolrc")
+    assert not list(home.iterdir())
+    assert main.exec("ls -d ./~*").output == "./~$lock.docx\n"
+
+
+def test_a_tilde_on_the_other_backends(tmp_path, monkeypatch):
+    def told(backend):
+        calls = use("write_file", file_path="~/a.rc", content=""), use("glob", pattern="~/*.rc")
+        return results(create_deep_agent(Recording(*calls, DONE), backend=backend).run("go"))[1]
+
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (project := tmp_path / "project").mkdir()
+    assert told(LocalShellBackend(project)) == f"{tmp_path}/home/a.rc"
+    assert told(FilesystemBackend(tmp_path)) == "/home/a.rc"
+    assert told(StateBackend()) == "/a.rc"
+    assert "Home is outside the root directory" in told(FilesystemBackend(project))
+    assert not list(project.iterdir())
+
+
+@pytest.mark.parametrize("noise", ["seq 40000", "seq 900000", r"seq 40000 | tr -d '\n'"])
+def test_long_output_shows_its_end_and_its_status(main, noise):
+    model = Recording(use("execute", command=f"{noise}; echo 3 tests FAILED; exit 7"), DONE)
+    (told,) = results(create_deep_agent(model).run("go", branch=main))
+    assert told.splitlines()[1].startswith("1")
+    assert told.endswith("3 tests FAILED\n[Exit code 7]")
+    assert len(told) < 1000
+
+
+def test_the_trace_keeps_colours_and_the_model_gets_none(main):
+    def lint() -> str:
+        raise RuntimeError("\x1b[31mbad\x1b[m")
+
+    red = r"printf '\033[1;31mFAIL\033[0m \033]8;;file:///a\033\\a.js\033]8;;\a\033(B\033[K\n'"
+    model = Recording(
+        DONE,
+        use("execute", command=f"{red} | tee log"),
+        use("execute", command=f"{red}; seq 40000"),
+        use("lint"),
+        use("read_file", file_path="log"),
+        DONE,
+    )
+    agent = create_deep_agent(model, [lint])
+    agent.run("hello", branch=main)
+    main.exec(red)
+    short, long, raised, read = results(agent.run("go", branch=main))
+    assert (short, long.splitlines()[1]) == ("FAIL a.js", "FAIL a.js")
+    assert raised.endswith(": bad")
+    assert "\x1b[1;31m" in read
+    assert "FAIL a.js" in model.requests[1].messages[2].text
+    assert "\x1b[1;31m" in steps(main, "tool")[0].event.message.text

@@ -5,6 +5,9 @@ import random
 
 import pytest
 
+from forkback import FilesystemBackend
+from forkback.backends.ignored import Ignored
+from forkback.backends.protocol import Scope
 from forkback.snapshot import patterns
 from forkback.snapshot.ignore import Ignores, is_git
 from forkback.snapshot.scan import scan_workspace
@@ -53,14 +56,22 @@ def settings(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config/gitconfig"))
 
 
-def ignored_by_us(root):
+def ignored_by_us(root, *, as_a_search=True):
     store = Store(store_path(str(root)))
     tree, _ = scan_workspace(store, str(root))
     ignores = Ignores(store, str(root))
     files = (path for path, _, new in store.trees.changes(None, tree) if not new.is_dir)
     found = {path for path in files if not is_git(path) and ignores.ignored(tree, path)}
     store.close()
+    if as_a_search:
+        assert found == skipped_by_a_search(root)
     return found
+
+
+def skipped_by_a_search(root):
+    files = FilesystemBackend(root).bind(Scope())
+    below = files.walk("/")
+    return {os.fsencode(file[1:]) for file in filter(Ignored(files, "/", below), below)}
 
 
 def ignored_by_git(root):
@@ -120,7 +131,10 @@ def test_a_nested_repository_has_rules_of_its_own(project):
     write(project, {".gitignore": "ab\n"})
     commit_all(project / "z")
     write(project, {"z/ab": "", "z/.git/info/exclude": "local", "z/local": ""})
-    assert {path for path in ignored_by_us(project) if path.startswith(b"z/")} == {b"z/local"}
+    found = ignored_by_us(project, as_a_search=False)
+    assert {path for path in found if path.startswith(b"z/")} == {b"z/local"}
+    write(project, {"z/.gitignore": ""})  # A search notices a nested repository only by this.
+    assert ignored_by_us(project) == found
 
 
 def test_without_git_the_ignore_files_still_count(project, monkeypatch):

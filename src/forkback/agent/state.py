@@ -7,7 +7,15 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forkback.agent.transcript import Transcript, aside, message_tokens, text_tokens, with_text
+from forkback.agent.transcript import (
+    Transcript,
+    aside,
+    message_tokens,
+    text_tokens,
+    with_text,
+    without_colours,
+)
+from forkback.sandbox.screen import without_escapes
 from forkback.trace import conversation as said
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Configured, Decision, Interrupt, ToolIntent
@@ -143,7 +151,7 @@ def _model_said(state: State, message: AssistantMessage) -> State:
 
 
 def _tool_finished(state: State, event: said.ToolOutcome) -> State:
-    result = event.message
+    result = without_colours(event.message)
     if event.notices:
         result = with_text(result, "\n\n".join([result.text, aside("\n".join(event.notices)).text]))
     if event.abridged_args is not None:
@@ -210,8 +218,9 @@ def _rewritten(state: State, messages: Iterable[Message]) -> State:
 def news_of(event: Outcome) -> list[str]:
     """What the model should know of a step that someone else put on its branch."""
     if isinstance(event, ExecOutcome):
-        cut = "[...]\n" if len(event.output) > _OUTPUT_TOLD else ""
-        output = cut + event.output[-_OUTPUT_TOLD:]
+        output = without_escapes(event.output)
+        if len(output) > _OUTPUT_TOLD:
+            output = f"[...]\n{output[-_OUTPUT_TOLD:]}"
         return [f"The user ran a command.\n{event.summary()}\n{output}".rstrip()]
     if isinstance(event, Written) and not event.error:
         return [f"The user wrote {event.path}."]

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import overload
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.screen import without_escapes
 from forkback.trace.messages import Image, Message, Text, ToolCall, ToolMessage, UserMessage
 
 _BYTES_PER_TOKEN = 4
@@ -87,7 +88,17 @@ def user_message(text: str) -> UserMessage:
 
 def aside(text: str) -> UserMessage:
     """A message to the model from the harness, marked so that it is not taken for the user's."""
-    return user_message(f"<note>\n{text}\n</note>")
+    return user_message(f"<note>\n{without_escapes(text)}\n</note>")
+
+
+def without_colours(result: ToolMessage) -> ToolMessage:
+    """The trace keeps a terminal's codes for people to see. To a model they are only noise.
+
+    A file's own text stays exact, or an edit could not quote it.
+    """
+    if result.name in ("read_file", "grep") or "\x1b" not in result.text:
+        return result
+    return with_text(result, without_escapes(result.text))
 
 
 def with_text(message: ToolMessage, text: str) -> ToolMessage:

@@ -24,6 +24,10 @@ class _SandboxFiles(Files):
         self.cwd = workspace
         self.run_shell = lambda command, timeout: writer.run(Job(command, timeout=timeout))
 
+    def home(self) -> str:
+        with self._writer.files() as files:
+            return files.home()
+
     def read(self, path: str) -> bytes:
         with self._writer.files() as files:
             return files.read(path)

@@ -9,7 +9,7 @@ from typing import Never
 
 from forkback.backends.branch import BranchBackend
 from forkback.backends.flat import as_prefix
-from forkback.backends.protocol import Backend, Files, Scope, refuse_options
+from forkback.backends.protocol import Backend, Files, Scope, home_of, refuse_options
 from forkback.backends.state import StateBackend
 from forkback.errors import UsageError
 from forkback.sandbox.file_server import os_error
@@ -102,6 +102,9 @@ class _CompositeFiles(Files):
         self._mounts = sorted(mounts, key=lambda mount: -len(mount.prefix))
         self.cwd = mounts[0].files.cwd
         self.run_shell = mounts[0].files.run_shell
+
+    def home(self) -> str:
+        return home_of(self._owner("/").files)
 
     def read(self, path: str) -> bytes:
         mount = self._owner_of_file(path)

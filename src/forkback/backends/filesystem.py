@@ -50,6 +50,12 @@ class _DiskFiles(Files):
         self._seen: dict[Path, bytes] = {}
         self.cwd = cwd
 
+    def home(self) -> str:
+        home = Path.home().resolve()
+        if not home.is_relative_to(self._root):
+            raise OSError(errno.EACCES, "Home is outside the root directory")
+        return str("/" / home.relative_to(self._root))
+
     def read(self, path: str) -> bytes:
         real = self._real(path)
         data = _read(real)

@@ -5,11 +5,13 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from typing import Literal
 
 from forkback.backends.flat import as_prefix
+from forkback.backends.ignored import Ignored
 from forkback.backends.patterns import matcher, split_fixed
-from forkback.backends.protocol import FileError, Files, MissingFileError
+from forkback.backends.protocol import FileError, Files, MissingFileError, home_of
 from forkback.backends.text import Document, decode, printable, spellings
 from forkback.sandbox.files import Entry
 from forkback.trace.messages import Image
@@ -39,16 +41,22 @@ def ls(files: Files, path: str = ".") -> str:
     return _results(lines) or "The directory is empty."
 
 
-def glob(files: Files, pattern: str, path: str = ".") -> str:
+def glob(files: Files, pattern: str, path: str = ".", include_ignored: bool = False) -> str:
     fixed, rest = split_fixed(pattern)
-    matches, found = matcher(rest), []
-    with _at(files, posixpath.join(path, fixed)) as top:
+    matches, below = matcher(rest), []
+    with _at(files, fixed if _is_at_home(fixed) else posixpath.join(path, fixed)) as top:
         try:
-            found = [file for file in files.walk(top) if matches(file.removeprefix(as_prefix(top)))]
+            below = files.walk(top)
         except FileNotFoundError:
             if not fixed:
                 raise
-    return _results(sorted(found)) or f"No file matches {pattern}. `**/` matches at any depth."
+        found = sorted(file for file in below if matches(file.removeprefix(as_prefix(top))))
+        # A pattern with no wildcard names one file, which is to ask for it.
+        is_asked = include_ignored or found == [as_prefix(top) + rest]
+        shown = _results(found if is_asked else filterfalse(Ignored(files, top, below), found))
+    if found and not shown:
+        return f"Only files that Git ignores match {pattern}. Set include_ignored to see them."
+    return shown or f"No file matches {pattern}. `**/` matches at any depth."
 
 
 def grep(
@@ -57,10 +65,12 @@ def grep(
     path: str = ".",
     glob: str | None = None,
     output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches",
+    include_ignored: bool = False,
 ) -> str:
     if not pattern or "\n" in pattern:
         raise FileError("The pattern must be some text within one line.")
     matches = matcher("**/" + (glob or "*").removeprefix("./").lstrip("/"))
+    hints = spellings(pattern)
 
     def report(file: str, data: bytes) -> list[str]:
         document = decode(data)
@@ -71,9 +81,19 @@ def grep(
         return [f"{file}:{len(hits)}" if output_mode == "count" else file]
 
     with _at(files, path) as top:
-        candidates = files.scan(top, matches, spellings(pattern))
-        found = _results(line for candidate in candidates for line in report(*candidate))
-    return found or "No matches. The pattern is literal text, not a regular expression."
+        below = [] if include_ignored else files.walk(top)
+        ignored, named = Ignored(files, top, below), [*filter(matches, below)]
+        if include_ignored:
+            candidates = files.scan(top, matches, hints)
+        else:  # Judging a folder is cheap, so single files are judged only once they match.
+            wanted = set(filterfalse(ignored.by_its_folder, named))
+            scanned = files.scan(top, wanted.__contains__, hints)
+            candidates = ((file, data) for file, data in scanned if not ignored(file))
+        if found := _results(line for candidate in candidates for line in report(*candidate)):
+            return found
+        skipped = any(map(ignored, named))
+    hint = " Files that Git ignores are searched only with include_ignored." if skipped else ""
+    return f"No matches. The pattern is literal text, not a regular expression.{hint}"
 
 
 def read_text(files: Files, path: str) -> str:
@@ -159,13 +179,19 @@ def _at(files: Files, path: str) -> Iterator[str]:
     """Give the path in the form that backends take, and name it in whatever goes wrong there."""
     if "\0" in path or len(path) > 4096:
         raise FileError("A path has at most 4,096 characters, and no NUL among them.")
-    absolute = "/" + posixpath.normpath(posixpath.join(files.cwd, path)).lstrip("/")
     try:
-        yield absolute
+        if _is_at_home(path):
+            path = home_of(files) + path[1:]
+        path = "/" + posixpath.normpath(posixpath.join(files.cwd, path)).lstrip("/")
+        yield path
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
         cause = "Not a regular file" if error.errno == errno.EINVAL else error.strerror
-        raise kind(printable(f"{absolute}: {cause or error}.")) from None
+        raise kind(printable(f"{path}: {cause or error}.")) from None
+
+
+def _is_at_home(path: str) -> bool:
+    return path.partition("/")[0] == "~"
 
 
 def _document(file: str, data: bytes) -> Document:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo.writer import Writer
@@ -117,6 +117,16 @@ class Files(Protocol):
                 continue
             if any(hint in data for hint in hints):
                 yield file, data
+
+
+@runtime_checkable
+class _HasHome(Protocol):
+    def home(self) -> str: ...
+
+
+def home_of(files: Files) -> str:
+    """What `~` stands for. A backend that is not a machine's disk has its home at its root."""
+    return files.home() if isinstance(files, _HasHome) else "/"
 
 
 class Backend(Protocol):

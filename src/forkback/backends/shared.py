@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from forkback.backends.branch import BranchBackend
-from forkback.backends.protocol import Files, Scope
+from forkback.backends.protocol import Files, Scope, home_of
 from forkback.errors import UsageError
 from forkback.repo.execute import execute
 from forkback.repo.repo import Branch, core_of, writer_of
@@ -49,6 +49,10 @@ class _SharedFiles(Files):
         self._scope = scope
         self.cwd = branch.workdir
         self.run_shell = self._execute
+
+    def home(self) -> str:
+        with self._turn() as (_, files):
+            return home_of(files)
 
     def read(self, path: str) -> bytes:
         with self._turn() as (_, files):

@@ -19,9 +19,11 @@ def ls(runtime: ToolRuntime[Any], path: str = ".") -> str:
 
 
 @built_in("reads")
-def glob(runtime: ToolRuntime[Any], pattern: str, path: str | None = None) -> str:
-    """Find files under `path` by a pattern such as `**/*.py`."""
-    return operations.glob(runtime.files, pattern, path or ".")
+def glob(
+    runtime: ToolRuntime[Any], pattern: str, path: str | None = None, include_ignored: bool = False
+) -> str:
+    """Find files under `path` by a pattern such as `**/*.py`. It skips what Git ignores."""
+    return operations.glob(runtime.files, pattern, path or ".", include_ignored)
 
 
 @built_in("reads")
@@ -31,9 +33,10 @@ def grep(
     path: str | None = None,
     glob: str | None = None,
     output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches",
+    include_ignored: bool = False,
 ) -> str:
-    """Search the files under `path` for literal text, not a regex. `glob` filters their names."""
-    return operations.grep(runtime.files, pattern, path or ".", glob, output_mode)
+    """Find literal text, not a regex, in files that Git does not ignore. `glob` filters names."""
+    return operations.grep(runtime.files, pattern, path or ".", glob, output_mode, include_ignored)
 
 
 @built_in("reads")

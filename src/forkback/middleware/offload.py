@@ -8,14 +8,14 @@ from typing import Any
 from forkback.agent.middleware import Middleware, ToolCallRequest, ToolHandler
 from forkback.agent.runtime import Runtime
 from forkback.agent.threads import to_the_end
-from forkback.agent.transcript import text_tokens, with_text
+from forkback.agent.transcript import text_tokens, with_text, without_colours
 from forkback.backends.protocol import FileError
 from forkback.sandbox.protocol import TEMPORARY
 from forkback.trace.messages import ToolMessage
 
 RESULTS = "/large_tool_results/"
 HISTORY = "/conversation_history/"
-_PREVIEW_LINES = 10
+_FIRST_LINES, _LAST_LINES = 10, 30
 _PREVIEW_WIDTH = 200
 
 
@@ -36,8 +36,9 @@ class Offload(Middleware):
         if text_tokens(str(request.args)) > self._limit:
             runtime.step.abridged_args = await self._abridge(runtime, request.args)
         # `read_file` limits its own output, and is how the model reads a saved result back.
-        if request.name != "read_file" and text_tokens(result.text) > self._limit:
-            return with_text(result, await _replace(runtime, result.text))
+        text = without_colours(result).text
+        if request.name != "read_file" and text_tokens(text) > self._limit:
+            return with_text(result, await _replace(runtime, text, self._limit))
         return result
 
     async def _abridge(self, runtime: Runtime[Any], args: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,18 +46,30 @@ class Offload(Middleware):
         for name, value in args.items():
             text = value if isinstance(value, str) else json.dumps(value, indent=1, default=str)
             if text_tokens(text) > self._limit // len(args):
-                short[name] = await _replace(runtime, text)
+                short[name] = await _replace(runtime, text, self._limit // len(args))
         return short
 
 
-async def _replace(runtime: Runtime[Any], text: str) -> str:
+async def _replace(runtime: Runtime[Any], text: str, limit: int) -> str:
     try:
         where = f"All of it is in {await save(runtime, RESULTS, text)} for read_file or grep."
     except FileError as error:
         where = f"It could not be saved: {error}"
     lines = text.removesuffix("\n").split("\n")
-    preview = (
-        line if len(line) <= _PREVIEW_WIDTH else f"{line[:_PREVIEW_WIDTH]}..."
-        for line in lines[:_PREVIEW_LINES]
-    )
-    return "\n".join([f"[Too large to show: {len(lines):,} lines. {where} It begins:]", *preview])
+    heading = f"[Too large to show: {len(lines):,} lines. {where} It begins and ends:]"
+    return "\n".join([heading, *_preview(lines, limit)])
+
+
+def _preview(lines: list[str], limit: int) -> list[str]:
+    """More of the end than of the start, as that is where a command says how it went."""
+    first = [*map(_shortened, lines[:_FIRST_LINES])]
+    last = [*map(_shortened, lines[_FIRST_LINES:][-_LAST_LINES:])]
+    while len(last) > _FIRST_LINES and text_tokens("".join([*first, *last])) > limit:
+        del last[0]
+    left_out = len(lines) - len(first) - len(last)
+    return [*first, f"[{left_out:,} lines are left out.]", *last] if left_out else [*first, *last]
+
+
+def _shortened(line: str) -> str:
+    half = _PREVIEW_WIDTH // 2
+    return line if len(line) <= _PREVIEW_WIDTH else f"{line[:half]} [...] {line[-half:]}"

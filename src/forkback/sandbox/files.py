@@ -26,11 +26,23 @@ class Entry(NamedTuple):
 class Files:
     """Paths are absolute, and a failure is the OSError that a command would have met."""
 
-    def __init__(self, call: Callable[[bytes], Completed]) -> None:
+    def __init__(
+        self, call: Callable[[bytes], Completed], shell: Callable[[str], Completed]
+    ) -> None:
         """`call` runs the file server in the sandbox, with the given input."""
         self._run_server = call
+        self._run_shell = shell
         self.notices: list[Notice] = []
         """What the sandbox had to say, as when it restarted processes to serve a call."""
+
+    def home(self) -> str:
+        """Only its shell knows it, as an image or a vendor's machine has users of its own."""
+        done = self._run_shell("echo ~")
+        self.notices += done.notices
+        home = os.fsdecode(done.output).removesuffix("\n").rpartition("\n")[2]
+        if not home.startswith("/"):
+            raise OSError(errno.ENOENT, "The sandbox has no home directory")
+        return home
 
     def read(self, path: str) -> bytes:
         return b"".join(self._call(b"read", path))

@@ -170,7 +170,10 @@ class Sandbox(ABC):
         from forkback.sandbox.files import REPLY_LIMIT, TIMEOUT, Files  # `exec` has no use for it.
 
         server = Job("", timeout=TIMEOUT, output_limit=REPLY_LIMIT, serves_files=True)
-        return Files(lambda call: self.run(at, replace(server, stdin=call)))
+        return Files(
+            lambda call: self.run(at, replace(server, stdin=call)),
+            lambda line: self.run(at, Job(line, timeout=TIMEOUT)),
+        )
 
     def _check_supported(self, snapshot: Snapshot, job: Job) -> None:
         if not self.capabilities.images:

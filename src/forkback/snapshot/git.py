@@ -56,6 +56,12 @@ class Git:
     def line(self, *arguments: str) -> str:
         return os.fsdecode(self.ask(*arguments)).removesuffix("\n")
 
+    def excludes_file(self) -> bytes:
+        """Where the user keeps the patterns that hold in all of their repositories."""
+        settings = os.environb.get(b"XDG_CONFIG_HOME") or os.path.expanduser(b"~/.config")
+        chosen = self.ask("config", "--path", "core.excludesFile").removesuffix(b"\n")
+        return chosen or settings + b"/git/ignore"
+
     def head(self) -> tuple[str, str]:
         """The ref that is checked out and its commit. Each is empty if there is none."""
         branch = self.line("symbolic-ref", "-q", "HEAD")
@@ -68,6 +74,10 @@ class Git:
     def tree_of(self, commit: str) -> str:
         """A name for a commit's tree, which is the empty tree where there is no commit yet."""
         return commit or self.line("hash-object", "-t", "tree", os.devnull)
+
+
+def personal_ignores() -> bytes:
+    return Worktree(b"/").read(Git(b"/").excludes_file())
 
 
 class Worktree:
@@ -85,9 +95,7 @@ class Worktree:
             b"\n"
         )
         prefix, exclude = facts[:2] if len(facts) > 2 else (b"", b".git/info/exclude")
-        settings = os.environb.get(b"XDG_CONFIG_HOME") or os.path.expanduser(b"~/.config")
-        personal = self._git.ask("config", "--path", "core.excludesFile").removesuffix(b"\n")
-        files = [(prefix, personal or settings + b"/git/ignore"), (prefix, exclude)]
+        files = [(prefix, self._git.excludes_file()), (prefix, exclude)]
         while prefix:
             files.append((prefix, b"../" * prefix.count(b"/") + b".gitignore"))
             prefix = prefix.partition(b"/")[2]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from forkback.snapshot import databases, patterns
+from forkback.snapshot import databases
 from forkback.snapshot.git import Worktree
 from forkback.snapshot.merge import same
-from forkback.snapshot.patterns import Pattern
+from forkback.snapshot.patterns import Rules
 from forkback.snapshot.snapshot import Origin
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, join, node_of
@@ -31,9 +31,7 @@ class _Scope(NamedTuple):
 
     top: bytes
     """The repository that it is in."""
-    lists: tuple[tuple[bytes, list[Pattern]], ...]
-    """Weakest first, each with the way from its own directory to this one."""
-    excluded: bool = False
+    rules: Rules
 
 
 class Ignores:
@@ -55,10 +53,11 @@ class Ignores:
     def ignored(self, root: Entry | None, path: bytes) -> bool:
         """Whether Git ignores a path of this tree. A directory with a tracked file is not."""
         directory, _, name = path.rpartition(b"/")
-        question = (self._scope(root, directory), name, stat.S_ISDIR(self.mode(root, path)))
+        rules = self._scope(root, directory).rules
+        question = (rules, name, stat.S_ISDIR(self.mode(root, path)))
         # A path is judged in several trees in turn, and they mostly have the same rules.
         if question != self._latest[0]:
-            self._latest = (question, _excludes(*question))
+            self._latest = (question, Rules.exclude(*question))
         return self._latest[1] and not self.tracked(root, path)
 
     def tracked(self, root: Entry | None, path: bytes) -> bool:
@@ -84,12 +83,11 @@ class Ignores:
         if directory:
             parent, _, name = directory.rpartition(b"/")
             outer = self._scope(root, parent)
-            lists = tuple((way + name + b"/", each) for way, each in outer.lists)
-            scope = _Scope(outer.top, lists, _excludes(outer, name, True))
+            scope = _Scope(outer.top, outer.rules.inside(name))
         if scope is None or self.mode(root, join(directory, b".git")):
-            scope = _Scope(directory, tuple(self._worktree(directory).outer_patterns))
+            scope = _Scope(directory, Rules(tuple(self._worktree(directory).outer_patterns)))
         own = self._parse(scope.top, self._read(root, join(directory, b".gitignore")) or b"")
-        return scope._replace(lists=(*scope.lists, (b"", own))) if own else scope
+        return scope._replace(rules=scope.rules.plus(own))
 
     def _read(self, root: Entry | None, path: bytes) -> bytes | None:
         if not stat.S_ISREG(self.mode(root, path)):
@@ -97,15 +95,6 @@ class Ignores:
         if entry := self._store.trees.find(root, path):
             return self._store.objects.content(entry.content, entry.size)
         return self._worktree(b"").read(path)
-
-
-def _excludes(scope: _Scope, name: bytes, is_dir: bool) -> bool:
-    if scope.excluded:
-        return True
-    for way, each in reversed(scope.lists):
-        if each and (verdict := patterns.verdict(each, way + name, is_dir)) is not None:
-            return verdict
-    return False
 
 
 def _is_protected(origin: Origin, path: bytes) -> bool:

@@ -51,6 +51,30 @@ def verdict(patterns: list[Pattern], path: bytes, is_dir: bool) -> bool | None:
     return None
 
 
+class Rules(NamedTuple):
+    """What holds for the entries of one directory."""
+
+    lists: tuple[tuple[bytes, list[Pattern]], ...] = ()
+    """Weakest first, each with the way from its own directory to this one."""
+    all_excluded: bool = False
+
+    def exclude(self, name: bytes, is_dir: bool = False) -> bool:
+        if self.all_excluded:
+            return True
+        for way, patterns in reversed(self.lists):
+            if patterns and (found := verdict(patterns, way + name, is_dir)) is not None:
+                return found
+        return False
+
+    def inside(self, name: bytes) -> "Rules":
+        """Those for a subdirectory, before its own `.gitignore` is added."""
+        lists = tuple((way + name + b"/", patterns) for way, patterns in self.lists)
+        return Rules(lists, self.exclude(name, is_dir=True))
+
+    def plus(self, patterns: list[Pattern]) -> "Rules":
+        return self._replace(lists=(*self.lists, (b"", patterns))) if patterns else self
+
+
 def _translate(glob: bytes) -> bytes:
     if b"/" not in glob:
         return rb"(?:[^/]*/)*+" + _name(glob)

@@ -18,7 +18,7 @@ from forkback.agent.loop import open_loop
 from forkback.agent.run import Options
 from forkback.agent.threads import to_the_end
 from forkback.agent.tools import Tool, ToolError, from_function
-from forkback.agent.transcript import with_text
+from forkback.agent.transcript import with_text, without_colours
 from forkback.backends.branch import BranchBackend
 from forkback.errors import ForkbackError
 from forkback.integrations.mcp.content import to_mcp
@@ -127,7 +127,7 @@ class _BranchTools:
             await loop.prepare(call).perform()
         head = loop.conversation.writer.head
         assert isinstance(head.event, ToolOutcome)
-        return _with_notices(head.event.message, remarks(head))
+        return _with_notices(without_colours(head.event.message), remarks(head))
 
 
 def _listing(tool: Tool) -> types.Tool:
