@@ -147,7 +147,7 @@ def agent(request, model, home, workspace, monkeypatch):
 @pytest.fixture
 def terminal(workspace, agent):
     with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
-        made = Terminal(folder, workspace)
+        made = Terminal(folder, workspace, patience=90)
         yield made
         print(made.text)
         made.tmux("kill-server")

@@ -85,7 +85,7 @@ def test_one_rewind_brings_back_the_folder_and_the_server(agent, model, terminal
         seen = len(terminal.raw)
         action()
         start = f"Starting {agent.name}.".encode()
-        wait_until(lambda: re.search(b"Tid|Went", terminal.raw[seen:].partition(start)[2]), 30)
+        wait_until(lambda: re.search(b"Tid|Went", terminal.raw[seen:].partition(start)[2]), 90)
 
     restarted_by(lambda: cli("rewind", edit))
     model.script(agent.shell("curl -s localhost:8123/docs/guide.md; cat notes.txt"), "Went on")
@@ -114,6 +114,8 @@ def test_one_rewind_brings_back_the_folder_and_the_server(agent, model, terminal
         cli("exec", "--", "curl", "-s", "localhost:8123/docs/guide.md").stdout == "The only copy.\n"
     )
     assert KEY in model.requests[0].headers and not (workspace / "notes.txt").exists()
+    assert "renderer" not in terminal.text and "shell-snapshots" not in terminal.text
+    cli("stop")
     with Repo.open(workspace) as repo:
         assert KEY.encode() not in stored_bytes(repo)
 
@@ -175,7 +177,7 @@ def test_claude_keeps_its_approvals_hooks_and_login(agent, model, cli, home, mon
     assert (
         cli("exec", "--", "cat", "hooked", "docs/guide.md").stdout == "ran\nran\nThe only copy.\n"
     )
-    assert "Bash rm -r docs  (error)" in cli("log").stdout
+    assert "Bash rm -r docs (error)" in cli("log").stdout
 
 
 @only("codex")

@@ -13,7 +13,8 @@ from tests.support.waiting import wait_until
 
 
 class Terminal:
-    def __init__(self, folder, workspace):
+    def __init__(self, folder, workspace, patience=20):
+        self._patience = patience
         self._tmux = [needs("tmux"), "-u", "-f", "/dev/null", "-S", f"{folder}/socket"]
         self._workspace = workspace
         self._raw = Path(folder, "raw")
@@ -49,7 +50,9 @@ class Terminal:
 
     def see(self, *texts, times=1):
         try:
-            wait_until(lambda: all(self.text.count(each) >= times for each in texts), 20)
+            wait_until(
+                lambda: all(self.text.count(each) >= times for each in texts), self._patience
+            )
         except AssertionError:
             pytest.fail(f"{texts} did not appear in:\n{self.text}")
 

@@ -17,6 +17,7 @@ from forkback.store.objects import Objects
 _QUIET_SECONDS, _PATIENCE_SECONDS = 0.05, 3.0
 _WATCHED_SECONDS = 10.0
 """Some servers retry for a while before they give up, as nginx does when its port is taken."""
+_NAME_LENGTH = 80
 _OUTPUT_TOLD = 400
 _BY_NAME_OR_EXECUTABLE = b'command -v -- "$1" >/dev/null || { shift; set -- "$0" "$@"; }; exec "$@"'
 
@@ -59,8 +60,9 @@ class Restarts:
                 self._registry.record_restart(replace(process, pid=new_pid, restarted=reason))
             until = time.monotonic() + _WATCHED_SECONDS
             self._watched.append(_Restart(process, pids, output, until))
+        names = names_of(leaders(processes), processes)
         notice = (
-            f"Background processes were restarted, not restored: {names_of(leaders(processes))}. "
+            f"Background processes were restarted, not restored: {names}. "
             f"Their memory is lost because {reason}."
         )
         if any(process.is_subshell and not process.parent for process in processes):
@@ -93,8 +95,17 @@ def _failure(restart: _Restart) -> Notice:
     return Notice("restart-failed", notice)
 
 
-def names_of(processes: Iterable[ProcessRecord]) -> str:
-    return ", ".join(f"`{process.command[:80]}`" for process in processes) or "none"
+def names_of(processes: Iterable[ProcessRecord], among: Sequence[ProcessRecord] = ()) -> str:
+    named = (_best_known(process, among) for process in processes)
+    return ", ".join(f"`{process.command[:_NAME_LENGTH]}`" for process in named) or "none"
+
+
+def _best_known(process: ProcessRecord, among: Sequence[ProcessRecord]) -> ProcessRecord:
+    """Agents start a program by a long shell line, so its own name tells the user more."""
+    children = [child for child in among if child.parent == process.pid]
+    is_long_line = b"-c" in process.argv[1:3] and len(process.command) > _NAME_LENGTH
+    is_shell = process.executable.endswith(b"sh")
+    return children[0] if is_shell and is_long_line and len(children) == 1 else process
 
 
 def leaders(processes: Sequence[ProcessRecord]) -> list[ProcessRecord]:

@@ -26,6 +26,7 @@ from forkback.wrap.adapters.protocol import (
     text_of,
     variables_like,
 )
+from forkback.wrap.hooks import read_object
 
 _HOOKS = ("SessionStart", "UserPromptSubmit", "PostToolUse", "PostToolUseFailure", "Stop")
 _SWITCHES = (
@@ -163,6 +164,11 @@ class ClaudeCode(Adapter):
     def own_transcripts(self) -> dict[str, Path]:
         found = (self._own / "projects" / _slug(self._directory)).glob("*.jsonl")
         return {path.name: path for path in latest(found, words_of(self._arguments))}
+
+    def moved_setting(self, text: str, home: str) -> str:
+        """A rewind soon after its start would count as a failure of its full-screen interface."""
+        state = read_object(text)
+        return json.dumps(state) if state.pop("fullscreenBootPending", None) else text
 
     def _given_settings(self) -> Json:
         """Claude Code takes only one `--settings`, so the hooks are added to the user's."""

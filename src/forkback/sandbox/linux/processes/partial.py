@@ -45,7 +45,7 @@ class LeftOut(msgspec.Struct):
     ) -> None:
         """Leave out a process and all that are tied to it. It is an error if none remains."""
         if culprit.pid not in self.pids:
-            self.reasons.append(f"{names_of([culprit])} {why}")
+            self.reasons.append(f"{names_of([culprit], processes)} {why}")
             self.pids |= _tied_to(culprit.pid, container, processes)
         if len(self.pids) == len(processes):
             raise NoCheckpointError(self.reason)
