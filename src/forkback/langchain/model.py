@@ -4,12 +4,12 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict
 from hashlib import sha256
 from typing import Any
 
 from langchain_core import exceptions
 from langchain_core import messages as their
+from langchain_core.utils.json_schema import dereference_refs
 from msgspec.structs import replace
 
 from forkback.agent.run import current_run
@@ -17,7 +17,7 @@ from forkback.agent.threads import in_thread
 from forkback.agent.transcript import describe_error
 from forkback.errors import UsageError
 from forkback.langchain.messages import from_reply, saved_with, to_langchain
-from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest
+from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest, ToolSchema
 from forkback.trace.messages import AssistantMessage, Message, Opaque
 
 _CUT_SHORT = {"length", "max_tokens", "max_output_tokens"}
@@ -84,7 +84,7 @@ class ChatModel:
         return replace(from_reply(reply, self.name, prefix), truncated=stop in _CUT_SHORT)
 
     def _with_tools(self, request: ModelRequest) -> Any:
-        tools = [{"type": "function", "function": asdict(each)} for each in request.tools]
+        tools = [*map(_described, request.tools)]
         return self._chat.bind_tools(tools) if tools else self._chat
 
     def _messages(self, request: ModelRequest, prefix: str) -> list[their.BaseMessage]:
@@ -99,6 +99,16 @@ class ChatModel:
             return message
         parts = tuple(part for part in message.parts if not isinstance(part, Opaque))
         return replace(message, parts=parts)
+
+
+def _described(tool: ToolSchema) -> dict[str, Any]:
+    """Its schema is as plain as LangChain's own, since some models warn of every other keyword."""
+    parameters = dereference_refs(tool.parameters)
+    parameters.pop("$defs", None)
+    if parameters.get("additionalProperties") is False:
+        del parameters["additionalProperties"]
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def _gather(chunks: Any, show: Callable[[str], object], over: threading.Event) -> their.AIMessage:

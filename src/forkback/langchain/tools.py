@@ -1,5 +1,6 @@
 """A LangChain tool as a Forkback tool. LangGraph's own ToolNode validates and injects arguments."""
 
+import inspect
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from langchain_core import messages as their
 from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as from_function
+from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
@@ -37,23 +39,24 @@ def adapt_tool(given: Any, store: Any, reducers: Reducers) -> Tool:
     try:
         if not isinstance(given, BaseTool):
             given = from_function(given, description=None if given.__doc__ else given.__name__)
-        described = convert_to_openai_function(given)
+        parameters = convert_to_openai_function(given).get("parameters", {})
     except Exception as error:
         name, cause = getattr(given, "name", given), str(error).partition("\n")[0]
         raise UsageError(
             f"Cannot describe the parameters of the tool {name!r}: {cause}. A LangChain tool takes "
             "LangChain's ToolRuntime, and a plain function may take Forkback's."
         ) from None
-    parameters = described.get("parameters") or {"type": "object", "properties": {}}
+    parameters = {"type": "object", "properties": {}, **parameters}
     schema = ToolSchema(given.name, given.description or given.name, parameters)
-    adapter = _Adapter(given, store, reducers)
+    adapter = _Adapter(given, _has_injected_arguments(given, parameters), store, reducers)
     return Tool(adapter.call, schema, lambda args: {"args": args}, runtime_parameter="runtime")
 
 
 class _Adapter:
-    def __init__(self, tool: BaseTool, store: Any, reducers: Reducers) -> None:
+    def __init__(self, tool: BaseTool, reads_state: bool, store: Any, reducers: Reducers) -> None:
         self._tool = tool
         self._node = ToolNode([tool])
+        self._reads_state = reads_state
         self._store = store
         self._reducers = reducers
 
@@ -82,8 +85,10 @@ class _Adapter:
 
     def _state(self, args: dict[str, Any], runtime: ToolRuntime[Any]) -> dict[str, Any]:
         """The node runs every call of the last message, so that is left with this one alone."""
-        *earlier, last = map(to_langchain, runtime.messages)
         call = their.ToolCall(id=runtime.tool_call_id, name=self._tool.name, args=deepcopy(args))
+        if not self._reads_state:  # Converting it would make each step slower than the last.
+            return {"messages": [their.AIMessage("", tool_calls=[call])]}
+        *earlier, last = map(to_langchain, runtime.messages)
         files = runtime.run.conversation.owner.state.files
         return {
             **deepcopy(seen_by(runtime.run, self._reducers)),
@@ -106,6 +111,15 @@ class _Adapter:
         if self._tool.return_direct and result.status != "error":
             runtime.finish(result.text)
         return from_result(result)
+
+
+def _has_injected_arguments(tool: BaseTool, parameters: dict[str, Any]) -> bool:
+    """Whether its schema or its function takes something that the model is not asked for."""
+    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
+    taken = set(inspect.signature(function).parameters if function else ())
+    if not isinstance(tool.args_schema, dict):
+        taken |= get_all_basemodel_annotations(tool.get_input_schema()).keys()
+    return bool(taken - parameters["properties"].keys())
 
 
 async def _apply(output: Any, runtime: ToolRuntime[Any]) -> list[their.BaseMessage]:

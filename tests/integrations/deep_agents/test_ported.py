@@ -14,6 +14,7 @@ from langchain_anthropic import ChatAnthropic
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
 from langchain_core.tools import tool
+from langchain_google_genai import ChatGoogleGenerativeAI
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
@@ -74,6 +75,16 @@ def test_claude_gets_its_thinking_back_and_caches_over_several_blocking_calls():
     assert all(request["cache_control"] == {"type": "ephemeral"} for request in server.requests)
     assert state["messages"][-1].usage_metadata["output_tokens"] == OUTPUT_TOKENS
     assert "".join(token.text for token in tokens) == "ok"
+
+
+def test_gemini_gets_its_signature_back_and_has_nothing_to_warn_of(caplog):
+    with FakeProvider() as server:
+        server.replies = [Reply("Looking.", [("ls", "{}")], thinking="Hm."), Reply("Empty.")]
+        model = ChatGoogleGenerativeAI(
+            model="gemini-3.8-flash", base_url=server.url, api_key="none", streaming=True
+        )
+        assert create_deep_agent(model).run("go").output == "Empty."
+    assert signature_of("Hm.") in str(server.requests[1]) and "not supported" not in caplog.text
 
 
 def test_a_full_context_is_summarised_and_the_result_keeps_every_message():
