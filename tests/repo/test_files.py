@@ -4,10 +4,13 @@ import asyncio
 import errno
 import os
 import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from forkback import ForkbackError, Repo
+from forkback.repo.repo import core_of, writer_of
 from forkback.sandbox import copying
 from forkback.sandbox.file_server import LARGEST_FILE
 from forkback.trace.commit import encode
@@ -101,6 +104,31 @@ def test_a_name_that_leads_out_of_the_tree_is_refused(name):
     assert not written
 
 
+def test_paths_are_described_and_resolved_as_a_command_sees_them(main, workspace):
+    main.exec('ln -s "$PWD/src" link; ln -s / root')
+    top = main.workdir
+    with writer_of(main) as writer, writer.files() as files:
+        assert files.stat(f"{top}/link").is_dir
+        assert files.stat(f"{top}/README.md").size == (workspace / "README.md").stat().st_size
+        paths = (f"{top}/link/new", f"{top}/link/..", f"{top}/root", "/")
+        assert [files.real_path(path, top) for path in paths] == [f"{top}/src/new", top, "/", "/"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can change user without an image")
+def test_files_are_reached_as_the_named_user(repo, tmp_path):
+    if not core_of(repo).driver.capabilities.images:
+        pytest.skip("only the linux driver can change user")
+    work = repo.branch("work")
+    work.exec("mkdir -m 777 /opt/open; umask 077; echo secret >/opt/open/private")
+    work.write_file("/opt/open/written", "1", user="nobody")
+    work.upload(__file__, "/opt/open/uploaded", user=65534)
+    assert work.exec("stat -c %U /opt/open/*").output.split() == ["root", "nobody", "nobody"]
+    with pytest.raises(PermissionError):
+        work.read_file("/opt/open/private", user="nobody")
+    with pytest.raises(PermissionError):
+        work.download("/opt/open/private", tmp_path / "copy", user="nobody")
+
+
 def test_input_is_stored_outside_the_event_and_streams_come_apart(main):
     data = os.urandom(100_000)
     line = "wc -c | tr -d ' '; echo err >&2"
@@ -113,6 +141,19 @@ def test_input_is_stored_outside_the_event_and_streams_come_apart(main):
     main.repo.gc(keep_days=0)
     replay = main.repo.replay(main, verify=True)
     assert (replay.differs, replay.notices) == (None, ())
+
+
+def test_threads_run_commands_side_by_side_until_an_interrupt(main):
+    with ThreadPoolExecutor() as pool:
+        heard = threading.Event()
+        line = "echo up >&2; until [ -e go ]; do sleep 0.02; done; touch went; sleep 100"
+        waiting = pool.submit(main.exec, line, concurrent=True, on_output=lambda *_: heard.set())
+        assert heard.wait(30)
+        main.exec("touch go; until [ -e went ]; do sleep 0.02; done", timeout=30)
+        main.interrupt()
+        done = waiting.result(30)
+    assert (done.exit_code, done.stderr) == (130, "up\n")
+    assert [step.event.exit_code for step in main.log()[:2]] == [130, 0]
 
 
 @pytest.mark.asyncio

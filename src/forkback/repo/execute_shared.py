@@ -34,6 +34,10 @@ class SharedCommand:
         if not self._watch.cause:
             self._watch.stop(ForkbackError("The command was cancelled."))
 
+    def interrupt(self) -> None:
+        """End it if it is running. Unlike after a cancel, `run` then returns its result."""
+        self._supervisor.interrupt()
+
     def run(self, core: Core, branch: str) -> ExecResult:
         try:
             with explained(), SharedWriter(core, branch, lambda _: None) as shared:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from forkback.errors import UsageError
 from forkback.notices import Notice, Notices
@@ -14,14 +15,16 @@ from forkback.trace.events import Written
 
 LARGEST_IN_MEMORY = 1 << 30
 StrPath = str | os.PathLike[str]
+_T = TypeVar("_T")
 
 
-def read_file(core: Core, branch: str, path: str, limit: int) -> bytes:
-    with _writer(core, branch) as writer, writer.files() as files:
-        return files.read_within(path, limit)
+def look(core: Core, branch: str, read: Callable[[Files], _T], user: str | None = None) -> _T:
+    """Read from a branch's files, which makes no step."""
+    with _writer(core, branch) as writer, writer.files(user) as files:
+        return read(files)
 
 
-def write_file(core: Core, branch: str, path: str, data: bytes) -> Report:
+def write_file(core: Core, branch: str, path: str, data: bytes, user: str | None) -> Report:
     if len(data) > LARGEST_IN_MEMORY:
         raise UsageError("write_file takes up to 1 GB. Save the data, and use upload.")
 
@@ -29,27 +32,29 @@ def write_file(core: Core, branch: str, path: str, data: bytes) -> Report:
         files.write(path, data)
         return ()
 
-    return _step(core, branch, path, write)
+    return _step(core, branch, path, write, user)
 
 
-def upload(core: Core, branch: str, source: StrPath, path: str) -> Report:
+def upload(core: Core, branch: str, source: StrPath, path: str, user: str | None) -> Report:
     os.stat(source)  # A source that is missing makes no step.
-    return _step(core, branch, path, lambda files: _left_out(files.upload(source, path)))
+    return _step(core, branch, path, lambda files: _left_out(files.upload(source, path)), user)
 
 
-def download(core: Core, branch: str, path: str, target: StrPath) -> Report:
-    with _writer(core, branch) as writer, writer.files() as files:
+def download(core: Core, branch: str, path: str, target: StrPath, user: str | None) -> Report:
+    with _writer(core, branch) as writer, writer.files(user) as files:
         notices = _left_out(files.download(path, target))
     return Report(f"Copied {readable(path)} from {branch}.", (), (*files.notices, *notices))
 
 
-def _step(core: Core, branch: str, path: str, change: Callable[[Files], Notices]) -> Report:
+def _step(
+    core: Core, branch: str, path: str, change: Callable[[Files], Notices], user: str | None
+) -> Report:
     """The step holds no content, as its snapshot has that. A failure may have written some."""
     with _writer(core, branch) as writer:
         with explained():
             core.store.check_quota()
         try:
-            with writer.files() as files:
+            with writer.files(user) as files:
                 notices = change(files)
         except OSError as error:
             with explained():

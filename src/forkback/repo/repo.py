@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import AbstractContextManager
 from functools import partial, wraps
-from typing import Any, ParamSpec, Self, TypeVar
-from weakref import WeakValueDictionary
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from weakref import WeakSet, WeakValueDictionary
 
 import msgspec
 from msgspec.structs import replace
@@ -38,9 +38,13 @@ from forkback.trace.history import check_branch_name
 from forkback.trace.operations import KEEP_DAYS
 from forkback.trace.permissions import Permissions
 
+if TYPE_CHECKING:
+    from forkback.repo.execute_shared import SharedCommand
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 StrPath = str | os.PathLike[str]
+_User = str | int | None
 
 
 def _in_a_thread(method: Callable[_P, _T]) -> Callable[_P, Coroutine[Any, Any, _T]]:
@@ -65,6 +69,7 @@ class Branch:
         self.notices: Notices = ()
         """The call that made it says here which files it left out, or how processes came back."""
         self._core = core_of(repo)
+        self._shared: WeakSet[SharedCommand] = WeakSet()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Branch) and (other.repo, other.name) == (self.repo, self.name)
@@ -131,16 +136,19 @@ class Branch:
         on_output: OnOutput | None = None,
         stdin: bytes | str | None = None,
         separate: bool = False,
-        user: str | int | None = None,
+        user: _User = None,
+        concurrent: bool = False,
     ) -> ExecResult:
-        """Run a shell line as one step. Calls from several threads take turns.
+        """Run a shell line as one step. Calls take turns, but others run beside a `concurrent` one.
 
         Ctrl-C, or an error from `on_output`, ends the command and is raised once the step is safe.
 
         Only one shared pipe keeps the exact order of the two streams. So they are apart only with
-        `separate`, `stdin` or `on_output`.
+        `separate`, `stdin`, `on_output` or `concurrent`.
         """
         job = self._job(command, timeout, cwd, env, stdin, user)
+        if concurrent:
+            return self._share(job, on_output).run(self._core, self.name)
         if separate or stdin is not None:
             job = replace(job, streamed=True)
         with explained(), self._core.writer(self.name, wait=True) as writer:
@@ -158,38 +166,40 @@ class Branch:
         env: Mapping[str, str] | None = None,
         on_output: OnOutput | None = None,
         stdin: bytes | str | None = None,
-        user: str | int | None = None,
+        user: _User = None,
     ) -> ExecResult:
-        """As `exec` with `separate`, but other commands run beside it, and a cancel ends it."""
-        from forkback.repo.execute_shared import SharedCommand
+        """As `exec` with `concurrent`. A cancel ends the command, and waits for its step."""
         from forkback.threads import in_thread
 
-        shared = SharedCommand(self._job(command, timeout, cwd, env, stdin, user), on_output)
+        shared = self._share(self._job(command, timeout, cwd, env, stdin, user), on_output)
         return await in_thread(partial(shared.run, self._core, self.name), shared.cancel)
 
-    def read_file(self, path: StrPath, *, limit: int = 1 << 30) -> bytes:
+    def read_file(self, path: StrPath, *, limit: int = 1 << 30, user: _User = None) -> bytes:
         """A file's exact content. A failure is the OSError that a command would have met."""
-        from forkback.repo import files
+        from forkback.repo.files import look
 
-        return files.read_file(self._core, self.name, self._inside(path), limit)
+        whole = self._inside(path)
+        return look(
+            self._core, self.name, lambda files: files.read_within(whole, limit), _named(user)
+        )
 
-    def write_file(self, path: StrPath, data: bytes | str) -> Report:
+    def write_file(self, path: StrPath, data: bytes | str, *, user: _User = None) -> Report:
         """Create or overwrite a file as one step, and make the directories above it."""
-        from forkback.repo import files
+        from forkback.repo.files import write_file
 
-        return files.write_file(self._core, self.name, self._inside(path), _as_bytes(data))
+        return write_file(self._core, self.name, self._inside(path), _as_bytes(data), _named(user))
 
-    def upload(self, source: StrPath, path: StrPath) -> Report:
+    def upload(self, source: StrPath, path: StrPath, *, user: _User = None) -> Report:
         """Copy a file or a directory from the host to `path`, as one step."""
-        from forkback.repo import files
+        from forkback.repo.files import upload
 
-        return files.upload(self._core, self.name, source, self._inside(path))
+        return upload(self._core, self.name, source, self._inside(path), _named(user))
 
-    def download(self, path: StrPath, target: StrPath) -> Report:
+    def download(self, path: StrPath, target: StrPath, *, user: _User = None) -> Report:
         """Copy a file or a directory to `target` on the host. It writes nothing outside that."""
-        from forkback.repo import files
+        from forkback.repo.files import download
 
-        return files.download(self._core, self.name, self._inside(path), target)
+        return download(self._core, self.name, self._inside(path), target, _named(user))
 
     aread_file = _in_a_thread(read_file)
     awrite_file = _in_a_thread(write_file)
@@ -198,7 +208,9 @@ class Branch:
 
     @explained()
     def interrupt(self) -> None:
-        """End the command that another thread is running here, if there is one."""
+        """End the commands that other threads or tasks are running here."""
+        for command in self._shared.copy():
+            command.interrupt()
         if self._core.driver:
             self._core.driver.sandbox(self.name).interrupt()
 
@@ -256,17 +268,26 @@ class Branch:
         cwd: StrPath | None,
         env: Mapping[str, str] | None,
         stdin: bytes | str | None,
-        user: str | int | None,
+        user: _User,
     ) -> Job:
         directory = None if cwd is None else self._inside(cwd)
         data = None if stdin is None else _as_bytes(stdin)
-        account = None if user is None else str(user)
-        return Job(command, directory, dict(env or {}), data, timeout, user=account)
+        return Job(command, directory, dict(env or {}), data, timeout, user=_named(user))
+
+    def _share(self, job: Job, on_output: OnOutput | None) -> "SharedCommand":
+        from forkback.repo.execute_shared import SharedCommand
+
+        self._shared.add(command := SharedCommand(job, on_output))
+        return command
 
     def _inside(self, path: StrPath) -> str:
         if "\0" in (whole := os.path.join(self.workdir, path)):
             raise UsageError(f"A path cannot hold a zero byte, as {whole[-80:]!r} does.")
         return whole
+
+
+def _named(user: _User) -> str | None:
+    return None if user is None else str(user)
 
 
 def _as_bytes(data: bytes | str) -> bytes:

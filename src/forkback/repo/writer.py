@@ -161,10 +161,10 @@ class Writer:
             return sandbox.spawn(at, job), notices
 
     @contextmanager
-    def files(self) -> Iterator["Files"]:
+    def files(self, user: str | None = None) -> Iterator["Files"]:
         """The sandbox's files, for reading. A change goes through `put_file`, to be replayed."""
         with self._reserved_sandbox() as (sandbox, at):
-            files = sandbox.files(at)
+            files = sandbox.files(at, user)
             try:
                 yield files
             except OSError as error:

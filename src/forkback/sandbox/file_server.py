@@ -139,9 +139,20 @@ def _entries(path: bytes) -> Iterator[bytes]:
     for name in os.listdir(path):
         size = b"0"
         with suppress(OSError):
-            status = os.stat(os.path.join(path, name))
-            size = b"" if stat.S_ISDIR(status.st_mode) else b"%d" % status.st_size
+            (size,) = _stat(os.path.join(path, name))
         yield from (name, size)
+
+
+def _stat(path: bytes) -> list[bytes]:
+    """Its size, which is empty for a directory."""
+    status = os.stat(path)
+    return [b"" if stat.S_ISDIR(status.st_mode) else b"%d" % status.st_size]
+
+
+def _real_path(top: bytes, path: bytes) -> list[bytes]:
+    """A path below `top` is given relative to it, as a driver may keep `top` somewhere else."""
+    inside = os.path.join(os.path.realpath(top), b"")
+    return [os.path.join(os.path.realpath(os.path.join(top, path)), b"").removeprefix(inside)]
 
 
 def _search(top: bytes, hints: bytes, *names: bytes) -> Iterator[bytes]:
@@ -174,6 +185,8 @@ VERBS: dict[bytes, Callable[..., Iterable[bytes]]] = {
     b"write": _write,
     b"delete": _delete,
     b"entries": _entries,
+    b"stat": _stat,
+    b"real_path": _real_path,
     b"walk": walk,
     b"search": _search,
     b"survey": copying.survey,

@@ -10,6 +10,7 @@ from forkback.errors import ForkbackError
 from forkback.notices import Notice
 from forkback.sandbox.copying import PIECE, End, copy
 from forkback.sandbox.file_server import LARGEST_FILE, VERBS, os_error, pack, unpack
+from forkback.sandbox.pathnames import within
 from forkback.sandbox.process import INTERRUPTED_STATUS, Completed
 
 TIMEOUT = 60
@@ -86,6 +87,16 @@ class Files:
             Entry(_below(path, name), is_dir=not size, size=int(size or 0))
             for name, size in zip(fields[::2], fields[1::2], strict=True)
         ]
+
+    def stat(self, path: str) -> Entry:
+        (size,) = self._call(b"stat", path)
+        return Entry(path, is_dir=not size, size=int(size or 0))
+
+    def real_path(self, path: str, workspace: str) -> str:
+        """Resolve the links in a path, as `os.path.realpath` does."""
+        name = path[len(workspace) :].lstrip("/") if within(path, workspace) else path
+        (resolved,) = self._call(b"real_path", workspace, os.fsencode(name))
+        return _below(workspace, resolved).rstrip("/") or "/"
 
     def walk(self, path: str) -> list[str]:
         return [_below(path, name) for name in self._call(b"walk", path)]

@@ -166,13 +166,13 @@ class Sandbox(ABC):
         """End whatever `run` is waiting for, with all that it started."""
         self._supervisor.interrupt()
 
-    def files(self, at: bytes) -> "Files":
+    def files(self, at: bytes, user: str | None = None) -> "Files":
         from forkback.sandbox.files import REPLY_LIMIT, TIMEOUT, Files  # `exec` has no use for it.
 
-        server = Job("", timeout=TIMEOUT, output_limit=REPLY_LIMIT, serves_files=True)
+        server = Job("", timeout=TIMEOUT, output_limit=REPLY_LIMIT, serves_files=True, user=user)
         return Files(
             lambda call: self.run(at, replace(server, stdin=call)),
-            lambda line: self.run(at, Job(line, timeout=TIMEOUT)),
+            lambda line: self.run(at, Job(line, timeout=TIMEOUT, user=user)),
         )
 
     def _check_supported(self, snapshot: Snapshot, job: Job) -> None:
