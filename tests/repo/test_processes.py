@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from forkback import ForkbackError
+from forkback import ForkbackError, Repo
 from forkback.errors import BusyError, UsageError
 from forkback.repo.repo import core_of, writer_of
 from tests.support.files import sh, write
@@ -118,3 +118,23 @@ def test_readers_that_save_background_writes_never_make_a_command_fail(repo, mai
     reading.result()
     with writer_of(main):
         assert [notice.code for notice in repo.diff(main).notices] == ["branch-at-work"]
+
+
+@pytest.mark.parametrize("driver", ["linux", "portable"])
+@pytest.mark.parametrize(
+    "program", ["sleep 1000", "python3 -c 'import time\nwhile 1: time.sleep(.01)'"]
+)
+def test_undo_and_redo_beside_an_idle_process_make_no_step(workspace, driver, program):
+    with Repo.open(workspace, driver=driver) as repo:
+        main = repo.branch()
+        started = main.exec(f"{program} & sleep 0.3").commit
+        main.exec("touch later")
+        steps = main.log()
+        main.revert(started)
+        for _ in range(2):
+            notices = [*repo.undo().notices]
+            assert main.log() == steps
+            notices += repo.redo().notices
+            assert main.log() == steps[1:]
+            assert "steps-set-aside" not in [each.code for each in notices]
+        assert len(repo.ps()) == 1

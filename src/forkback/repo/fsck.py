@@ -14,6 +14,7 @@ from forkback.snapshot.tree import Entry, Trees
 from forkback.snapshot.walk import Kind
 from forkback.store.objects import DamagedError
 from forkback.trace.commit import Commit, inputs_of
+from forkback.trace.events import Idled
 from forkback.trace.history import History, check_branch_name
 
 
@@ -65,7 +66,8 @@ def _commit_problems(core: Core, audit: "_Audit", commit_ids: list[bytes]) -> It
             continue
         for parent in set(commit.parents) - known:
             yield f"Commit {commit.short_id} has lost its parent {parent[:10]}."
-        for path in audit.commit(commit) if commit.event.is_step else ():
+        may_be_new = commit.event.is_step or isinstance(commit.event, Idled)
+        for path in audit.commit(commit) if may_be_new else ():
             affected.setdefault(path, []).append(commit.short_id)
     for path, steps in sorted(affected.items()):
         yield f"{listed([path])} is damaged in {count(len(steps), 'step')}: {listed(steps)}."

@@ -11,6 +11,7 @@ from forkback.repo.core import Core
 from forkback.repo.effects import reaches_outside
 from forkback.repo.processes import wake_moved
 from forkback.repo.report import Report, count
+from forkback.trace.events import Idled
 from forkback.trace.operations import Operation, State
 
 
@@ -65,6 +66,8 @@ def _swap(core: Core, number: int, operation: Operation, state: State) -> Notice
 def _set_aside(core: Core, operation: Operation, head: str, state: State) -> Iterator[Notice]:
     history, left_at = core.history, operation.left_at
     later = list(history.abandoned(head, left_at) if left_at else history.reachable([head]))
+    if all(isinstance(commit.event, Idled) for commit in later):
+        return
     steps = count(sum(commit.event.is_step for commit in later), "later step")
     yield Notice(
         "steps-set-aside",

@@ -29,7 +29,7 @@ from forkback.sandbox.process import (
 from forkback.sandbox.protocol import Captured, Driver, Job, Sandbox, before_start
 from forkback.snapshot.store import Store
 from forkback.trace.commit import Commit
-from forkback.trace.events import Action, Background, Event, ExecOutcome, Intent, Outcome
+from forkback.trace.events import Action, Background, Event, ExecOutcome, Idled, Intent, Outcome
 from forkback.trace.history import History
 
 if TYPE_CHECKING:
@@ -234,7 +234,10 @@ class Writer:
         with self.reserved(), self._lock, self._store.pinned():
             captured = self._capture()
             if captured.snapshot != self.head.snapshot or captured.connections:
-                self.commit_capture(outcome or Background(), captured)
+                old, new = map(self._store.snapshot, (self.head.snapshot, captured.snapshot))
+                same_files = (old.workspace, old.system) == (new.workspace, new.system)
+                is_idle = same_files and not captured.connections
+                self.commit_capture(outcome or (Idled() if is_idle else Background()), captured)
             return captured.notices
 
     def end_sandbox(self) -> Notices:

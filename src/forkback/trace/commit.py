@@ -20,6 +20,7 @@ _AnyEvent = (
     | events.ExecOutcome
     | events.Written
     | events.Background
+    | events.Idled
     | events.Merged
     | events.Synced
     | events.Restricted

@@ -174,6 +174,18 @@ class Background(Outcome, frozen=True, kw_only=True, tag="background"):
         return "changes by background processes"
 
 
+class Idled(Outcome, frozen=True, kw_only=True, tag="idle"):
+    """As `Background`, when they changed no file and made no connection.
+
+    Their state is saved, but it is no step, as every restore and every timer changes it.
+    """
+
+    is_step: ClassVar[bool] = False
+
+    def summary(self) -> str:
+        return "the state of background processes"
+
+
 class Merged(Outcome, frozen=True, kw_only=True, tag="merge"):
     source: str
 
