@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -16,7 +17,10 @@ from forkback.backends.protocol import Files, Scope
 from forkback.defaults import Defaults, config_folder
 from forkback.errors import UsageError
 from forkback.harness import AgentSpec
+from forkback.middleware.agent_files import AgentFiles
+from forkback.middleware.fetch import fetch_page
 from forkback.middleware.memory import GLOBAL
+from forkback.middleware.subagents import Subagents
 from forkback.models import Model
 from forkback.models.endpoint import keyed_models
 from forkback.models.resolve import resolve_model
@@ -24,8 +28,9 @@ from forkback.sandbox.file_server import os_error
 from forkback.sandbox.files import Entry
 from forkback.trace.conversation import Recipe
 
-_PROMPT = """\
-You are a coding agent, at work in the user's project. Look at the code before you change it, \
+_ROLE = "You are a coding agent, at work in the user's project."
+_PROMPT = f"""\
+{_ROLE} Look at the code before you change it, \
 follow its conventions, and change no more than the task needs. Check your work with the project's \
 tests or by running it, and say plainly what you did not check. Answer a question without editing.
 
@@ -37,7 +42,35 @@ A path after @ names a file to read. Write brief Markdown."""
 _ON_HOST = "It acts on the host, not in the branch, and no rewind takes that back."
 _USER_FOLDERS = ("~/.claude", "~/.agents", "~/.deepagents", "~/.deepagents/agent")
 _PROJECT_FOLDERS = (".claude", ".agents", ".deepagents")
+_CLAUDE_MEMORY = (
+    "/Library/Application Support/ClaudeCode/CLAUDE.md"
+    if sys.platform == "darwin"
+    else "/etc/claude-code/CLAUDE.md",
+    "~/.claude/CLAUDE.md",
+    "~/.claude/rules/",
+)
+_IN_ANY_FOLDER = (
+    ".claude/CLAUDE.md",
+    ".claude/rules/",
+    "CLAUDE.md",
+    "AGENTS.md",
+    "CLAUDE.local.md",
+)
+_AGENT_FOLDERS = ("~/.claude/agents", ".claude/agents")
+_FOUND_ANEW = ("memory", "skills")
 _SHARED = ("AGENTS.md", "skills")
+
+
+class _CodingSpec(AgentSpec):
+    """Its subagents are also those that the user and the project keep in files."""
+
+    def build(self) -> Agent[Any]:
+        definition = definition_of(super().build())
+        stack = [
+            AgentFiles(each, _AGENT_FOLDERS) if isinstance(each, Subagents) else each
+            for each in definition.own_middleware
+        ]
+        return Agent(replace(definition, own_middleware=stack), self)
 
 
 def coding_agent(
@@ -56,13 +89,25 @@ def coding_agent(
     folders = [*_USER_FOLDERS, config, *_PROJECT_FOLDERS]
     usual: dict[str, Any] = {
         "system_prompt": _PROMPT,
-        "memory": [*(f"{folder}/AGENTS.md" for folder in folders), "CLAUDE.md", "AGENTS.md"],
+        "memory": [
+            *_CLAUDE_MEMORY,
+            *(f"{folder}/AGENTS.md" for folder in folders),
+            "AGENTS.md",
+            *(f"**/{name}" for name in _IN_ANY_FOLDER),
+        ],
         "skills": [f"{GLOBAL}skills", *(f"{folder}/skills" for folder in folders)],
     }
     has_shared = any(os.path.exists(f"{config}/{name}") for name in _SHARED)
     backend = CompositeBackend(routes={config: _ConfigFolder(config)}) if has_shared else None
     model = resolve_model(model or defaults.model)
-    spec = AgentSpec(model, tools, backend=backend, **usual | arguments)
+    if (arguments.get("system_prompt", _PROMPT) or "").startswith(_ROLE):
+        # A branch that this agent began gets today's files and tools, not those it recorded.
+        arguments = {name: value for name, value in arguments.items() if name not in _FOUND_ANEW}
+        spec: AgentSpec = _CodingSpec(
+            model, [fetch_page, *tools], backend=backend, **usual | arguments
+        )
+    else:
+        spec = AgentSpec(model, tools, backend=backend, **usual | arguments)
     offered = list(definition_of(spec.build()).tools)
     own = dict(interrupt_on or {})
     rules = {

@@ -2,7 +2,6 @@
 
 import fnmatch
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Never, NotRequired, TypedDict, TypeVar
@@ -36,7 +35,7 @@ from forkback.middleware.processes import Processes
 from forkback.middleware.shell import Shell
 from forkback.middleware.skills import Skills
 from forkback.middleware.structured import StructuredAnswer
-from forkback.middleware.subagents import GENERAL, Subagent, Subagents
+from forkback.middleware.subagents import GENERAL, NAME, REPORT, Subagent, Subagents
 from forkback.middleware.todos import Planning, RequiredPlan
 from forkback.models import Model
 from forkback.models.resolve import resolve_model
@@ -48,10 +47,8 @@ Tools = Sequence[Callable[..., Any] | LangChainRunnable]
 Paths = bool | Sequence[str | os.PathLike[str]] | None
 
 _ROLE = "Work on the task with your tools until it is done, check the result, and report briefly."
-_REPORT = "Your last message is all that the caller sees, so make it a complete report."
 _GENERAL_USE = "has your tools, for any research or multi-step work"
 _TASK = "task"
-_SUBAGENT_NAME = re.compile(r"\w[\w.-]{0,63}")
 _SKILL_FOLDERS = [f"{GLOBAL}skills", ".claude/skills", ".agents/skills"]
 
 
@@ -285,7 +282,7 @@ class _Assembly:
         definition = Definition(
             name,
             resolve_model(model),
-            f"{given['system_prompt']}\n\n{_REPORT}",
+            f"{given['system_prompt']}\n\n{REPORT}",
             tools,
             self._stack(toolkits, [approval], _paths("skills", skills, _SKILL_FOLDERS), middleware),
             self.backend,
@@ -383,7 +380,7 @@ def _checked_subagents(specs: list[Any]) -> list[SubAgent]:
         for key in ("name", "description", "system_prompt"):
             if not isinstance(spec.get(key), str) or not spec[key].strip():
                 raise UsageError(f"Subagent {name!r} needs a text as its {key!r}.")
-        if not _SUBAGENT_NAME.fullmatch(name):
+        if not NAME.fullmatch(name):
             raise UsageError(
                 f"Subagent {name!r} needs a name of up to 64 letters, digits and '_-.'."
             )

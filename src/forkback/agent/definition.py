@@ -1,6 +1,6 @@
 """What the loop needs to know of an agent or a subagent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -28,6 +28,8 @@ class Definition:
     """From `with_middleware`. Subagents get these too, and the recipe leaves them out."""
     silent: Sequence[Middleware] = ()
     """These bring tools, and add nothing to the prompt."""
+    withheld: Collection[str] = ()
+    """The names of tools that it has, and is not offered."""
 
     def __post_init__(self) -> None:
         self.middleware = stack = [*self.own_middleware, *self.added]
@@ -46,7 +48,8 @@ class Definition:
                 raise UsageError(
                     f"There are two tools named {tool.name!r}. Rename one, or use tool(name=...)."
                 )
-            self.tools[tool.name] = tool
+            if tool.name not in self.withheld:
+                self.tools[tool.name] = tool
 
     def plus(self, more: Sequence[Middleware]) -> Self:
         return replace(self, added=[*self.added, *more]) if more else self

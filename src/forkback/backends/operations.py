@@ -33,6 +33,13 @@ def listing(files: Files, path: str) -> list[Entry]:
         return sorted(files.entries(directory))
 
 
+def listing_if_any(files: Files, path: str) -> list[Entry]:
+    """As `listing`, but empty where there is no directory that can be read."""
+    with suppress(FileError):
+        return listing(files, path)
+    return []
+
+
 def ls(files: Files, path: str = ".") -> str:
     lines = (
         f"{entry.path}/" if entry.is_dir else f"{entry.path} ({entry.size} bytes)"

@@ -1,6 +1,5 @@
 """Skills, to the Agent Skills specification: listed in the prompt, and read on demand."""
 
-import json
 import posixpath
 import re
 import warnings
@@ -10,18 +9,14 @@ from typing import Any, NamedTuple
 from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime
 from forkback.backends import operations
-from forkback.backends.protocol import FileError, MissingFileError
+from forkback.backends.protocol import FileError, Files, MissingFileError
+from forkback.middleware.markdown import Page, read_page
 from forkback.trace.messages import ToolCall
 
 _FILES = ("SKILL.md", "skill.md")
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
-_PLAIN_VALUE = re.compile(
-    r"^([\w-]+):[ \t]+(?![|>][-+\d]*\s*$|[\"'].*[\"']\s*$)(\S.*(?:\n[ \t]+.*)*)", re.MULTILINE
-)
 _NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
 _MAX_NAME = 64
 _MAX_DESCRIPTION = 1024
-_MAX_FRONT_MATTER = 20_000
 _GUIDANCE = "When a task fits one of these skills, read its file first and follow it."
 
 
@@ -34,6 +29,7 @@ class Skill(NamedTuple):
     name: str
     description: str
     path: str
+    page: Page
 
 
 class Skills(Middleware):
@@ -41,23 +37,28 @@ class Skills(Middleware):
         self._sources = sources
 
     def prompt(self, runtime: Runtime[Any]) -> str | None:
-        lines = sorted(f"- {s.name} ({s.path}): {s.description}" for s in self.find(runtime))
+        lines = sorted(
+            f"- {skill.name} ({skill.path}): {skill.description}"
+            for skill in self.find(runtime.files)
+            if not skill.page.flag("disable-model-invocation", False)
+        )
         return "\n".join([_GUIDANCE, *lines]) if lines else None
 
-    def find(self, runtime: Runtime[Any]) -> list[Skill]:
+    def find(self, files: Files) -> list[Skill]:
         """A later source's skill replaces an earlier one of the same name."""
         skills = {}
         for source in self._sources:
-            for folder in _folders(runtime, source):
-                if skill := _load(runtime, folder):
+            for folder in _folders(files, source):
+                if skill := _load(files, folder):
                     skills[skill.name] = skill
         return sorted(skills.values())
 
 
-def _load(runtime: Runtime[Any], folder: str) -> Skill | None:
+def _load(files: Files, folder: str) -> Skill | None:
     for path in (posixpath.join(folder, name) for name in _FILES):
         try:
-            return Skill(*_describe(path, runtime.read_text(path)), path)
+            page = read_page(files, path)
+            return Skill(*_describe(path, page), path, page)
         except MissingFileError:
             continue
         except (FileError, ValueError) as error:
@@ -66,10 +67,10 @@ def _load(runtime: Runtime[Any], folder: str) -> Skill | None:
     return None
 
 
-def _folders(runtime: Runtime[Any], source: str) -> Iterator[str]:
+def _folders(files: Files, source: str) -> Iterator[str]:
     """A source is a folder of skills, or one skill's folder."""
     try:
-        for entry in operations.listing(runtime.files, source):
+        for entry in operations.listing(files, source):
             if entry.is_dir:
                 yield entry.path
             elif posixpath.basename(entry.path) in _FILES:
@@ -80,10 +81,11 @@ def _folders(runtime: Runtime[Any], source: str) -> Iterator[str]:
         warnings.warn(f"No skills were loaded from {source}: {error}", stacklevel=1)
 
 
-def _describe(path: str, text: str) -> tuple[str, str]:
-    fields = _front_matter(text)
+def _describe(path: str, page: Page) -> tuple[str, str]:
+    if not page.fields:
+        raise ValueError(page.fault or "it does not begin with front matter between two `---`.")
     folder = posixpath.basename(posixpath.dirname(path))
-    name, description = _line(fields.get("name")) or folder, _line(fields.get("description"))
+    name, description = page.line("name") or folder, page.line("description")
     if not description:
         raise ValueError("its front matter has no description.")
     if name != folder or name != name.lower() or len(name) > _MAX_NAME or not _NAME.fullmatch(name):
@@ -95,29 +97,3 @@ def _describe(path: str, text: str) -> tuple[str, str]:
     if len(description) > _MAX_DESCRIPTION:
         warnings.warn(f"The description in {path} was cut to {_MAX_DESCRIPTION}.", stacklevel=1)
     return name[:_MAX_NAME], description[:_MAX_DESCRIPTION]
-
-
-def _front_matter(text: str) -> dict[str, Any]:
-    import yaml
-
-    # Text that was copied from a web page often has no-break spaces.
-    found = _FRONT_MATTER.match(text[:_MAX_FRONT_MATTER].replace("\r", "\n").replace("\xa0", " "))
-    if not found:
-        raise ValueError("it does not begin with front matter between two `---` lines.")
-    # People write `description: Use when: x`, which is not YAML until the value is quoted.
-    quoted = _PLAIN_VALUE.sub(lambda m: f"{m[1]}: {json.dumps(m[2], ensure_ascii=False)}", found[1])
-    cause = "it has no `key: value` lines"
-    for attempt in (found[1], quoted.expandtabs(2)):  # YAML forbids tabs as indentation.
-        try:
-            fields = yaml.load(attempt, yaml.BaseLoader)  # It makes only strings, lists and dicts.
-        except (yaml.YAMLError, RecursionError) as error:
-            cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        else:
-            if isinstance(fields, dict):
-                return fields
-    raise ValueError(f"its front matter is not valid YAML: {cause}.")
-
-
-def _line(value: object) -> str:
-    items = value if isinstance(value, list) else [value]
-    return ", ".join(" ".join(item.split()) for item in items if isinstance(item, str))

@@ -1,6 +1,7 @@
 """Subagents: the `task` tool runs one with a clean context, on a branch of its own."""
 
 import dataclasses
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from forkback.trace.history import Tip, subagent_prefix
 from forkback.trace.permissions import Permissions
 
 GENERAL = "general-purpose"
+NAME = re.compile(r"\w[\w.-]{0,63}")
+REPORT = "Your last message is all that the caller sees, so make it a complete report."
 _GUIDANCE = """\
 Use task to hand off self-contained work that would fill your context. Calls in one turn run in \
 parallel. The subagent types:"""
@@ -46,23 +49,27 @@ class Subagents(Middleware):
     reducers = {SUBAGENTS: _merge_records}  # noqa: RUF012
 
     def __init__(self, subagents: Sequence[Subagent]) -> None:
-        self._subagents = {each.definition.name: each for each in subagents}
+        self.given = {each.definition.name: each for each in subagents}
         self.tools = (built_in("delegates")(self.task),)
 
+    async def team(self, runtime: Runtime[Any]) -> dict[str, Subagent]:
+        return self.given
+
     async def prompt(self, runtime: Runtime[Any]) -> str:
-        listed = (f"- {name}: {each.description}" for name, each in self._subagents.items())
+        team = await self.team(runtime)
+        listed = (f"- {name}: {each.description}" for name, each in team.items())
         return "\n".join([_GUIDANCE, *listed])
 
     async def task(
         self, runtime: ToolRuntime[Any], description: str, subagent_type: str = GENERAL
     ) -> str:
         """Have a subagent do a task and report back. It knows only what `description` says."""
-        if subagent_type not in self._subagents:
-            known = ", ".join(self._subagents)
+        if subagent_type not in (team := await self.team(runtime)):
+            known = ", ".join(team)
             raise ToolError(f"There is no subagent {subagent_type!r}. The types are: {known}.")
         if not description.strip():
             raise ToolError("The description is empty. Say what the subagent should do.")
-        return await _Task(runtime, self._subagents[subagent_type]).run(description)
+        return await _Task(runtime, team[subagent_type]).run(description)
 
 
 class _Task:

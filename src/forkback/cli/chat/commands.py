@@ -146,7 +146,9 @@ async def _skills(chat: Chat) -> None:
     agent = definition_of(await chat.agent())
     sources = [each for each in agent.middleware if isinstance(each, Skills)]
     async with open_loop(agent, chat.branch, Options()) as run:
-        skills = await in_thread(lambda: [s for each in sources for s in each.find(run.runtime)])
+        skills = await in_thread(
+            lambda: [s for each in sources for s in each.find(run.runtime.files)]
+        )
     rows = {skill.name: f"{skill.description}\n{skill.path}" for skill in skills}
     none = "There are no skills. One is a file such as .agents/skills/NAME/SKILL.md."
     chat.screen.show(_table(rows) if rows else none)
