@@ -104,6 +104,8 @@ def fold(state: State, commit: Commit, reducers: Reducers) -> State:
             for key, each in state.calls.items():
                 answers = tuple((asked, event.decisions[asked.id]) for asked in each.waiting)
                 state = _with_call(state, key, waiting=(), answers=each.answers + answers)
+        case said.Compacted(messages=()):  # The user cleared it, with its open calls and todos.
+            return _rewritten(origin(commit) or state, ())
         case said.Compacted():
             return _rewritten(state, event.messages)
         case said.StateChange():

@@ -11,18 +11,15 @@ from prompt_toolkit.layout import BufferControl, FormattedTextControl, HSplit, L
 from prompt_toolkit.layout.processors import BeforeInput
 from rich.console import Console, Group, RenderableType
 
-from forkback.cli.chat.changes import changes_of
-from forkback.cli.chat.drawing import excerpt, styled
 from forkback.cli.chat.picker import Picker
+from forkback.cli.chat.steps import preview_of
 from forkback.cli.terminal import one_line
 from forkback.repo.repo import Branch
 from forkback.repo.report import Report
-from forkback.repo.steps import remarks
 from forkback.trace.commit import Commit
 
 _QUESTION = "Rewind to just after which step? Type to search, or press Esc to stay. "
 _MOVES = {"up": -1, "down": 1, "pageup": -10, "pagedown": 10}
-_DETAIL_LINES = 8
 
 
 def pick_and_rewind(branch: Branch) -> Report:
@@ -37,12 +34,7 @@ def _pick(branch: Branch, steps: Sequence[Commit]) -> Commit | None:
 
     @cache
     def preview(index: int | None) -> RenderableType:
-        if index is None:
-            return Group()
-        step = steps[index]
-        diff = changes_of(branch.repo, step) if step.parents else []
-        warnings = [styled(remark, "yellow") for remark in remarks(step)]
-        return Group(*warnings, *diff, excerpt(step.event.details(), _DETAIL_LINES))
+        return Group() if index is None else preview_of(branch.repo, steps[index])
 
     def draw() -> ANSI:
         console = Console(force_terminal=True)

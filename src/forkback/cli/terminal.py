@@ -11,6 +11,12 @@ import msgspec
 from forkback.notices import as_text
 
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SEQUENCE = re.compile(
+    r"""(\x1b\[[0-9;]{0,60}m)                   # a colour
+    | \x1b\[[0-?]*[ -/]*[@-~] | \x1b\(B         # another instruction to the screen
+    | \x1b\]8;[^\x07\x1b\n]*(?:\x07|\x1b\\)     # the mark of a link""",
+    re.VERBOSE,
+)
 STOPPED, INTERRUPTED = 3, 130
 """The exit statuses for an agent that is paused or at a limit, and for Ctrl-C."""
 TODO_MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
@@ -20,6 +26,12 @@ PATCH_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 def safe(text: str) -> str:
     """Recorded text with its control codes spelled out, so that it cannot drive a terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def safe_in_colour(output: str) -> str:
+    """As `safe`, for what a command printed. It keeps its colours, and moves no cursor."""
+    pieces = _SEQUENCE.split(output)
+    return "".join(piece or "" if n % 2 else safe(piece) for n, piece in enumerate(pieces))
 
 
 def one_line(text: str, width: int) -> str:

@@ -87,7 +87,7 @@ async def abest_of(
     losers = [each for each in attempts if each is not best]
     crowded = (CROWDED for each in losers if CROWDED in each.notices)
     told = dict.fromkeys(
-        [*parked, *best.notices, *crowded, *notices, *_effects(repo, origin, losers)]
+        [*parked, *best.notices, *crowded, *notices, *effects_left(repo, origin, losers)]
     )
     return BestOf(best, attempts, tuple(told))
 
@@ -135,7 +135,7 @@ def _keep(branch: Branch, head: Commit, best: Attempt, attempts: list[Attempt]) 
     )
 
 
-def _effects(repo: Repo, start: Commit, losers: list[Attempt]) -> Iterator[Notice]:
+def effects_left(repo: Repo, start: Commit, losers: list[Attempt]) -> Iterator[Notice]:
     made = {each.name: each for each in repo.branches()}
     for name in (each.branch for each in losers):
         if name in made and reaches_outside(ancestry(repo, made[name].head, after=start)):

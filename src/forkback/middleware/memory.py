@@ -32,7 +32,9 @@ _PATH_IN_COMMAND = re.compile(
     | (?<![\w.@+/-])([\w.@+-]*/[\w.@+/-]*)      # a word with a slash""",
     re.VERBOSE,
 )
-_PATHS_IN_A_COMMAND = 10
+_MOST_PATHS = 20
+_CHARS_SEARCHED = 20_000
+_GIVEN = re.compile(r'<memory path="([^\n]*)">\n(.*?)\n</memory>', re.DOTALL)
 _LATE = "These memory files hold for the files that you have come to work on."
 _GUIDANCE = f"""\
 Your memory files follow; heed them, the later over the earlier. When the user corrects you or \
@@ -96,18 +98,16 @@ class Memory(Middleware):
         return [*_distinct(found), *(MemoryFile(path, "") for path in places if path not in taken)]
 
     async def before_model(self, runtime: Runtime[Any]) -> None:
-        visits = self._visits[runtime.run]
-        if not (self._names or any(file.patterns for file in visits.files)):
+        visits = self._visits.get(runtime.run)
+        if not (visits and (self._names or any(file.patterns for file in visits.files))):
             return
-        if not (paths := [*_latest_paths(runtime.messages)]):
-            return
-        due = await in_thread(partial(self._due, runtime.files, visits, paths))
-        if new := [file for file in due if not was_given(runtime, file)]:
+        if new := await in_thread(partial(self._due, runtime, visits)):
             runtime.tell("\n\n".join([_LATE, *map(str, new)]))
 
-    def _due(self, files: Files, visits: _Visits, paths: list[str]) -> list[MemoryFile]:
-        due = []
-        for path in paths:
+    def _due(self, runtime: Runtime[Any], visits: _Visits) -> list[MemoryFile]:
+        files = runtime.files
+        due: list[MemoryFile] = []
+        for path in _latest_paths(runtime.messages):
             whole = posixpath.normpath(posixpath.join(files.cwd, path))
             nested = []
             for folder in _folders_to(files.cwd, whole + "/" * path.endswith("/")):
@@ -116,7 +116,7 @@ class Memory(Middleware):
                 nested += visits.folders[folder]
             due += (file for file in nested if not file.patterns)
             due += (file for file in [*visits.files, *nested] if file.covers(whole))
-        return _distinct(due)
+        return [file for file in _distinct(due) if not was_given(runtime, file)]
 
 
 def was_given(runtime: Runtime[Any], file: MemoryFile) -> bool:
@@ -124,6 +124,12 @@ def was_given(runtime: Runtime[Any], file: MemoryFile) -> bool:
     told = (message.text for message in runtime.messages if isinstance(message, UserMessage))
     text = storable(str(file))
     return text in runtime.run.state.system or any(text in each for each in told)
+
+
+def given_late(messages: Sequence[Message]) -> dict[str, str]:
+    """The text of each file that was appended to the conversation, by its path."""
+    notes = (each.text for each in messages if isinstance(each, UserMessage))
+    return {path: text for note in notes if _LATE in note for path, text in _GIVEN.findall(note)}
 
 
 def _distinct(files: Iterable[MemoryFile]) -> list[MemoryFile]:
@@ -135,8 +141,10 @@ def _distinct(files: Iterable[MemoryFile]) -> list[MemoryFile]:
 def _latest_paths(messages: Sequence[Message]) -> Iterator[str]:
     """What the model's last turn and the user's words since then name. Folders end in a slash."""
     for message in reversed(messages):
-        if isinstance(message, UserMessage) and isinstance(typed := message.parts[-1], Text):
-            yield from () if typed.text.startswith("<note>") else mentions(typed.text)
+        if isinstance(message, UserMessage):
+            texts = [part.text for part in message.parts if isinstance(part, Text)]
+            if texts and not texts[-1].startswith("<note>"):  # The last text is what was typed.
+                yield from mentions(texts[-1][:_CHARS_SEARCHED])[:_MOST_PATHS]
         elif isinstance(message, AssistantMessage):
             for call in message.tool_calls:
                 yield from _paths_in(call.args if isinstance(call.args, dict) else {})
@@ -149,7 +157,7 @@ def _paths_in(args: dict[str, Any]) -> Iterator[str]:
     if isinstance(folder := args.get("path"), str):
         yield f"{folder or '.'}/"
     if isinstance(command := args.get("command"), str):
-        for entered, path in _PATH_IN_COMMAND.findall(command)[:_PATHS_IN_A_COMMAND]:
+        for entered, path in _PATH_IN_COMMAND.findall(command)[:_MOST_PATHS]:
             yield f"{entered or path}/"
 
 

@@ -1,7 +1,7 @@
 """What a branch needs from the place where its commands run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from socket import socket
@@ -154,12 +154,16 @@ class Sandbox(ABC):
 
     def __init__(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
+        self.watcher: Callable[[Job], OnOutput] | None = None
+        """Gives where the output of a shell line goes as it comes, if `run` is told of no place."""
         self._supervisor = Supervisor()
 
     def run(self, at: bytes, job: Job, on_output: OnOutput | None = None) -> Completed:
         """Spawn a job, and wait for its end or its timeout."""
         job.check()
         spawn = partial(self.spawn, at, replace(job, streamed=on_output is not None))
+        if (watcher := self.watcher) and not (on_output or job.serves_files):
+            on_output = watcher(job)
         return self._supervisor.run(spawn, job.timeout, job.output_limit, on_output)
 
     def interrupt(self) -> None:

@@ -233,10 +233,10 @@ class Compacted(Event, frozen=True, kw_only=True, tag="compact"):
 
     def summary(self) -> str:
         figures = f" ({describe_usage(self.usage)})" if self.usage.input_tokens else ""
-        return f"summarise older messages{figures}"
+        return f"summarise older messages{figures}" if self.messages else "clear the conversation"
 
     def details(self) -> str:
-        return self.messages[0].text
+        return self.messages[0].text if self.messages else ""
 
 
 class SubagentStarted(Event, frozen=True, kw_only=True, tag="subagent"):

@@ -30,6 +30,10 @@ def jot(text: str) -> str:
         print(text, file=file)
     return f"jotted {text}"
 
+@server.prompt()
+def recap(topic: str) -> str:
+    return f"Sum up {topic}"
+
 server.run()
 """
 BACKGROUND = """
@@ -98,7 +102,8 @@ def test_a_change_is_shown_rewound_brought_back_and_applied(terminal, script, wo
     )
     terminal.start("-m", model).see("nothing to apply")
     terminal.send("Reword it", "It is List<String> now.", "1 file not applied", "1 running")
-    terminal.see("[>] Reword it", '+    return f"Howdy', r"\x1b]0;owned\x07\x1b[31mred")
+    terminal.see("[>] Reword it", '+    return f"Howdy', r"\x1b]0;owned\x07red")
+    assert b"\x1b[31mred" in terminal.raw
     assert b"\x1b[32m+    return" in terminal.raw and b"\x1b]0;" not in terminal.raw
     assert "Hello" in app.read_text()
 
@@ -143,7 +148,7 @@ def test_typing_steering_and_interrupting(terminal, script, workspace, repo):
     assert not host_processes(slow)
     terminal.send("/continue", "Resumed.")
     said = next(step for step in repo.log() if step.type == "user").event.message
-    assert "printed 42" in said.parts[0].text
+    assert "printed 42" in said.parts[0].text and "def greet" in said.parts[1].text
     assert said.parts[-1].text == "Read @src/app.py \nand wait"
 
     terminal.send(f"!echo so far $((1 + 1)); {slow}", "so far 2")
@@ -206,12 +211,14 @@ def test_providers_are_swapped_and_a_conversation_is_resumed(terminal, cli, work
         terminal.send("/branches main", "The last steps of main", "From the other.")
 
 
-def test_an_mcp_tool_is_approved_edited_and_rejected(terminal, script, workspace, tmp_path):
+def test_an_mcp_tool_is_approved_edited_and_rejected(terminal, script, workspace, tmp_path, repo):
     (tmp_path / "server.py").write_text(SERVER)
     notes = {"command": sys.executable, "args": [str(tmp_path / "server.py")]}
     (workspace / ".mcp.json").write_text(json.dumps({"mcpServers": {"notes": notes}}))
     jots = [use("mcp__notes__jot", text=word) for word in ("one", "two", "three", "four", "five")]
-    terminal.start("-m", script(*jots, {"text": "All noted."})).see("Trust it from now on?")
+    terminal.start("-m", script(*jots, {"text": "All noted."}, {"text": "In sum."})).see(
+        "Trust it from now on?"
+    )
     terminal.send("y", "nothing to apply")
     terminal.send("/mcp", "mcp__notes__jot (irreversible)")
     terminal.send("Take notes", "text: one", "It acts on the host", "yes, run it")
@@ -227,6 +234,8 @@ def test_an_mcp_tool_is_approved_edited_and_rejected(terminal, script, workspace
     terminal.send("Too many", "text: four", "not run. Too many")
     terminal.send("a", "All noted.")
     assert (workspace / "jotted").read_text().split() == ["one", "two!", "four", "five"]
+    terminal.send("/mcp__notes__recap the day", "In sum.")
+    assert "Sum up the day" in repo.log()[1].event.message.text
 
 
 def test_parallel_subagents_are_shown_apart(terminal, workspace):

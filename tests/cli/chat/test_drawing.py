@@ -41,3 +41,18 @@ def test_stray_keys_approve_nothing():
     for typed in ("", " ", "run it", "yesterday"):
         picker.narrow(typed)
         assert picker.chosen is None
+
+
+@pytest.mark.parametrize(
+    ("printed", "drawn"),
+    [
+        ("\x1b[2m Tests \x1b[22m\x1b[32m1 passed\x1b[39m", "\x1b[2m Tests \x1b[0m\x1b[32m1 passed"),
+        ("\x1b[38;2;255;0;0mred\x1b(B\x1b[m", "\x1b[31mred"),
+        ("\x1b[?25l10%\r\x1b[2K\x1b[32m100%\x1b[?25h\r\n", "\x1b[32m100%"),
+        ("\x1b[8;32mseen\x1b[2J\x1b[1;1H", "\x1b[32mseen"),
+        ("\x1b[32m\x1b]8;;http://x\x1b\\a\x1b]8;;\x07\x1b]52;c;\x07", "\x1b[32ma\\x1b]52;c;\\x07"),
+    ],
+)
+def test_output_keeps_its_colours_and_no_other_code(monkeypatch, printed, drawn):
+    monkeypatch.delenv("NO_COLOR")
+    assert draw(excerpt(printed, 5), 80) == [f"{drawn}\x1b[0m"]

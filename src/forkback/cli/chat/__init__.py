@@ -16,8 +16,9 @@ def open_chat(name: str, **options: Any) -> None:
     from forkback.cli.agents.setup import Setup
     from forkback.cli.chat.app import run_chat
     from forkback.cli.chat.chat import Chat
+    from forkback.cli.chat.commands import COMMANDS
 
     setup = Setup(**options)
     if setup.model or setup.custom:
         setup.agent(name)  # A mistake in the flags should start no branch.
-    asyncio.run(run_chat(Chat(setup, setup.branch(name, syncing=True))))
+    asyncio.run(run_chat(Chat(setup, setup.branch(name, syncing=True), COMMANDS)))

@@ -5,7 +5,7 @@ import traceback
 import warnings
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 from prompt_toolkit.completion import ThreadedCompleter
 
@@ -14,13 +14,16 @@ from forkback.cli.chat.background import watch_tasks
 from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.commands import run_command
 from forkback.cli.chat.completion import ChatCompleter
+from forkback.cli.chat.context import warn_of_unenforced
 from forkback.cli.chat.keys import bindings
-from forkback.cli.chat.shell import latest_commands, run_shell
+from forkback.cli.chat.message import compose
+from forkback.cli.chat.screen import Interrupted
+from forkback.cli.chat.servers import watch_ports
+from forkback.cli.chat.shell import run_shell
 from forkback.cli.chat.steps import user_line
 from forkback.cli.terminal import notify
 from forkback.errors import ForkbackError
 from forkback.repo.report import count, explained
-from forkback.trace.messages import Text, UserMessage
 
 
 async def run_chat(chat: Chat) -> None:
@@ -29,12 +32,11 @@ async def run_chat(chat: Chat) -> None:
     screen.say("The agent works on a copy, until you /apply. /help has more.", "dim")
     worker = asyncio.create_task(_take_lines(chat))
     worker.add_done_callback(lambda _: screen.leave())
-    # Memory and skills are read again for every message, and would repeat their warnings.
-    warn_once = cache(lambda text: screen.warn([text]))
-    with warnings.catch_warnings(), screen.showing(chat.typed.picture):
-        warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
-        async with alongside(watch_tasks(chat)):
-            await screen.run(ThreadedCompleter(ChatCompleter(chat)), bindings(screen))
+    keys = bindings(screen, partial(chat.typed.add, "/rewind"))
+    with warnings.catch_warnings(), screen.showing(chat.typed.picture), chat.links:
+        warnings.showwarning = lambda message, *_, **__: chat.warn_once(str(message))
+        async with alongside(watch_tasks(chat)), alongside(watch_ports(chat)):
+            await screen.run(ThreadedCompleter(ChatCompleter(chat)), keys)
         chat.typed.close()
         while not worker.done():  # An operation such as an apply is left to finish.
             screen.interrupt()
@@ -56,16 +58,20 @@ async def _safely(chat: Chat, action: Callable[[], Awaitable[object]]) -> None:
         try:
             with explained():
                 await step()
+        except Interrupted:
+            chat.screen.say("Interrupted. Every finished step is saved.", "yellow")
         except ForkbackError as error:
             chat.screen.say(str(error), "red")
         except Exception:  # A fault in a custom agent should not cost the person the chat.
             chat.screen.say(traceback.format_exc(), "red")
+    chat.screen.warn(chat.setup.servers.take_notices() if chat.setup.servers else ())
     chat.screen.refresh()
 
 
 async def _begin(chat: Chat) -> None:
     await in_thread(chat.update_status)
     await chat.recall()
+    await warn_of_unenforced(chat)
     await chat.agent()
 
 
@@ -73,13 +79,10 @@ async def _handle(chat: Chat, line: str) -> None:
     chat.screen.show(user_line(line))
     if line.startswith("!"):
         await chat.sync()
-        if await run_shell(chat.screen, chat.branch, line[1:].strip()):
-            await chat.apply_if_asked()
+        await run_shell(chat.screen, chat.branch, line[1:].strip())
+        await chat.apply_if_asked()
     elif not await run_command(chat, line):
-        await chat.agent()
-        await chat.sync()
-        earlier = [] if chat.state.messages else latest_commands(chat.branch)
-        await chat.run_agent(UserMessage((*earlier, Text(line))))
+        await chat.run_agent(await compose(chat, line))
 
 
 def _parting_words(chat: Chat) -> list[str]:

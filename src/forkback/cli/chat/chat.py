@@ -3,26 +3,34 @@
 import asyncio
 import os
 from collections import deque
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prompt_toolkit.history import FileHistory
 from rich.console import Group, RenderableType
 
 from forkback.agent.agent import Agent, Prompt, Result, definition_of
 from forkback.agent.decisions import Command
+from forkback.agent.definition import Definition
 from forkback.agent.folds import Folds
+from forkback.agent.loop import open_loop
+from forkback.agent.run import Options
+from forkback.agent.runtime import Runtime
 from forkback.agent.state import State
 from forkback.agent.stream import Chunk, follow
 from forkback.agent.threads import in_thread
 from forkback.agent.transcript import storable
+from forkback.backends.composite import CompositeBackend, routes_of
+from forkback.backends.filesystem import FilesystemBackend
+from forkback.backends.protocol import Files, Scope
 from forkback.cli.agents.setup import Setup
 from forkback.cli.chat.approval import Approvals
 from forkback.cli.chat.changes import unapplied
 from forkback.cli.chat.drawing import styled
+from forkback.cli.chat.links import Links
 from forkback.cli.chat.live import RunView
 from forkback.cli.chat.screen import Screen
 from forkback.cli.chat.status import Status
@@ -37,9 +45,15 @@ from forkback.snapshot.ignore import is_git
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid
 
+if TYPE_CHECKING:
+    from forkback.integrations.mcp.prompts import Prompt as McpPrompt
+
 T = TypeVar("T")
 _RECALLED_STEPS = 8
-_PAUSED = "Paused. /continue asks again; a message drops the call."
+_STOPPED = {
+    "paused": "Paused. /continue asks again; a message drops the call.",
+    "limit": "Stopped at the step limit. /continue goes on.",
+}
 
 
 class Typed:
@@ -70,8 +84,10 @@ class Typed:
 
 
 class Chat:
-    def __init__(self, setup: Setup, branch: Branch) -> None:
+    def __init__(self, setup: Setup, branch: Branch, built_in: Collection[str]) -> None:
         self.setup = setup
+        self.built_in = built_in
+        """The names of the chat's own commands."""
         self.repo = setup.repo
         self.branch = branch
         self.status = Status(branch.name, applies=setup.applies)
@@ -83,6 +99,10 @@ class Chat:
         """The number of the apply that followed the last rewind, as `/undo` takes back both."""
         self.chosen: Agent[Any] | None = None
         """The agent for this branch, once it has been made."""
+        self.links = Links(self.repo)
+        self.check = ""
+        """The shell line that scored the last attempts, which the next ones get too."""
+        self.warned: list[str] = []
         self._approvals = Approvals(self.screen)
 
     @property
@@ -93,6 +113,34 @@ class Chat:
     async def agent(self) -> Agent[Any]:
         return self.chosen or await self.choose_agent()
 
+    async def definition(self) -> Definition:
+        return definition_of(await self.agent())
+
+    @property
+    def mcp_prompts(self) -> Mapping[str, "McpPrompt"]:
+        return self.setup.servers.prompts if self.setup.servers else {}
+
+    @asynccontextmanager
+    async def runtime(self) -> AsyncIterator[Runtime[Any]]:
+        """Hold the branch, and see it as the agent does. What that does there is saved."""
+        async with open_loop(await self.definition(), self.branch, Options()) as run:
+            try:
+                yield run.runtime
+            finally:
+                await run.runtime.step.save()
+
+    def host_files(self) -> Files:
+        """The user's own files, which need no sandbox. Show them to the user, never to a model."""
+        routes = routes_of(definition_of(self.chosen).backend) if self.chosen else {}
+        disk = FilesystemBackend(self.repo.workspace, virtual_mode=False)
+        return CompositeBackend(disk, routes).bind(Scope())
+
+    def warn_once(self, text: str) -> None:
+        """Memory and skills are read again for every message, and would repeat their warnings."""
+        if text not in self.warned:
+            self.warned.append(text)
+            self.screen.warn([text])
+
     async def choose_agent(self, model: str | None = None) -> Agent[Any]:
         self.chosen = agent = await in_thread(partial(self.setup.agent, self.branch.name, model))
         self.status.model = definition_of(agent).model.name
@@ -102,6 +150,10 @@ class Chat:
         """Run blocking work behind a spinner. Esc does not interrupt it."""
         with self.screen.busy(doing):
             return await in_thread(work)
+
+    async def interruptible(self, doing: str, work: Coroutine[Any, Any, T]) -> T:
+        with self.screen.busy(doing):
+            return await self.screen.interruptible(work)
 
     def report(self, report: Report) -> None:
         self.screen.say(report.summary + (f" ({listed(report.paths)})" if report.paths else ""))
@@ -123,22 +175,22 @@ class Chat:
                 self.screen.warn(["The agent has not finished. /continue lets it go on."])
 
     async def run_agent(self, prompt: Prompt) -> None:
-        """Have the agent work until it is done, asking the person whenever it pauses."""
         try:
-            while result := await self._stream(prompt):
-                if result.status == "paused" and result.interrupts:
-                    if not (decisions := await self._approvals.decide(result.interrupts)):
-                        self.screen.warn([_PAUSED])
-                        break
-                    prompt = Command(decisions)
-                elif result.status == "limit":
-                    self.screen.warn(["Stopped at the step limit. /continue goes on."])
-                    break
-                else:
-                    await self.apply_if_asked()
-                    break
+            result = await self.converse(prompt, self.branch)
         except ModelError as error:
             raise ModelError(f"{error}\n/continue tries again, and /model picks another.") from None
+        if result.status == "done":
+            await self.apply_if_asked()
+        else:
+            self.screen.warn([_STOPPED[result.status]])
+
+    async def converse(self, prompt: Prompt, branch: Branch) -> Result[Any]:
+        """Have the agent work until it is done, asking the person whenever it pauses."""
+        while (result := await self._stream(prompt, branch)).interrupts:
+            if not (decisions := await self._approvals.decide(result.interrupts)):
+                break
+            prompt = Command(decisions)
+        return result
 
     async def apply_if_asked(self) -> bool:
         paths = await in_thread(partial(unapplied, self.branch)) if self.setup.applies else []
@@ -166,27 +218,26 @@ class Chat:
             self.screen.say(f"Brought in your edits of {listed(report.paths)}.", "dim")
         self.screen.warn(report.notices)
 
-    async def _stream(self, prompt: Prompt) -> Result[Any] | None:
-        """Gives None if the person interrupted the run."""
+    async def _stream(self, prompt: Prompt, branch: Branch) -> Result[Any]:
         agent, lines = await self.agent(), self.typed.lines
-        view = RunView(self.screen, self.branch, self.state.values.get("todos", ()), self._stepped)
+        view = RunView(self.screen, branch, self.state.values.get("todos", ()), self._stepped)
 
         async def show(chunk: Chunk) -> None:
             await view.show(chunk)
             if chunk["type"] == "updates" and view.between_steps:
                 # The agent now gets the messages that were typed while it worked.
                 while lines and not lines[0].startswith(("/", "!")):
-                    self.branch.post(lines.popleft())
+                    branch.post(lines.popleft())
 
-        async def run() -> Any:
+        async def run() -> Result[Any]:
             steps = self.setup.max_steps
-            chunks = agent.astream(prompt, branch=self.branch, max_steps=steps, subgraphs=True)
-            with closing(view):
-                return await follow(chunks, show)
+            chunks = agent.astream(prompt, branch=branch, max_steps=steps, subgraphs=True)
+            with closing(view), view.output.watching(branch):
+                result: Result[Any] = await follow(chunks, show)
+            return result
 
         with self.screen.busy("Working"), self.screen.showing(view.picture):
-            finished = await self.screen.interruptible(run())
-        return finished.result() if finished else None
+            return await self.screen.interruptible(run())
 
     async def _stepped(self, commit: Commit, is_own: bool) -> None:
         self.status.spend(commit)

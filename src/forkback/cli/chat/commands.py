@@ -6,23 +6,19 @@ from functools import partial
 from itertools import count as numbers
 from typing import NamedTuple
 
-from rich.console import RenderableType
-from rich.table import Table
-
 from forkback.agent.agent import definition_of
-from forkback.agent.loop import open_loop
-from forkback.agent.run import Options
 from forkback.agent.threads import in_thread
-from forkback.cli.chat import keys
+from forkback.cli.chat import context, keys, servers
 from forkback.cli.chat.chat import Chat
-from forkback.cli.chat.drawing import patch_lines, styled
+from forkback.cli.chat.drawing import patch_lines, table
+from forkback.cli.chat.message import COMMAND_LINE
+from forkback.cli.chat.plan import plan
 from forkback.cli.chat.rewind import rewind, undo_or_redo
+from forkback.cli.chat.saved import saved_prompts
 from forkback.cli.commands.allow import parse_flags
 from forkback.cli.terminal import one_line
 from forkback.coding import usual_models
 from forkback.errors import UsageError
-from forkback.middleware.context import compact_now
-from forkback.middleware.skills import Skills
 from forkback.repo import grant
 from forkback.repo.repo import Repo, core_of, existing
 from forkback.trace.conversation import UserSaid
@@ -38,16 +34,27 @@ class ChatCommand(NamedTuple):
 
 
 async def run_command(chat: Chat, line: str) -> bool:
-    """Gives False for a message, which may well begin with a path such as /etc/hosts."""
-    if not (found := re.fullmatch(r"/([a-zA-Z]*)(?:\s+(.*))?", line, re.DOTALL)):
+    """Gives False for a message or a saved prompt, which go to the agent."""
+    if not (found := COMMAND_LINE.fullmatch(line)):
         return False
     name, argument = found[1].lower(), found[2]
     if not (command := COMMANDS.get({"quit": "exit"}.get(name, name))):
-        raise UsageError(f"There is no command /{name}. /help lists them.")
+        return False
     if argument and not command.argument:
         raise UsageError(f"/{name} takes no argument.")
     await (command.action(chat, argument) if command.argument else command.action(chat))
     return True
+
+
+def all_commands(chat: Chat) -> dict[str, tuple[str, str]]:
+    """The arguments and the description of each, by name, with the saved prompts. It blocks."""
+    agent = chat.chosen and definition_of(chat.chosen)
+    saved = saved_prompts(agent, chat.host_files(), COMMANDS) if agent else {}
+    return {
+        **{name: (each.argument, each.help) for name, each in COMMANDS.items()},
+        **{name: (each.usage, each.description) for name, each in saved.items()},
+        **{name: (each.usage, each.description) for name, each in chat.mcp_prompts.items()},
+    }
 
 
 def conversations(repo: Repo) -> list[str]:
@@ -131,37 +138,21 @@ async def _continue(chat: Chat) -> None:
     await chat.run_agent(None)
 
 
-async def _compact(chat: Chat) -> None:
-    before, agent = chat.state.tokens, definition_of(await chat.agent())
-    async with open_loop(agent, chat.branch, Options()) as run:
-        with chat.screen.busy("Summarising"):
-            if not await chat.screen.interruptible(compact_now(run.runtime)):
-                return
-    chat.status.usage += run.usage
-    chat.screen.say(f"Summarised: about {before:,} tokens are now {run.state.tokens:,}.")
+async def _try(chat: Chat, arguments: str | None) -> None:
+    from forkback.cli.chat.attempts import try_many  # The chat starts without the meta-agents.
 
-
-async def _skills(chat: Chat) -> None:
-    await chat.sync()
-    agent = definition_of(await chat.agent())
-    sources = [each for each in agent.middleware if isinstance(each, Skills)]
-    async with open_loop(agent, chat.branch, Options()) as run:
-        skills = await in_thread(
-            lambda: [s for each in sources for s in each.find(run.runtime.files)]
-        )
-    rows = {skill.name: f"{skill.description}\n{skill.path}" for skill in skills}
-    none = "There are no skills. One is a file such as .agents/skills/NAME/SKILL.md."
-    chat.screen.show(_table(rows) if rows else none)
+    await try_many(chat, arguments)
 
 
 async def _mcp(chat: Chat) -> None:
-    servers = chat.setup.servers
-    chat.screen.say(servers.describe() if servers else "An agent from --agent has its own tools.")
+    started = chat.setup.servers
+    chat.screen.say(started.describe() if started else "An agent from --agent has its own tools.")
 
 
 async def _help(chat: Chat) -> None:
-    rows = {f"/{name} {each.argument}": each.help for name, each in COMMANDS.items()}
-    chat.screen.show(_table(rows | {"": ""} | keys.HELP))
+    described = await in_thread(partial(all_commands, chat))
+    rows = {f"/{name} {usage}": text for name, (usage, text) in described.items()}
+    chat.screen.show(table(rows | {"": ""} | keys.HELP))
 
 
 async def _exit(chat: Chat) -> None:
@@ -178,15 +169,6 @@ def _topic(repo: Repo, name: str) -> str:
     return one_line(next((e.message.text for e in events if isinstance(e, UserSaid)), ""), 200)
 
 
-def _table(rows: dict[str, str]) -> RenderableType:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
-    for name, text in rows.items():
-        table.add_row(styled(name, "cyan"), styled(text))
-    return table
-
-
 COMMANDS = {
     "rewind": ChatCommand(rewind, "[REV]", "Go back to a step: conversation, files and processes."),
     "undo": ChatCommand(
@@ -195,14 +177,21 @@ COMMANDS = {
     "redo": ChatCommand(partial(undo_or_redo, back=False), "", "Take back the last undo."),
     "diff": ChatCommand(_diff, "", "Show the changes that are not applied."),
     "apply": ChatCommand(Chat.apply, "", "Write them to your files."),
+    "plan": ChatCommand(plan, "REQUEST", "Explore on a throwaway fork, and keep only a plan."),
+    "try": ChatCommand(_try, "N [--check CMD] REQUEST", "Make N attempts, and pick one."),
+    "ps": ChatCommand(servers.list_processes, "", "List the background processes."),
+    "forward": ChatCommand(servers.forward, "[[HOSTPORT:]PORT]", "Get a link to a server."),
+    "ui": ChatCommand(servers.open_viewer, "", "Get a link to the viewer."),
     "fork": ChatCommand(_fork, "[NAME]", "Go on in a copy of this branch."),
     "new": ChatCommand(_new, "[NAME]", "Start another conversation, from your files."),
     "branches": ChatCommand(_branches, "[NAME]", "Go to another branch and its conversation."),
     "allow": ChatCommand(_allow, "FLAGS", "Widen the permissions, as in --network HOST."),
     "model": ChatCommand(_model, "[MODEL]", "Go on with another model, of any provider."),
     "continue": ChatCommand(_continue, "", "Go on after Esc, a pause, a limit or a failure."),
-    "compact": ChatCommand(_compact, "", "Replace the conversation with a summary."),
-    "skills": ChatCommand(_skills, "", "List the skills."),
+    "compact": ChatCommand(context.compact, "", "Replace the conversation with a summary."),
+    "clear": ChatCommand(context.clear, "", "Forget the conversation, and keep the files."),
+    "context": ChatCommand(context.show_context, "", "Show what is loaded, and what is not used."),
+    "skills": ChatCommand(context.list_skills, "", "List the skills."),
     "mcp": ChatCommand(_mcp, "", "List the MCP servers and their tools."),
     "help": ChatCommand(_help, "", "List the commands and the keys."),
     "exit": ChatCommand(_exit, "", "Leave."),

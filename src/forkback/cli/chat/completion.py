@@ -12,7 +12,8 @@ from prompt_toolkit.document import Document
 
 from forkback.cli.chat.changes import files_in
 from forkback.cli.chat.chat import Chat
-from forkback.cli.chat.commands import COMMANDS, conversations
+from forkback.cli.chat.commands import all_commands, conversations
+from forkback.cli.terminal import one_line
 from forkback.coding import usual_models
 from forkback.errors import ForkbackError
 from forkback.repo.repo import core_of
@@ -31,10 +32,11 @@ class ChatCompleter(Completer):
         if found := _MENTION.search(document.current_line_before_cursor):
             for path in self._paths(found[1]):
                 yield Completion(f'"{path}"' if " " in path else path, -len(found[1]), path)
-        elif found := re.fullmatch(r"/(\w*)", text):
-            for name, command in COMMANDS.items():
-                if name.startswith(found[1]) and name != found[1]:
-                    yield Completion(f"/{name}", -len(text), display_meta=command.help)
+        elif found := re.fullmatch(r"/([\w:.-]*)", text):
+            for name, described in all_commands(self._chat).items():
+                if name.startswith(found[1]) and name != found[1] and name.isprintable():
+                    meta = one_line(" ".join(described), 100)
+                    yield Completion(f"/{name}", -len(text), display_meta=meta)
         elif found := re.fullmatch(r"/(\w+) +(\S*)", text):
             for word in self._arguments(found[1]):
                 if word.startswith(found[2]) and word != found[2]:

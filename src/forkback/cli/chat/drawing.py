@@ -1,22 +1,28 @@
 """From text, Markdown and patches to coloured lines that hold no control codes but our own."""
 
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
+from rich.ansi import AnsiDecoder
 from rich.color import ColorSystem
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.markdown import CodeBlock, Heading, Markdown
 from rich.padding import Padding
 from rich.segment import Segment
 from rich.syntax import Syntax
+from rich.table import Table
 from rich.text import Text
 from rich.theme import Theme
 
-from forkback.cli.terminal import PATCH_COLOURS, safe
+from forkback.cli.terminal import PATCH_COLOURS, safe, safe_in_colour
 from forkback.repo.report import count
 
 _LONGEST_LINE = 500
+_REDRAWN = re.compile(r"^.*\r(?=[^\r])|\r+$")
+"""What a progress bar has written over."""
 # HTML is turned off, or `List<String>` would be taken for a tag and dropped.
 _parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _THEME = {"code": "cyan", "block_quote": "italic"} | {f"h{level}": "bold" for level in range(2, 7)}
@@ -27,6 +33,7 @@ _console = Console(
 
 def draw(picture: RenderableType, width: int) -> list[str]:
     """All output is made safe here, after rendering, as an entity can spell a control code."""
+    width = max(width, picture.cell_len) if isinstance(picture, _Unbroken) else width
     options = _console.options.update(width=width, highlight=False)
     return [*map(_coloured, _console.render_lines(picture, options, pad=False))]
 
@@ -54,12 +61,38 @@ def indented(picture: RenderableType) -> RenderableType:
 
 
 def excerpt(text: str, most: int, style: str = "dim") -> Text:
-    """The first lines and the last, which tell how a command went."""
+    """The first lines and the last, which tell how a command went. Its own colours win."""
     lines = text.strip("\n").split("\n")
     if len(lines) > most + 1:
         head = most // 3
-        lines[head : head - most] = [f"… {count(len(lines) - most, 'line')}"]
-    return styled("\n".join(map(_cut, lines)), style)
+        lines[head : head - most] = [f"\x1b[0m… {count(len(lines) - most, 'line')}"]
+    # The start of a long line is enough, with room for the codes of its colours.
+    starts = (safe_in_colour(_REDRAWN.sub("", line))[: 10 * _LONGEST_LINE] for line in lines)
+    decoded = [*map(AnsiDecoder().decode_line, starts)]
+    for line in decoded:
+        line.expand_tabs()
+        line.truncate(_LONGEST_LINE + 1, overflow="ellipsis")
+    shown = Text("\n", "" if "\x1b[" in text else style).join(decoded)
+    shown.stylize("not conceal not blink")
+    return shown
+
+
+def table(rows: Mapping[str, str]) -> RenderableType:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(overflow="fold", max_width=48)
+    grid.add_column(overflow="fold")
+    for name, text in rows.items():
+        grid.add_row(styled(name, "cyan"), styled(text))
+    return grid
+
+
+def link_line(text: str) -> RenderableType:
+    """The terminal breaks this line itself, so that its address can still be clicked and copied."""
+    return _Unbroken(safe(text), "cyan")
+
+
+class _Unbroken(Text):
+    """A line that is drawn at its own width."""
 
 
 def patch_lines(patch: bytes, most: int | None = None) -> Text:
@@ -97,6 +130,21 @@ def split_finished(text: str) -> tuple[str, str]:
     tokens = _parser.parse("\n".join(lines[:-1]))
     last = max((each.map[0] for each in tokens if each.map and each.level == 0), default=0)
     return "\n".join(lines[:last]), "\n".join(lines[last:])
+
+
+@dataclass
+class Clipped:
+    """The first rows of a picture."""
+
+    picture: RenderableType
+    rows: int
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lines = console.render_lines(self.picture, options, pad=False, new_lines=True)
+        if len(lines) > self.rows:
+            lines[self.rows - 1 :] = [[Segment("…\n")]]
+        for line in lines:
+            yield from line
 
 
 class _Trimmed:

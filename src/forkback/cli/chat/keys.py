@@ -1,5 +1,8 @@
 """What the keys do, beyond the usual editing of a line."""
 
+import time
+from collections.abc import Callable
+
 from prompt_toolkit.filters import Condition, has_completions
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
@@ -9,17 +12,20 @@ HELP = {
     "Enter": "Send. While the agent works, it reads the message before its next step.",
     "Alt-Enter, Ctrl-J": "Start a new line. So does Enter after a backslash.",
     "Esc": "Interrupt the agent or a command, or leave a question.",
+    "Esc Esc": "Pick a step to rewind to, with its diff.",
     "Up, Down, Ctrl-R": "Walk and search what you typed before.",
     "Ctrl-G": "Write in your editor.",
     "Ctrl-D": "Leave.",
-    "@path": "Name a file. Tab completes it.",
+    "@path": "Attach a file, an image or a folder's list. Tab completes it.",
     "!command": "Run a shell line in the branch. The agent sees what it printed.",
 }
+_DOUBLE_PRESS = 0.8
 _MOVES = {"up": -1, "down": 1, "pageup": -10, "pagedown": 10}
 
 
-def bindings(screen: Screen) -> KeyBindings:
+def bindings(screen: Screen, rewind: Callable[[], None]) -> KeyBindings:
     keys = KeyBindings()
+    idle_escape = 0.0
 
     @keys.add("enter")
     def _(event: KeyPressEvent) -> None:
@@ -42,7 +48,15 @@ def bindings(screen: Screen) -> KeyBindings:
 
     @keys.add("escape", filter=~has_completions)
     def _(event: KeyPressEvent) -> None:
-        screen.interrupt()
+        # One that interrupts does not count, so that pressing it hard opens nothing.
+        nonlocal idle_escape
+        is_second, idle_escape = time.monotonic() - idle_escape < _DOUBLE_PRESS, 0.0
+        if screen.interrupt():
+            return
+        if is_second:
+            rewind()
+        else:
+            idle_escape = time.monotonic()
 
     @keys.add("escape", filter=has_completions)
     def _(event: KeyPressEvent) -> None:

@@ -12,6 +12,7 @@ from forkback.agent.stream import Chunk
 from forkback.agent.threads import in_thread
 from forkback.cli.chat.changes import changes_of
 from forkback.cli.chat.drawing import excerpt, indented, markdown, split_finished, styled
+from forkback.cli.chat.output import LiveOutput
 from forkback.cli.chat.screen import Screen
 from forkback.cli.chat.steps import Todos, picture_of, todo_list
 from forkback.cli.terminal import one_line
@@ -67,10 +68,15 @@ class RunView:
         self._subagents: dict[str, _Subagent] = {}
         self._started = 0
         self._after_call = False
+        self._commands: dict[str, str] = {}
+        """The shell line of each call that has one. A subagent's is under the call of its task."""
+        self.output = LiveOutput()
 
     async def show(self, chunk: Chunk) -> None:
         data, namespace = chunk["data"], chunk["ns"]
         call_id = namespace[0].removeprefix("tools:") if namespace else None
+        if chunk["type"] == "tool_calls" and isinstance(data["args"], dict):
+            self._commands[call_id or data["id"]] = str(data["args"].get("command"))
         match chunk["type"]:
             case "messages" if not call_id:
                 self._stream(data[0].text)
@@ -111,6 +117,7 @@ class RunView:
             if each := self._subagents.get(call_id):
                 steps = count(len(each.steps), "step")
                 parts.append(indented(_labelled(each, f"{steps} · {one_line(each.doing, 60)}")))
+            parts.append(indented(self.output.picture(self._commands.get(call_id, ""))))
         if any(each["status"] != "completed" for each in self._todos):
             parts.append(todo_list(self._todos))
         return Group(*parts)
@@ -133,7 +140,10 @@ class RunView:
             self._print(self._words if self._streamed else event.message.text)
             self._words, self._streamed = "", False
         elif isinstance(event, ToolOutcome | UserSaid | Compacted):
-            pictures = [await in_thread(partial(picture_of, repo, commit))]
+            call_id = event.message.call_id if isinstance(event, ToolOutcome) else ""
+            line = self._commands.pop(call_id, "")
+            printed = "" if call_id in self._subagents else self.output.take(line)
+            pictures = [await in_thread(partial(picture_of, repo, commit, printed))]
             if isinstance(event, ToolOutcome):
                 self._calls.pop(event.message.call_id, None)
                 if subagent := self._subagents.pop(event.message.call_id, None):
@@ -152,6 +162,7 @@ class RunView:
             subagent.steps.append(one_line(commit.event.summary(), _WIDTH))
             subagent.remarks += remarks(commit)
             subagent.doing = "thinking"
+            self.output.take(self._commands.pop(call_id, ""))
 
     def _report(self, subagent: _Subagent) -> RenderableType:
         """Its changes are read from the parent's branch, as its own also holds other subagents'."""

@@ -1,10 +1,14 @@
 """A list to choose from with the arrow keys, which typing narrows."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from rich.console import Group, RenderableType
 
 from forkback.cli.chat.drawing import styled
+from forkback.errors import ForkbackError
+from forkback.threads import in_thread
 
 _ROWS = 10
 
@@ -47,3 +51,25 @@ class Picker:
         for line in lines:
             line.no_wrap, line.overflow = True, "ellipsis"
         return Group(*lines)
+
+
+class Previews:
+    """Each is made once, in a thread, so that a large diff never holds up the keys."""
+
+    def __init__(self, make: Callable[[int], RenderableType], on_made: Callable[[], None]) -> None:
+        self._make = make
+        self._on_made = on_made
+        self._tasks: dict[int, asyncio.Task[RenderableType]] = {}
+
+    def of(self, index: int) -> RenderableType:
+        if index not in self._tasks:
+            self._tasks[index] = asyncio.create_task(self._made(index))
+        return self._tasks[index].result() if self._tasks[index].done() else Group()
+
+    async def _made(self, index: int) -> RenderableType:
+        try:
+            return await in_thread(partial(self._make, index))
+        except ForkbackError as error:
+            return styled(str(error), "red")
+        finally:
+            self._on_made()

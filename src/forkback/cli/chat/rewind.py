@@ -4,7 +4,7 @@ from functools import partial
 
 from forkback.agent.threads import in_thread
 from forkback.cli.chat.chat import Chat
-from forkback.cli.chat.steps import typed_by_user
+from forkback.cli.chat.steps import preview_of, typed_by_user
 from forkback.cli.terminal import one_line
 from forkback.errors import UsageError
 from forkback.repo.repo import core_of
@@ -22,7 +22,10 @@ async def rewind(chat: Chat, revision: str | None) -> None:
         target = repo.resolve(branch.name * revision.startswith("~") + revision)
     else:
         steps = await in_thread(branch.log)
-        if (index := await chat.screen.choose(_QUESTION, [*map(_label, steps)])) is None:
+        index = await chat.screen.choose(
+            _QUESTION, [*map(_label, steps)], preview=lambda index: preview_of(repo, steps[index])
+        )
+        if index is None:
             return
         target = steps[index]
         if isinstance(target.event, UserSaid) and target.event.by == "user":

@@ -24,13 +24,19 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from rich.console import Group, RenderableType
 from rich.rule import Rule
 
-from forkback.cli.chat.drawing import draw, styled
+from forkback.cli.chat.drawing import Clipped, draw, styled
 from forkback.cli.chat.layout import Picture, layout
-from forkback.cli.chat.picker import Picker
+from forkback.cli.chat.picker import Picker, Previews
 
 T = TypeVar("T")
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _TYPING_PAUSE = 1.0
+_ROWS_OF_A_PICKER = 21
+"""Its question, its list, the input and the status."""
+
+
+class Interrupted(Exception):
+    """The person pressed Esc, which ends what they asked for last."""
 
 
 class Screen:
@@ -43,6 +49,7 @@ class Screen:
         self._unprinted: deque[RenderableType] = deque()
         self._work: asyncio.Task[Any] | None = None
         self._question = ""
+        self._previews: Previews | None = None
         self._answered: asyncio.Future[str | None] | None = None
         self._last_key = 0.0
         self._draft = Buffer(history=history, complete_while_typing=True)
@@ -66,8 +73,12 @@ class Screen:
 
     def show(self, *pictures: RenderableType) -> None:
         """Print above the live rows, where it stays. Any thread may call this."""
-        self._unprinted.append(Group(*pictures))
+        self._unprinted.extend(pictures)
         self.refresh()
+
+    def clear(self) -> None:
+        self.flush()
+        self._app.renderer.clear()
 
     def say(self, text: str, style: str = "") -> None:
         self.show(styled(text, style))
@@ -119,18 +130,16 @@ class Screen:
         finally:
             spinning.cancel()
 
-    async def interruptible(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T] | None:
-        """Gives the finished task, or None if the person cut the work short."""
+    async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
+        """Raises `Interrupted` if the person cuts the work short."""
         self._work = task = asyncio.create_task(work)
         try:
             await asyncio.wait([task])
         finally:
             self._work = None
         if task.cancelled():
-            self.say("Interrupted. Every finished step is saved.", "yellow")
-            return None
-        task.result()
-        return task
+            raise Interrupted
+        return task.result()
 
     def interrupt(self) -> bool:
         """Gives whether there was a question to leave or work to stop."""
@@ -175,10 +184,20 @@ class Screen:
             self.refresh()
 
     async def choose(
-        self, question: str, labels: Sequence[str], *, preselect: bool = True
+        self,
+        question: str,
+        labels: Sequence[str],
+        *,
+        preselect: bool = True,
+        preview: Callable[[int], RenderableType] | None = None,
     ) -> int | None:
+        """`preview` draws more of the row that is chosen. It may block."""
         picker = Picker(labels, preselect=preselect)
-        return None if await self.ask(question, picker=picker) is None else picker.chosen
+        self._previews = preview and Previews(preview, self.refresh)
+        try:
+            return None if await self.ask(question, picker=picker) is None else picker.chosen
+        finally:
+            self._previews = None
 
     def _typing(self, _: Buffer) -> None:
         self._last_key = time.monotonic()
@@ -191,6 +210,9 @@ class Screen:
         if not self._answered:
             return Group(*(picture() for picture in reversed(self.pictures)), Rule(style="dim"))
         choices = [self.picker.picture()] if self.picker else []
+        if self._previews and self.picker and self.picker.chosen is not None:
+            rows = min(max(self._app.output.get_size().rows - _ROWS_OF_A_PICKER, 4), 20)
+            choices += [Rule(style="dim"), Clipped(self._previews.of(self.picker.chosen), rows)]
         return Group(styled(f"\n{self._question}", "bold"), *choices, Rule(style="cyan"))
 
     def _application(self) -> Application[None]:

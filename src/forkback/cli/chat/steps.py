@@ -18,9 +18,10 @@ from forkback.trace.messages import Text as TextPart
 
 Todos = Sequence[Mapping[str, str]]
 _TODO_STYLES = {"pending": "", "in_progress": "bold", "completed": "dim"}
-_READS = ("read_file", "ls", "glob", "grep")
+_READS = ("read_file", "ls", "glob", "grep", "fetch_page")
 _EDITS = ("write_file", "edit_file", "delete")
 _TOOL_LINES = 6
+_PREVIEW_LINES = 8
 _COMMAND_LINES = 150
 
 
@@ -47,7 +48,15 @@ def heading(label: str, commit: Commit, colour: str) -> Text:
     )
 
 
-def picture_of(repo: Repo, commit: Commit) -> RenderableType:
+def preview_of(repo: Repo, step: Commit) -> RenderableType:
+    """What a picker shows of the step that is chosen."""
+    diff = changes_of(repo, step) if step.parents else []
+    warnings = [styled(remark, "yellow") for remark in remarks(step)]
+    return Group(*warnings, *diff, excerpt(step.event.details(), _PREVIEW_LINES))
+
+
+def picture_of(repo: Repo, commit: Commit, printed: str = "") -> RenderableType:
+    """`printed` is the output of a tool's command with its colours, if it was watched."""
     match event := commit.event:
         case UserSaid():
             return user_line(typed_by_user(event), event.by)
@@ -57,7 +66,7 @@ def picture_of(repo: Repo, commit: Commit) -> RenderableType:
             label, failed = event.label, event.message.is_error
             if event.message.name == "write_todos":
                 label = "write_todos"
-            body = _result(event, changes_of(repo, commit))
+            body = _result(event, changes_of(repo, commit), printed)
         case ExecOutcome():
             label, failed = event.summary(), event.exit_code != 0
             output = [excerpt(event.output, _COMMAND_LINES, "")] if event.output else []
@@ -68,8 +77,13 @@ def picture_of(repo: Repo, commit: Commit) -> RenderableType:
     return Group("", heading(label, commit, "red" if failed else "green"), indented(Group(*body)))
 
 
-def _result(event: ToolOutcome, changes: list[RenderableType]) -> list[RenderableType]:
+def _result(
+    event: ToolOutcome, changes: list[RenderableType], printed: str
+) -> list[RenderableType]:
     result = event.message
+    if "\x1b[" in printed:
+        status = [styled(result.text.rpartition("\n")[2], "red")] if result.is_error else []
+        return [excerpt(printed, _TOOL_LINES), *status, *changes]
     if result.is_error:
         return [excerpt(result.text, _TOOL_LINES, "red"), *changes]
     if result.name == "write_todos":

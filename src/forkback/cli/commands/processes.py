@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import click
 
@@ -22,8 +23,8 @@ from forkback.cli.options import (
     workspace_options,
 )
 from forkback.cli.terminal import notify, one_line, print_json, print_table
-from forkback.errors import BusyError, ForkbackError, UsageError
-from forkback.repo.repo import existing
+from forkback.errors import BusyError, UsageError
+from forkback.repo.repo import Branch, existing
 from forkback.repo.report import Report
 
 _env_option = click.option(
@@ -125,22 +126,22 @@ def forward(branch: str, ports: str) -> None:
 
     Without HOSTPORT it takes the same number if that is free, and else any free port.
     """
-    if not (match := re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,5})", ports)):
-        raise UsageError(f"{ports[:40]!r} is not a port. Use a form such as 8000 or 8080:8000.")
-    source, port = existing(open_repo(), branch), int(match[2])
-
-    def complain(error: ForkbackError) -> None:
-        notify([str(error)])
-
     with ExitStack() as stack, suppress(KeyboardInterrupt):
-        try:
-            host_port = stack.enter_context(
-                source.forward(port, int(match[1] or port), on_error=complain)
-            )
-        except BusyError:
-            if match[1]:
-                raise
-            host_port = stack.enter_context(source.forward(port, on_error=complain))
+        host_port, port = open_forward(stack, existing(open_repo(), branch), ports)
         click.echo(f"http://127.0.0.1:{host_port} leads to port {port} of {branch}.")
         while True:
             signal.pause()
+
+
+def open_forward(stack: ExitStack, branch: Branch, ports: str) -> tuple[int, int]:
+    """Forward `[HOSTPORT:]PORT` until the stack is closed. Gives the two ports."""
+    if not (match := re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,5})", ports)):
+        raise UsageError(f"{ports[:40]!r} is not a port. Use a form such as 8000 or 8080:8000.")
+    port = int(match[2])
+    forward = partial(branch.forward, port, on_error=lambda error: notify([str(error)]))
+    try:
+        return stack.enter_context(forward(int(match[1] or port))), port
+    except BusyError:
+        if match[1]:
+            raise
+        return stack.enter_context(forward()), port

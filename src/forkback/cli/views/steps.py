@@ -8,7 +8,7 @@ from textwrap import indent
 
 import click
 
-from forkback.cli.terminal import one_line, safe
+from forkback.cli.terminal import one_line, safe, safe_in_colour
 from forkback.cli.views.graph import draw
 from forkback.repo.repo import Repo, core_of
 from forkback.repo.steps import parent_steps, processes_at, remarks, step_at, warning
@@ -54,7 +54,7 @@ class Steps:
         click.echo(f"{self._heading(commit)} {click.style(when, dim=True)}")
         click.echo(safe(event.summary()))
         if details := event.details():
-            click.echo(indent(safe(details).removesuffix("\n"), "    "))
+            click.echo(indent(_details(details).removesuffix("\n"), "    "))
         for process in processes_at(core_of(self._repo), commit):
             click.echo(f"  running  {one_line(process['command'], _PIPED_WIDTH)}")
             if process["restarted"]:
@@ -89,3 +89,9 @@ class Steps:
 
 def _remark_mark(step: Commit) -> str:
     return click.style(f" [{word}]", fg="magenta") if (word := warning(step)) else ""
+
+
+def _details(text: str) -> str:
+    """A colour that is left on is turned off. click drops them all for a pipe or for NO_COLOR."""
+    shown = safe_in_colour(text)
+    return shown.removesuffix("\n") + click.style("") if "\x1b" in shown else shown

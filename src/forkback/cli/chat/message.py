@@ -1,0 +1,78 @@
+"""From a typed line to the message for the agent, with its saved prompt and its @files."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from forkback.agent.threads import in_thread
+from forkback.agent.transcript import aside, storable
+from forkback.backends import operations
+from forkback.backends.protocol import FileError, Files
+from forkback.cli.chat.chat import Chat
+from forkback.cli.chat.saved import SavedPrompt, saved_prompts
+from forkback.cli.chat.shell import latest_commands
+from forkback.errors import UsageError
+from forkback.middleware.markdown import NAMES_A_FILE, mentions
+from forkback.repo.report import count
+from forkback.trace.messages import Image, Text, UserMessage
+
+COMMAND_LINE = re.compile(r"/([\w:.-]*)(?:\s+(.*))?", re.DOTALL)
+_MOST_FILES = 20
+
+
+async def compose(chat: Chat, line: str, note: str = "") -> UserMessage:
+    """The line itself comes last, where a rewind finds it. `note` is for the model alone."""
+    await chat.agent()
+    await chat.sync()
+    parts: list[Text | Image] = [] if chat.state.messages else [*latest_commands(chat.branch)]
+    paths = mentions(line)
+    if command := COMMAND_LINE.fullmatch(line):
+        name, typed = command[1], command[2] or ""
+        if served := chat.mcp_prompts.get(name):
+            parts += (await chat.interruptible("Asking", served.message(typed))).parts
+        elif saved := await _saved(chat, name):
+            parts.append(await _filled(chat, saved, typed))
+            paths = [*dict.fromkeys([*paths, *saved.mentions(typed)])]
+        elif "." not in name:  # A message may begin with a path, such as /swap.img.
+            raise UsageError(f"There is no command /{name}. /help lists them.")
+    if paths:
+        async with chat.runtime() as runtime:
+            parts += await in_thread(lambda: [*_attachments(chat, runtime.files, paths)])
+    return UserMessage((*parts, *(aside(note).parts if note else ()), Text(line)))
+
+
+async def _saved(chat: Chat, name: str) -> SavedPrompt | None:
+    agent = await chat.definition()
+    async with chat.runtime() as runtime:
+        found = await in_thread(partial(saved_prompts, agent, runtime.files, chat.built_in))
+    return found.get(name)
+
+
+async def _filled(chat: Chat, saved: SavedPrompt, typed: str) -> Text:
+    async with chat.runtime() as runtime:
+        filling = in_thread(partial(saved.filled, runtime.files, typed), chat.branch.interrupt)
+        text = await chat.interruptible("Preparing", filling)
+    return Text(storable(f"The user's command below stands for this, from {saved.path}:\n\n{text}"))
+
+
+def _attachments(chat: Chat, files: Files, paths: list[str]) -> Iterator[Text | Image]:
+    """They are read as the agent would read them, so what its sandbox hides stays hidden."""
+    if len(paths) > _MOST_FILES:
+        chat.screen.warn([f"Only the first {_MOST_FILES} paths after an @ are attached."])
+    for path in paths[:_MOST_FILES]:
+        whole = os.path.expanduser(path)
+        try:
+            is_folder = bool(operations.listing_if_any(files, whole))
+            content = (operations.ls if is_folder else operations.read_file)(files, whole)
+        except FileError as error:
+            if NAMES_A_FILE.search(path):
+                chat.screen.warn([f"@{path} was not attached. {error}"])
+            continue
+        if isinstance(content, Image):
+            chat.screen.say(f"Attached the image {path}.", "dim")
+            yield from (Text(storable(f"The image {path}:")), content)
+        else:
+            lines = count(len(content.splitlines()), "line")
+            chat.screen.say(f"Attached {path} ({lines}).", "dim")
+            yield Text(storable(f'<attached path="{path}">\n{content}\n</attached>'))
