@@ -22,7 +22,6 @@ from forkback.middleware.fetch import fetch_page
 from forkback.middleware.memory import GLOBAL
 from forkback.middleware.subagents import Subagents
 from forkback.models import Model
-from forkback.models.endpoint import keyed_models
 from forkback.models.resolve import resolve_model
 from forkback.sandbox.file_server import os_error
 from forkback.sandbox.files import Entry
@@ -134,11 +133,6 @@ def coding_agent(
     # The next process finds the tools and the defaults anew, so the recipe lacks nothing.
     recipe = Recipe(definition.recipe.arguments | {"interrupt_on": own}, complete=True)
     return Agent(replace(definition, recipe=recipe), spec)
-
-
-def usual_models(*current: str | None) -> list[str]:
-    """What to offer as a choice: those given, then that of each provider whose key is set."""
-    return list(dict.fromkeys([*filter(None, current), *keyed_models()]))
 
 
 def _matching(patterns: Sequence[str], names: Sequence[str]) -> list[str]:

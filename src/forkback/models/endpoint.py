@@ -107,3 +107,8 @@ def _ollama_url() -> str:
     if "://" not in host:
         host = f"http://{host}" if host.rpartition(":")[2].isdigit() else f"http://{host}:11434"
     return f"{host}/v1"
+
+
+def usual_models(*current: str | None) -> list[str]:
+    """What to offer as a choice: those given, then that of each provider whose key is set."""
+    return list(dict.fromkeys([*filter(None, current), *keyed_models()]))

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from forkback.agent.agent import Agent
 from forkback.agent.run import MAX_STEPS
-from forkback.cli.agents.choice import choose_agent
 from forkback.cli.commands.mcp import open_mcp
 from forkback.cli.opening import open_branch, start_branch
 from forkback.cli.options import named_image, named_permissions, open_repo
@@ -57,6 +56,9 @@ class Setup:
         self.servers = None if custom else open_mcp(self.repo, trust_project)
 
     def agent(self, name: str, model: str | None = None, **purpose: bool) -> Agent[Any]:
+        # The chat takes typing before the harness is imported.
+        from forkback.cli.agents.choice import choose_agent
+
         given: dict[str, Any] = {"tools": self.servers.tools if self.servers else (), **purpose}
         model = model or self.model
         return choose_agent(

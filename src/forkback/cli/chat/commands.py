@@ -17,8 +17,8 @@ from forkback.cli.chat.rewind import rewind, undo_or_redo
 from forkback.cli.chat.saved import saved_prompts
 from forkback.cli.commands.allow import parse_flags
 from forkback.cli.terminal import one_line
-from forkback.coding import usual_models
 from forkback.errors import UsageError
+from forkback.models.endpoint import usual_models
 from forkback.repo import grant
 from forkback.repo.repo import Repo, core_of, existing
 from forkback.trace.conversation import UserSaid

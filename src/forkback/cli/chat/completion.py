@@ -14,8 +14,8 @@ from forkback.cli.chat.changes import files_in
 from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.commands import all_commands, conversations
 from forkback.cli.terminal import one_line
-from forkback.coding import usual_models
 from forkback.errors import ForkbackError
+from forkback.models.endpoint import usual_models
 from forkback.repo.repo import core_of
 
 _MENTION = re.compile(r"(?<!\S)@(\S*)\Z")

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 
-from forkback.cli.commands.processes import open_forward
 from forkback.repo.repo import Branch, Repo, core_of
 
 
@@ -23,6 +22,8 @@ class Links(ExitStack):
 
     def forward(self, branch: Branch, ports: str) -> str:
         """`ports` is as `forkback forward` takes it."""
+        from forkback.cli.commands.processes import open_forward
+
         host_port, port = open_forward(self, branch, ports)
         self._servers[branch.name, port] = f"http://localhost:{host_port}"
         return self.describe(branch, port)

@@ -8,13 +8,13 @@ from acp import schema
 
 from forkback.agent.agent import Agent, definition_of
 from forkback.agent.tools import Tool
-from forkback.coding import usual_models
 from forkback.defaults import Defaults
 from forkback.errors import UsageError
 from forkback.integrations.mcp.client import ON_HOST, McpServers
 from forkback.integrations.mcp.config import Definition, Server, find_servers
 from forkback.middleware.approval import Approval
 from forkback.models import Model
+from forkback.models.endpoint import usual_models
 from forkback.models.resolve import resolve_model
 from forkback.repo.repo import Branch, Repo
 
