@@ -17,6 +17,7 @@ from forkback.backends.protocol import Files, Scope
 from forkback.defaults import Defaults, config_folder
 from forkback.errors import UsageError
 from forkback.harness import AgentSpec
+from forkback.langchain.agent import DeepAgent
 from forkback.middleware.agent_files import AgentFiles
 from forkback.middleware.fetch import fetch_page
 from forkback.middleware.memory import GLOBAL
@@ -63,13 +64,13 @@ _SHARED = ("AGENTS.md", "skills")
 class _CodingSpec(AgentSpec):
     """Its subagents are also those that the user and the project keep in files."""
 
-    def build(self) -> Agent[Any]:
+    def build(self) -> DeepAgent[Any]:
         definition = definition_of(super().build())
         stack = [
             AgentFiles(each, _AGENT_FOLDERS) if isinstance(each, Subagents) else each
             for each in definition.own_middleware
         ]
-        return Agent(replace(definition, own_middleware=stack), self)
+        return DeepAgent(replace(definition, own_middleware=stack), self)
 
 
 def coding_agent(
