@@ -11,10 +11,13 @@ from tests.support.services import BUCKET, s3_server
 
 
 @pytest.fixture(autouse=True)
-def _no_real_services(monkeypatch):
+def _no_real_services(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(("AWS_", "TEMPORAL_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / name))
 
 
 @pytest.fixture(scope="session")

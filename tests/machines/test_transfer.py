@@ -376,6 +376,37 @@ def test_wrong_keys_are_explained(repo, main, bucket, monkeypatch):
         repo.push(bucket)
 
 
+def test_keys_and_the_address_come_from_a_profile(repo, main, bucket, other, monkeypatch):
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL")
+    key, secret, address = map(os.environ.get, names)
+    for name in names:
+        monkeypatch.delenv(name)
+    printed = json.dumps({"Version": 1, "AccessKeyId": key, "SecretAccessKey": secret})
+    Path(os.environ["AWS_SHARED_CREDENTIALS_FILE"]).write_text(
+        f"[work]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n"
+    )
+    Path(os.environ["AWS_CONFIG_FILE"]).write_text(
+        f"[default]\nservices = own\ncredential_process = echo '{printed}'\n"
+        f"[services own]\ns3 =\n  endpoint_url = {address}\n"
+        f"[profile work]\nregion = eu-west-1\nendpoint_url = {address}\n"
+        "[profile empty]\n"
+    )
+    for profile, cause in (("absent", r"\(absent\) could not be found"), ("empty", "Set AWS_")):
+        monkeypatch.setenv("AWS_PROFILE", profile)
+        with pytest.raises(ForkbackError, match=cause):
+            repo.push(bucket)
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    repo.push(bucket)
+    monkeypatch.delenv("AWS_PROFILE")
+    other.pull(bucket, "main")
+    assert other.resolve("main") == main.head
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(ForkbackError, match="403"):
+        repo.push(bucket)
+
+
 def test_the_commands(cli, main, workspace, other, folder):
     sh(main, "echo key > debug.log")
     assert "Nothing was pushed" in cli("pull", folder, status=1).stderr

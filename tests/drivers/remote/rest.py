@@ -4,6 +4,7 @@ They were written from the SDKs' source, and are no evidence of how the services
 """
 
 import json
+import os
 import re
 import threading
 from email import message_from_bytes
@@ -15,6 +16,9 @@ from tests.drivers.remote.cloud import Refused
 KEY = "made-up-key"
 TIME = "2026-01-01T00:00:00Z"
 ROUTES = []
+LONGEST_OUTPUT = 4000
+"""Runloop cuts longer output, at a size that it does not state."""
+TRUNCATED = {}
 
 
 def route(pattern):
@@ -99,19 +103,37 @@ def _(request, name):
 @route(r"POST /v1/devboxes/(.+)/execute")
 def _(request, name):
     done = request.cloud.run(name, ["sh", "-c", request.json["command"]])
-    return {"status": "completed", "stdout": done.stdout.decode(), "stderr": done.stderr.decode()}
+    reply = {"status": "completed", "execution_id": (key := os.urandom(4).hex())}
+    for stream, data in (("stdout", done.stdout), ("stderr", done.stderr)):
+        reply |= {stream: data[-LONGEST_OUTPUT:].decode()}
+        if len(data) > LONGEST_OUTPUT:
+            reply[f"{stream}_truncated"] = True
+            TRUNCATED[key, stream] = data.decode()
+    return reply
+
+
+@route(r"GET /v1/devboxes/.+/executions/(\w+)/stream_(\w+)_updates")
+def _(request, key, stream):
+    text = TRUNCATED.pop((key, stream))
+    chunks = ({"output": text[at : at + 999], "offset": at} for at in range(0, len(text), 999))
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
+
+
+def at_home(request, name, path):
+    """Runloop's paths are relative to the home directory."""
+    return request.cloud.machine(name).file(f"/root/{path}")
 
 
 @route(r"POST /v1/devboxes/(.+)/upload_file")
 def _(request, name):
     form = request.form
-    request.cloud.machine(name).file(form["path"].decode()).write_bytes(form["file"])
+    at_home(request, name, form["path"].decode()).write_bytes(form["file"])
     return {}
 
 
 @route(r"POST /v1/devboxes/(.+)/download_file")
 def _(request, name):
-    return request.cloud.machine(name).file(request.json["path"]).read_bytes()
+    return at_home(request, name, request.json["path"]).read_bytes()
 
 
 @route(r"POST /v1/devboxes/(.+)/snapshot_disk_async")
@@ -183,7 +205,8 @@ def _(request):
     order = request.json
     offline = order.get("network_policy", {}).get("block_all", False)
     idle = order["lifecycle_policy"]["idle_expiry_seconds"]
-    return daytona_sandbox(request, request.cloud.create(order.get("image", ""), offline, idle))
+    name = request.cloud.create(order.get("image", ""), offline, idle)
+    return daytona_sandbox(request, name, "failed" if order.get("image") == "broken" else "running")
 
 
 @route("GET /daytona/sandboxes")

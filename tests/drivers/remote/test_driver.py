@@ -122,6 +122,30 @@ def test_an_error_while_it_starts_leaks_no_machine(vendor, main, cloud):
     assert (cloud.started_from, cloud.machines) == ([""], {})
 
 
+@every_vendor
+def test_a_reply_that_the_vendor_cuts_arrives_whole(main):
+    assert len(sh(main, "head -c 9000 /dev/urandom | base64 -w0")) == 12000
+
+
+@pytest.mark.parametrize("vendor", ["daytona", "runloop"])
+def test_a_busy_vendor_is_asked_again(main, cloud):
+    def busy_once():
+        del cloud.hooks["create"]
+        raise Refused(503)
+
+    cloud.hooks["create"] = busy_once
+    assert sh(main, "echo up") == "up\n"
+
+
+def test_a_machine_that_fails_to_start_is_ended(workspace, cloud, monkeypatch):
+    monkeypatch.setenv("FORKBACK_REMOTE_IMAGE", "broken")
+    cloud.disks["broken"] = None
+    with Repo.open(workspace, driver="daytona") as repo:
+        with pytest.raises(ForkbackError, match="SandboxTerminalStateError"):
+            repo.branch("main").exec("true")
+        assert (cloud.started_from, cloud.machines) == (["broken"], {})
+
+
 def test_a_machine_that_could_not_be_ended_is_ended_at_the_close(workspace, cloud):
     with pytest.raises(ZeroDivisionError), Repo.open(workspace, driver="runloop") as repo:
         sh(repo.branch("main"), "true")

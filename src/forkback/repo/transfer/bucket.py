@@ -1,12 +1,12 @@
 """A remote in an S3-compatible store."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 from forkback.errors import ForkbackError, UsageError
+from forkback.repo.transfer.aws import store_options
 
 try:
     from obstore import exceptions
@@ -15,29 +15,22 @@ except ImportError:
     raise UsageError("An s3:// remote needs an extra: pip install 'forkback[s3]'") from None
 
 _URL = re.compile(r"s3://([\w.-]+)(?:/+([^?#]*))?", re.IGNORECASE | re.ASCII)
-_CREDENTIALS = (
-    *("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_METADATA_ENDPOINT"),
-    *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
-    "AWS_SKIP_SIGNATURE",
-)
-_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
 
 class Bucket:
     def __init__(self, url: str) -> None:
         if not (parts := _URL.fullmatch(url)):
             raise UsageError("Write the remote as s3://BUCKET/PREFIX, with keys in AWS_ variables.")
-        if not any(map(os.environ.get, _CREDENTIALS)):
-            # The library would spend minutes asking a cloud's metadata service.
-            raise UsageError(f"Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY to reach {url}.")
         self.url = url
-        endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
+        options = store_options(url)
+        is_plain = options.get("endpoint", "").startswith("http://")
         try:
             self._store = S3Store(
                 parts[1],
                 prefix=(parts[2] or "").strip("/") or None,
-                client_options={"allow_http": endpoint.startswith("http://"), "timeout": "10m"},
+                client_options={"allow_http": is_plain, "timeout": "10m"},
                 retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=30)},
+                **options,
             )
         except (exceptions.BaseError, ValueError) as error:
             raise UsageError(f"Cannot use {url}: {_first_line(error)}") from None

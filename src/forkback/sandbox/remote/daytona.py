@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from daytona import Daytona, DaytonaNotFoundError, DaytonaV2Client
-from daytona.v2 import Sandbox
+from daytona.v2 import Sandbox, SandboxTerminalStateError
 
 from forkback.sandbox.remote.vendor import LIFETIME, WAIT, Machine, Order, require_key
+
+_CREATE_SECONDS = 60
+"""How long the SDK tries again when Daytona is busy. It may use them to wait for the start too."""
 
 
 class Adapter:
@@ -20,7 +23,14 @@ class Adapter:
         self._client.list(limit=1)
 
     def create(self, order: Order) -> Machine:
-        sandbox = self._client.create(
+        try:
+            return _Machine(self._client, self._create(order))
+        except SandboxTerminalStateError as error:  # It failed to start, but it exists.
+            self.end(error.sandbox_id)
+            raise
+
+    def _create(self, order: Order) -> Sandbox:
+        return self._client.create(
             order.disk or order.image or None,
             labels={"forkback": "true"},
             user="root",
@@ -31,10 +41,9 @@ class Adapter:
                 "on_idle_timeout": "delete",
             },
             network_policy={"block_all": order.offline},
-            wait_seconds=0,
+            wait_seconds=_CREATE_SECONDS,
             create_timeout_seconds=WAIT,
         )
-        return _Machine(self._client, sandbox)
 
     def end(self, machine_id: str) -> None:
         with suppress(DaytonaNotFoundError):

@@ -1,13 +1,16 @@
 """Runloop's devboxes and their disk snapshots."""
 
+import posixpath
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from runloop_api_client import NotFoundError, Runloop, omit
 from runloop_api_client.lib.polling import PollingConfig
 from runloop_api_client.types.shared_params import LaunchParameters
 
+from forkback.errors import ForkbackError
 from forkback.sandbox.remote.vendor import WAIT, Machine, Order, require_key
 
 _NAME = "forkback"
@@ -63,6 +66,7 @@ class _Machine:
     def __init__(self, client: Runloop, devbox_id: str) -> None:
         self._devboxes = client.devboxes
         self.id = devbox_id
+        self._home = ""
 
     def wait_until_ready(self) -> None:
         self._devboxes.await_running(self.id, polling_config=_POLLING)
@@ -74,18 +78,41 @@ class _Machine:
             return False
 
     def run(self, argv: Sequence[str]) -> str:
-        done = self._devboxes.execute_and_await_completion(
-            self.id, command=shlex.join(argv), polling_config=_POLLING
-        )
-        return (done.stdout or "") + (done.stderr or "")
+        return "".join(self._execute(shlex.join(argv)))
 
     def upload(self, path: str, data: bytes) -> None:
-        self._devboxes.upload_file(self.id, path=path, file=data)
+        self._devboxes.upload_file(self.id, path=self._from_home(path), file=data)
 
     def download(self, path: str) -> bytes:
-        return self._devboxes.download_file(self.id, path=path).read()
+        return self._devboxes.download_file(self.id, path=self._from_home(path)).read()
 
     def snapshot(self) -> str:
         saved = self._devboxes.snapshot_disk_async(self.id, name=_NAME)
         self._devboxes.disk_snapshots.await_completed(saved.id, polling_config=_POLLING)
         return saved.id
+
+    def _execute(self, command: str) -> tuple[str, str]:
+        done = self._devboxes.execute_and_await_completion(
+            self.id, command=command, polling_config=_POLLING
+        )
+
+        def whole(text: str | None, is_truncated: bool | None, stream: Callable[..., Any]) -> str:
+            if not is_truncated:
+                return text or ""
+            with stream(done.execution_id, devbox_id=self.id) as chunks:
+                return "".join(chunk.output for chunk in chunks)
+
+        executions = self._devboxes.executions
+        return (
+            whole(done.stdout, done.stdout_truncated, executions.stream_stdout_updates),
+            whole(done.stderr, done.stderr_truncated, executions.stream_stderr_updates),
+        )
+
+    def _from_home(self, path: str) -> str:
+        """Runloop takes a file's path as relative to the home directory."""
+        if not self._home:
+            output, errors = self._execute("cd && echo && pwd -P")  # A login shell may print first.
+            if not (home := output.strip().rpartition("\n")[2]).startswith("/"):
+                raise ForkbackError(f"The runloop sandbox has no home for root: {errors[-500:]}")
+            self._home = home
+        return posixpath.relpath(path, self._home)

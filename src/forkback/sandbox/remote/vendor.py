@@ -53,7 +53,7 @@ class Vendor(Protocol):
         """Make a request that costs nothing, to try the key."""
 
     def create(self, order: Order) -> Machine:
-        """Return as soon as it has an id, so that it can be ended if it never gets ready."""
+        """Return soon, ready or not, so that it can be ended if it never gets ready."""
 
     def end(self, machine_id: str) -> None:
         """One that is gone already is no error."""
