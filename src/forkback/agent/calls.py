@@ -102,7 +102,8 @@ class Call:
                 return False
         if self.run.state.calls[self.call.id].waiting:
             return False
-        finished = await self.perform()
+        work, spans = self.perform(), self.run.spans
+        finished = await (spans.tool(work, self.call) if spans else work)
         if self._fault:
             raise self._fault
         return finished

@@ -54,6 +54,11 @@ class Loop(Run):
         self._ask = chain(agent.middleware, "wrap_model_call", self._respond, checked_reply)
 
     async def go(self, opening: UserSaid | Decided | None, seed: Seed | None = None) -> Status:
+        work = self._go(opening, seed)
+        prompt = opening.message if isinstance(opening, UserSaid) else None
+        return await (self.spans.run(work, self.model.name, prompt) if self.spans else work)
+
+    async def _go(self, opening: UserSaid | Decided | None, seed: Seed | None) -> Status:
         outer = current_run.set(self)
         try:
             history = seed.history if seed else ()
@@ -146,7 +151,10 @@ class Loop(Run):
         """Every request to a model goes through here."""
 
         async def respond(request: ModelCallRequest) -> AssistantMessage:
-            answer = checked_reply(request, await request.model.respond(request, on_text))
+            work = request.model.respond(request, on_text)
+            if self.spans:
+                work = self.spans.chat(work, request.model.name, request, is_turn)
+            answer = checked_reply(request, await work)
             if is_turn:
                 self._recorder.hear(request, answer)
             return answer

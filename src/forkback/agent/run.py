@@ -1,11 +1,12 @@
 """One agent at work on one branch, as far as its tools and middleware can know of it."""
 
 import asyncio
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forkback.agent.conversation import Conversation
 from forkback.agent.state import State
@@ -19,6 +20,9 @@ from forkback.sandbox.protocol import Sandbox
 from forkback.trace.commit import Commit
 from forkback.trace.events import Effect
 from forkback.trace.messages import AssistantMessage, Usage
+
+if TYPE_CHECKING:
+    from forkback.agent.spans import Spans
 
 MAX_STEPS = 2000
 
@@ -48,6 +52,7 @@ class Run(ABC):
     def __post_init__(self) -> None:
         self.event_loop = asyncio.get_running_loop()
         self.usage = Usage()
+        self.spans = _spans(self.agent_name, self.conversation)
         self.background: dict[str, asyncio.Task[Any]] = {}
         """Work that middleware has under way. It is cancelled when the run ends."""
         self.unforeseen: dict[str, Effect] = {}
@@ -74,9 +79,24 @@ class Run(ABC):
             stream.put(kind, self.options.namespace, data)
 
     def announce(self, source: str, commit: Commit) -> None:
+        if self.spans:
+            self.spans.committed(source, commit)
         if self.options.stream:
             for kind, data in chunks_of(self.agent_name, source, commit):
                 self.emit(kind, data)
+
+
+def _spans(agent: str, conversation: Conversation) -> "Spans | None":
+    """None unless the program has set a tracer provider, for which it must import that module."""
+    trace: Any = sys.modules.get("opentelemetry.trace")
+    if not hasattr(trace, "get_tracer_provider"):  # Another thread may be halfway through it.
+        return None
+    unset = trace.ProxyTracerProvider | trace.NoOpTracerProvider
+    if isinstance(trace.get_tracer_provider(), unset):
+        return None
+    from forkback.agent.spans import Spans
+
+    return Spans(agent, conversation)
 
 
 current_run: ContextVar[Run] = ContextVar("current_run")
