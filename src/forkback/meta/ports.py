@@ -17,7 +17,7 @@ CROWDED = Notice(
 
 def competes_for_ports(repo: Repo, start: Commit) -> bool:
     """Whether forks of a commit would compete for the ports of its processes."""
-    return _shares_ports(repo) and bool(core_of(repo).snapshot(start).processes)
+    return shares_ports(repo) and bool(core_of(repo).snapshot(start).processes)
 
 
 def make_way(branch: Branch) -> Notices:
@@ -36,7 +36,7 @@ async def crowding(fork: Branch) -> Notices:
     """A warning, if another branch may hold a port that this one needs."""
     repo = fork.repo
     core = core_of(repo)
-    if not ((driver := core.driver) and _shares_ports(repo)):
+    if not ((driver := core.driver) and shares_ports(repo)):
         return ()
     live = await to_the_end(driver.running)
     # A sandbox is also live while it runs a command, so count only those with recorded processes.
@@ -45,6 +45,6 @@ async def crowding(fork: Branch) -> Notices:
     return (CROWDED,) if any(competes_for_ports(repo, head) for head in heads) else ()
 
 
-def _shares_ports(repo: Repo) -> bool:
+def shares_ports(repo: Repo) -> bool:
     driver = core_of(repo).driver
     return driver is not None and not driver.capabilities.own_ports

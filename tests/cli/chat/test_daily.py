@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from urllib.request import ProxyHandler, build_opener
 
 from tests.models.fake_provider import MODELS, FakeProvider, Reply
@@ -99,3 +100,14 @@ def test_three_attempts_run_side_by_side_and_one_is_kept(terminal, script, works
     assert get(re.findall(r"main is at (\S+)", terminal.text)[-1]) == pages[1]
     terminal.send("/undo", "Undid revert", "nothing to apply")
     assert not (workspace / "index.html").exists()
+
+
+def test_attempts_take_turns_where_branches_share_ports(terminal, script):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve = f"python3 -m http.server -b 127.0.0.1 {port} >/dev/null 2>&1 & {when_listening(port)}"
+    model = script(use("execute", command=serve), {"text": "Serving."})
+    terminal.start("-m", model, env={"FORKBACK_DRIVER": "portable"}).see("nothing to apply")
+    terminal.send(f'/try 2 --check "{when_listening(port)}" Serve', "Keep which attempt?")
+    assert re.search(r"(check passed\W+){2}", terminal.text)
+    terminal.send("1", "Kept attempt 1", f"is at http://localhost:{port}")

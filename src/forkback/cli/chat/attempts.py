@@ -21,7 +21,7 @@ from forkback.errors import BusyError, UsageError
 from forkback.meta.attempts import Assignment, Attempt, perform
 from forkback.meta.best import effects_left
 from forkback.meta.forks import side_name
-from forkback.meta.ports import competes_for_ports, make_way
+from forkback.meta.ports import competes_for_ports, make_way, shares_ports
 from forkback.repo.processes import wake_moved
 from forkback.repo.repo import Branch, core_of
 from forkback.trace.commit import Commit
@@ -89,7 +89,7 @@ async def try_many(chat: Chat, arguments: str | None) -> None:
     def preview(index: int) -> RenderableType:
         return patch_lines(results[index].diff.patch, 200)
 
-    question = "Keep which attempt? Esc keeps none for now, and leaves them all running."
+    question = "Keep which attempt? Esc keeps none for now, and leaves them as they are."
     labels = [f"{number}  {each.headline}" for number, each in enumerate(results, 1)]
     index = await chat.screen.choose(question, labels, preselect=False, preview=preview)
     if index is None:
@@ -131,7 +131,8 @@ async def _attempt(chat: Chat, start: Commit, message: UserMessage, total: int) 
         lines = (f"○ {n}  {one_line(each.doing, 90)}" for n, each in enumerate(tries, 1))
         return Group(*(styled(line, "dim") for line in lines))
 
-    slots = asyncio.Semaphore(1 if competes_for_ports(chat.repo, start) else total)
+    # Any attempt may start a server, so they take turns where they would share its port.
+    slots = asyncio.Semaphore(1 if shares_ports(chat.repo) else total)
     chat.screen.say(f"Trying it {total} ways, on the branches {stem}/1 to {total}.", "dim")
     with chat.screen.showing(progress):
         return await chat.interruptible("Trying", together(each.run(slots) for each in tries))
