@@ -14,7 +14,14 @@ from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
 from tests.support.prefix import stable_prefix  # noqa: F401
 
-PROVIDER_VARIABLES = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "OLLAMA_HOST")
+PROVIDER_VARIABLES = (
+    "_API_KEY",
+    "_AUTH_TOKEN",
+    "_BASE_URL",
+    "OLLAMA_HOST",
+    "_TOKEN_BEDROCK",
+    "_CONTEXT_WINDOW",
+)
 PROJECT = {
     ".gitignore": "__pycache__/\n*.log\n",
     "README.md": "# Greeter\n\nSays hello.\n",

@@ -10,7 +10,7 @@ from forkback.agent.agent import Agent, Spec, definition_of
 from forkback.agent.definition import Definition
 from forkback.agent.middleware import Middleware, checked_middleware
 from forkback.agent.toolbox import toolset_of
-from forkback.agent.tools import Tool, as_tool
+from forkback.agent.tools import Tool, as_tool, split_tools
 from forkback.agent.transcript import storable
 from forkback.backends.branch import BranchBackend
 from forkback.backends.composite import (
@@ -38,12 +38,12 @@ from forkback.middleware.structured import StructuredAnswer
 from forkback.middleware.subagents import GENERAL, NAME, REPORT, Subagent, Subagents
 from forkback.middleware.todos import Planning, RequiredPlan
 from forkback.models import Model
-from forkback.models.resolve import resolve_model
+from forkback.models.resolve import resolve_model, with_provider_tools
 from forkback.trace.conversation import Recipe
 from forkback.trace.permissions import Permissions
 
 Output = TypeVar("Output")
-Tools = Sequence[Callable[..., Any] | LangChainRunnable]
+Tools = Sequence[Callable[..., Any] | LangChainRunnable | Mapping[str, Any]]
 Paths = bool | Sequence[str | os.PathLike[str]] | None
 
 _ROLE = "Work on the task with your tools until it is done, check the result, and report briefly."
@@ -160,7 +160,7 @@ class _Assembly:
             raise UsageError(f"system_prompt is a string, not {spec.system_prompt!r:.80}.")
         self.memory = _paths("memory", spec.memory, ["AGENTS.md"])
         self.skills = _paths("skills", spec.skills, _SKILL_FOLDERS)
-        self.tools = [as_tool(each) for each in _listed("tools", spec.tools)]
+        self.tools, self.provider_tools = split_tools(_listed("tools", spec.tools))
         self.middleware = _listed("middleware", spec.middleware)
         self.subagents = _checked_subagents(_listed("subagents", spec.subagents))
         self.approval = Approval(spec.interrupt_on)
@@ -208,7 +208,7 @@ class _Assembly:
         read: Callable[[str], Any] = self.answer[0].output if self.answer else str
         main = Definition(
             "main",
-            self.model,
+            with_provider_tools(self.model, self.provider_tools),
             instructions,
             self.tools,
             stack,
@@ -276,12 +276,13 @@ class _Assembly:
         approval = Approval(given["interrupt_on"]) if "interrupt_on" in given else self.approval
         skills = given.get("skills", name == GENERAL and self.skills)
         middleware = _listed("middleware", given.get("middleware", self.middleware))
-        tools = [as_tool(each) for each in _listed("tools", given.get("tools", self.tools))]
+        inherited = [*self.tools, *self.provider_tools]
+        tools, provider_tools = split_tools(_listed("tools", given.get("tools", inherited)))
         toolkits = self._toolkits(tools, middleware)
         model: Any = given.get("model") or self.model
         definition = Definition(
             name,
-            resolve_model(model),
+            with_provider_tools(resolve_model(model), provider_tools),
             f"{given['system_prompt']}\n\n{REPORT}",
             tools,
             self._stack(toolkits, [approval], _paths("skills", skills, _SKILL_FOLDERS), middleware),

@@ -77,21 +77,22 @@ def test_token_ids_reasoning_and_truncation_are_kept(server, main, tmp_path):
     server.replies = [
         Reply("abc", [TRUE], thinking="Hm.", prompt_ids=prompts[0]),
         Reply("abc", [TRUE], prompt_ids=prompts[1]),
-        Reply("abc", prompt_ids=prompts[2], too_long=True),
+        Reply("abc", prompt_ids=prompts[2], stop="length"),
+        Reply("def", prompt_ids=prompts[2]),
     ]
     result = create_deep_agent(served(server, price=(2, 10, 1))).run("Go", branch=main)
-    assert result.usage.cost == pytest.approx(3 * (400 * 2 + 50 * 10 + 600 * 1) / 1e6)
+    assert result.usage.cost == pytest.approx(4 * (400 * 2 + 50 * 10 + 600 * 1) / 1e6)
     turns = lines(main)
-    assert [turn["prompt_token_ids"] for turn in turns] == prompts
+    assert [turn["prompt_token_ids"] for turn in turns] == [*prompts, prompts[2]]
     assert (turns[0]["completion_token_ids"], turns[0]["logprobs"]) == ([1, 2], [-0.25, -0.5])
-    assert [turn["truncated"] for turn in turns] == [False, False, True]
+    assert [turn["truncated"] for turn in turns] == [False, False, True, False]
     assert turns[0]["completion"][0]["reasoning_content"] == "Hm."
     assert turns[1]["prompt"][2]["reasoning_content"] == "Hm."
     assert server.requests[1]["messages"][2]["reasoning_content"] == "Hm."
     second = steps(main, "model")[1]
     assert second.event.tokens.prompt_ids == (4, 5) and second.event.sent is None
 
-    first, middle, last = agent_steps(main, tmp_path / "run.json")
+    first, middle, last, _ = agent_steps(main, tmp_path / "run.json")
     assert first["reasoning_content"] == "Hm." and last["extra"]["truncated"]
     assert middle["metrics"]["prompt_token_ids"] == prompts[1]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.models.fake_provider import MODELS, FakeProvider
+from tests.models.fake_provider import ALL_MODELS, MODELS, FakeProvider
 
 
 @pytest.fixture
@@ -16,4 +16,10 @@ def server(monkeypatch):
 @pytest.fixture(params=MODELS)
 def wire(request) -> str:
     """The name of a wire format."""
+    return request.param
+
+
+@pytest.fixture(params=ALL_MODELS)
+def any_wire(request) -> str:
+    """The name of a wire format, or of a provider that has its own variant of one."""
     return request.param

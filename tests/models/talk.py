@@ -1,12 +1,36 @@
 """Short ways to hold a conversation with a model."""
 
 import asyncio
+from io import BytesIO
 
+import PIL.Image
+
+from forkback.models import ProviderModel
 from forkback.models.protocol import ModelRequest, ToolSchema
-from forkback.trace.messages import AssistantMessage, Text, ToolMessage, UserMessage
+from forkback.trace.messages import (
+    AssistantMessage,
+    Document,
+    Image,
+    Text,
+    ToolMessage,
+    UserMessage,
+)
+from tests.models.fake_provider import ALL_MODELS
 
 ADD = ToolSchema("add", "Add one.", {"type": "object", "properties": {"n": {"type": "integer"}}})
 STOP = ToolSchema("stop", "Stop.", {"type": "object", "properties": {}})
+PDF = Document("application/pdf", b"%PDF-1.4\n\xff\x00\n%%EOF\n")
+
+
+def picture(width: int = 2, height: int = 2, shade: int = 0, kind: str = "PNG") -> Image:
+    PIL.Image.new("L", (width, height), shade).save(file := BytesIO(), kind)
+    return Image(f"image/{kind.lower()}", file.getvalue())
+
+
+def model_for(wire: str, **options) -> ProviderModel:
+    """Vertex is given a token, so that Google's SDK never looks for the machine's credentials."""
+    token = {"api_key": "test-key"} if "vertex" in wire else {}
+    return ProviderModel(ALL_MODELS[wire], **token | options)
 
 
 def user(text: str) -> UserMessage:

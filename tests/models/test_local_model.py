@@ -36,7 +36,7 @@ def test_a_real_model_calls_a_tool_and_reuses_its_cache(url, provider):
     model = local_model(provider, url)
     agent = create_deep_agent(model, tools=[get_weather])
     result = agent.run("Call get_weather for the city Paris.", max_steps=2)
-    assert asked[0] == "Paris"
+    assert (asked[0], model.context_window) == ("Paris", WINDOW)
     first, second = (message.usage for message in result.messages if message.role == "assistant")
     assert second.input_tokens > second.cached_tokens >= first.input_tokens > 0
     assert second.output_tokens > 0

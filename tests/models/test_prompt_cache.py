@@ -11,9 +11,9 @@ import pytest
 from forkback import create_deep_agent
 from forkback.models import ProviderModel, _client
 from forkback.models.resolve import resolve_model
-from forkback.trace.messages import Image, Message, Text
+from forkback.trace.messages import Message, Text
 from tests.models.fake_provider import MODELS, Failure, Reply, signature_of
-from tests.models.talk import ADD, ask, history_of, request, results, user
+from tests.models.talk import ADD, ask, history_of, model_for, picture, request, results, user
 
 STEPS = 50
 
@@ -43,7 +43,7 @@ def converse(server, model, steps: int, calls: int = 1) -> list[list[Message]]:
             text = "" if step % 2 and tool_calls else f"Step {step}"
             server.replies = [Reply(text, tool_calls, thinking=f"Thought {step}.")]
             answer = await model.respond(request(*history), lambda text: None)
-            part = Image("image/png", b"%d" % step) if step % 5 == 3 else Text(f"Got {step}")
+            part = picture(shade=step) if step % 5 == 3 else Text(f"Got {step}")
             history = [*history, answer, *results(answer, part, is_error=step % 5 == 4)]
             if step % 4 == 2 or not tool_calls:
                 history.append(user("Go on"))
@@ -87,6 +87,28 @@ def test_an_agents_forks_extend_what_the_run_had_sent(server, wire, repo, main):
 def test_a_longer_life_applies_to_every_breakpoint(server):
     converse(server, ProviderModel(MODELS["anthropic"], settings={"cache": "1h"}), 2)
     assert json.dumps(server.requests[1]).count('"ttl": "1h"') == 4
+
+
+@pytest.mark.parametrize(
+    ("wire", "settings", "mark"),
+    [
+        ("anthropic", {"anthropic_cache_messages": True}, "cache_control"),
+        (
+            "anthropic",
+            {"anthropic_cache": True, "anthropic_cache_instructions": "1h"},
+            "cache_control",
+        ),
+        ("claude on vertex", {}, "cache_control"),
+        ("openrouter", {}, "cache_control"),
+        ("bedrock", {}, "cachePoint"),
+    ],
+)
+def test_claudes_breakpoints_move_on_and_its_thinking_goes_back(server, wire, settings, mark):
+    converse(server, model_for(wire, settings=settings), 6)
+    last = server.requests[-1]
+    assert mark in last or mark in json.dumps(history_of(last)[-1])
+    assert mark not in json.dumps(history_of(last)[1:5])
+    assert all(signature_of(f"Thought {step}.") in json.dumps(last) for step in range(5))
 
 
 def test_reusing_what_was_sent_changes_nothing_on_the_wire(server, wire):

@@ -11,13 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from forkback.models import ProviderModel
+from forkback import create_deep_agent
+from forkback.errors import UsageError
+from forkback.models import ModelError, ProviderModel
 from forkback.models.resolve import resolve_model
-from forkback.trace.messages import AssistantMessage, Image, Text, UserMessage
+from forkback.trace.messages import AssistantMessage, Text, UserMessage
 from tests.models.fake_provider import MODELS, Failure, Reply, signature_of
-from tests.models.talk import ask, history_of, request, results, user
+from tests.models.talk import ask, history_of, model_for, picture, request, results, user
 
-PNG = Image("image/png", b"\x89PNG\r\n\x1a\npixels")
+PNG = picture()
 
 
 def stored(message: AssistantMessage) -> AssistantMessage:
@@ -117,7 +119,7 @@ def test_an_image_that_the_server_refuses_is_left_out_and_named(server, wire, ca
     answer = ask(model)
     assert ask(model, user("Hi"), answer, *results(answer, PNG)).text == "ok"
     assert "An image was left out" in json.dumps(server.requests[2])
-    assert "Leaving the images out" in caplog.text
+    assert "Left out 1 of 1 images" in caplog.text
 
 
 def test_empty_turns_and_results_are_never_sent_as_empty_blocks(server):
@@ -185,3 +187,92 @@ def test_only_the_needed_sdk_is_loaded_and_only_when_used(server):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["[]", "o", "k", "['anthropic', 'pydantic_ai']"]
     assert done.stderr == ""
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("wire", "path", "header"),
+    [
+        ("openrouter", "/api/v1/chat/completions", "authorization"),
+        ("azure", "/openai/deployments/gpt-4.1/chat/completions?api-version=2025", "api-key"),
+        ("bedrock", "/model/us.anthropic.claude-sonnet-4-6/converse-stream", "authorization"),
+        ("vertex", "/publishers/google/models/gemini-3.8-flash:stream", "x-goog-api-key"),
+        ("claude on vertex", "/projects/project/locations/global/publishers/", "authorization"),
+    ],
+)
+def test_each_cloud_is_asked_at_its_own_path_with_its_own_credentials(server, wire, path, header):
+    model = model_for(wire)
+    usage = ask(model).usage
+    assert path in server.paths[0]
+    assert "test-key" in server.headers[0][header]
+    assert (usage.input_tokens, usage.cached_tokens, usage.output_tokens) == (1000, 600, 50)
+    assert usage.cost and model.context_window
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "provider",
+    [
+        *("alibaba", "azure-responses", "cerebras", "crusoe", "deepseek", "fireworks", "heroku"),
+        *("gateway/anthropic", "gateway/openai", "github-copilot", "litellm", "meta", "moonshotai"),
+        *("nebius", "otari", "ovhcloud", "sambanova", "stav", "together", "vercel", "zai"),
+    ],
+)
+def test_the_librarys_other_providers_call_tools(server, provider):
+    model = ProviderModel(f"{provider}:maker/mine", base_url=f"{server.url}/v1", api_key="my-key")
+    server.replies = [Reply(calls=[("add", '{"n": 1}')])]
+    answer = ask(model)
+    assert answer.tool_calls[0].args == {"n": 1}
+    assert ask(model, user("Hi"), answer, *results(answer), user("And?")).text == "ok"
+    assert "my-key" in json.dumps(server.headers[1])
+
+
+def test_another_provider_reads_its_own_variables(server, monkeypatch):
+    with pytest.raises(ModelError, match=r"needs a key\. Set DEEPSEEK_API_KEY"):
+        resolve_model("deepseek:deepseek-chat")
+    monkeypatch.setenv("DEEPSEEK_API_KEY", "deep-key")
+    monkeypatch.setenv("DEEPSEEK_BASE_URL", server.url)
+    ask(resolve_model("deepseek:deepseek-chat"))
+    assert server.headers[0]["authorization"] == "Bearer deep-key"
+
+
+def test_anthropics_token_is_sent_as_a_bearer_and_chooses_the_model(server, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "my-token")
+    ask(resolve_model(None))
+    assert server.headers[0]["authorization"] == "Bearer my-token"
+    assert "x-api-key" not in server.headers[0]
+
+
+@pytest.mark.parametrize(
+    ("wire", "tool", "sent"),
+    [
+        ("anthropic", {"type": "web_search_20250305", "name": "web_search", "max_uses": 3}, ": 3"),
+        ("responses", {"type": "web_search_preview"}, '"web_search"'),
+        ("responses", {"type": "code_interpreter", "container": {"type": "auto"}}, "interpreter"),
+        ("google", {"google_search": {}}, "googleSearch"),
+    ],
+)
+def test_a_dict_among_the_tools_is_run_by_the_provider(server, wire, tool, sent):
+    server.replies = [Reply(calls=[("ls", "{}")])]
+    agent = create_deep_agent(MODELS[wire], [tool], builtin_tools=["ls"]).with_middleware()
+    agent.run("Search")
+    assert [json.dumps(body["tools"]).count(sent) for body in server.requests] == [1, 1]
+
+
+@pytest.mark.parametrize("tool", ["browse", {"type": "web_search", "depth": 1}, {"name": "f"}, 5])
+def test_an_unknown_provider_tool_is_refused_at_once(server, tool):
+    with pytest.raises(UsageError, match="web_search"):
+        model_for("anthropic", provider_tools=[tool])
+
+
+def test_a_providers_search_outlasts_a_pause_and_goes_back_only_to_its_model(server):
+    model = model_for("anthropic", provider_tools=["web_search"])
+    server.replies = [Reply(search="call", stop="pause"), Reply("Found", search="result")]
+    answer = stored(ask(model))
+    assert (answer.text, answer.tool_calls, answer.usage.output_tokens) == ("Found", [], 100)
+    for asked in (model, model_for("chat")):
+        ask(asked, user("Hi"), answer, user("More"))
+    kinds = [block["type"] for block in server.requests[2]["messages"][1]["content"]]
+    assert kinds == ["server_tool_use", "web_search_tool_result", "text"]
+    assert [json.dumps(body).count("sealed") for body in server.requests[2:]] == [1, 0]

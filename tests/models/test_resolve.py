@@ -5,7 +5,7 @@ import pytest
 
 from forkback.errors import UsageError
 from forkback.models import ModelError, ProviderModel
-from forkback.models.endpoint import find_endpoint
+from forkback.models.endpoint import ALIASES, find_endpoint
 from forkback.models.resolve import resolve_model
 from forkback.testing import ScriptedModel
 from tests.models.talk import ask, user
@@ -85,6 +85,15 @@ def test_a_bad_address_is_refused(monkeypatch, url):
 def test_ollama_host_is_read_as_ollama_reads_it(monkeypatch, host, url):
     monkeypatch.setenv("OLLAMA_HOST", host)
     assert find_endpoint("ollama:qwen3", None, None).url == url
+
+
+@pytest.mark.parametrize(("alias", "provider"), ALIASES.items())
+def test_the_prefixes_of_deep_agents_name_the_same_providers(server, alias, provider):
+    if provider == "mistral":  # Its SDK is not installed, which the error says.
+        with pytest.raises(ModelError, match=r"pydantic-ai-slim\[mistral\]"):
+            find_endpoint(f"{alias}:m", None, "key")
+    else:
+        assert find_endpoint(f"{alias}:m:1", None, "key").name == f"{provider}:m:1"
 
 
 def test_a_script_plays_the_turn_that_the_branch_has_reached():

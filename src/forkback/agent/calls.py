@@ -20,7 +20,7 @@ from forkback.errors import BusyError, ForkbackError
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Paused, ToolIntent, ToolOutcome, Updated, label
 from forkback.trace.events import Effect, Event, Undo
-from forkback.trace.messages import Image, Text, ToolCall, ToolMessage
+from forkback.trace.messages import Attachment, Text, ToolCall, ToolMessage
 
 _WAITS_FOR: dict[Order, set[Order]] = {
     "free": {"plans"},
@@ -58,7 +58,7 @@ def as_result(call: ToolCall, value: object) -> ToolMessage:
     """What the model is shown of a value that a tool returned or raised."""
     if isinstance(value, ToolMessage):
         return replace(value, call_id=call.id, name=call.name)
-    if isinstance(value, Image):
+    if isinstance(value, Attachment):
         return ToolMessage(call.id, call.name, (value,))
     if isinstance(value, BaseException):
         return ToolMessage(call.id, call.name, (Text(f"Error: {describe_error(value)}"),), True)

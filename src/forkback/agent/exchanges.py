@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from forkback.agent.replies import follow_up
 from forkback.agent.state import State
 from forkback.agent.transcript import storable
 from forkback.models.protocol import ModelRequest, ToolSchema
@@ -41,7 +42,9 @@ class Recorder:
             tools=None if tuple(tools) == self._tools else as_json(tools),
             answer=None if answer == reply else _bare(answer),
         )
-        event = ModelSaid(message=_bare(reply), sent=None if sent == Sent() else sent)
+        event = ModelSaid(
+            message=_bare(reply), sent=None if sent == Sent() else sent, follow_up=follow_up(reply)
+        )
         if not (tokens := answer.tokens):
             return event
         last, self._last_ids = self._last_ids, tokens.prompt_ids

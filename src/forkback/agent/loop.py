@@ -12,7 +12,7 @@ from forkback.agent.definition import Definition
 from forkback.agent.exchanges import Recorder, as_json
 from forkback.agent.middleware import ModelCallRequest, chain
 from forkback.agent.recovery import close_open_calls
-from forkback.agent.replies import checked_reply
+from forkback.agent.replies import MAX_FOLLOW_UPS, checked_reply, no_answer
 from forkback.agent.run import Options, Run, current_run
 from forkback.agent.runtime import Runtime
 from forkback.agent.seed import Seed
@@ -48,6 +48,7 @@ class Loop(Run):
         super().__init__(agent.name, agent.model, agent.backend, agent.added, conversation, options)
         self.runtime: Runtime[Any] = Runtime(self)
         self._agent = agent
+        self._follow_ups = 0
         has = {"nothing": True, "shell": self.runtime.files.run_shell, "sandbox": self.sandbox}
         self._toolbox = Toolbox({n: tool for n, tool in agent.tools.items() if has[tool.needs]})
         self._recorder = Recorder(self._toolbox.schemas)
@@ -125,7 +126,11 @@ class Loop(Run):
     async def _model_turn(self) -> None:
         reply = await self._ask(self._request())
         self.usage += reply.usage
-        self.announce("model", self.conversation.record(self._recorder.event(self.state, reply)))
+        event = self._recorder.event(self.state, reply)
+        self.announce("model", self.conversation.record(event))
+        self._follow_ups = self._follow_ups + 1 if event.follow_up else 0
+        if self._follow_ups > MAX_FOLLOW_UPS:
+            raise no_answer(self.model.name, reply)
 
     def _request(self) -> ModelCallRequest:
         state = self.state

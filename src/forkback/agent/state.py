@@ -20,7 +20,7 @@ from forkback.trace import conversation as said
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Configured, Decision, Interrupt, ToolIntent
 from forkback.trace.events import Allowed, ExecOutcome, Merged, Outcome, Synced, Written
-from forkback.trace.messages import AssistantMessage, Message, ToolCall, ToolMessage
+from forkback.trace.messages import Message, ToolCall, ToolMessage
 
 Reducers = Mapping[str, Callable[[Any, Any], Any]]
 _OUTPUT_TOLD = 2000
@@ -58,6 +58,8 @@ class State(Struct, frozen=True):
     """Messages that wait, as nothing may come between calls and their results."""
     answer: str | None = None
     """The final answer. A new message resets it to None."""
+    begun: str = ""
+    """The start of an answer that was cut off, which the next reply continues."""
     values: Mapping[str, Any] = {}
     files: Mapping[str, bytes] = {}
 
@@ -74,7 +76,8 @@ def origin(commit: Commit) -> State | None:
     """The state to fold `commit` onto, if nothing before it matters."""
     event = commit.event
     if isinstance(event, said.Compacted) and (old := event.carried):
-        return State(old.root, old.configured, turn=old.turn, values=old.values, files=old.files)
+        state = State(old.root, old.configured, turn=old.turn, values=old.values, files=old.files)
+        return replace(state, begun=old.begun)
     if isinstance(event, said.SubagentStarted):
         return State(commit.id, files=event.files)
     return None if commit.parents else State(commit.id)
@@ -83,7 +86,7 @@ def origin(commit: Commit) -> State | None:
 def fold(state: State, commit: Commit, reducers: Reducers) -> State:
     match event := commit.event:
         case said.ModelSaid():
-            return _model_said(state, event.message)
+            return _model_said(state, event)
         case ToolIntent() if event.call_id in state.calls:
             return _with_call(state, event.call_id, intent=commit)
         case said.ToolOutcome() if event.message.call_id not in state.calls:
@@ -93,7 +96,7 @@ def fold(state: State, commit: Commit, reducers: Reducers) -> State:
             return _tool_finished(_changed(state, event, reducers), event)
         case said.UserSaid():
             signed = event.by != "user" and aside(f"From {event.by}: {event.message.text}")
-            return replace(_add(state, signed or event.message), answer=None)
+            return replace(_add(state, signed or event.message), answer=None, begun="")
         case said.HistoryGiven():
             return replace(reduce(_add, event.messages, state), answer=None)
         case Configured():
@@ -140,16 +143,20 @@ def _with_call(state: State, key: str, **progress: Any) -> State:
     return replace(state, calls={**state.calls, key: replace(state.calls[key], **progress)})
 
 
-def _model_said(state: State, message: AssistantMessage) -> State:
+def _model_said(state: State, event: said.ModelSaid) -> State:
+    message = event.message
     calls = {call.id: OpenCall(call) for call in message.tool_calls}
-    return replace(
+    text = state.begun + message.text
+    state = replace(
         state,
         messages=state.messages.plus(message),
         tokens=(message.usage.input_tokens or state.tokens) + message_tokens(message),
         turn=state.turn + 1,
         calls=calls,
-        answer=None if calls else message.text,
+        answer=None if calls or event.follow_up else text,
+        begun=text if event.follow_up and message.truncated else "",
     )
+    return _tell(state, [event.follow_up]) if event.follow_up else state
 
 
 def _tool_finished(state: State, event: said.ToolOutcome) -> State:

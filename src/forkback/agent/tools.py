@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints, overload
@@ -111,6 +111,12 @@ def tool(
 def built_in(order: Order, **options: Any) -> Callable[[Callable[..., Any]], Tool]:
     """Declare a built-in tool. It counts as reversible, unless its backend reports an effect."""
     return partial(from_function, effect="reversible", order=order, **options)
+
+
+def split_tools(given: Sequence[object]) -> tuple[list[Tool], list[object]]:
+    """The tools that run here, and the dicts that name those which the model's provider runs."""
+    own = [as_tool(each) for each in given if not isinstance(each, Mapping)]
+    return own, [each for each in given if isinstance(each, Mapping)]
 
 
 def as_tool(candidate: object) -> Tool:

@@ -6,10 +6,21 @@ from typing import overload
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.screen import without_escapes
-from forkback.trace.messages import Image, Message, Text, ToolCall, ToolMessage, UserMessage
+from forkback.trace.messages import (
+    Attachment,
+    Document,
+    Image,
+    Message,
+    Text,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
 
 _BYTES_PER_TOKEN = 4
 _IMAGE_TOKENS = 1600
+_DOCUMENT_BYTES_PER_TOKEN = 50
+_MAX_DOCUMENT_TOKENS = 50_000
 
 
 class Transcript(Sequence[Message]):
@@ -68,6 +79,8 @@ def message_tokens(message: Message) -> int:
             total += text_tokens(f"{part.name} {part.args}")
         elif isinstance(part, Image):
             total += _IMAGE_TOKENS
+        elif isinstance(part, Document):
+            total += min(len(part.data) // _DOCUMENT_BYTES_PER_TOKEN, _MAX_DOCUMENT_TOKENS)
     return total
 
 
@@ -102,6 +115,6 @@ def without_colours(result: ToolMessage) -> ToolMessage:
 
 
 def with_text(message: ToolMessage, text: str) -> ToolMessage:
-    """The result with other text, and the same images."""
-    images = (part for part in message.parts if isinstance(part, Image))
-    return ToolMessage(message.call_id, message.name, (Text(text), *images), message.is_error)
+    """The result with other text, and the same attachments."""
+    attached = (part for part in message.parts if isinstance(part, Attachment))
+    return ToolMessage(message.call_id, message.name, (Text(text), *attached), message.is_error)

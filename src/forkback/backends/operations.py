@@ -14,12 +14,14 @@ from forkback.backends.patterns import matcher, split_fixed
 from forkback.backends.protocol import FileError, Files, MissingFileError, home_of
 from forkback.backends.text import Document, decode, printable, spellings
 from forkback.sandbox.files import Entry
-from forkback.trace.messages import Image
+from forkback.trace import messages
+from forkback.trace.messages import Attachment, Image
 
 PAGE_LINES = 1000
 _PAGE_CHARS = 50_000
 _MATCH_CHARS = 2000
 _MAX_IMAGE_BYTES = 3_750_000  # Five million as base64, the least that a provider takes.
+_MAX_PDF_BYTES = 15_000_000  # Twenty million as base64, the most that Gemini takes in a request.
 _IMAGE_STARTS = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -122,12 +124,12 @@ def write_bytes(files: Files, path: str, data: bytes) -> None:
 
 def read_file(
     files: Files, file_path: str, offset: int = 0, limit: int = PAGE_LINES
-) -> str | Image:
+) -> str | Attachment:
     if offset < 0 or limit < 1:
         raise FileError("offset counts lines from 0, and limit must be at least 1.")
     with _at(files, file_path) as file:
         data = files.read(file)
-        return as_image(file, data) or _page(_document(file, data), offset, limit)
+        return as_attachment(file, data) or _page(_document(file, data), offset, limit)
 
 
 def write_file(files: Files, file_path: str, content: str) -> str:
@@ -206,6 +208,14 @@ def _document(file: str, data: bytes) -> Document:
     if document is None:
         raise FileError(f"{file} is a binary file of {len(data)} bytes, not text.")
     return document
+
+
+def as_attachment(file: str, data: bytes) -> Attachment | None:
+    if not data.startswith(b"%PDF-"):
+        return as_image(file, data)
+    if len(data) > _MAX_PDF_BYTES:
+        raise FileError(f"{file} is over {_MAX_PDF_BYTES:,} bytes. Split it, or extract its text.")
+    return messages.Document("application/pdf", data)
 
 
 def as_image(file: str, data: bytes) -> Image | None:

@@ -13,6 +13,8 @@ from forkback.agent.transcript import aside, storable
 from forkback.errors import UsageError
 from forkback.trace.messages import (
     AssistantMessage,
+    Attachment,
+    Document,
     Image,
     Message,
     Opaque,
@@ -25,6 +27,7 @@ from forkback.trace.messages import (
 
 PROVIDER = "langchain"
 """An Opaque part under this name has what else a reply held, such as signed thinking."""
+_PDF = "application/pdf"
 
 
 def from_langchain(message: their.BaseMessage) -> Message:
@@ -106,7 +109,7 @@ def as_plain_data(value: object) -> Any:
     return to_jsonable_python(value, bytes_mode="base64", fallback=str)
 
 
-def _parts(message: their.BaseMessage, *, strict: bool) -> Iterator[Text | Image]:
+def _parts(message: their.BaseMessage, *, strict: bool) -> Iterator[Text | Attachment]:
     """A block of another kind is an error if `strict`, and otherwise is shown as JSON."""
     block: Mapping[str, Any]
     for block in message.content_blocks:
@@ -114,19 +117,22 @@ def _parts(message: their.BaseMessage, *, strict: bool) -> Iterator[Text | Image
             yield Text(storable(block["text"]))
         elif block["type"] == "image" and block.get("base64"):
             yield Image(block.get("mime_type") or "image/png", b64decode(block["base64"]))
+        elif block["type"] == "file" and block.get("base64") and block.get("mime_type") == _PDF:
+            yield Document(_PDF, b64decode(block["base64"]))
         elif not strict:
             yield Text(json.dumps(block, default=str))
         else:
             raise UsageError(
                 f"Forkback does not support the content block {block!r:.80}. Send text, or an "
-                'image as base64. Other files go in the "files" of the input.'
+                'image or PDF as base64. Other files go in the "files" of the input.'
             )
 
 
-def _block(part: Text | Image) -> dict[str, str]:
+def _block(part: Text | Attachment) -> dict[str, str]:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
-    return {"type": "image", "mime_type": part.media_type, "base64": b64encode(part.data).decode()}
+    kind = "image" if isinstance(part, Image) else "file"
+    return {"type": kind, "mime_type": part.media_type, "base64": b64encode(part.data).decode()}
 
 
 def _usage(counts: Mapping[str, Any]) -> Usage:

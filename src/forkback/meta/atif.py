@@ -20,6 +20,7 @@ from forkback.meta.training import as_chat, token_fields
 from forkback.trace import conversation as said
 from forkback.trace.messages import (
     AssistantMessage,
+    Attachment,
     Image,
     Message,
     Text,
@@ -172,12 +173,13 @@ class _Trajectory:
             return message.text
         return [*map(self._part, message.parts)]
 
-    def _part(self, part: Text | Image) -> Json:
+    def _part(self, part: Text | Attachment) -> Json:
         if isinstance(part, Text):
             return {"type": "text", "text": part.text}
-        if path := self._save_image(part):
+        if isinstance(part, Image) and (path := self._save_image(part)):
             return {"type": "image", "source": {"media_type": part.media_type, "path": path}}
-        return {"type": "text", "text": f"[An image of type {part.media_type} was left out.]"}
+        kind = "An image" if isinstance(part, Image) else "A document"
+        return {"type": "text", "text": f"[{kind} of type {part.media_type} was left out.]"}
 
 
 def _metrics(usage: Usage) -> Json:

@@ -33,7 +33,7 @@ from forkback.trace.events import (
     Synced,
     Written,
 )
-from forkback.trace.messages import Image, Text, ToolCall, UserMessage
+from forkback.trace.messages import Attachment, Text, ToolCall, UserMessage
 
 
 @dataclass(frozen=True)
@@ -192,8 +192,8 @@ def _edit(step: Commit, value: object) -> Event:
                 event, message=as_result(ToolCall(old.call_id, old.name, {}), value)
             )
         case UserSaid() if isinstance(value, str) and value.strip():
-            images = (part for part in event.message.parts if isinstance(part, Image))
-            return structs.replace(event, message=UserMessage((Text(storable(value)), *images)))
+            files = (part for part in event.message.parts if isinstance(part, Attachment))
+            return structs.replace(event, message=UserMessage((Text(storable(value)), *files)))
     raise UsageError(
         f"replace= takes a tool's step with a result, or a user's with a text. {step.short_id} is "
         f"of the type {step.type!r}."

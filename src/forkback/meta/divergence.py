@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any, Self
 
 from forkback import Commit, Repo
-from forkback.agent.tools import as_tool
+from forkback.agent.tools import split_tools
 from forkback.meta.recording import subagent_commits, subagents_named
 from forkback.trace.conversation import (
     ModelSaid,
@@ -32,13 +32,15 @@ class Reach:
     def between(cls, old: Mapping[str, Any], new: Mapping[str, Any]) -> Self:
         """From the arguments of two agents."""
         changed = {name for name in new if new[name] != old[name]}
-        tools = [[as_tool(each) for each in side["tools"] or ()] for side in (old, new)]
+        tools, provided = zip(
+            *(split_tools(side["tools"] or ()) for side in (old, new)), strict=True
+        )
         teams = [side["subagents"] or () for side in (old, new)]
         shown = [
             ([each.schema for each in own], [(each["name"], each["description"]) for each in team])
             for own, team in zip(tools, teams, strict=True)
         ]
-        if changed - {"tools", "subagents"} or shown[0] != shown[1]:
+        if changed - {"tools", "subagents"} or shown[0] != shown[1] or provided[0] != provided[1]:
             return cls(every_turn=True)
         return cls(
             tools={a.name for a, b in zip(*tools, strict=True) if a.function != b.function},

@@ -17,7 +17,8 @@ from forkback.trace.conversation import ModelSaid
 from forkback.trace.events import Noted
 from forkback.trace.messages import (
     AssistantMessage,
-    Image,
+    Attachment,
+    Document,
     Message,
     Text,
     Tokens,
@@ -131,7 +132,7 @@ def _chat(message: Message) -> dict[str, Any]:
         return chat | (
             {"tool_calls": [*map(_call, message.tool_calls)]} if message.tool_calls else {}
         )
-    if any(isinstance(part, Image) for part in message.parts):
+    if any(isinstance(part, Attachment) for part in message.parts):
         chat["content"] = [*map(_part, message.parts)]
     return chat | ({"tool_call_id": message.call_id} if isinstance(message, ToolMessage) else {})
 
@@ -141,8 +142,10 @@ def _call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": text}}
 
 
-def _part(part: Text | Image) -> dict[str, Any]:
+def _part(part: Text | Attachment) -> dict[str, Any]:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     url = f"data:{part.media_type};base64,{b64encode(part.data).decode()}"
+    if isinstance(part, Document):
+        return {"type": "file", "file": {"file_data": url}}
     return {"type": "image_url", "image_url": {"url": url}}

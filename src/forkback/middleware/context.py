@@ -144,7 +144,8 @@ async def _summarise(run: Run, cut: int) -> _Summary:
         except ModelError:
             break
         usage += reply.usage
-        if reply.text.strip() and not reply.tool_calls:
+        # A summary that is cut off lacks what remains to do, but it is better than excerpts.
+        if reply.text.strip() and not reply.tool_calls and (attempt or not reply.truncated):
             return _Summary(cut, reply.text.strip(), usage)
         if attempt:
             break
@@ -181,7 +182,9 @@ async def _apply(runtime: Runtime[Any], summary: _Summary) -> None:
     parts = [summary.text, f"The above stands in for the earlier messages. {where}"]
     if todos := state.values.get("todos"):
         parts.append(f"Your todo list: {json.dumps(todos, ensure_ascii=False)}")
-    carried = Carried(state.root, state.configured, state.turn, {**state.values}, {**state.files})
+    carried = Carried(
+        state.root, state.configured, state.turn, {**state.values}, {**state.files}, state.begun
+    )
     small = sum(map(len, state.files.values())) < _MAX_CARRIED_BYTES
     compacted = Compacted(
         messages=(aside("\n\n".join(parts)), *_without_skills(state.messages[summary.covers :])),

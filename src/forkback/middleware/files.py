@@ -8,7 +8,7 @@ from forkback.agent.tools import built_in
 from forkback.backends import operations
 from forkback.backends.composite import goes_with_the_branch, routes_of, unrouted
 from forkback.errors import UsageError
-from forkback.trace.messages import Image
+from forkback.trace.messages import Attachment
 from forkback.trace.permissions import Permissions
 
 
@@ -42,8 +42,8 @@ def grep(
 @built_in("reads")
 def read_file(
     runtime: ToolRuntime[Any], file_path: str, offset: int = 0, limit: int = operations.PAGE_LINES
-) -> str | Image:
-    """Read up to `limit` numbered lines of a file, after skipping `offset`. Shows images too."""
+) -> str | Attachment:
+    """Read up to `limit` numbered lines of a file, after skipping `offset`, or an image or PDF."""
     return operations.read_file(runtime.files, file_path, offset, limit)
 
 

@@ -2,135 +2,194 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, cast
 
 from msgspec.structs import replace
 from pydantic_ai import messages as library
 from pydantic_ai.direct import model_request_stream
-from pydantic_ai.exceptions import ModelConnectionError
+from pydantic_ai.exceptions import ModelConnectionError, ModelTimeoutError
 from pydantic_ai.settings import ModelSettings
 
 from forkback.models import _failures
-from forkback.models._connection import (
-    Connections,
-    build_model,
-    hear_chat,
-    new_http_client,
-    rewrite_body,
-)
+from forkback.models._connection import Connections, Rewrites, connect, rewrites
 from forkback.models._prefix import Outgoing, Prefixes
+from forkback.models._quirks import ChatStream
+from forkback.models._refusals import find_omission
 from forkback.models._tokens import TokenTap
 from forkback.models._translate import from_library, to_library, to_parameters
-from forkback.models.endpoint import Endpoint
-from forkback.models.protocol import ModelError, ModelRequest
-from forkback.trace.messages import AssistantMessage, Image
+from forkback.models._window import Window, ask_server
+from forkback.models.endpoint import Options
+from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest
+from forkback.trace.messages import AssistantMessage, Attachment, Text, UserMessage
 
 RESTART_NOTICE = "\n[The answer was cut off, and starts again.]\n"
 _log = logging.getLogger("forkback.models")
+_SMALL_WINDOW = 16_000
+_MAX_PAUSES = 10
+_RESPONSES_API = ("openai", "azure-responses")
+_RETRY_BY_THEMSELVES = ("bedrock", "google-interactions", "huggingface", "xai")
+_TAKE_A_CACHE_KEY = (*_RESPONSES_API, "openai-chat", "azure")
 
 
 class Client:
-    def __init__(
-        self, endpoint: Endpoint, settings: Mapping[str, Any], timeout: float, max_retries: int
-    ) -> None:
-        self._endpoint = endpoint
-        self._name = endpoint.name
-        self._settings = settings
-        self._timeout = timeout
-        self._max_retries = max_retries
-        self._connections = Connections(endpoint)
-        self._prefixes = Prefixes(self._name)
-        self._refused_images: set[Image] = set()
-        self._takes_cache_key = endpoint.provider.startswith("openai")
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._endpoint = options.endpoint
+        self._name = options.endpoint.name
+        self._provider_tools = options.provider_tools
+        self._connections = Connections(options)
+        self._prefixes = Prefixes(options.endpoint)
+        self._window: Window | None = None
+        self._left_out: frozenset[str] = frozenset()
         self._filling_cache: dict[str, Future[None]] = {}
 
-    def context_window(self) -> int | None:
+    def window(self) -> Window:
+        """This blocks the first time, as it loads the SDK and may ask the server."""
+        window = self._window or self._find_window()
+        self._window = window if window.is_settled else None
+        return window
+
+    async def present_window(self) -> Window:
+        return self._window or await asyncio.to_thread(self.window)
+
+    def _find_window(self) -> Window:
+        if given := self._options.context_window:
+            return Window(given, is_ollama=self._endpoint.provider == "ollama")
         try:
-            return build_model(self._endpoint, new_http_client()).context_window
-        except Exception as error:  # Such as a proxy variable that cannot be used.
+            model, _ = connect(self._options)
+            served = ask_server(self._endpoint, self._options.timeout)
+        except Exception as error:  # Such as a missing SDK, or a proxy that cannot be used.
             problem = _failures.cause(error, self._endpoint)
             raise ModelError(f"{self._name} could not be set up: {problem}.") from None
+        if served.tokens and served.tokens < _SMALL_WINDOW:
+            _log.warning(
+                f"{self._name} has a window of only {served.tokens:,} tokens, so its "
+                f"conversations will be summarised often. {served.remedy}"
+            )
+        return served if served.tokens else served._replace(tokens=model.context_window)
 
     async def respond(
-        self, request: ModelRequest, on_text: Callable[[str], None]
+        self, request: ModelRequest, on_text: Callable[[str], None], window: Window
     ) -> AssistantMessage:
-        outgoing, listener, retries = self._prefixes.split(request), _Listener(on_text), 0
-        refused = set(self._refused_images)
+        if window.would_truncate(request):
+            raise ContextOverflowError(
+                f"The request is larger than the window of {self._name}, which is "
+                f"{window.tokens:,} tokens. {window.remedy}"
+            )
+        listener = _Listener(on_text)
+        outgoing, response = await self._persist(request, listener)
+        self._check_ending(response, window)
+        prefix = outgoing.digest if self._endpoint.is_claude else None
+        message = outgoing.toolset.restore(from_library(response, self._name, prefix))
+        return replace(message, tokens=listener.tap.tokens() or message.tokens)
+
+    async def _persist(
+        self, request: ModelRequest, listener: "_Listener"
+    ) -> tuple[Outgoing, library.ModelResponse]:
+        """Try until there is an answer, waiting out failures and leaving out what is refused."""
+        left_out, omissions, retries = self._left_out, [], 0
         while True:
             listener.restart()
-            sent_key = self._takes_cache_key
+            outgoing = await self._prepare(request, left_out)
             try:
-                response = await self._stream(request, outgoing, refused, listener)
+                response = await self._answer(outgoing, listener)
                 break
             except Exception as error:
                 if error is listener.error:
                     raise
-                # An image stays in every later request, so one bad one would end the branch.
-                if _failures.is_about_images(error) and (images := outgoing.images() - refused):
-                    refused |= images
-                    await self._back_off(error, "Leaving the images out", 0)
-                    continue
-                if sent_key and _failures.is_about_the_cache_key(error):
-                    self._takes_cache_key = False
+                cause = _failures.cause(error, self._endpoint)
+                probe = partial(self._refuses, left_out)
+                if omission := await find_omission(_failures.refusal(error), outgoing, probe):
+                    left_out |= omission.left_out
+                    omissions.append((omission.what, cause))
                     continue
                 delay = _failures.retry_delay(error, retries)
-                if delay is None or retries >= self._max_retries:
+                if delay is None or retries >= self._options.max_retries:
                     raise _failures.explain(error, self._endpoint) from None
                 retries += 1
-                await self._back_off(error, f"Trying again in {delay:.0f} s", delay)
-        self._refused_images |= refused
+                _log.warning(f"{self._name} failed ({cause}). Trying again in {delay:.0f} s.")
+                await asyncio.sleep(delay)
+        # Only an answer shows that the right things were left out.
+        self._left_out |= left_out
+        for what, cause in omissions:
+            if what:
+                _log.warning(f"Left out {what}, which {self._name} refused ({cause}).")
         self._prefixes.remember(outgoing)
-        message = self._accept(response, outgoing)
-        return replace(message, tokens=listener.tap.tokens() or message.tokens)
+        return outgoing, response
 
-    async def _back_off(self, error: Exception, plan: str, delay: float) -> None:
-        _log.warning(
-            "%s failed (%s). %s.", self._name, _failures.cause(error, self._endpoint), plan
-        )
-        await asyncio.sleep(delay)
+    async def _prepare(self, request: ModelRequest, left_out: frozenset[str]) -> Outgoing:
+        outgoing = self._prefixes.split(request, left_out)
+        seed = self._name + "".join(map(repr, self._provider_tools))
+        if any(isinstance(part, Attachment) for each in outgoing.new for part in each.parts):
+            await asyncio.to_thread(outgoing.prepare, seed)  # Scaling an image takes a while.
+        else:
+            outgoing.prepare(seed)
+        return outgoing
+
+    async def _refuses(self, left_out: frozenset[str], attachments: Sequence[Attachment]) -> bool:
+        request = ModelRequest("", [UserMessage((Text("Reply with OK."), *attachments))])
+        try:
+            await self._answer(await self._prepare(request, left_out), _Listener(lambda _: None))
+        except Exception as error:
+            return bool(_failures.refusal(error))
+        return False
+
+    async def _answer(self, outgoing: Outgoing, listener: "_Listener") -> library.ModelResponse:
+        """Claude pauses during long work with its own tools, and goes on if sent its answer."""
+        messages = to_library(outgoing.to_convert, self._name)
+        response = await self._stream(messages, outgoing, listener)
+        first_sent = outgoing.sent
+        for _ in range(_MAX_PAUSES):
+            if response.state != "suspended":
+                break
+            rest = await self._stream([*messages, response], outgoing, listener)
+            rest.parts, rest.usage = [*response.parts, *rest.parts], response.usage + rest.usage
+            response = rest
+        outgoing.sent = first_sent
+        reason = (response.provider_details or {}).get("finish_reason")
+        # Chat Completions has no closing event, so a whole answer is known by what comes last.
+        closed = reason or response.usage.output_tokens or listener.chat.is_done
+        if response.finish_reason != "content_filter" and (
+            response.state != "complete" or not closed
+        ):
+            raise ModelConnectionError(self._name, "the answer ended before it was complete")
+        if response.finish_reason == "error" or reason == "OTHER":
+            raise _failures.MalformedAnswerError(f"its answer ended with {reason or 'an error'}")
+        return response
 
     async def _stream(
-        self, request: ModelRequest, outgoing: Outgoing, refused: set[Image], listener: "_Listener"
+        self, messages: list[library.ModelMessage], outgoing: Outgoing, listener: "_Listener"
     ) -> library.ModelResponse:
-        tools = request.tools[:1] if outgoing.earlier else request.tools
+        request = outgoing.request
         opening = model_request_stream(
             await self._connections.model(),
-            to_library(outgoing.to_convert, self._name, refused),
+            messages,
             model_settings=self._settings_for(request),
-            model_request_parameters=to_parameters(request.system, tools),
+            model_request_parameters=to_parameters(
+                request.system, outgoing.tools, self._provider_tools
+            ),
             instrument=False,
         )
-        rewriting, hearing = rewrite_body.set(outgoing.complete), hear_chat.set(listener.tap.hear)
+        rewriting = rewrites.set(Rewrites(outgoing.complete, listener.chat_line))
         try:
-            async with asyncio.timeout(None) as silence, AsyncExitStack() as stack:
+            async with AsyncExitStack() as stack:
                 async with self._behind_first_request(outgoing.shared):
-                    self._extend(silence)
                     stream = await stack.enter_async_context(opening)
                     events = aiter(stream)
                     event = await anext(events, None)
                 while event:
-                    self._extend(silence)
                     listener.hear(event)
                     event = await anext(events, None)
-        except TimeoutError:
-            raise TimeoutError(f"the server sent nothing for {self._timeout:g} s") from None
+        except ModelTimeoutError:
+            silence = f"the server sent nothing for {self._options.timeout:g} s"
+            raise ModelConnectionError(self._name, silence) from None
         finally:
-            rewrite_body.reset(rewriting)
-            hear_chat.reset(hearing)
-        response = stream.get()
-        # Chat Completions has no closing event, so a whole answer is known by what comes last.
-        closed = (
-            "finish_reason" in (response.provider_details or {}) or response.usage.output_tokens
-        )
-        if response.state != "complete" or not closed:
-            raise ModelConnectionError(self._name, "the answer ended before it was complete")
-        return response
-
-    def _extend(self, silence: asyncio.Timeout) -> None:
-        silence.reschedule(asyncio.get_running_loop().time() + self._timeout)
+            rewrites.reset(rewriting)
+        return stream.get()
 
     @asynccontextmanager
     async def _behind_first_request(self, prefix: str) -> AsyncIterator[None]:
@@ -148,24 +207,37 @@ class Client:
                 mine.set_result(None)
 
     def _settings_for(self, request: ModelRequest) -> ModelSettings:
+        provider = self._endpoint.provider
         settings: dict[str, Any] = {"cache": True, "framing_announcement": "never"}
-        if self._endpoint.provider == "openai":
+        if provider in _RESPONSES_API:
             settings["openai_store"] = False
-        if self._takes_cache_key and request.cache_key:
+        if provider in _TAKE_A_CACHE_KEY and request.cache_key:
             settings["openai_prompt_cache_key"] = request.cache_key[:64]
-        return cast(ModelSettings, {**settings, **self._settings, "max_retries": 0})
+        if provider == "groq":  # Its SDK brings its own HTTP client.
+            settings["timeout"] = self._options.timeout
+        settings |= self._options.settings
+        if provider.removeprefix("gateway/") not in _RETRY_BY_THEMSELVES:
+            settings["max_retries"] = 0
+        return cast(ModelSettings, settings)
 
-    def _accept(self, response: library.ModelResponse, outgoing: Outgoing) -> AssistantMessage:
-        message = from_library(response, self._name, outgoing.digest)
-        if response.finish_reason in ("content_filter", "length", "error"):
-            reason = (response.provider_details or {}).get("finish_reason", response.finish_reason)
-            stopped = f"{self._name} stopped early ({reason})."
-            if not message.text and not message.tool_calls:
-                remedy = "Raise max_tokens." if response.finish_reason == "length" else "Reword it."
-                raise ModelError(f"{stopped} The request got no answer. {remedy}")
-            _log.warning(stopped)
-            return replace(message, truncated=True)
-        return message
+    def _check_ending(self, response: library.ModelResponse, window: Window) -> None:
+        """Raise for an answer that must not be acted on, and that another try would not change."""
+        details, used = response.provider_details or {}, response.usage
+        reason = details.get("refusal") or details.get("finish_reason") or "no reason given"
+        if response.finish_reason == "content_filter":
+            raise ModelError(
+                f"{self._name} refused to answer ({_failures.one_line(str(reason))}). Reword the "
+                "request, go back to an earlier step, or use another model."
+            )
+        # A local server reports a full window as if the answer had reached its own limit.
+        is_full = window.tokens and used.input_tokens + used.output_tokens >= window.tokens - 1
+        if reason == "model_context_window_exceeded" or (
+            response.finish_reason == "length" and is_full
+        ):
+            raise ContextOverflowError(
+                f"The window of {self._name} filled up during its answer. Shorten the "
+                "conversation, or use a larger model."
+            )
 
 
 class _Listener:
@@ -174,7 +246,7 @@ class _Listener:
     def __init__(self, on_text: Callable[[str], None]) -> None:
         self._on_text = on_text
         self._heard = False
-        self.tap = TokenTap()
+        self.tap, self.chat = TokenTap(), ChatStream()
         self.error: Exception | None = None
         """What `on_text` raised, which is no failure of the provider's."""
 
@@ -191,8 +263,11 @@ class _Listener:
                     self.error = error
                     raise
 
+    def chat_line(self, line: bytes) -> bytes:
+        return self.chat.mend(self.tap.hear(line))
+
     def restart(self) -> None:
-        self.tap = TokenTap()
+        self.tap, self.chat = TokenTap(), ChatStream()
         if self._heard:
             self._heard = False
             self._on_text(RESTART_NOTICE)

@@ -1,38 +1,50 @@
-"""pydantic-ai's models, on HTTP connections that Forkback opens and can rewrite."""
+"""HTTP connections that Forkback opens for the SDKs, so that it can rewrite what passes."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
-import pydantic_ai
-from pydantic_ai.models import Model, infer_model
-from pydantic_ai.providers import Provider, infer_provider_class
+from pydantic_ai.models import Model
 
-from forkback.models.endpoint import Endpoint
+from forkback.models._build import build_model
+from forkback.models._quirks import with_item_id
+from forkback.models.endpoint import Options
 
-pydantic_ai.BANNER_ENABLED = False  # The banner would start a version check over the network.
 
-rewrite_body: ContextVar[Callable[[bytes], bytes]] = ContextVar("rewrite_body")
-"""Applied to each request that the present task sends, after the SDK has encoded it."""
-hear_chat: ContextVar[Callable[[bytes], bytes]] = ContextVar("hear_chat")
-"""Applied to each line of a Chat Completions stream that the present task opens."""
+class Rewrites(NamedTuple):
+    body: Callable[[bytes], bytes]
+    """Applied to the request, after the SDK has encoded it."""
+    chat_line: Callable[[bytes], bytes]
+    """Applied to each line of a Chat Completions stream."""
+
+
+rewrites: ContextVar[Rewrites] = ContextVar("rewrites")
+"""What to do to the request for an answer that the present task sends."""
 
 
 class _RewritingClient(httpx2.AsyncClient):
+    def __init__(self, silence: float) -> None:
+        # An SDK tells its server the timeout that it sees here, as a deadline for the whole answer.
+        super().__init__(timeout=httpx2.Timeout(86_400, connect=10))
+        # This one counts bytes, so the pings during long thinking keep a stream alive.
+        self._silence = httpx2.Timeout(silence, connect=10, pool=None).as_dict()
+
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        if not options.get("stream"):  # This is no answer, but a side request such as a sign-in.
+            return await super().send(request, **options)
         request.headers.pop("content-length", None)
+        request.headers["accept-encoding"] = "identity"
         rewritten = httpx2.Request(
             request.method,
             request.url,
             headers=request.headers,
-            content=rewrite_body.get()(await request.aread()),
-            extensions=request.extensions,
+            content=rewrites.get().body(await request.aread()),
+            extensions={**request.extensions, "timeout": self._silence},
         )
         response = await super().send(rewritten, **options)
-        changes = {"responses": _with_call_id, "completions": hear_chat.get()}
+        changes = {"responses": with_item_id, "completions": rewrites.get().chat_line}
         change = changes.get(request.url.path.rpartition("/")[2])
         if change and "content-encoding" not in response.headers:
             assert isinstance(response.stream, httpx2.AsyncByteStream)
@@ -58,47 +70,34 @@ class _Lines(httpx2.AsyncByteStream):
         await self._stream.aclose()
 
 
-def _with_call_id(line: bytes) -> bytes:
-    """llama.cpp's Responses stream gives a tool call no id, and its arguments would be lost."""
-    if not line.startswith(b"data:") or b'"response.output_item.' not in line:
-        return line
-    event = json.loads(line.removeprefix(b"data:"))
-    if "call_id" in (item := event.get("item") or {}):
-        item.setdefault("id", item["call_id"])
-    return b"data: " + json.dumps(event).encode()
+def connect(options: Options) -> tuple[Model, httpx2.AsyncClient]:
+    """This blocks, as it may import an SDK or look for a cloud's credentials."""
+    http = _RewritingClient(options.timeout)
+    return build_model(options, http), http
 
 
 class Connections:
     """One model for each event loop, because a connection belongs to the loop that opened it."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._open: dict[asyncio.AbstractEventLoop, tuple[Model, AsyncGenerator[Model]]] = {}
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._open: dict[asyncio.AbstractEventLoop, tuple[Model, AsyncGenerator[None]]] = {}
 
     async def model(self) -> Model:
         loop = asyncio.get_running_loop()
         if loop not in self._open:
-            holder = self._hold(loop)
-            self._open[loop] = await anext(holder), holder
+            model, http = await asyncio.to_thread(connect, self._options)
+            if loop not in self._open:  # Another task may have been quicker.
+                self._open[loop] = model, (holder := self._hold(loop, http))
+                await anext(holder)
         return self._open[loop][0]
 
-    async def _hold(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[Model]:
+    async def _hold(
+        self, loop: asyncio.AbstractEventLoop, http: httpx2.AsyncClient
+    ) -> AsyncGenerator[None]:
         """A loop closes its generators as it ends, so a generator can close the connection then."""
-        http = new_http_client()
         try:
-            yield build_model(self._endpoint, http)
+            yield
         finally:
             self._open.pop(loop, None)
             await http.aclose()
-
-
-def new_http_client() -> httpx2.AsyncClient:
-    # The caller has its own timeout. A day here only keeps the SDKs from applying theirs.
-    return _RewritingClient(timeout=httpx2.Timeout(86_400, connect=10))
-
-
-def build_model(endpoint: Endpoint, http: httpx2.AsyncClient) -> Model:
-    """Our providers have the names that the library gives them. It imports only this one's SDK."""
-    make: Callable[..., Provider[Any]] = infer_provider_class(endpoint.provider)
-    provider = make(base_url=endpoint.url, api_key=endpoint.key or "none", http_client=http)
-    return infer_model(endpoint.name, lambda _: provider)

@@ -2,10 +2,11 @@
 
 import random
 import re
+from typing import Any
 
 from pydantic_ai import exceptions as library
 
-from forkback.models.endpoint import PROVIDERS, Endpoint
+from forkback.models.endpoint import Endpoint
 from forkback.models.protocol import ContextOverflowError, ModelError
 
 FIRST_DELAY = 1.0
@@ -15,10 +16,11 @@ _RETRIES_WITH_NO_ANSWER = 2
 
 # The library knows the large providers' wording. These cover llama.cpp, vLLM and the like.
 _OVERFLOW = re.compile(
-    r"exceed\w*[ _]\D{0,30}context|context[ _](length|window)|prompt is too long|too many tokens",
+    r"exceed\w*[ _]\D{0,30}context|context[ _](length|window)|(prompt|input) is too long"
+    r"|too many tokens|maximum prompt length",
     re.IGNORECASE,
 )
-_IMAGE = re.compile(r"image|multi-?modal|\bvision", re.IGNORECASE)
+_REFUSALS = (library.ModelRequestRejectedError, library.ModelServerError, library.UserError)
 _PASSING = (
     library.ModelRateLimitError,
     library.ModelUnavailableError,
@@ -27,11 +29,15 @@ _PASSING = (
 )
 
 
+class MalformedAnswerError(Exception):
+    """The server gave up on an answer, as when it could not parse the model's tool call."""
+
+
 def retry_delay(error: Exception, retries: int) -> float | None:
     """Seconds to wait after this many retries, or None if another would not help."""
     if _overflowed(error) or isinstance(error, library.ModelQuotaExceededError):
         return None
-    if isinstance(error, library.ModelConnectionError | TimeoutError):
+    if isinstance(error, library.ModelConnectionError | MalformedAnswerError):
         if retries >= _RETRIES_WITH_NO_ANSWER:
             return None
     elif not isinstance(error, _PASSING):
@@ -42,16 +48,15 @@ def retry_delay(error: Exception, retries: int) -> float | None:
     return min(FIRST_DELAY * 2.0**retries, _LONGEST_DELAY) * random.uniform(0.75, 1.25)
 
 
-def is_about_images(error: Exception) -> bool:
-    """llama.cpp reports an image that it cannot take as a server error."""
-    refusal = isinstance(error, library.ModelRequestRejectedError | library.ModelServerError)
-    return refusal and bool(_IMAGE.search(_server_said(error)))
+def refusal(error: Exception) -> str:
+    """What the server or the library found wrong with a request, if that is why it failed.
 
-
-def is_about_the_cache_key(error: Exception) -> bool:
-    """Some compatible servers reject any field that they do not know."""
-    rejected = isinstance(error, library.ModelRequestRejectedError)
-    return rejected and "prompt_cache_key" in str(getattr(error, "body", ""))
+    llama.cpp reports what it cannot take as a server error, and a gateway nests the provider's
+    words in its own, so this is the whole body.
+    """
+    if not isinstance(error, _REFUSALS) or _overflowed(error) or _is_about_the_key(error):
+        return ""
+    return str(getattr(error, "body", None) or error)
 
 
 def cause(error: Exception, endpoint: Endpoint) -> str:
@@ -60,8 +65,12 @@ def cause(error: Exception, endpoint: Endpoint) -> str:
     said = _server_said(error) or str(error) or type(error).__name__
     if len(endpoint.key) > 4:
         said = said.replace(endpoint.key, "[key]")
+    return status + one_line(said)
+
+
+def one_line(said: str) -> str:
     words = "".join(char if char.isprintable() else " " for char in said[:2000]).split()
-    return status + " ".join(words)[:300].rstrip(".")
+    return " ".join(words)[:300].rstrip(".")
 
 
 def explain(error: Exception, endpoint: Endpoint) -> ModelError:
@@ -78,7 +87,7 @@ def explain(error: Exception, endpoint: Endpoint) -> ModelError:
 
 
 def _remedy(error: Exception, endpoint: Endpoint) -> str:
-    address = PROVIDERS[endpoint.provider].url_variable
+    address = endpoint.url_variable
     match error:
         case library.ModelQuotaExceededError():
             return "Check the account's credit and spending limits."
@@ -90,10 +99,12 @@ def _remedy(error: Exception, endpoint: Endpoint) -> str:
             if endpoint.provider == "openai" and endpoint.url:
                 return f"If {endpoint} has no Responses API, use openai-chat:{endpoint.model}."
             return "Check the model's name" + (f", and {address}." if endpoint.url else ".")
-        case library.ModelConnectionError() | TimeoutError():
+        case library.ModelConnectionError():
             if endpoint.url:
                 return f"Check that the server at {endpoint} is running, or set {address}."
             return "Check the network, then try again."
+        case MalformedAnswerError():
+            return "Try again, or use another model."
         case _ if isinstance(error, _PASSING):
             return "Try again later."
         case library.ModelRequestRejectedError() | library.UserError():
@@ -120,6 +131,13 @@ def _overflowed(error: Exception) -> bool:
 
 def _server_said(error: Exception) -> str:
     body = getattr(error, "body", None)
-    while isinstance(body, dict) and (inner := body.get("message") or body.get("error")):
+    while isinstance(body, dict) and (inner := _inner(body)):
         body = inner
     return str(body or "")
+
+
+def _inner(body: dict[str, Any]) -> object:
+    """OpenRouter quotes its provider under `metadata`, and Bedrock's keys have capitals."""
+    if isinstance(metadata := body.get("metadata"), dict) and metadata.get("raw"):
+        return metadata["raw"]
+    return next(filter(None, map(body.get, ("message", "error", "Message", "Error"))), None)

@@ -8,87 +8,132 @@ JSON that they made of the rest last time is put back on the way out.
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from forkback.models.protocol import ModelRequest
-from forkback.trace.messages import AssistantMessage, Image, Message, Text, UserMessage
+from forkback.models._digest import digest
+from forkback.models._history import Repair, is_empty
+from forkback.models._schemas import Toolset
+from forkback.models.endpoint import PROVIDERS, Endpoint
+from forkback.models.protocol import ModelRequest, ToolSchema
+from forkback.trace.messages import AssistantMessage, Message, Text, UserMessage
 
 _PLACEHOLDER = "forkback-5d1c0e7a-earlier-messages"
 _HISTORY_FIELDS = ("messages", "input", "contents")
 _CONVERSATIONS_KEPT = 32
+_STAND_IN = ToolSchema("unused", "Never call this.", {"type": "object", "properties": {}})
+"""Bedrock refuses a conversation that has calls unless the request has some tool."""
+_BREAKPOINT = b'"cache_control"'
 
 
 @dataclass(frozen=True, slots=True)
 class _Sent:
-    seed: str
+    key: str
     messages: list[Message]
     digest: str
+    call_ids: set[str]
+    toolset: Toolset
     items: list[Raw]
     tools: Raw | None
 
 
 class Outgoing:
-    """One request, split into what was sent before and what is new."""
+    """One request as its provider takes it, split into what was sent before and what is new."""
 
-    def __init__(self, seed: str, messages: list[Message], earlier: _Sent | None) -> None:
-        self._seed = seed
-        self._messages = messages
-        self.sent: _Sent | None = None
+    def __init__(
+        self,
+        request: ModelRequest,
+        endpoint: Endpoint,
+        left_out: frozenset[str],
+        key: str,
+        earlier: _Sent | None,
+    ) -> None:
+        self.request = request
+        self.left_out = left_out
+        """The digests of what the server has refused."""
+        self._endpoint = endpoint
+        self._key = key
+        self._messages = list(request.messages)
         self.earlier = earlier
-        self.digest = earlier.digest if earlier else seed
-        """A digest of the tools, the system prompt and all the messages."""
-        self.shared = seed
+        self.sent: _Sent | None = None
+        self.new = self._messages[len(earlier.messages) if earlier else 0 :]
+        self.toolset = earlier.toolset if earlier else Toolset(request.tools, endpoint, left_out)
+        self.tools = self.toolset.schemas[:1] if earlier else self.toolset.schemas
+        """The tools that the SDK is to be given."""
+        has_calls = (isinstance(each, AssistantMessage) and each.tool_calls for each in self.new)
+        if endpoint.provider == "bedrock" and not self.tools and any(has_calls):
+            self.tools = (_STAND_IN,)
+        self._call_ids = set(earlier.call_ids if earlier else ())
+        self.digest = ""
+        """A digest of the tools, the system prompt and all the messages, as they are sent."""
+        self.shared = ""
         """The digest of the request before this one, which its forks have in common."""
         self.to_convert: list[tuple[Message, str]] = []
-        """What the SDK is to be given, each message with the digest of all that precedes it."""
-        if earlier:
-            self.to_convert.append((UserMessage((Text(_PLACEHOLDER),)), seed))
-        for message in messages[len(earlier.messages) if earlier else 0 :]:
-            if isinstance(message, AssistantMessage):
+        """The messages for the SDK, each with the digest of all that precedes it."""
+
+    def prepare(self, seed: object) -> None:
+        """Fill in `to_convert` and the digests. `seed` is whatever else the prefix starts with."""
+        repair = Repair(self._endpoint, self.left_out, self._call_ids)
+        if self.earlier:
+            placeholder, *messages = repair.of([UserMessage((Text(_PLACEHOLDER),)), *self.new])
+            self.to_convert.append((placeholder, ""))
+            self.digest = self.earlier.digest
+        else:
+            messages = list(repair.of(self.new))
+            self.digest = digest(seed, self.request.system, self.toolset.schemas)
+        self.shared = self.digest
+        for message in messages:
+            if isinstance(message, AssistantMessage) and message.model:
                 self.shared = self.digest
             self.to_convert.append((message, self.digest))
-            self.digest = _digest(self.digest, message)
-
-    def images(self) -> set[Image]:
-        parts = (part for message, _ in self.to_convert for part in message.parts)
-        return {part for part in parts if isinstance(part, Image)}
+            self.digest = digest(self.digest, message)
 
     def complete(self, body: bytes) -> bytes:
         """Turn the SDK's JSON for `to_convert` into that for the whole request."""
         fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, Raw])
+        fields = {name: value for name, value in fields.items() if name not in self.left_out}
+        if self._endpoint.provider in PROVIDERS:  # The others' formats may not bear splitting.
+            self._splice(fields)
+        return msgspec.json.encode(fields)
+
+    def _splice(self, fields: dict[str, Any]) -> None:
         history = next(name for name in _HISTORY_FIELDS if name in fields)
         items = [item.copy() for item in msgspec.json.decode(fields[history], type=list[Raw])]
+        # A breakpoint among the messages has to move with each request, so those cannot be kept.
+        is_marked = any(_BREAKPOINT in bytes(item) for item in items)
         if self.earlier:
             held = next(n for n, item in enumerate(items) if _PLACEHOLDER.encode() in bytes(item))
             items = self.earlier.items + items[held + 1 :]
             if self.earlier.tools:
                 fields["tools"] = self.earlier.tools
+        fields[history] = items
+        if is_marked:
+            return
         tools = fields["tools"].copy() if "tools" in fields else None
-        self.sent = _Sent(self._seed, self._messages, self.digest, items, tools)
-        mark = fields.get("cache_control")
-        fields[history] = _with_breakpoint(items, mark) if mark else items
-        return msgspec.json.encode(fields)
+        self.sent = _Sent(
+            self._key, self._messages, self.digest, self._call_ids, self.toolset, items, tools
+        )
+        if mark := fields.get("cache_control"):
+            fields[history] = _with_breakpoint(items, mark)
 
 
 class Prefixes:
     """The latest request of each recent conversation with one model."""
 
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
         self._sent: list[_Sent] = []
         self._lock = threading.Lock()
 
-    def split(self, request: ModelRequest) -> Outgoing:
-        seed = _digest(self._model, request.system, tuple(request.tools))
+    def split(self, request: ModelRequest, left_out: frozenset[str]) -> Outgoing:
+        key = digest(request.system, tuple(request.tools), sorted(left_out))
         messages = list(request.messages)
         with self._lock:
-            usable = (s for s in self._sent if s.seed == seed and _extends(messages, s.messages))
+            usable = (s for s in self._sent if s.key == key and _extends(messages, s.messages))
             earlier = next(usable, None)
-        return Outgoing(seed, messages, earlier)
+        return Outgoing(request, self._endpoint, left_out, key, earlier)
 
     def remember(self, outgoing: Outgoing) -> None:
         if sent := outgoing.sent:
@@ -104,7 +149,7 @@ def _extends(messages: list[Message], earlier: list[Message]) -> bool:
         0 < size < len(messages)
         and not isinstance(earlier[-1], AssistantMessage)
         and isinstance(answer := messages[size], AssistantMessage)
-        and bool(answer.text.strip() or answer.tool_calls)
+        and not is_empty(answer)
         and messages[:size] == earlier
     )
 
@@ -122,7 +167,3 @@ def _with_breakpoint(items: list[Raw], mark: Raw) -> Sequence[object]:
                 before["content"][-1]["cache_control"] = mark
                 return [*items[: index - 1], before, *items[index:]]
     return items
-
-
-def _digest(*parts: object) -> str:
-    return sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]

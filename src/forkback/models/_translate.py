@@ -1,21 +1,25 @@
 """Between Forkback's stored messages and pydantic-ai's.
 
-What only the provider understands is stored in an Opaque part: either a thinking block, or the ids
-and signatures that go with the part after it.
+What only the provider understands is stored in an Opaque part: a thinking block, the call or the
+result of a tool that the provider ran, or the ids and signatures that go with the part after it.
 """
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import msgspec
+from pydantic import TypeAdapter
 from pydantic_ai import messages as library
 from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.tools import ToolDefinition
 
 from forkback.models.protocol import ToolSchema
 from forkback.trace.messages import (
     AssistantMessage,
-    Image,
+    Attachment,
     Message,
     Opaque,
     Text,
@@ -26,10 +30,10 @@ from forkback.trace.messages import (
     UserMessage,
 )
 
-_NO_IMAGE = "[An image was left out here, because the model's server would not take it.]"
 
-
-def to_parameters(system: str, schemas: Iterable[ToolSchema]) -> ModelRequestParameters:
+def to_parameters(
+    system: str, schemas: Iterable[ToolSchema], provider_tools: Iterable[AbstractNativeTool]
+) -> ModelRequestParameters:
     tools = [
         ToolDefinition(
             name=tool.name,
@@ -39,42 +43,43 @@ def to_parameters(system: str, schemas: Iterable[ToolSchema]) -> ModelRequestPar
         )
         for tool in schemas
     ]
-    instructions = [library.InstructionPart(system)] if system else None
-    return ModelRequestParameters(function_tools=tools, instruction_parts=instructions)
+    return ModelRequestParameters(
+        function_tools=tools,
+        native_tools=list(provider_tools),
+        instruction_parts=[library.InstructionPart(system)] if system.strip() else None,
+    )
 
 
-def to_library(
-    messages: Iterable[tuple[Message, str]], model: str, refused: set[Image]
-) -> list[library.ModelMessage]:
-    """Each message comes with the digest of what precedes it. `refused` images are left out."""
+def to_library(messages: Iterable[tuple[Message, str]], model: str) -> list[library.ModelMessage]:
+    """Each message comes with the digest of what precedes it."""
     converted: list[library.ModelMessage] = []
     for message, prefix in messages:
         if isinstance(message, AssistantMessage):
-            if message.text.strip() or message.tool_calls:  # Providers reject an empty turn.
-                converted.append(_to_response(message, model, prefix))
+            converted.append(_to_response(message, model, prefix))
         elif converted and isinstance(last := converted[-1], library.ModelRequest):
-            last.parts = [*last.parts, _to_request_part(message, refused)]
+            last.parts = [*last.parts, _to_request_part(message)]
         else:
-            converted.append(library.ModelRequest([_to_request_part(message, refused)]))
+            converted.append(library.ModelRequest([_to_request_part(message)]))
     return converted
 
 
-def from_library(response: library.ModelResponse, model: str, prefix: str) -> AssistantMessage:
-    """`prefix` is the digest of the request that this answers."""
+def from_library(
+    response: library.ModelResponse, model: str, prefix: str | None
+) -> AssistantMessage:
+    """`prefix` is the digest of the request, for a model whose thinking is bound to that."""
     parts = (own for part in response.parts for own in _from_part(part, prefix))
     # The Responses API scores each block of text by itself.
     details = (part.provider_details or {} for part in response.parts)
     logprobs = tuple(token["logprob"] for each in details for token in each.get("logprobs") or ())
     tokens = Tokens(logprobs=logprobs) if logprobs else None
-    return AssistantMessage(tuple(parts), model, _usage(response), tokens=tokens)
+    truncated = response.finish_reason == "length"
+    return AssistantMessage(tuple(parts), model, _usage(response), truncated, tokens)
 
 
-def _to_request_part(
-    message: UserMessage | ToolMessage, refused: set[Image]
-) -> library.ModelRequestPart:
+def _to_request_part(message: UserMessage | ToolMessage) -> library.ModelRequestPart:
     content: Any = message.text if message.text.strip() else "(empty)"
-    if any(isinstance(part, Image) for part in message.parts):
-        content = [item for part in message.parts if (item := _to_content(part, refused))]
+    if not all(isinstance(part, Text) for part in message.parts):
+        content = [item for part in message.parts if (item := _to_content(part))]
     if isinstance(message, UserMessage):
         return library.UserPromptPart(content)
     return library.ToolReturnPart(
@@ -82,11 +87,9 @@ def _to_request_part(
     )
 
 
-def _to_content(part: Text | Image, refused: set[Image]) -> str | library.BinaryContent:
+def _to_content(part: Text | Attachment) -> str | library.BinaryContent | None:
     if isinstance(part, Text):
-        return part.text
-    if part in refused:
-        return _NO_IMAGE
+        return part.text if part.text.strip() else None
     return library.BinaryContent(part.data, media_type=part.media_type)
 
 
@@ -95,7 +98,7 @@ def _to_response(message: AssistantMessage, model: str, prefix: str) -> library.
     provider = None
     extra: dict[str, Any] = {}
     for part in message.parts:
-        if isinstance(part, Text):
+        if isinstance(part, Text) and part.text.strip():  # Claude rejects a blank block.
             parts.append(library.TextPart(part.text, **extra))
         elif isinstance(part, ToolCall):
             parts.append(library.ToolCallPart(part.name, part.args, part.id, **extra))
@@ -104,6 +107,9 @@ def _to_response(message: AssistantMessage, model: str, prefix: str) -> library.
         if isinstance(part, Opaque) and message.model == model:
             data, provider = part.data, part.provider
             if data.get("prefix", prefix) != prefix:
+                continue
+            if "provider_tool" in data:
+                parts.append(_part_adapter().validate_json(json.dumps(data["provider_tool"])))
                 continue
             extra = {
                 "id": data.get("id"),
@@ -114,23 +120,33 @@ def _to_response(message: AssistantMessage, model: str, prefix: str) -> library.
                 signature = data.get("signature")
                 parts.append(library.ThinkingPart(data["thinking"], signature=signature, **extra))
                 extra = {}
+    while parts and isinstance(parts[-1], library.ThinkingPart):  # No turn may end in thinking.
+        parts.pop()
     return library.ModelResponse(parts, provider_name=provider, model_name=model.partition(":")[2])
 
 
-def _from_part(part: library.ModelResponsePart, prefix: str) -> Iterator[Text | ToolCall | Opaque]:
+def _from_part(
+    part: library.ModelResponsePart, prefix: str | None
+) -> Iterator[Text | ToolCall | Opaque]:
+    if isinstance(part, library.NativeToolCallPart | library.NativeToolReturnPart):
+        stored = _part_adapter().dump_python(part, mode="json")
+        yield Opaque(part.provider_name or "", {"provider_tool": stored})
     if not isinstance(part, library.TextPart | library.ToolCallPart | library.ThinkingPart):
         return
     data: dict[str, Any] = {"id": part.id, "details": part.provider_details}
     if isinstance(part, library.ThinkingPart):
-        data |= {"thinking": part.content, "signature": part.signature}
-        if part.provider_name == "anthropic":
-            data["prefix"] = prefix
+        data |= {"thinking": part.content, "signature": part.signature, "prefix": prefix}
     if data := {key: value for key, value in data.items() if value is not None}:
         yield Opaque(part.provider_name or "", msgspec.json.decode(msgspec.json.encode(data)))
     if isinstance(part, library.TextPart):
         yield Text(part.content)
     elif isinstance(part, library.ToolCallPart):
         yield ToolCall(part.tool_call_id, part.tool_name, _arguments(part.args))
+
+
+@cache
+def _part_adapter() -> TypeAdapter[library.ModelResponsePart]:
+    return TypeAdapter(library.ModelResponsePart)
 
 
 def _arguments(args: str | Mapping[str, Any] | None) -> dict[str, Any] | str:
@@ -146,11 +162,11 @@ def _arguments(args: str | Mapping[str, Any] | None) -> dict[str, Any] | str:
 
 
 def _usage(response: library.ModelResponse) -> Usage:
+    used = response.usage
     try:
-        cost = float(response.cost().total_price)
+        cost = float(response.cost().total_price if used.cost is None else used.cost)
     except (LookupError, ValueError):
         cost = None
-    used = response.usage
     return Usage(
         used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens, cost
     )

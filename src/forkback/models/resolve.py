@@ -1,5 +1,7 @@
 """Turning what the user typed into a model."""
 
+from collections.abc import Sequence
+
 from forkback.errors import UsageError
 from forkback.models.endpoint import default_model
 from forkback.models.protocol import Model
@@ -25,3 +27,14 @@ def resolve_model(spec: str | Model | None) -> Model:
             f"'anthropic:claude-sonnet-5-5', or pass an instance that has {', '.join(_MEMBERS)}."
         )
     return spec
+
+
+def with_provider_tools(model: Model, tools: Sequence[object]) -> Model:
+    if not tools:
+        return model
+    if not isinstance(model, ProviderModel):
+        raise UsageError(
+            f"{tools[0]!r:.80} is not a tool that {model.name} can run. Pass a Python function, "
+            "or name the model as provider:model."
+        )
+    return model.with_provider_tools(*tools)

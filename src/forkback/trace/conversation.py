@@ -127,6 +127,8 @@ class ModelSaid(Event, frozen=True, kw_only=True, tag="model"):
     tokens: Tokens | None = None
     shared_ids: tuple[int, int] | None = None
     """How many of the last prompt's ids come before those in `tokens`, and their checksum."""
+    follow_up: str | None = None
+    """What the model is told next, if this reply was empty or cut off and so is no answer."""
 
     def summary(self) -> str:
         message = self.message
@@ -223,6 +225,7 @@ class Carried(Record, frozen=True):
     turn: int
     values: dict[str, Any]
     files: dict[str, bytes]
+    begun: str = ""
 
 
 class Compacted(Event, frozen=True, kw_only=True, tag="compact"):

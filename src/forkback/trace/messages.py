@@ -6,6 +6,7 @@ from forkback.trace.events import Record
 
 __all__ = [
     "AssistantMessage",
+    "Document",
     "Image",
     "Message",
     "Opaque",
@@ -29,6 +30,16 @@ class Text(Part, frozen=True, tag="text"):
 class Image(Part, frozen=True, tag="image"):
     media_type: str
     data: bytes
+
+
+class Document(Part, frozen=True, tag="document"):
+    """A file that the provider reads for the model, such as a PDF."""
+
+    media_type: str
+    data: bytes
+
+
+Attachment = Image | Document
 
 
 class ToolCall(Part, frozen=True, tag="tool_call"):
@@ -86,7 +97,7 @@ class _Message(Record, frozen=True, tag_field="role"):
 
 
 class UserMessage(_Message, frozen=True, tag="user"):
-    parts: tuple[Text | Image, ...]
+    parts: tuple[Text | Image | Document, ...]
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
@@ -111,7 +122,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
 class ToolMessage(_Message, frozen=True, tag="tool"):
     call_id: str
     name: str
-    parts: tuple[Text | Image, ...]
+    parts: tuple[Text | Image | Document, ...]
     is_error: bool = False
 
 

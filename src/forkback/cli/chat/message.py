@@ -15,7 +15,7 @@ from forkback.cli.chat.shell import latest_commands
 from forkback.errors import UsageError
 from forkback.middleware.markdown import NAMES_A_FILE, mentions
 from forkback.repo.report import count
-from forkback.trace.messages import Image, Text, UserMessage
+from forkback.trace.messages import Attachment, Image, Text, UserMessage
 
 COMMAND_LINE = re.compile(r"/([\w:.-]*)(?:\s+(.*))?", re.DOTALL)
 _MOST_FILES = 20
@@ -25,7 +25,7 @@ async def compose(chat: Chat, line: str, note: str = "") -> UserMessage:
     """The line itself comes last, where a rewind finds it. `note` is for the model alone."""
     await chat.agent()
     await chat.sync()
-    parts: list[Text | Image] = [] if chat.state.messages else [*latest_commands(chat.branch)]
+    parts: list[Text | Attachment] = [] if chat.state.messages else [*latest_commands(chat.branch)]
     paths = mentions(line)
     if command := COMMAND_LINE.fullmatch(line):
         name, typed = command[1], command[2] or ""
@@ -56,7 +56,7 @@ async def _filled(chat: Chat, saved: SavedPrompt, typed: str) -> Text:
     return Text(storable(f"The user's command below stands for this, from {saved.path}:\n\n{text}"))
 
 
-def _attachments(chat: Chat, files: Files, paths: list[str]) -> Iterator[Text | Image]:
+def _attachments(chat: Chat, files: Files, paths: list[str]) -> Iterator[Text | Attachment]:
     """They are read as the agent would read them, so what its sandbox hides stays hidden."""
     if len(paths) > _MOST_FILES:
         chat.screen.warn([f"Only the first {_MOST_FILES} paths after an @ are attached."])
@@ -69,9 +69,10 @@ def _attachments(chat: Chat, files: Files, paths: list[str]) -> Iterator[Text | 
             if NAMES_A_FILE.search(path):
                 chat.screen.warn([f"@{path} was not attached. {error}"])
             continue
-        if isinstance(content, Image):
-            chat.screen.say(f"Attached the image {path}.", "dim")
-            yield from (Text(storable(f"The image {path}:")), content)
+        if isinstance(content, Attachment):
+            kind = "image" if isinstance(content, Image) else "document"
+            chat.screen.say(f"Attached the {kind} {path}.", "dim")
+            yield from (Text(storable(f"The {kind} {path}:")), content)
         else:
             lines = count(len(content.splitlines()), "line")
             chat.screen.say(f"Attached {path} ({lines}).", "dim")

@@ -25,7 +25,7 @@ from forkback.trace.conversation import (
     UserSaid,
     describe_call,
 )
-from forkback.trace.messages import Image, Text
+from forkback.trace.messages import Attachment, Text
 
 Namespace = tuple[str, ...]
 _KINDS: dict[str, Any] = {
@@ -163,9 +163,9 @@ def text(said: str) -> Any:
     return schema.ContentToolCallContent(content=to_block(said))
 
 
-def _output(part: Text | Image) -> Any:
+def _output(part: Text | Attachment) -> Any:
     """Editors render Markdown, and a tool's output must stay text."""
-    if isinstance(part, Image):
+    if isinstance(part, Attachment):
         return schema.ContentToolCallContent(content=to_block(part))
     fence = "`" * max(3, max(map(len, re.findall("`+", part.text)), default=0) + 1)
     return text(f"{fence}\n{part.text}\n{fence}")

@@ -8,8 +8,8 @@ from mcp import types
 
 from forkback.agent.transcript import storable
 from forkback.backends.text import decode
-from forkback.integrations.images import decoded_image
-from forkback.trace.messages import Image, Text, ToolMessage, UserMessage
+from forkback.integrations.attachments import decoded_attachment
+from forkback.trace.messages import Attachment, Image, Text, ToolMessage, UserMessage
 
 
 def from_mcp(result: types.CallToolResult) -> ToolMessage:
@@ -27,7 +27,7 @@ def from_resource(result: types.ReadResourceResult) -> ToolMessage:
 def from_prompt(result: types.GetPromptResult) -> UserMessage:
     """A dialogue becomes one message, as the model never said the assistant's part of it."""
     is_dialogue = any(each.role != "user" for each in result.messages)
-    parts: list[str | Image] = []
+    parts: list[str | Attachment] = []
     for each in result.messages:
         if is_dialogue:
             parts.append(f"[{each.role}]")
@@ -36,22 +36,24 @@ def from_prompt(result: types.GetPromptResult) -> UserMessage:
 
 
 def to_mcp(message: ToolMessage) -> types.CallToolResult:
-    content: list[types.ContentBlock] = [
-        types.TextContent(text=part.text)
-        if isinstance(part, Text)
-        else types.ImageContent(
-            data=base64.b64encode(part.data).decode(), mime_type=part.media_type
-        )
-        for part in message.parts
-    ]
-    return types.CallToolResult(content=content, is_error=message.is_error)
+    return types.CallToolResult(content=[*map(_block, message.parts)], is_error=message.is_error)
 
 
-def _joined(parts: list[str | Image]) -> tuple[Text | Image, ...]:
+def _block(part: Text | Attachment) -> types.ContentBlock:
+    if isinstance(part, Text):
+        return types.TextContent(text=part.text)
+    data = base64.b64encode(part.data).decode()
+    if isinstance(part, Image):
+        return types.ImageContent(data=data, mime_type=part.media_type)
+    blob = types.BlobResourceContents(uri="forkback:document", blob=data, mime_type=part.media_type)
+    return types.EmbeddedResource(resource=blob)
+
+
+def _joined(parts: list[str | Attachment]) -> tuple[Text | Attachment, ...]:
     text = "\n".join(part for part in parts if isinstance(part, str))
-    images = [part for part in parts if isinstance(part, Image)]
-    words = [] if images and not text else [Text(storable(text) or "(no output)")]
-    return (*words, *images)
+    files = [part for part in parts if isinstance(part, Attachment)]
+    words = [] if files and not text else [Text(storable(text) or "(no output)")]
+    return (*words, *files)
 
 
 def _repeats(data: object, content: list[types.ContentBlock]) -> bool:
@@ -72,12 +74,12 @@ def _parsed(text: str) -> object:
         return text
 
 
-def _part(block: types.ContentBlock) -> str | Image:
+def _part(block: types.ContentBlock) -> str | Attachment:
     match block:
         case types.TextContent():
             return block.text
         case types.ImageContent():
-            return decoded_image(block.data)
+            return decoded_attachment(block.data)
         case types.EmbeddedResource():
             return _resource(block.resource)
         case types.ResourceLink():
@@ -85,12 +87,16 @@ def _part(block: types.ContentBlock) -> str | Image:
     return f"[Content of the type {block.type} is left out.]"
 
 
-def _resource(resource: types.TextResourceContents | types.BlobResourceContents) -> str | Image:
+def _resource(
+    resource: types.TextResourceContents | types.BlobResourceContents,
+) -> str | Attachment:
     if isinstance(resource, types.TextResourceContents):
         return f"[{resource.uri}]\n{resource.text}"
+    if resource.mime_type == "application/pdf":
+        return decoded_attachment(resource.blob)
     with suppress(ValueError):
         if document := decode(base64.b64decode(resource.blob)):
             return f"[{resource.uri}]\n{document.plain}"
     if (resource.mime_type or "").startswith("image/"):
-        return decoded_image(resource.blob)
+        return decoded_attachment(resource.blob)
     return f"[{resource.uri} is binary, and is left out.]"

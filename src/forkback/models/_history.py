@@ -1,0 +1,148 @@
+"""Making any stored conversation one that this provider accepts.
+
+A conversation may come from other models, from middleware or from a caller. Each repair depends
+only on the messages up to the next answer, so a longer conversation extends a shorter one and the
+prompt cache holds. A message that needs no repair stays equal to the stored one.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from forkback.models._digest import digest
+from forkback.models._images import fit_image
+from forkback.models._schemas import plain_key, plain_name
+from forkback.models.endpoint import Endpoint
+from forkback.trace.messages import (
+    AssistantMessage,
+    Attachment,
+    Image,
+    Message,
+    Opaque,
+    Text,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
+
+ADJACENT_TURNS = "adjacent turns"
+"""Stands among what is left out once a server has asked for roles that alternate."""
+
+_GO_ON = UserMessage((Text("Go on."),))
+_ACKNOWLEDGEMENT = AssistantMessage((Text("I have the results."),))
+_NO_RESULT = Text("This call has no result. It may not have run.")
+_MOVED = "\n[The attachments follow in the next message.]"
+_ID_LENGTH = 9
+"""Mistral's models take nine letters and digits and nothing else. All others take those too."""
+
+
+def is_empty(answer: AssistantMessage) -> bool:
+    return not (answer.text.strip() or answer.tool_calls)
+
+
+class Repair:
+    def __init__(self, endpoint: Endpoint, left_out: frozenset[str], call_ids: set[str]) -> None:
+        """`call_ids` are those of the earlier messages. The new ones are added to them."""
+        self._endpoint = endpoint
+        self._left_out = left_out
+        self._call_ids = call_ids
+        # Many chat templates insist on turns that alternate, and a server does not say so ahead.
+        self._alternates = endpoint.has_open_weights or ADJACENT_TURNS in left_out
+
+    def of(self, messages: Iterable[Message]) -> Iterator[Message]:
+        answer: AssistantMessage | None = None
+        following: list[UserMessage | ToolMessage] = []
+        for message in messages:
+            if not isinstance(message, AssistantMessage):
+                following.append(replace(message, parts=tuple(map(self._part, message.parts))))
+            elif not is_empty(message):
+                yield from self._turn(answer, following)
+                answer, following = message, []
+        yield from self._turn(answer, following)
+
+    def _turn(
+        self, answer: AssistantMessage | None, following: Sequence[UserMessage | ToolMessage]
+    ) -> Iterator[Message]:
+        """An answer, then one result for each of its calls, then whatever else was said."""
+        rest, results = list(following), []
+        if answer:
+            repaired = self._answer(answer)
+            yield repaired
+            for stored, sent in zip(answer.tool_calls, repaired.tool_calls, strict=True):
+                result = _take_result(rest, stored)
+                results.append(replace(result, call_id=sent.id, name=sent.name))
+        said = [*map(_as_user_message, rest)]
+        attached: list[UserMessage] = []
+        for result in results:
+            # Chat Completions takes only text as a result, and so does Claude for an error.
+            if (self._alternates or result.is_error) and (files := _attachments(result)):
+                attached.append(UserMessage((Text(f"From {result.name}:"), *files)))
+                result = replace(result, parts=(Text((result.text + _MOVED).lstrip()),))
+            yield result
+        said = attached + said
+        if not results and not said:
+            yield _GO_ON
+        elif said and self._alternates:
+            if results:
+                yield _ACKNOWLEDGEMENT
+            yield _joined(said)
+        else:
+            yield from said
+
+    def _answer(self, answer: AssistantMessage) -> AssistantMessage:
+        is_own = answer.model == self._endpoint.name
+        parts = (
+            self._call(part, is_own) if isinstance(part, ToolCall) else part
+            for part in answer.parts
+            if not (isinstance(part, Opaque) and self._is_left_out(part))
+        )
+        return replace(answer, parts=tuple(parts))
+
+    def _call(self, call: ToolCall, is_own: bool) -> ToolCall:
+        """A model keeps its own ids unless they repeat, as some expect their own form back."""
+        call_id = call.id if is_own and call.id else digest(call.id)[:_ID_LENGTH]
+        while call_id in self._call_ids:
+            call_id = digest(call_id, len(self._call_ids))[:_ID_LENGTH]
+        self._call_ids.add(call_id)
+        # Servers parse the arguments of past calls, and fail on any that are no JSON object.
+        args = {"unparsed": call.args} if isinstance(call.args, str) else call.args
+        if self._endpoint.is_claude:
+            args = {plain_key(key): value for key, value in args.items()}
+        return ToolCall(call_id, plain_name(call.name), args)
+
+    def _part(self, part: Text | Attachment) -> Text | Attachment:
+        if isinstance(part, Text):
+            return part
+        if self._is_left_out(part):
+            kind = "An image" if isinstance(part, Image) else "A document"
+            return Text(f"[{kind} was left out here, because the model's server refused it.]")
+        return fit_image(part) if isinstance(part, Image) else part
+
+    def _is_left_out(self, part: Attachment | Opaque) -> bool:
+        return bool(self._left_out) and digest(part) in self._left_out
+
+
+def _take_result(messages: list[UserMessage | ToolMessage], call: ToolCall) -> ToolMessage:
+    for index, message in enumerate(messages):
+        if isinstance(message, ToolMessage) and message.call_id == call.id:
+            del messages[index]
+            return message
+    return ToolMessage(call.id, call.name, (_NO_RESULT,), is_error=True)
+
+
+def _as_user_message(message: UserMessage | ToolMessage) -> UserMessage:
+    """A result whose call is gone can only be quoted."""
+    if isinstance(message, UserMessage):
+        return message
+    return UserMessage((Text(f"An earlier call of {message.name} gave:\n"), *message.parts))
+
+
+def _attachments(message: ToolMessage) -> list[Attachment]:
+    return [part for part in message.parts if not isinstance(part, Text)]
+
+
+def _joined(messages: Sequence[UserMessage]) -> UserMessage:
+    parts = list(messages[0].parts)
+    for message in messages[1:]:
+        parts += [Text("\n\n"), *message.parts]
+    return UserMessage(tuple(parts))
