@@ -1,6 +1,7 @@
 """Times Docker or Podman, as the first process of private namespaces. Prints JSON.
 
 Usage: containers.py docker|podman UNPACKED SCRATCH WORKSPACE COUNT [FORKS]
+       containers.py podman-image UNPACKED SCRATCH ROOT.tar COUNT [FORKS]
 """
 
 import json
@@ -17,6 +18,8 @@ from pathlib import Path
 
 from benchmarks.measure import Stopwatch, Trial, expect, sample
 from benchmarks.programs import counter
+
+PODMAN_LIMITS = ("--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096")
 
 
 def call(*command: object) -> str:
@@ -113,9 +116,34 @@ def time_docker(scratch: Path, image: Path, count: int, forks: int = 1) -> dict[
     return samples
 
 
-def time_podman(scratch: Path, image: Path, count: int) -> list[float]:
+def podman_command(scratch: Path) -> tuple[object, ...]:
     options = "--storage-driver overlay --cgroup-manager cgroupfs --events-backend none"
-    podman = ("podman", "--root", scratch / "data", "--runtime", "runc", *options.split())
+    return ("podman", "--root", scratch / "data", "--runtime", "runc", *options.split())
+
+
+def time_podman_image(scratch: Path, root: Path, count: int, forks: int = 1) -> list[float]:
+    """`run` and `exec`, `forks` at once, from an image that a task was prepared in beforehand."""
+    podman = podman_command(scratch)
+    run = (*podman, "run", "--network", "none", "--pull", "never", *PODMAN_LIMITS)
+    call(*podman, "import", "--quiet", root, "localhost/base")
+    call(*run, "--name", "task", "localhost/base", "sh", "-c", "printf ready > /step.txt")
+    call(*podman, "commit", "--quiet", "task", "localhost/task")
+
+    def attempt(_: int) -> tuple[str, str]:
+        container = call(*run, "-d", "localhost/task", "sleep", "999")
+        return container, call(*podman, "exec", container, "cat", "/step.txt")
+
+    def trial(stopwatch: Stopwatch) -> None:
+        with ThreadPoolExecutor(forks) as threads, stopwatch:
+            outputs = dict(threads.map(attempt, range(forks)))
+        expect(list(outputs.values()), ["ready"] * forks)
+        call(*podman, "rm", "-f", "--time", 0, *outputs)
+
+    return sample(trial, count)
+
+
+def time_podman(scratch: Path, image: Path, count: int) -> list[float]:
+    podman = podman_command(scratch)
     # Forkback does not lock the network during a dump, so Podman need not pay for that either.
     os.makedirs("/etc/criu", exist_ok=True)
     Path("/etc/criu/runc.conf").write_text("network-lock skip\n")
@@ -124,7 +152,7 @@ def time_podman(scratch: Path, image: Path, count: int) -> list[float]:
     # The "host" is this private namespace. With "none", a restore leaves the loopback down.
     server = call(
         *(*podman, "run", "-d", "--network", "host", "--pull", "never"),
-        *("--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096"),
+        *PODMAN_LIMITS,
         *(f"--volume={folder}:{folder}:ro" for folder in shared),
         *("localhost/base", "sh", "-c", '"$@" && exec sleep 999', "sh"),
         *(os.path.realpath(sys.executable), counter.__file__, 20),
@@ -148,8 +176,8 @@ def time_podman(scratch: Path, image: Path, count: int) -> list[float]:
 
 
 if __name__ == "__main__":
-    engine = {"docker": time_docker, "podman": time_podman}[sys.argv[1]]
-    unpacked, scratch, workspace = map(Path, sys.argv[2:5])
+    engines = {"docker": time_docker, "podman": time_podman, "podman-image": time_podman_image}
+    unpacked, scratch, source = map(Path, sys.argv[2:5])
     install_privately(unpacked, scratch)
-    image = make_image(unpacked, scratch, workspace)
-    print(json.dumps(engine(scratch, image, *map(int, sys.argv[5:]))))
+    image = source if source.is_file() else make_image(unpacked, scratch, source)
+    print(json.dumps(engines[sys.argv[1]](scratch, image, *map(int, sys.argv[5:]))))
