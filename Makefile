@@ -22,7 +22,7 @@ ON_KERNEL := tests/drivers/test_contract.py $(addprefix tests/sandbox/test_live_
 	'listening_unix_socket[home]' system_v_objects_are_shared_with_later_commands \
 	protection_keys_stay_allocated_and_in_force)
 
-.PHONY: test test-plain test-services test-programs test-agents test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
+.PHONY: test test-plain test-services test-programs test-agents test-images test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -36,7 +36,7 @@ lint: install
 	"$(BIN)/lint-imports"
 
 pytest: install tools
-	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%) --ignore=tests/programs --ignore=tests/agents)
+	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%) --ignore=tests/programs --ignore=tests/agents --ignore=tests/images)
 
 test-plain: tools
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
@@ -56,6 +56,16 @@ endif
 test-agents: install
 	scripts/get-tools criu node tmux agents
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/offline scripts/as-plain-user $(PYTEST) tests/agents
+
+# Users and owners work in three ways: for root, with subordinate ids, and with one id.
+IMAGES := $(or $(ARGS),tests/images tests/sandbox/test_images.py)
+test-images: install
+	scripts/get-tools criu tmux tiny skopeo buildah uidmap debian
+	$(WITH_TOOLS) "$(BIN)/pytest" -ra $(IMAGES)
+ifeq ($(shell id -u),0)
+	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user "$(BIN)/pytest" -ra $(IMAGES)
+	$(WITH_TOOLS) SUBORDINATE_IDS=1 PYTHON="$(BIN)/python" scripts/as-plain-user "$(BIN)/pytest" -ra $(IMAGES)
+endif
 
 test-newest: tools
 	scripts/get-tools python
@@ -90,7 +100,7 @@ demo: install
 	@$(WITH_TOOLS) "$(BIN)/forkback" demo $(ARGS)
 
 bench: install
-	@scripts/get-tools criu chromium temporal weed
+	@scripts/get-tools criu chromium temporal weed debian
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ARGS)
 
 acceptance: install

@@ -11,7 +11,7 @@ import pytest
 
 from forkback import Branch, Repo
 from forkback.sandbox.daemon.client import shut_down
-from forkback.snapshot.files import remove
+from tests.support.files import remove_home
 from tests.support.prefix import stable_prefix  # noqa: F401
 
 PROVIDER_VARIABLES = (
@@ -45,7 +45,7 @@ def forkback_home(tmp_path_factory, monkeypatch) -> Iterator[Path]:
     yield home
     for store in home.glob("stores/*"):
         shut_down(str(store))
-    remove(str(home))
+    remove_home(home)
 
 
 @pytest.fixture

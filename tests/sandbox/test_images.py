@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import os
 import tarfile
 
 import pytest
@@ -17,6 +16,7 @@ from tests.support.images import (
     entry,
     folder,
     hard_link,
+    has_real_users,
     layer,
     symlink,
     write_archive,
@@ -90,7 +90,7 @@ def test_a_command_sees_the_layers_and_nothing_of_the_host(empty, tmp_path, monk
     assert sh(task, f"ls /bin/bash /usr/bin/python3 {tmp_path} 2>&1 | grep -c 'No such'") == "3"
     assert sh(task, "on-musl; grep -c localhost /etc/hosts") == "musl 02"
     assert task.read_file("kept") == b"kept"
-    assert ("one-user" in [notice.code for notice in task.notices]) == (os.geteuid() != 0)
+    assert ("one-user" in [notice.code for notice in task.notices]) != has_real_users()
     assert sh(empty.branch("host"), "test -e /bin/on-musl || pwd") == empty.workspace
 
 
@@ -124,7 +124,7 @@ def test_the_whole_root_forks_reverts_and_merges_with_live_processes(empty, imag
 
 def test_users_and_owners(empty, tmp_path):
     task = empty.branch("task", image=write_layout(tmp_path / "i", [base_layer()], User="app"))
-    assert sh(task, "touch a; echo $(id -u) $HOME $PWD; on-musl").split() == [
+    assert sh(task, "touch a; echo $(id -u) $HOME $PWD; env -i /bin/on-musl").split() == [
         *("1000", "/home/app", "/workspace", "musl", "1000")
     ]
     task.write_file("b", b"")
@@ -132,6 +132,8 @@ def test_users_and_owners(empty, tmp_path):
     assert sh(task, "echo $(id -u) $(id -g)", user="7:staff") == "7 50"
     as_root = "touch /f; chown app:staff /f; id -u"
     assert sh(task, as_root, user=0) == "0"
+    assert sh(task, f"a={'x' * 300_000}; echo ${{#a}} $# $(id -u)") == "300000 0 1000"
+    assert bool(task.exec("touch /root/a").exit_code) == has_real_users()
     assert not empty.replay(task, verify=True).differs
     with pytest.raises(UsageError, match="no user 'nobody'"):
         task.exec("true", user="nobody")

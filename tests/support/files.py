@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from forkback.repo.repo import core_of
+from forkback.snapshot.files import remove
 
 _NO_USER_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
 GIT = "git -c user.name=test -c user.email=test@example.invalid"
@@ -59,3 +60,11 @@ def stored_bytes(repo):
         path for path in Path(store.path).rglob("*") if path.is_file() and os.access(path, os.R_OK)
     ]
     return b"".join([*map(store.objects.get, objects), *map(Path.read_bytes, files)])
+
+
+def remove_home(home: Path) -> None:
+    """Remove a FORKBACK_HOME, in which an image's users may own files through subordinate ids."""
+    try:
+        remove(str(home))
+    except PermissionError:
+        subprocess.run(["unshare", "--map-auto", "--map-root-user", "rm", "-rf", home], check=True)

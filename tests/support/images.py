@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import platform
 import re
 import subprocess
@@ -12,15 +13,19 @@ from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import pytest
+from forkback.sandbox.linux import subordinate
+from tests.support.programs import needs
 
-CACHE = Path(__file__).parents[2] / ".cache"
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine())
 PASSWD = "root:x:0:0::/root:/bin/sh\napp:x:1000:1000::/home/app:/bin/sh\n"
 GROUP = "root:x:0:\napp:x:1000:\nstaff:x:50:app\n"
 _ON_MUSL = (
     'int printf(const char *, ...), getuid(void); int main() { printf("musl %d", getuid()); }'
 )
+
+
+def has_real_users() -> bool:
+    return os.geteuid() == 0 or bool(subordinate.first_ids())
 
 
 def entry(name, data=b"", kind=tarfile.REGTYPE, **fields):
@@ -55,9 +60,8 @@ def layer(*entries) -> bytes:
 @cache
 def base_layer() -> bytes:
     """BusyBox with the C library that it needs, and a program on musl. No bash and no Python."""
-    tiny, triplet = CACHE / "tiny", f"{platform.machine()}-linux-musl"
-    if not (busybox := next(tiny.glob("**/bin/busybox"), None)):
-        pytest.skip("BusyBox and musl are missing: run scripts/get-tools tiny")
+    tiny, triplet = Path(needs("tiny")), f"{platform.machine()}-linux-musl"
+    busybox = next(tiny.glob("**/bin/busybox"))
     musl = next(tiny.glob(f"**/lib/{triplet}/libc.so"))
     loader = f"/lib/ld-musl-{platform.machine()}.so.1"
     with TemporaryDirectory() as scratch:
@@ -95,6 +99,10 @@ def _config(layers, settings) -> bytes:
     return json.dumps(described).encode()
 
 
+def _kind_of(blob: bytes) -> str:
+    return "layer.v1.tar" + {b"\x1f\x8b": "+gzip", b"\x28\xb5": "+zstd"}.get(blob[:2], "")
+
+
 def write_layout(directory: Path, layers, tag="latest", compress=None, **settings) -> str:
     """Add an image to an OCI layout, and return its reference."""
     (blobs := directory / "blobs/sha256").mkdir(parents=True, exist_ok=True)
@@ -108,7 +116,7 @@ def write_layout(directory: Path, layers, tag="latest", compress=None, **setting
     manifest = {
         "schemaVersion": 2,
         "config": put("config.v1+json", _config(layers, settings)),
-        "layers": [put("layer.v1.tar+gzip", compress(each)) for each in layers],
+        "layers": [put(_kind_of(blob), blob) for blob in map(compress, layers)],
     }
     named = put("manifest.v1+json", json.dumps(manifest).encode())
     named["annotations"] = {"org.opencontainers.image.ref.name": tag}
@@ -117,6 +125,12 @@ def write_layout(directory: Path, layers, tag="latest", compress=None, **setting
     index.write_text(json.dumps({"schemaVersion": 2, "manifests": [*earlier, named]}))
     (directory / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
     return f"oci:{directory}:{tag}"
+
+
+def debian_image(directory: Path, *layers, **settings) -> str:
+    """Debian with bash, apt, Python and Git, beneath any further layers, as an OCI layout."""
+    root = Path(needs("debian")).read_bytes()
+    return write_layout(directory, [root, *layers], compress=bytes, **settings)
 
 
 def write_archive(path: Path, layers, **settings) -> str:

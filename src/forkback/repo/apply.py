@@ -31,7 +31,7 @@ from forkback.repo.report import (
 )
 from forkback.repo.workspace import Applied, Rewrite, changed_paths
 from forkback.sandbox.protocol import TEMPORARY
-from forkback.snapshot import hardlinks
+from forkback.snapshot import hardlinks, owners
 from forkback.snapshot.directory import INHERITED, Links
 from forkback.snapshot.ignore import is_git, is_within
 from forkback.snapshot.merge import Merge, real_changes
@@ -161,6 +161,7 @@ def _as_users_files(store: Store, rewrite: Rewrite) -> Entry:
             if new is None or (new.is_dir and old and old.is_dir):
                 continue
             given = {name: value for name, value in new.xattrs if name.startswith(b"user.")}
+            given.pop(owners.XATTR, None)  # An image's users mean nothing on the host.
             owner = (INHERITED, INHERITED)
             if old and old.is_file and new.is_file:
                 owner, given = (old.uid, old.gid), dict(old.xattrs) | given

@@ -17,14 +17,15 @@ from forkback.snapshot.tree import Entry, TreeEditor
 from forkback.store.tables import Table
 
 _ONE_ID = (
-    "Without root, an image has only one real user. Programs are shown the owners and users that "
-    "they set, so apt-get, chown and su work. But no user is kept from another's files, and a "
-    "statically linked program cannot change either."
+    "The image has only one real user here. Programs are shown the owners and users that they set, "
+    "so apt-get, chown and su work. But no user is kept from another's files, and a statically "
+    "linked program cannot change either."
 )
 _NO_COMPILER = (
-    "Without root, an image has only one user, so chown, su and many installs fail in it. Install "
-    "a C compiler (cc), with which Forkback makes them work."
+    "The image has only one user here, so commands run as its root, and chown, su and many "
+    "installs fail. With a C compiler (cc), Forkback makes them work."
 )
+_FOR_REAL_USERS = "Real users need `newuidmap`, and 65,536 ids in /etc/subuid and /etc/subgid."
 
 
 def require_images(core: Core) -> None:
@@ -42,14 +43,16 @@ def base_image(core: Core, reference: str, workdir: str | None) -> tuple[BaseIma
     require_images(core)
     if not isinstance(reference, str):
         raise UsageError(f"image takes a reference such as 'debian:12', not {reference!r:.80}.")
+    from forkback.sandbox.linux import subordinate
     from forkback.sandbox.linux.images import cache, loading, tools
     from forkback.sandbox.linux.images.workdir import choose_workdir
     from forkback.sandbox.linux.kernel import IS_ROOT
 
     image, pinned = loading.load(cache.ImageCache(core.store), reference)
-    built = tools.build_tools(core.store)
+    built = tools.build_tools(core.store, has_users=IS_ROOT or bool(subordinate.first_ids()))
     tools.programs_in(image, built)
-    notices = () if IS_ROOT else (Notice("one-user", _ONE_ID if built.one_id else _NO_COMPILER),)
+    text = _ONE_ID if built.library else _NO_COMPILER
+    notices = () if built.has_users else (Notice("one-user", f"{text} {_FOR_REAL_USERS}"),)
     return BaseImage(image.digest, pinned, choose_workdir(image, workdir)), notices
 
 

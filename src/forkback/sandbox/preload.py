@@ -9,7 +9,7 @@ from pathlib import Path
 
 from forkback.snapshot.store import Store
 
-_OUR_NAMES = ("rename.so", "rename-2.so", "one-id.so", "start.so")
+_OUR_NAMES = ("rename.so", "rename-2.so", "image.so", "start.so")
 
 
 def compile_library(store: Store, sources: Sequence[Path], *options: str) -> bytes | None:
@@ -22,7 +22,8 @@ def compile_program(store: Store, source: Path, *options: str) -> bytes | None:
 
 
 def _compile(store: Store, sources: Sequence[Path], suffix: str, *options: str) -> bytes | None:
-    version = sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+    recipe = b"".join([*map(Path.read_bytes, sources), *map(str.encode, options)])
+    version = sha256(recipe).hexdigest()[:16]
     built = Path(store.stores).with_name(f"{sources[0].stem}-{version}{suffix}")
     with suppress(OSError, subprocess.SubprocessError):
         if not built.exists():

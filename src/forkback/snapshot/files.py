@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from hashlib import sha256
 
-from forkback.snapshot import refusals, xattrs
+from forkback.snapshot import owners, refusals, xattrs
 from forkback.snapshot.tree import Entry
 from forkback.store.blocks import BLOCK_SIZE
 from forkback.store.objects import Batch, Objects
@@ -91,6 +91,8 @@ def entry_from(
     """Given the open file or directory, the entry has its extended attributes too."""
     owner = (status.st_uid, status.st_gid)
     found = () if descriptor is None else xattrs.read(descriptor)
+    if max(owner) > owners.OFFSET and (value := owners.recorded(status)):
+        owner, found = _OWNER, tuple(sorted((dict(found) | {owners.XATTR: value}).items()))
     return Entry(status.st_mode, content, size, status.st_mtime_ns, *owner, xattrs=found)
 
 
@@ -134,7 +136,9 @@ def write_entry(objects: Objects, parent: int, name: bytes, entry: Entry) -> Non
             refusals.record("sockets")  # Outside Linux, only `bind` can make a socket's file.
             return
         os.chmod(name, stat.S_IMODE(entry.mode), dir_fd=parent)
-    if _CAN_CHOWN:
+    if owner := _subordinate_owner(entry):
+        os.chown(name, *owner, dir_fd=parent, follow_symlinks=False)
+    elif _CAN_CHOWN:
         with suppress(OSError):
             os.chown(name, entry.uid, entry.gid, dir_fd=parent, follow_symlinks=False)
     os.utime(name, ns=(entry.mtime, entry.mtime), dir_fd=parent, follow_symlinks=False)
@@ -154,13 +158,23 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def set_attributes(descriptor: int, entry: Entry) -> None:
-    if _CAN_CHOWN and (entry.uid, entry.gid) != _OWNER:
+    attributes = entry.xattrs
+    if owner := _subordinate_owner(entry):
+        os.chown(descriptor, *owner)
+        attributes = tuple(each for each in attributes if each[0] != owners.XATTR)
+    elif owners.are_real() and owners.recorded(os.stat(descriptor)):
+        os.chown(descriptor, *_OWNER)
+    elif _CAN_CHOWN and (entry.uid, entry.gid) != _OWNER:
         with suppress(OSError):  # The root of a user namespace may not know that owner.
             os.chown(descriptor, entry.uid, entry.gid)
-    for name in xattrs.write(descriptor, entry.xattrs):
+    for name in xattrs.write(descriptor, attributes):
         refusals.record(repr(name.decode(errors="replace")))
     os.chmod(descriptor, stat.S_IMODE(entry.mode))
     os.utime(descriptor, ns=(entry.mtime, entry.mtime))
+
+
+def _subordinate_owner(entry: Entry) -> tuple[int, int] | None:
+    return owners.to_give(dict(entry.xattrs).get(owners.XATTR)) if entry.xattrs else None
 
 
 def remove(name: bytes | str, parent: int | None = None) -> None:

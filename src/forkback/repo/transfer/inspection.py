@@ -10,6 +10,7 @@ from forkback.repo.report import readable
 from forkback.snapshot import hardlinks, xattrs
 from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.files import MAX_DEPTH
+from forkback.snapshot.owners import XATTR as OWNER_XATTR
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.snapshot.tree import BUCKETS, EMPTY, WHITEOUT, Entry, Node, bucket_of, decode, node_of
 from forkback.snapshot.walk import Key, Kind
@@ -163,7 +164,8 @@ class Inspection:
             return
         names = [name for name, _ in entry.xattrs]
         size = sum(len(name) + len(value) for name, value in entry.xattrs)
-        is_sound = names == sorted(set(names)) and (entry.is_file or entry.is_dir)
+        can_hold = entry.is_file or entry.is_dir or names == [OWNER_XATTR]
+        is_sound = names == sorted(set(names)) and can_hold
         _require(is_sound and size <= _MAX_XATTR_BYTES, "has malformed attributes", path)
         self._count(0, size)
         for name in names:

@@ -4,17 +4,20 @@ import os
 import re
 import stat
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from forkback.sandbox.daemon.start import read_start
+from forkback.snapshot import owners
 from forkback.snapshot.snapshot import User
 
 _REAL_USER, _EFFECTIVE_USER, _REAL_GROUP, _EFFECTIVE_GROUP = 11, 12, 13, 14
 """Keys of the auxiliary vector, which the kernel fills in when it starts a program."""
 _LONGEST_ARGUMENT, _MOST_ARGUMENTS = 1 << 17, 1 << 10
-_PRETENDED_ID = re.compile(rb"Max (file locks|resident set) +(\d{20}) ")
+_PRETENDED_ID = re.compile(rb"Max (file locks|resident set) +(\d{19,20}) ")
+_LARGEST_PRETENDED_ID = (1 << 21) - 1
 _KEEP_THE_DIRECTORY = (b"nohup", b"setsid")
 
 
@@ -122,17 +125,24 @@ def _moved_arguments(proc: str) -> tuple[bytes, ...] | None:
 
 def _user(proc: str, *, is_guess: bool) -> User | None:
     """The user to restart a process as. This comes from the kernel, so no process can forge it."""
-    if os.geteuid() != 0:
+    inside: Callable[[int], int]
+    if owners.are_real():
+        own, inside, namespace = User(0, 0), owners.in_image, f"{proc}/../1/ns/user"
+    elif os.geteuid() == 0:
+        own = User(0, os.getegid(), tuple(sorted(os.getgroups())))
+        inside, namespace = int, "/proc/self/ns/user"
+    else:
         return _pretended_user(proc)
-    own = User(0, os.getegid(), tuple(sorted(os.getgroups())))
     rows = {name: rest for name, *rest in map(bytes.split, _read(f"{proc}/status").splitlines())}
     if not rows:
         return None
-    groups = tuple(sorted(map(int, rows[b"Groups:"])))
-    user = User(int(rows[b"Uid:"][1]), int(rows[b"Gid:"][1]), groups)
+    groups = tuple(sorted(inside(int(group)) for group in rows[b"Groups:"]))
+    user = User(inside(int(rows[b"Uid:"][1])), inside(int(rows[b"Gid:"][1])), groups)
+    if owners.are_real() and not (user.uid or user.gid):
+        return None
     # A program that gave up root by itself needs root to start, and gives it up again if its
     # arguments are right. In a user namespace of its own, its ids at the start mean something else.
-    if not is_guess and _link(f"{proc}/ns/user") == _link("/proc/self/ns/user"):
+    if not is_guess and _link(f"{proc}/ns/user") == _link(namespace):
         with suppress(KeyError, struct.error):
             vector = dict(struct.iter_unpack("2L", _read(f"{proc}/auxv")))
             uid = vector[_REAL_USER] or vector[_EFFECTIVE_USER]
@@ -147,7 +157,8 @@ def _pretended_user(proc: str) -> User | None:
     if b"file locks" not in limits:
         return None
     uid, gid = (
-        ~int(limits.get(name, -1)) & 0xFFFFFFFF for name in (b"file locks", b"resident set")
+        ~int(limits.get(name, -1)) & _LARGEST_PRETENDED_ID
+        for name in (b"file locks", b"resident set")
     )
     return User(uid, gid)
 

@@ -19,7 +19,7 @@ from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.files.layers import WORKSPACE
 from forkback.sandbox.linux.files.overlays import Overlays
 from forkback.sandbox.linux.images.layout import ImageLayout
-from forkback.sandbox.linux.images.tools import ONE_ID
+from forkback.sandbox.linux.images.tools import IMAGE_LIBRARY
 from forkback.sandbox.linux.init import REQUESTS, Init
 from forkback.sandbox.linux.mounts import plan, rename
 from forkback.sandbox.linux.mounts.host import OverlayRefusedError, not_yet_told
@@ -103,7 +103,7 @@ class Container:
         self.table = ProcessTable(proc)
         self.pipes = Pipes(self.control, reactor)
         self.shell = Shell(self.pipes, self.root, self.table, self._start_shell, programs)
-        self.has_preload = any(preload.get(name) for name in (rename.NAME, ONE_ID))
+        self.has_preload = any(preload.get(name) for name in (rename.NAME, IMAGE_LIBRARY))
         self.libraries: list[str] = []
         """The paths of the libraries that commands preload."""
         for name, library in preload.items():

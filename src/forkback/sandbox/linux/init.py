@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from forkback.sandbox import file_server
 from forkback.sandbox.libc import adopt_orphans
-from forkback.sandbox.linux import kernel, link
+from forkback.sandbox.linux import kernel, link, subordinate
 from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner, terminals, tracee
 from forkback.sandbox.linux.children import Program, execute, until_exec, waiting_for_children
 from forkback.sandbox.linux.kernel import IS_ROOT
@@ -22,6 +22,7 @@ from forkback.sandbox.linux.link import Descriptors
 from forkback.sandbox.linux.mounts import binds, plan
 from forkback.sandbox.linux.mounts.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
 from forkback.sandbox.linux.network.rules import open_network
+from forkback.snapshot import owners
 
 SHELL_PIDS, _FIRST_PID = range(50, 100), 100
 """The ids below these stay free for the CRIU that restores a sandbox."""
@@ -29,8 +30,8 @@ _NEVER_REUSED, _MOST_BOUNDED = 300, 1 << 18
 # What a package manager needs: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID,
 # NET_BIND_SERVICE, SYS_CHROOT and SETFCAP. None reaches a mount, a device or the host.
 _ROOT_KEEPS = (0, 1, 3, 4, 5, 6, 7, 10, 18, 31)
-# In a plain user's image there is no other user to become, and CRIU could not restore SETUID.
-_IMAGE_ROOT_KEEPS = tuple(each for each in _ROOT_KEEPS if each != 7)
+# With one id there is no other user to become, and CRIU could not restore SETUID.
+_ONE_ID_KEEPS = tuple(each for each in _ROOT_KEEPS if each != kernel.SET_USER)
 
 
 def fork_inits(requests: socket.socket) -> NoReturn:
@@ -38,26 +39,43 @@ def fork_inits(requests: socket.socket) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     os.umask(0o022)
-    ids = os.geteuid(), os.getegid()
+    owners.are_real()  # An init must not look for itself, as its own namespace may differ.
     with suppress(EOFError, ConnectionError):
         while True:
             is_for_image, [descriptor] = link.receive(requests)
-            # An image expects to be run by root, whom a plain user is in a further namespace.
-            own_users = kernel.NEW_USER if is_for_image and not IS_ROOT else 0
             with socket.socket(fileno=descriptor) as daemon:
                 try:
-                    if kernel.fork_into(kernel.CONTAINER | own_users) == 0:
+                    if is_for_image and not IS_ROOT:
+                        _fork_as_image_root(requests, daemon)
+                    elif kernel.fork_into(kernel.CONTAINER) == 0:
                         requests.close()
-                        if own_users:
-                            with until_exec():
-                                kernel.map_ids((0, 0), ids)
-                                _serve(daemon, _IMAGE_ROOT_KEEPS)
                         _serve(daemon, _ROOT_KEEPS if IS_ROOT else ())
                 except OSError as error:
                     with suppress(OSError, EOFError):
                         link.receive(daemon)
                         link.send(daemon, error.errno, error.strerror)
     os._exit(0)
+
+
+def _fork_as_image_root(requests: socket.socket, daemon: socket.socket) -> None:
+    """An image expects to be run by root, whom a plain user is in a further user namespace."""
+    ids, has_others = (os.geteuid(), os.getegid()), owners.are_real()
+    parent, child = socket.socketpair()
+    with parent, child:
+        if pid := kernel.fork_into(kernel.CONTAINER | kernel.NEW_USER):
+            if has_others:  # Only a process outside the namespace may map more ids than one.
+                subordinate.map_for_image(pid)
+            parent.send(b"\n")
+            return
+        with until_exec():
+            requests.close()
+            parent.close()
+            if not child.recv(1):
+                raise EOFError
+            child.close()
+            if not has_others:
+                kernel.map_ids((0, 0), ids)
+            _serve(daemon, _ROOT_KEEPS if has_others else _ONE_ID_KEEPS)
 
 
 def _serve(daemon: socket.socket, capabilities: tuple[int, ...]) -> NoReturn:
@@ -270,5 +288,7 @@ def _become_shell(program: Program, capabilities: tuple[int, ...]) -> NoReturn:
     os.dup2(os.open(f"{CONTROL}/jobs", os.O_RDWR), 0)
     os.dup2(os.open(f"{CONTROL}/results", os.O_WRONLY), 1)
     os.dup2(os.open("/dev/null", os.O_WRONLY), 2)
+    if kernel.SET_USER in capabilities and not IS_ROOT:
+        os.setgroups([])  # The user's own groups have no number in the image.
     kernel.keep_only(capabilities)
     execute(program)

@@ -14,6 +14,7 @@ CONTAINER = NEW_MOUNT | NEW_PID | NEW_NET | NEW_IPC | NEW_UTS
 READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
 BIND, RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 ALL_CAPABILITIES = range(41)
+SET_USER = 7
 
 # Calls this recent have one number on every architecture that matters.
 _PIDFD_SEND_SIGNAL, _OPEN_TREE, _MOVE_MOUNT, _PIDFD_OPEN = 424, 428, 429, 434
@@ -56,6 +57,9 @@ def map_ids(inside: tuple[int, int], outside: tuple[int, int]) -> None:
     # The kernel takes a map of groups only once `setgroups` is denied.
     maps = {"setgroups": "deny", "uid_map": users, "gid_map": groups}
     try:
+        with open("/proc/self/gid_map", "rb") as present:
+            if present.read():  # `newgidmap` worked, and then `newuidmap` did not.
+                maps = {"uid_map": users}
         for name, text in maps.items():
             with open(f"/proc/self/{name}", "w") as file:
                 file.write(text)

@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 
-from forkback.sandbox.linux import kernel, link
+from forkback.sandbox.linux import link, subordinate
 from forkback.sandbox.linux.init import fork_inits
 from forkback.sandbox.linux.kernel import IS_ROOT
 
@@ -42,7 +42,7 @@ def _enter_cache(store_path: str) -> None:
 
 def _start_init_parent() -> socket.socket:
     if not IS_ROOT:
-        kernel.enter_user_namespace()
+        subordinate.enter_user_namespace()
     ours, theirs = link.pair()
     if os.fork() == 0:
         ours.close()

@@ -20,16 +20,18 @@ from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.files.eviction import Evictor
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers
 from forkback.sandbox.linux.files.overlays import Overlay, Overlays
+from forkback.sandbox.linux.images import owned
 from forkback.sandbox.linux.images.cache import ImageCache
 from forkback.sandbox.linux.images.layout import ImageLayout
-from forkback.sandbox.linux.images.tools import ONE_ID, Tools, build_tools
+from forkback.sandbox.linux.images.tools import IMAGE_LIBRARY, Tools, build_tools
+from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.mounts.host import Host, OverlayRefusedError
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.rootfs import tidy_work_directory
 from forkback.sandbox.linux.network.names import Names
 from forkback.sandbox.linux.reactor import Reactor
-from forkback.snapshot import files
+from forkback.snapshot import files, owners
 from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
@@ -141,6 +143,9 @@ class Pool:
 
     def trim(self, keep: Iterable[bytes]) -> None:
         self._evictor.evict(lambda: self._layers_of(keep), all_spare=True)
+        if owners.are_real():
+            with self._layers.unused():
+                owned.retain([each.image for each in list(self._containers) if each.image])
 
     def tidy(self, heads: Callable[[], Iterable[bytes]]) -> None:
         """If it is time, evict in the background what those snapshots do not need."""
@@ -169,11 +174,14 @@ class Pool:
 
     @cached_property
     def _image_tools(self) -> Tools:
-        return build_tools(self.store)
+        return build_tools(self.store, has_users=IS_ROOT or owners.are_real())
 
     def _image_preload(self) -> dict[str, bytes | None]:
         """The host's library for renaming is left out, as it is linked to the host's C library."""
-        return {ONE_ID: self._image_tools.one_id, start.LIBRARY: self._preload[start.LIBRARY]}
+        return {
+            IMAGE_LIBRARY: self._image_tools.library,
+            start.LIBRARY: self._preload[start.LIBRARY],
+        }
 
     @contextmanager
     def _building(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ from forkback.sandbox.network_policy import NetworkPolicy
 from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import SCRATCH, Job
 from forkback.sandbox.upstream import Upstream
-from forkback.snapshot import files, refusals, snapshot
+from forkback.snapshot import files, owners, refusals, snapshot
 from forkback.snapshot.checkout import patch_directory
 from forkback.snapshot.checkpoints import KEY_SIZE
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot, User
@@ -173,6 +173,9 @@ class Running:
                 raise UsageError("Without root, only a branch from an image can change its user.")
             names = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
             return user, callers | names if user else callers
+        can_change = IS_ROOT or owners.are_real() or self.container.shell.programs.become
+        if job.user is None and not can_change:
+            user = None  # The branch's first step has said that commands run as the image's root.
         wanted = [*(self.snapshot.permissions.env or ()), *(_OF_A_TERMINAL if job.terminal else ())]
         passed = {name: callers[name] for name in wanted if name in callers}
         return user, {"PATH": _IMAGE_PATH, "HOME": account.home, **image.variables, **passed}

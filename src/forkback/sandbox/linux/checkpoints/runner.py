@@ -13,10 +13,9 @@ from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.checkpoints import ipc, pkeys, tracee
 from forkback.sandbox.linux.checkpoints.broker import Broker
 from forkback.sandbox.linux.children import Program, execute, until_exec
+from forkback.snapshot import owners
 
 _CRIU_SECONDS = 300
-# With SETUID, CRIU tries to become root, who does not exist in a plain user's namespace.
-_USER_PASSES_ON = set(kernel.ALL_CAPABILITIES) - {7}
 
 
 def dump(criu: Program, descriptors: Sequence[int]) -> int:
@@ -82,5 +81,7 @@ def _become(criu: Program, descriptors: Sequence[int]) -> NoReturn:
     for number, descriptor in enumerate(moved, 3):
         os.dup2(descriptor, number)
     if not kernel.IS_ROOT:
-        kernel.pass_on(_USER_PASSES_ON)
+        # With SETUID, CRIU tries to become root, which works only in an image with real users.
+        has_users = owners.are_real() and os.geteuid() == 0
+        kernel.pass_on(set(kernel.ALL_CAPABILITIES) - (set() if has_users else {kernel.SET_USER}))
     execute(criu)

@@ -10,6 +10,8 @@ from forkback.errors import ForkbackError
 from forkback.sandbox.linux.kernel import OVERLAY_OPAQUE
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+HOLDS_OWNED = "user.overlay.forkback.owned"
+"""Marks each directory above a file that root does not own. Overlayfs hides it from commands."""
 _MOST_LINKS = 40
 
 

@@ -10,7 +10,7 @@
 
 enum { CHILD_ENDED = 17, READ_WRITE_NO_TTY = 0x102, HERE = -100, READABLE = 1, INTERRUPTED = -4 };
 enum { UNLOCK = 0x40045431, OPEN_PEER = 0x5441, TAKE_TERMINAL = 0x540E };
-enum { LIMIT_FOR_GROUPS = 5, LIMIT_FOR_USERS = 10, MOST_GROUPS = 1024, FAILED = 126 };
+enum { LIMIT_FOR_GROUPS = 5, LIMIT_FOR_USERS = 10, ID_BITS = 21, MOST_GROUPS = 1024, FAILED = 126 };
 
 static long call(long number, long a, long b, long c, long d) {
 #if defined __x86_64__
@@ -85,7 +85,7 @@ static void enter_terminal(void) {
 }
 
 static void pretend(int limit, unsigned long id) {
-    unsigned long values[] = {~(id << 32 | id), ~0ul};
+    unsigned long values[] = {~(id << 2 * ID_BITS | id << ID_BITS | id), ~0ul};
     checked(call(SYS_prlimit64, 0, limit, (long)values, 0));
 }
 

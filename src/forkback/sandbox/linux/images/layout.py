@@ -3,12 +3,16 @@
 import os
 from collections.abc import Collection, Mapping
 
-from forkback.notices import Notices
+from forkback.notices import Notice, Notices
+from forkback.sandbox.linux import subordinate
+from forkback.sandbox.linux.images import owned
 from forkback.sandbox.linux.images.cache import ImageCache
 from forkback.sandbox.linux.images.tools import Tools, programs_in
+from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.mounts import plan
 from forkback.sandbox.linux.mounts.layout import Confinement
 from forkback.sandbox.pathnames import ancestors, within
+from forkback.snapshot import owners
 from forkback.snapshot.snapshot import BaseImage
 from forkback.trace.permissions import Permissions
 
@@ -32,7 +36,13 @@ class ImageLayout:
         return self._cache.version(self.image.digest) == self._version
 
     def notices(self, left_out: Mapping[str, str]) -> Notices:
-        return ()
+        if IS_ROOT or owners.are_real() or not subordinate.first_ids():
+            return ()
+        text = (
+            "Your subordinate ids could not be used, so the image has only one real user. If you "
+            "got them just now, run `forkback stop`. Otherwise check that `newuidmap` works here."
+        )
+        return (Notice("one-user", text),)
 
     def confinement(self, permissions: Permissions) -> Confinement:
         """A rule for the user's directory, or for a path in it, holds for the workdir."""
@@ -53,8 +63,11 @@ class ImageLayout:
     def plan_mounts(
         self, overlays: Mapping[str, tuple[list[str], str]], whiteouts: Collection[str]
     ) -> list[plan.Mount]:
+        layers, upper = overlays["/"]
+        if owners.are_real():
+            layers = [*layers, owned.provide(self.image, self.workspace)]
         return [
-            plan.ImageRoot("/", self.image.layers, *overlays["/"], self.workspace),
+            plan.ImageRoot("/", self.image.layers, layers, upper, self.workspace),
             plan.Devices("/dev", ("/dev/shm",)),
             plan.Overlay("/dev/shm", "nothing", *overlays["/dev/shm"], [], ""),
             plan.Proc("/proc"),

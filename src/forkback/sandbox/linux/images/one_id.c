@@ -4,7 +4,8 @@
  * answers in its place. It guards nothing: every process keeps root's access to the branch.
  *
  * - A process's ids are kept in two resource limits that Linux no longer enforces. Limits survive
- *   fork, exec and a checkpoint. The ids are inverted, so that "unlimited" stands for root.
+ *   fork, exec and a checkpoint. Each holds a saved, a real and an effective id, inverted so that
+ *   "unlimited" stands for root.
  * - A file's owner is kept in an extended attribute, which snapshots hold. A file with none belongs
  *   to whoever asks, so a server finds that it owns the files that it made.
  *
@@ -15,17 +16,21 @@
 long syscall(long, ...);
 int snprintf(char *, unsigned long, const char *, ...);
 int strncmp(const char *, const char *, unsigned long);
+int access(const char *, int), execvpe(const char *, char *const *, char *const *);
 int *__errno_location(void);
 extern char **environ;
 
 typedef unsigned id;
-struct ids { id effective, real; };
+struct ids { id effective, real, saved; };
 struct owner { id user, group; };
 
 #define OWNER "user.forkback.owner"
+#define PRELOAD "LD_PRELOAD="
+#define SELF "/dev/.forkback/image.so"
 #define UNCHANGED ((id)-1)
 enum { GROUPS = 5, USERS = 10, HERE = -100, NO_FOLLOW = 0x100, EMPTY_PATH = 0x1000 };
-enum { SOCKET_LEVEL = 1, PEER = 17, NOT_PERMITTED = 1, LONGEST_PATH = 4200, OWNER_IN_STATX = 20 };
+enum { ID_BITS = 21, LARGEST_ID = (1 << ID_BITS) - 1, NOT_PERMITTED = 1, INVALID = 22 };
+enum { READABLE = 4, SOCKET_LEVEL = 1, PEER = 17, LONGEST_PATH = 4200, OWNER_IN_STATX = 20 };
 #if defined __x86_64__
 enum { OWNER_IN_STAT = 28 };
 #elif defined __aarch64__
@@ -39,19 +44,45 @@ static struct ids ids_of(long pid, long kind) {
     syscall(SYS_prlimit64, pid, kind, 0L, limit);
     /* A limit that someone really set is far lower. */
     unsigned long packed = limit[0] >> 63 ? ~limit[0] : 0;
-    return (struct ids){packed, packed >> 32};
+    return (struct ids){packed & LARGEST_ID, packed >> ID_BITS & LARGEST_ID, packed >> 2 * ID_BITS};
 }
 
+static int fail(int error) { return *__errno_location() = error, -1; }
+
 /* Servers check that they cannot become root again, so the usual rule holds. */
-static int change(long kind, id real, id effective) {
-    struct ids now = ids_of(0, kind), users = ids_of(0, USERS);
-    if (real == UNCHANGED) real = now.real;
-    if (effective == UNCHANGED) effective = now.effective;
-    int is_known = (real == now.real || real == now.effective) &&
-                   (effective == now.real || effective == now.effective);
-    if (users.real && users.effective && !is_known) return *__errno_location() = NOT_PERMITTED, -1;
-    unsigned long limit[] = {~((unsigned long)real << 32 | effective), ~0ul};
+static int change(long kind, id real, id effective, id saved) {
+    struct ids now = ids_of(0, kind);
+    id wanted[] = {saved, real, effective}, present[] = {now.saved, now.real, now.effective};
+    unsigned long limit[] = {0, ~0ul};
+    for (int at = 0; at < 3; at++) {
+        id new = wanted[at] == UNCHANGED ? present[at] : wanted[at];
+        int is_held = new == now.real || new == now.effective || new == now.saved;
+        if (new > LARGEST_ID) return fail(INVALID);
+        if (!is_held && ids_of(0, USERS).effective) return fail(NOT_PERMITTED);
+        limit[0] = limit[0] << ID_BITS | new;
+    }
+    limit[0] = ~limit[0];
     return syscall(SYS_prlimit64, 0L, kind, limit, 0L);
+}
+
+static int change_all(long kind, id new) {
+    id others = ids_of(0, USERS).effective ? UNCHANGED : new;
+    return change(kind, others, new, others);
+}
+
+static int change_two(long kind, id real, id effective) {
+    struct ids now = ids_of(0, kind);
+    if (real == UNCHANGED && (effective == UNCHANGED || effective == now.real))
+        return change(kind, real, effective, UNCHANGED);
+    return change(kind, real, effective, effective == UNCHANGED ? now.effective : effective);
+}
+
+/* As the kernel does for a new program, this makes the saved ids the effective ones. */
+__attribute__((constructor)) static void forget_saved_ids(void) {
+    for (long kind = GROUPS; kind <= USERS; kind += USERS - GROUPS) {
+        struct ids now = ids_of(0, kind);
+        if (now.saved != now.effective) change(kind, UNCHANGED, UNCHANGED, now.effective);
+    }
 }
 
 #define ID_CALLS(name, kind)                                                                    \
@@ -59,12 +90,12 @@ static int change(long kind, id real, id effective) {
     id gete##name(void) { return ids_of(0, kind).effective; }                                   \
     int getres##name(id *real, id *effective, id *saved) {                                      \
         struct ids now = ids_of(0, kind);                                                       \
-        return *real = now.real, *effective = *saved = now.effective, 0;                        \
+        return *real = now.real, *effective = now.effective, *saved = now.saved, 0;             \
     }                                                                                           \
-    int set##name(id new) { return change(kind, new, new); }                                    \
-    int sete##name(id new) { return change(kind, UNCHANGED, new); }                             \
-    int setre##name(id real, id effective) { return change(kind, real, effective); }            \
-    int setres##name(id real, id effective, id saved) { return change(kind, real, effective); }
+    int set##name(id new) { return change_all(kind, new); }                                     \
+    int sete##name(id new) { return change(kind, UNCHANGED, new, UNCHANGED); }                  \
+    int setre##name(id real, id effective) { return change_two(kind, real, effective); }        \
+    int setres##name(id real, id effective, id saved) { return change(kind, real, effective, saved); }
 ID_CALLS(uid, USERS)
 ID_CALLS(gid, GROUPS)
 
@@ -82,15 +113,42 @@ int getsockopt(int socket, int level, int option, void *value, unsigned *size) {
     return result;
 }
 
-/* `su -` clears the variables, and its shell would then be root again. */
-int clearenv(void) {
-    static char *kept[2];
-    char *preload = 0;
-    for (char **each = environ; each && *each; each++)
-        if (!strncmp(*each, "LD_PRELOAD=", 11)) preload = *each;
-    kept[0] = preload;
-    environ = kept;
-    return 0;
+/* `su -`, `service` and `env -i` clear the variables, and the next program would be root again.
+ * But in a chroot this library is out of reach, and the loader would complain about it. */
+static int execute(const char *program, char *const *arguments, char *const *variables, int search) {
+    int count = 0, kept = 0, is_hidden = access(SELF, READABLE), has_preload = 0;
+    while (variables && variables[count]) count++;
+    char *all[count + 2];
+    for (int at = 0; at < count; at++) {
+        has_preload |= !strncmp(variables[at], PRELOAD, sizeof PRELOAD - 1);
+        if (!is_hidden || strncmp(variables[at], PRELOAD SELF, sizeof(PRELOAD SELF) - 1))
+            all[kept++] = variables[at];
+    }
+    if (!has_preload && !is_hidden) all[kept++] = PRELOAD SELF;
+    all[kept] = 0;
+    return search ? execvpe(program, arguments, all) : syscall(SYS_execve, program, arguments, all);
+}
+
+/* Perl starts its shell with this one. */
+int execl(const char *path, const char *first, ...) {
+    __builtin_va_list rest;
+    int count = 1;
+    __builtin_va_start(rest, first);
+    while (first && __builtin_va_arg(rest, char *)) count++;
+    __builtin_va_end(rest);
+    char *arguments[count + 1];
+    arguments[0] = (char *)first;
+    __builtin_va_start(rest, first);
+    for (int at = 1; at <= count; at++) arguments[at] = first ? __builtin_va_arg(rest, char *) : 0;
+    __builtin_va_end(rest);
+    return execute(path, arguments, environ, 0);
+}
+
+int execv(const char *path, char *const *arguments) { return execute(path, arguments, environ, 0); }
+int execvp(const char *name, char *const *arguments) { return execute(name, arguments, environ, 1); }
+
+int execve(const char *path, char *const *arguments, char *const *variables) {
+    return execute(path, arguments, variables, 0);
 }
 
 /* Makes one of three calls on a file's attribute, which follow links, do not, or take no path. */

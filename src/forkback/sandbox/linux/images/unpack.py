@@ -12,14 +12,12 @@ import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from forkback.sandbox.linux.images.image import BadImageError
+from forkback.sandbox.linux.images.image import HOLDS_OWNED, BadImageError
 from forkback.sandbox.linux.kernel import IS_ROOT, OVERLAY_OPAQUE
-from forkback.snapshot import files, xattrs
+from forkback.snapshot import files, owners, xattrs
 from forkback.snapshot.tree import Entry
 
 XATTR_PREFIX = "SCHILY.xattr."
-OWNER_XATTR = b"user.forkback.owner"
-"""Without root, this holds the owner that `one_id.c` shows for a file."""
 _WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
 
 
@@ -45,10 +43,15 @@ class _Layer:
         self._directories: dict[bytes, Entry] = {}
         """They get their attributes last, as a mode may forbid writing and a write moves a time."""
         self._whiteouts: list[bytes] = []
+        self._above_owned: set[bytes] = set()
 
     def add(self, member: tarfile.TarInfo) -> None:
         if not (path := _plain_path(member, member.name)) or member.ischr() or member.isblk():
             return
+        if (member.uid or member.gid) and not IS_ROOT:
+            above = path
+            while (above := os.path.dirname(above)) not in self._above_owned:
+                self._above_owned.add(above)
         with self._parent(path) as (parent, name):
             if name == _OPAQUE:
                 os.setxattr(parent, OVERLAY_OPAQUE, b"y")
@@ -75,6 +78,12 @@ class _Layer:
                         os.setxattr(directory, OVERLAY_OPAQUE, b"y")
                 with suppress(FileExistsError):
                     os.mknod(name, stat.S_IFCHR, dir_fd=parent)
+        for path in self._above_owned:
+            with (
+                suppress(NotADirectoryError, FileNotFoundError),
+                files.directory_below(self._root, path) as directory,
+            ):
+                os.setxattr(directory, HOLDS_OWNED, b"y")
         for path, entry in sorted(self._directories.items(), reverse=True):
             with (
                 suppress(NotADirectoryError, FileNotFoundError),  # A later entry replaced it.
@@ -130,7 +139,7 @@ def _entry(member: tarfile.TarInfo) -> Entry:
     mode, owner = stat.S_IMODE(member.mode), (member.uid, member.gid)
     if not IS_ROOT:
         if any(owner):
-            attributes[OWNER_XATTR] = struct.pack("2I", *owner)
+            attributes[owners.XATTR] = owners.pack(*owner)
         # Forkback reads the layers as their owner, with no privilege.
         mode |= stat.S_IRUSR | (stat.S_IXUSR if member.isdir() else 0)
         owner = (os.geteuid(), os.getegid())

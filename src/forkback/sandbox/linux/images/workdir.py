@@ -11,7 +11,7 @@ from forkback.sandbox.linux.images.image import Image, look_up
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.processes.accounts import find_account
 from forkback.sandbox.pathnames import within
-from forkback.snapshot import files, hardlinks
+from forkback.snapshot import files, hardlinks, owners
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry, TreeEditor, join
 
 _DEFAULT = "/workspace"
@@ -38,8 +38,10 @@ def read_workdir(editor: TreeEditor, image: Image, path: str) -> Entry:
     """Store what the image has at a path. A missing folder is made for the image's user."""
     if not (directories := image.find(path)):
         account = find_account(image.user, image.read("/etc/passwd"), image.read("/etc/group"))
-        uid, gid = (account.uid, account.gid) if IS_ROOT else (os.geteuid(), os.getegid())
-        return replace(EMPTY_DIRECTORY, uid=uid, gid=gid)
+        if IS_ROOT:
+            return replace(EMPTY_DIRECTORY, uid=account.uid, gid=account.gid)
+        owner = ((owners.XATTR, owners.pack(account.uid, account.gid)),) if account.uid else ()
+        return replace(EMPTY_DIRECTORY, uid=os.geteuid(), gid=os.getegid(), xattrs=owner)
     linked: dict[int, list[bytes]] = defaultdict(list)
     tree = _read_directory(editor, directories, b"", linked)
     return hardlinks.link(editor, tree, linked.values())

@@ -10,6 +10,7 @@ from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.init import Init
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.link import Descriptors
+from forkback.snapshot import owners
 from forkback.snapshot.snapshot import User
 
 
@@ -28,7 +29,7 @@ class FileServer(LocalChild):
         ended, status_pipe = os.pipe()
         super().__init__(container.table, streams.readers, ended)
         self.is_latest = False
-        ids = [user.uid, user.gid, *user.groups] if user and IS_ROOT else []
+        ids = [user.uid, user.gid, *user.groups] if user and (IS_ROOT or owners.are_real()) else []
         try:
             pipes = Descriptors([*streams.theirs[:2], status_pipe])
             self._pid = container.ask(Init.serve_files, umask, largest_file, ids, pipes)

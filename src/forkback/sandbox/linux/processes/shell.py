@@ -51,6 +51,8 @@ _LOAD_LOCALE = b"".join(
 )
 _AWAIT_JOB = f'read -r _ <{CONTROL}/go && . {CONTROL}/job && eval "${_LINE}"'.encode()
 _BASH = b"/bin/bash"
+_LONGEST_ARGUMENT = 100_000
+_JOIN_PIECES = b'''eval "set --; $(printf %s "$@")"'''
 
 # A waiter reports its session and its id, in eight characters each, and then its job's status.
 # Opening a terminal makes that the one that Ctrl-C comes from, and the trap outlives such signals.
@@ -123,7 +125,7 @@ class Shell:
         setup += b"cd %s || exit 125; unset %s" % (quote(cwd), unset)
         line = os.fsencode(job.line)
         if user:
-            words = [*programs.as_user(user), programs.shell, b"-c", line]
+            words = [*programs.as_user(user), programs.shell, b"-c", *_as_arguments(line)]
             line = b"exec " + b" ".join(map(quote, words))
         if job.detached:
             if not programs.terminal:
@@ -201,17 +203,8 @@ class Shell:
             line = f"set -m; (set +m; {waiter}){outputs} &".encode()
         else:
             waiter = _WAITER.format(streams.stdin, "$$", '"$@"')
-            background, shell = self.programs.background, self.programs.shell
-            words: list[str | bytes] = [
-                *background,
-                "/bin/sh",
-                "-c",
-                waiter,
-                "sh",
-                shell,
-                "-c",
-                job,
-            ]
+            words: list[str | bytes] = [*self.programs.background, "/bin/sh", "-c", waiter, "sh"]
+            words += (self.programs.shell, "-c", job)
             line = b"exec " + b" ".join(map(quote, words)) + outputs.encode()
         self.run_line(b"", line)
         ids = os.read(status_pipe, 16).split() if readable([status_pipe], _PATIENCE) else []
@@ -291,6 +284,14 @@ class _ExclusiveJob(_Job):
 def _assignments(variables: tuple[tuple[str, str], ...]) -> bytes:
     """One job mostly has the same variables as the last."""
     return b" ".join(quote(f"{name}={value}") for name, value in variables)
+
+
+def _as_arguments(line: bytes) -> list[bytes]:
+    """What follows `sh -c`. Linux limits each argument, so a long line is passed in pieces."""
+    if len(line) <= _LONGEST_ARGUMENT:
+        return [line]
+    starts = range(0, len(line), _LONGEST_ARGUMENT)
+    return [_JOIN_PIECES, b"sh", *(line[at : at + _LONGEST_ARGUMENT] for at in starts)]
 
 
 def _can_fork(line: bytes, job: Job) -> bool:
