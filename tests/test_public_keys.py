@@ -25,7 +25,7 @@ INTERRUPTS = under("interrupts", "allowed_decisions args description id name sub
 ATTEMPT = "branch check_output error notices output score status " + under(
     "spent", f"calls seconds {USAGE}"
 )
-OPAQUE = {"args", "changes", "event"}
+OPAQUE = {"args", "changes", "event", "other_changes"}
 """Their own keys are data."""
 
 COMMANDS = [
@@ -39,7 +39,7 @@ COMMANDS = [
         f"best head {ATTEMPT} {USAGE} {under('attempts', ATTEMPT)}",
     ),
     ("log busy", STEP),
-    ("show busy", f"{STEP} changes"),
+    ("show busy", f"{STEP} changes other_changes"),
     ("branches", "id name summary unsynced"),
     ("diff main", "notices patch paths"),
     ("replay busy", f"difference differs notices {under('steps', STEP)}"),

@@ -39,6 +39,12 @@ else:
     Notices = tuple[str, ...]  # msgspec reads annotations, and must see plain text there.
 
 
+def shortened(text: str, width: int) -> str:
+    """Cut text in the middle and mark the cut, as the end of a command matters like its start."""
+    tail = width // 3
+    return text if len(text) <= width else f"{text[: width - tail - 1]}…{text[-tail:]}"
+
+
 def as_text(value: object) -> str:
     if not isinstance(value, Notice):
         raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")

@@ -15,6 +15,7 @@ from forkback.agent.transcript import (
     with_text,
     without_colours,
 )
+from forkback.notices import shortened
 from forkback.sandbox.screen import without_escapes
 from forkback.trace import conversation as said
 from forkback.trace.commit import Commit
@@ -90,7 +91,7 @@ def fold(state: State, commit: Commit, reducers: Reducers) -> State:
         case ToolIntent() if event.call_id in state.calls:
             return _with_call(state, event.call_id, intent=commit)
         case said.ToolOutcome() if event.message.call_id not in state.calls:
-            news = f"Another program used your sandbox: {event.label}"
+            news = f"Another program used your sandbox: {shortened(event.label, 300)}"
             return _tell(state, [news, *event.notices]) if state.messages else state
         case said.ToolOutcome():
             return _tool_finished(_changed(state, event, reducers), event)

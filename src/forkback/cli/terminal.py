@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import msgspec
 
-from forkback.notices import as_text
+from forkback.notices import as_text, shortened
 
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SEQUENCE = re.compile(
@@ -35,10 +35,7 @@ def safe_in_colour(output: str) -> str:
 
 
 def one_line(text: str, width: int) -> str:
-    """Cut in the middle, as the end of a step's summary tells how it went."""
-    line = safe(" ".join(text.split()))
-    tail = width // 3
-    return line if len(line) <= width else f"{line[: width - tail - 1]}…{line[-tail:]}"
+    return shortened(safe(" ".join(text.split())), width)
 
 
 def notify(notices: Iterable[str]) -> None:

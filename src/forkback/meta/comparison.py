@@ -20,7 +20,7 @@ from forkback.meta.budget import Budget
 from forkback.meta.checks import TIMEOUT, Check
 from forkback.meta.divergence import Reach, diverge
 from forkback.meta.recording import Spent, commits, spent_on
-from forkback.notices import Notice
+from forkback.notices import Notice, shortened
 from forkback.repo.repo import Revision
 from forkback.trace.conversation import Decided, Paused, ToolOutcome, UserSaid
 from forkback.trace.events import (
@@ -168,7 +168,7 @@ class Replayer:
                 case Restricted():
                     await to_the_end(branch.restrict, event.permissions.within(branch.permissions))
                 case UserSaid() | ExecOutcome() | Written() | Synced() | Merged() | Allowed():
-                    text = f"Not repeated: {commit.short_id} {event.summary()[:80]}"
+                    text = f"Not repeated: {commit.short_id} {shortened(event.summary(), 80)}"
                     notices.append(Notice("step-not-repeated", text))
         return dataclasses.replace(attempt, notices=tuple(notices))
 

@@ -1,7 +1,9 @@
 """What a branch changed, or what differs between two commits."""
 
 import os
-from collections.abc import Sequence
+from codecs import BOM_UTF8
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
@@ -12,6 +14,7 @@ from forkback.repo.core import Core, Revision
 from forkback.repo.report import decoded, explained, listed
 from forkback.repo.workspace import changed_paths
 from forkback.snapshot.ignore import is_git
+from forkback.snapshot.lines import invisible_changes
 from forkback.snapshot.merge import real_changes
 from forkback.snapshot.tree import Change
 from forkback.trace.commit import Commit
@@ -32,6 +35,7 @@ def diff(
         found = Changes(core, first, second, ignored=ignored, paths=paths)
         sections = {c.path: found.patch(c) for c in real_changes(trees, found.old, found.new)}
         owed = {path for r in found.owed for path in changed_paths(trees, r.before, r.after)}
+        notices += _invisible(core, found, sections)
     notices += found.skipped()
     if owed:
         text = f"Apply also gives back your edits that an apply changed: {listed(sorted(owed))}."
@@ -40,6 +44,20 @@ def diff(
         text = f"A patch cannot hold these empty directories or modes: {listed(unsaid)}."
         notices.append(Notice("not-in-patch", text))
     return Diff(b"".join(sections.values()), decoded(found.paths), tuple(notices))
+
+
+def _invisible(core: Core, found: Changes, sections: dict[bytes, bytes]) -> Iterator[Notice]:
+    """Explain the changes of line endings and byte order marks, with one notice for each kind."""
+    alike = defaultdict(list)
+    for path, section in sections.items():
+        if b"\r" in section or BOM_UTF8 in section:
+            sides = [entry for entry in found.at(path)[1:] if entry and entry.is_file]
+            if len(sides) == 2:
+                texts = (core.store.objects.content(side.content, side.size) for side in sides)
+                alike[" ".join(invisible_changes(*texts))].append(path)
+    for text, paths in alike.items():
+        if text:
+            yield Notice("invisible-change", f"{listed(paths)}: {text}")
 
 
 @explained()

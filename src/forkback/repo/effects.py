@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 from importlib import import_module
 
-from forkback.notices import Notice, Notices
+from forkback.notices import Notice, Notices, shortened
 from forkback.repo.core import Core
 from forkback.trace.commit import Commit
 from forkback.trace.events import Intent, Outcome, Undo
@@ -72,4 +72,4 @@ def _load(path: str) -> Callable[..., object]:
 
 
 def _step(commit: Commit) -> str:
-    return f"{commit.short_id} {' '.join(commit.event.summary()[:120].split())}"
+    return f"{commit.short_id} {' '.join(shortened(commit.event.summary(), 120).split())}"

@@ -1,7 +1,10 @@
 """What the log and the viewer tell about a step, beyond its event's own words."""
 
+from itertools import islice
+
 from forkback.repo.core import Core
 from forkback.snapshot.checkpoints import Checkpoints
+from forkback.snapshot.snapshot import Snapshot
 from forkback.store.objects import DamagedError
 from forkback.trace.commit import Commit
 from forkback.trace.events import Outcome
@@ -14,6 +17,12 @@ def step_at(core: Core, commit_id: str) -> str:
 
 def parent_steps(core: Core, commit: Commit) -> list[str]:
     return [step_at(core, parent) for parent in commit.parents]
+
+
+def around(core: Core, commit: Commit) -> tuple[Snapshot, Snapshot]:
+    """The snapshots before and after a step. A first step has changed nothing."""
+    before = next(islice(core.history.steps(commit), commit.event.is_step, None), commit)
+    return core.snapshot(before), core.snapshot(commit)
 
 
 def processes_at(core: Core, commit: Commit) -> list[dict[str, str]]:

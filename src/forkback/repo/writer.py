@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec.structs import replace
 
 from forkback.errors import BusyError, ForkbackError, UsageError
-from forkback.notices import Notice, Notices
+from forkback.notices import Notice, Notices, shortened
 from forkback.repo.enforcement import check_enforced
 from forkback.repo.git.pushes import kept_in_branch
 from forkback.repo.locks import BranchLock
@@ -225,7 +225,8 @@ class Writer:
                 intent=job.intent, command=job.command, exit_code=KILLED_STATUS, interrupted=True
             )
             step = self.settle_shared(key, outcome, ending).short_id
-            text = f"`{job.command[:80]}` was still running, and was ended. Its step is {step}."
+            command = shortened(job.command, 80)
+            text = f"`{command}` was still running, and was ended. Its step is {step}."
             notices += (Notice("command-ended", text),)
         return notices + self.save_background()
 
@@ -251,8 +252,8 @@ class Writer:
         """End the sandbox, and wait to learn whether the memory of its processes was kept."""
         if at_work := self.shared_jobs.at_work():
             raise BusyError(
-                f"`{at_work[0].command[:80]}` is running in {self.name}. Interrupt it or let it "
-                "finish, and try again."
+                f"`{shortened(at_work[0].command, 80)}` is running in {self.name}. Interrupt it "
+                "or let it finish, and try again."
             )
         notices = self.end_shared_jobs("stopped") + self.save_background()
         return notices + (self.sandbox.park() if self.sandbox else ())

@@ -11,7 +11,7 @@ import msgspec
 
 from forkback.agent.folds import line_of
 from forkback.agent.stream import Chunk
-from forkback.notices import as_text
+from forkback.notices import as_text, shortened
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.steps import remarks
 from forkback.runs.record import mark_in, status_of
@@ -126,7 +126,7 @@ def _recorded(branch: Branch, commit: Commit) -> bytes | None:
         return _frame("status", status, commit) if mark.branch == branch.name else None
     if not event.is_step:
         return None
-    data: dict[str, Any] = {"summary": event.summary()[:200], "time": commit.time}
+    data: dict[str, Any] = {"summary": shortened(event.summary(), 200), "time": commit.time}
     if isinstance(event, UserSaid | ModelSaid | ToolOutcome):
         data["text"] = event.message.text
     match event:

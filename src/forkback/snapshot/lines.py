@@ -13,6 +13,7 @@ Settle = Callable[[Lines, Lines], Lines]
 _Pairs = list[tuple[int, int]]
 
 _EFFORT_PER_LINE = 50
+_BOM = codecs.BOM_UTF8
 _UTF16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
@@ -32,6 +33,31 @@ def split(text: bytes) -> Lines:
 
 def is_binary(data: bytes) -> bool:
     return b"\0" in data
+
+
+def endings(text: bytes) -> str:
+    """The kinds of line ending that a text has, such as "LF" or "CRLF and LF"."""
+    pairs = text.count(b"\r\n")
+    counts = {"CRLF": pairs, "LF": text.count(b"\n") - pairs, "CR": text.count(b"\r") - pairs}
+    return " and ".join(name for name, number in counts.items() if number)
+
+
+def invisible_changes(old: bytes, new: bytes) -> list[str]:
+    """A sentence for each kind of change that makes lines differ although they look the same."""
+    if old == new or is_binary(old) or is_binary(new):
+        return []
+    found = []
+    before, after = endings(old), endings(new)
+    if before and after and before != after:
+        found.append(f"Its line endings went from {before} to {after}.")
+    if old.startswith(_BOM) != new.startswith(_BOM):
+        found.append(f"It {'gained' if new.startswith(_BOM) else 'lost'} a byte order mark.")
+    old, new = old.removeprefix(_BOM), new.removeprefix(_BOM)
+    if found and old.splitlines() == new.splitlines():
+        found.append("The lines are otherwise the same.")
+    elif old.split() == new.split():
+        found.append("The rest is white space." if found else "Only white space changed.")
+    return found
 
 
 def edits(old: Lines, new: Lines) -> list[Edit]:

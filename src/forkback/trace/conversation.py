@@ -170,12 +170,15 @@ class StateChange(Outcome, frozen=True, kw_only=True):
 class ToolOutcome(StateChange, frozen=True, kw_only=True, tag="tool"):
     message: ToolMessage
     label: str
-    """The call in brief."""
+    """The tool's name, with the whole of its first argument."""
     abridged_args: dict[str, Any] | str | None = None
     """What later requests show in place of the call's arguments."""
 
     def summary(self) -> str:
-        return self.label + ("  (error)" if self.message.is_error else "")
+        # The first release cut labels at 200 characters, but a command is whole in its action.
+        commands = (f"{self.message.name} {action.line}" for action in self.actions)
+        whole = next((each for each in commands if each[:200] == self.label), self.label)
+        return whole + ("  (error)" if self.message.is_error else "")
 
     def details(self) -> str:
         return self.message.text
@@ -272,7 +275,7 @@ def paused_subagents(event: Event) -> list[str]:
 
 
 def label(call: ToolCall) -> str:
-    return describe_call(call.name, call.args)[:200]
+    return describe_call(call.name, call.args)
 
 
 ConversationEvent = (

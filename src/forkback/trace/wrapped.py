@@ -58,7 +58,7 @@ class Called(Wrapped, frozen=True, kw_only=True, tag="wrap_tool"):
     by_subagent: bool = False
 
     def summary(self) -> str:
-        return describe_call(self.name, self.args)[:200] + "  (error)" * self.is_error
+        return describe_call(self.name, self.args) + "  (error)" * self.is_error
 
     def details(self) -> str:
         return f"{self.name} {json.dumps(self.args, ensure_ascii=False)}\n{self.result}"

@@ -9,13 +9,13 @@ import click
 from forkback.cli.opening import behind, from_here
 from forkback.cli.options import directory_option, json_option, open_repo, workspace_options
 from forkback.cli.terminal import PATCH_COLOURS, notify, one_line, print_json, print_table, safe
+from forkback.cli.views.changes import other_changes, print_changes
 from forkback.cli.views.steps import Steps
 from forkback.errors import ForkbackError
 from forkback.repo.diff import changed_by, unsynced
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import count, readable
 
-_SHOWN_PATHS = 40
 _NOTHING_YET = "There are no steps yet. `forkback exec` or `forkback run` makes the first."
 
 all_option = click.option("--all", "ignored", is_flag=True, help="Include what Git ignores.")
@@ -88,15 +88,16 @@ def show(rev: str, as_json: bool) -> None:
     """Show one step: its output, its remarks and the files it changed."""
     repo = open_repo()
     commit, view = repo.resolve(rev), Steps(repo)
-    changes = changed_by(core_of(repo), commit)
+    core = core_of(repo)
     if as_json:
-        print_json(view.as_json(commit) | {"changes": changes})
-        return
-    view.print_in_full(commit)
-    for path, how in islice(changes.items(), _SHOWN_PATHS):
-        click.echo(f"  {how:8} {safe(readable(path))}")
-    if len(changes) > _SHOWN_PATHS:
-        click.echo(f"  and {len(changes) - _SHOWN_PATHS:,} more, which --json lists")
+        changes = {
+            "changes": changed_by(core, commit),
+            "other_changes": other_changes(core, commit),
+        }
+        print_json(view.as_json(commit) | changes)
+    else:
+        view.print_in_full(commit)
+        print_changes(core, commit)
 
 
 class _PathsAfterDashes(click.Command):

@@ -56,7 +56,7 @@ class Steps:
         if details := event.details():
             click.echo(indent(_details(details).removesuffix("\n"), "    "))
         for process in processes_at(core_of(self._repo), commit):
-            click.echo(f"  running  {one_line(process['command'], _PIPED_WIDTH)}")
+            click.echo(f"  running  {safe(process['command'])}")
             if process["restarted"]:
                 click.echo(f"           restarted, as {safe(process['restarted'])}")
             if process["memory_lost"]:

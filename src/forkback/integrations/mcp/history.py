@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from forkback.agent.tools import ToolError
+from forkback.notices import shortened
 from forkback.repo.changes import changes, sizes
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import listed, readable
@@ -41,7 +42,7 @@ class Family:
         for step in islice(core_of(branch).history.steps(branch.head), limit):
             mark = f" [{word}]" if (word := warning(step)) else ""
             summary = " ".join(step.event.summary().split())
-            lines.append(f"{step.short_id}{mark} {summary[:_LINE_CHARS]}")
+            lines.append(f"{step.short_id}{mark} {shortened(summary, _LINE_CHARS)}")
         return "\n".join(lines)
 
     def diff(self, branch: Branch, since: str | None = None, path: str = ".") -> str:

@@ -8,6 +8,7 @@ from forkback import Branch, Commit, Repo
 from forkback.errors import UsageError
 from forkback.meta.recording import ancestry
 from forkback.meta.supervision.overlap import Place, edits, overlaps
+from forkback.notices import shortened
 
 Status = Literal["running", "done", "paused", "limit", "failed", "discarded", "conflict", "merged"]
 _WIDTH = 160
@@ -44,7 +45,7 @@ class Worker:
         lines = [f"{self.name} ({self.status}) has changed: {changed or 'nothing'}"]
         for step in reversed(self.steps(steps)):
             result = f" -> {step.event.details()[-_WIDTH:]}" if step.type == "tool" else ""
-            gist = " ".join(f"{step.event.summary()[:_WIDTH]}{result}".split())
+            gist = " ".join(f"{shortened(step.event.summary(), _WIDTH)}{result}".split())
             lines.append(f"  {step.short_id} {gist}")
         return "\n".join(lines)
 

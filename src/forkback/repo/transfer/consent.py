@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from forkback.errors import ConsentError
+from forkback.notices import shortened
 from forkback.repo.core import Core
 from forkback.repo.report import readable
 from forkback.repo.transfer.outgoing import Outgoing
@@ -47,7 +48,7 @@ def _sensitive(core: Core, outgoing: Outgoing) -> Iterator[str]:
             yield from _ignored(store, ignores, sent[commit.id].workspace, new.workspace)
     for commit in outgoing.with_memory:
         for process in store.as_recorded(commit.snapshot).processes:
-            yield f"the memory of `{process.command[:80]}`"
+            yield f"the memory of `{shortened(process.command, 80)}`"
 
 
 def _in_step(store: Store, ignores: Ignores, old: Snapshot, new: Snapshot) -> Iterator[str]:
@@ -62,7 +63,7 @@ def _in_step(store: Store, ignores: Ignores, old: Snapshot, new: Snapshot) -> It
     known = {process.environment for process in old.processes}
     for process in new.processes if new.permissions.env else ():
         if process.environment not in known:
-            yield f"the variables that were passed in to `{process.command[:80]}`"
+            yield f"the variables that were passed in to `{shortened(process.command, 80)}`"
 
 
 def _ignored(store: Store, ignores: Ignores, old: Entry, new: Entry) -> Iterator[str]:

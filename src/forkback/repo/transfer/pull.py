@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from forkback.errors import ForkbackError, UsageError
-from forkback.notices import Notice
+from forkback.notices import Notice, shortened
 from forkback.repo import confine, images
 from forkback.repo.core import Core
 from forkback.repo.report import Report, count, listed, readable
@@ -124,7 +124,7 @@ def _notices(core: Core, ref: Ref, trust: bool) -> Iterator[Notice]:
         text = f"{name} names the disk {recorded.disk[:80]}, which only --trust would use."
         yield Notice("disk-not-trusted", text)
     if view.processes:
-        commands = listed([f"`{each.command[:80]}`" for each in view.processes])
+        commands = listed([f"`{shortened(each.command, 80)}`" for each in view.processes])
         how = "restored where this host matches, and else restarted"
         how = how if trust and ref.checkpoint else "restarted"
         hint = " --trust would bring their memory." if ref.checkpoint and not trust else ""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from forkback.notices import Notice, Notices
+from forkback.notices import Notice, Notices, shortened
 from forkback.sandbox.daemon.registry import ProcessRegistry
 from forkback.sandbox.output import Output
 from forkback.sandbox.preload import with_libraries
@@ -97,7 +97,7 @@ def _failure(restart: _Restart) -> Notice:
 
 def names_of(processes: Iterable[ProcessRecord], among: Sequence[ProcessRecord] = ()) -> str:
     named = (_best_known(process, among) for process in processes)
-    return ", ".join(f"`{process.command[:_NAME_LENGTH]}`" for process in named) or "none"
+    return ", ".join(f"`{shortened(process.command, _NAME_LENGTH)}`" for process in named) or "none"
 
 
 def _best_known(process: ProcessRecord, among: Sequence[ProcessRecord]) -> ProcessRecord:
