@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -6,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.programs import needs
+
+LOOPBACK = re.compile(r"http://(127\.0\.0\.1|[\w-]+\.localhost):")
 
 
 @pytest.fixture
@@ -30,7 +33,9 @@ def browser():
 
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        no_other_host = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        no_other_host = (
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE *.localhost"
+        )
         yield playwright.chromium.launch(
             executable_path=needs("chromium"), args=[no_other_host, "--no-proxy-server"]
         )
@@ -46,4 +51,4 @@ def page(browser, ui):
         tab.on("request", lambda request: asked.append(request.url))
         yield tab
     assert faults == []
-    assert [url for url in asked if not url.startswith("http://127.0.0.1:")] == []
+    assert [url for url in asked if not LOOPBACK.match(url)] == []

@@ -3,51 +3,22 @@
 import base64
 import re
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from shlex import quote
 
-from msgspec.structs import replace
 from playwright.sync_api import expect
 
-from forkback import create_deep_agent
 from forkback.repo.repo import core_of, writer_of
-from forkback.testing import ScriptedModel
 from forkback.trace.conversation import UserSaid
 from forkback.trace.events import Noted
-from forkback.trace.messages import Image, Text, Usage, UserMessage
+from forkback.trace.messages import Image, Text, UserMessage
 from tests.support.agents import use
 from tests.support.waiting import unique_sleep
+from tests.web.support import press, record, row, run
 
 MARKUP = "<img src=x onerror=document.title=1><b>bold"
 PIXEL = base64.b64decode("R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw==")
-
-
-class Priced(ScriptedModel):
-    async def respond(self, request, on_text):
-        message = await super().respond(request, on_text)
-        return replace(message, usage=Usage(2000, 50, cached_tokens=1500, cost=0.0125))
-
-
-def run(branch, prompt, *turns):
-    with ThreadPoolExecutor() as away_from_playwrights_loop:
-        agent = create_deep_agent(Priced(turns))
-        away_from_playwrights_loop.submit(agent.run, prompt, branch=branch).result()
-
-
-def record(branch, event, parent=None):
-    """A step with no sandbox behind it, which is quick to make by the thousand."""
-    parent = parent or branch.head
-    return core_of(branch).history.append(branch.name, event, (parent.id,), parent.snapshot)
-
-
-def row(page, text):
-    return page.locator(".row", has_text=text)
-
-
-def press(page, name, within="body"):
-    page.locator(within).get_by_role("button", name=name, exact=True).click()
 
 
 def test_the_graph_follows_the_store_live(page, ui, repo):
@@ -129,7 +100,7 @@ def test_two_branches_compare_side_by_side(page, ui, repo, main):
     expect(page.locator(".text.plus")).to_have_count(202)
     assert page.locator("#panel").evaluate("panel => panel.scrollTop") == 1000
 
-    page.get_by_label("Left branch").select_option("other")
+    page.get_by_label("Branch 1").select_option("other")
     expect(page.locator("#panel")).to_contain_text("No changed files")
 
 
@@ -186,8 +157,10 @@ def test_trace_text_stays_text(page, ui, repo, main):
     expect(page.locator(".text.minus")).to_have_text(MARKUP)
     expect(page.locator("main :is(img, b)")).to_have_count(0)
 
+    page.keyboard.press("Escape")
     row(page, "user:").click()
     expect(page.locator("main img")).to_have_js_property("naturalWidth", 1)
+    expect(page.locator("#panel")).to_contain_text("image/svg+xml is not shown")
     assert page.title() == "project · Forkback"
 
 
@@ -198,7 +171,7 @@ def test_odd_and_huge_files_are_told_in_brief(page, ui, main):
         "mkdir many; cd many; seq 400 | xargs touch"
     )
     page.goto(ui.address)
-    notes = ["to -rwx", "binary", "too large", "cut short", "empty", "debug.log", "106 more"]
+    notes = ["to -rwx", "binary", "too large", "cut short", "empty", "106 more", "leaves these out"]
     expect(page.locator("#panel section .note")).to_contain_text(notes)
     expect(page.locator(".file", has_text="e-caf\\xe9").locator(".text.plus")).to_have_text(
         "caf\\xe9"

@@ -7,15 +7,16 @@ from urllib.parse import urlencode, urlsplit
 
 import psutil
 
-READS = ["/", "/api/graph", "/api/step", "/api/messages", "/api/changes", "/api/patch"]
-WRITES = ["/api/fork", "/api/revert", "/api/undo", "/api/redo"]
+READ_NAMES = "graph step messages changes marks patch search history ports"
+READS = ["/", *(f"/api/{name}" for name in READ_NAMES.split())]
+WRITES = [f"/api/{name}" for name in ("fork", "revert", "apply", "merge", "undo", "redo", "open")]
 
 
-def ask(ui, path, method="GET", headers=None, **query):
+def ask(ui, path, method="GET", headers=None, body=None, **query):
     address = urlsplit(ui.address)
     query = {"token": address.query.removeprefix("token=")} | query
     connection = HTTPConnection(address.netloc)
-    connection.request(method, f"{path}?{urlencode(query)}", headers=headers or {})
+    connection.request(method, f"{path}?{urlencode(query)}", body, headers or {})
     response = connection.getresponse()
     response.text = response.read().decode()
     connection.close()
@@ -57,16 +58,27 @@ def test_it_answers_only_on_loopback_to_its_own_page_with_the_token(ui, repo, ma
 def test_bad_requests_are_explained_and_ctrl_c_ends_it(ui, repo, main, cli):
     assert "Unknown revision" in ask(ui, "/api/step", step="nothing").text
     assert "not a valid branch name" in ask(ui, "/api/fork", "POST", step="main", name="a b").text
-    assert "no branch 'gone'" in ask(ui, "/api/revert", "POST", step="main", branch="gone").text
+    assert (
+        "no branch 'gone'"
+        in ask(ui, "/api/revert", "POST", step="main", branch="gone", head="").text
+    )
     assert "no such change" in ask(ui, "/api/patch", old="main", new="main", key="../x").text
     assert len(json.loads(ask(ui, "/api/graph", after="not hex").text)["steps"]) == 1
 
     repo.fork("main", "seen")
-    title = json.loads(ask(ui, "/api/graph").text)["undo"]
+    seen = json.dumps(json.loads(ask(ui, "/api/graph").text)["undo"])
     repo.fork("main", "unseen")
-    assert "another operation came after" in ask(ui, "/api/undo", "POST", title=title).text
+    assert "no longer the latest" in ask(ui, "/api/undo", "POST", body=seen).text
     assert len(repo.branches()) == 3
 
+    before = main.head
+    main.note("one more")
+    stale = ask(ui, "/api/revert", "POST", step="main~1", branch="main", head=before.id)
+    assert "has just moved" in stale.text
+    for body in ("{", "[]", '{"revision": 1}', '{"revision": "main", "on_conflict": "both"}'):
+        assert ask(ui, "/api/apply", "POST", body=body).status == 400
+
+    assert "no branch 'gone'" in cli("ui", "main", "gone", status=2).stderr
     taken = cli("ui", "--port", str(urlsplit(ui.address).port), status=1)
     assert "Leave out --port" in taken.stderr
 

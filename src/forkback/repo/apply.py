@@ -20,7 +20,9 @@ from forkback.repo.git.head import HeadMove
 from forkback.repo.git.pulled import later_base
 from forkback.repo.installs import installs_needed
 from forkback.repo.report import (
+    Proposal,
     Report,
+    Review,
     choices,
     conflict,
     count,
@@ -52,6 +54,7 @@ def apply(
     paths: Paths = (),
     commits: bool = False,
     on_conflict: OnConflict | None = None,
+    review: Review | None = None,
 ) -> Report:
     store, workspace = core.store, core.workspace
     workspace.require()
@@ -77,6 +80,8 @@ def apply(
             )
         new, rewrite, merge, planned = _plan(core, found, resolution)
         notices += planned
+        if review:
+            review(Proposal(rewrite.before, rewrite.after, notices))
         given = tuple(move.new for move in heads)
         record = Applied(base, new, time.time(), source.applied, snapshot.origin, given)
         applied = store.put_record(record)
@@ -132,7 +137,9 @@ def _fast_forwards(core: Core, found: Changes) -> tuple[tuple[HeadMove, ...], li
 
 
 @contextmanager
-def reversing(core: Core, operation: Operation, *, back: bool) -> Iterator[tuple[str, ...]]:
+def reversing(
+    core: Core, operation: Operation, review: Review | None, *, back: bool
+) -> Iterator[tuple[str, ...]]:
     """Undo or redo an apply, in one transaction with the block, which gets the paths written."""
     store, workspace = core.store, core.workspace
     assert operation.written
@@ -144,6 +151,8 @@ def reversing(core: Core, operation: Operation, *, back: bool) -> Iterator[tuple
     _refuse_conflicts(label, merge, remedy)
     if busy := _in_use(core, rewrite, merge):
         raise _in_use_error(label, busy, "Stop that, and try again.")
+    if review:
+        review(Proposal(rewrite.before, rewrite.after))
     after = rewrite.after if back else _as_users_files(store, rewrite)
     heads = tuple(move.reversed() if back else move for move in done.heads)
     rewrite = replace(rewrite, after=after, hard_links=done.hard_links, heads=heads)

@@ -14,7 +14,9 @@ from forkback.repo.git.merge import Repositories
 from forkback.repo.git.pulled import later_base
 from forkback.repo.git.repository import Context
 from forkback.repo.report import (
+    Proposal,
     Report,
+    Review,
     choices,
     conflict,
     count,
@@ -47,12 +49,19 @@ def merge_revision(
     *,
     logged: bool,
     on_conflict: OnConflict | None = None,
+    review: Review | None = None,
 ) -> Report:
     saved = core.save_background(revision)
     source = core.locate(revision)
     with core.writer(into) as writer:
         report = merge(
-            core, writer, source.commit, source.label, logged=logged, on_conflict=on_conflict
+            core,
+            writer,
+            source.commit,
+            source.label,
+            logged=logged,
+            on_conflict=on_conflict,
+            review=review,
         )
     return replace(report, notices=saved + report.notices)
 
@@ -65,6 +74,7 @@ def merge(
     *,
     logged: bool = True,
     on_conflict: OnConflict | None = None,
+    review: Review | None = None,
 ) -> Report:
     """Merge into a writer's branch as one step, which is also an operation if it is `logged`."""
     store = core.store
@@ -89,6 +99,9 @@ def merge(
         outcome = Merged(source=label, notices=notices)
         title = f"merge {label} into {writer.name}" if logged else None
         target = _with_origin(core, target, newer, behind)
+        if review:
+            own = core.workspace.select(ours.workspace, target.workspace).tree
+            review(Proposal(ours.workspace, own, notices))
         paths, notices = _commit(core, writer, title, outcome, target, source.id)
     summary = f"Merged {label} into {writer.name}: {count(len(paths), 'file')} changed."
     return Report(summary, paths, notices)

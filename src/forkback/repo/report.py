@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec import Struct
@@ -11,6 +11,7 @@ from forkback.errors import ConflictError, ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.snapshot.merge import Merge
 from forkback.snapshot.resolution import Resolution
+from forkback.snapshot.tree import Entry
 
 _LISTED = 5
 _NO_ROOM = "Nothing recorded is lost. Free some space, or run `forkback gc`, and try again."
@@ -38,6 +39,18 @@ class Report(Struct, frozen=True):
     """The workspace files that it changed, in a branch or on the host."""
     notices: Notices = ()
     """What it skipped, set aside or could not take back."""
+
+
+class Proposal(Struct, frozen=True):
+    """What an operation is about to write: two trees, or as much of them as differs."""
+
+    before: Entry
+    after: Entry
+    notices: Notices = ()
+
+
+Review = Callable[[Proposal], None]
+"""An operation calls it under its locks, just before it writes. It may raise, to stop that."""
 
 
 def count(number: int, noun: str) -> str:

@@ -10,12 +10,12 @@ from forkback.repo import apply, confine
 from forkback.repo.core import Core
 from forkback.repo.effects import reaches_outside
 from forkback.repo.processes import wake_moved
-from forkback.repo.report import Report, count
+from forkback.repo.report import Report, Review, count
 from forkback.trace.events import Idled
 from forkback.trace.operations import Operation, State
 
 
-def undo_or_redo(core: Core, *, back: bool) -> Report:
+def undo_or_redo(core: Core, *, back: bool, review: Review | None = None) -> Report:
     """Undo the latest operation that stands, or redo the one that was undone last."""
     state: State = "undone" if back else "done"
     with core.workspace.locked() as notices:
@@ -29,7 +29,7 @@ def undo_or_redo(core: Core, *, back: bool) -> Report:
         number, operation = found
         paths: tuple[str, ...] = ()
         if operation.written:
-            with core.store.pinned(), apply.reversing(core, operation, back=back) as paths:
+            with core.store.pinned(), apply.reversing(core, operation, review, back=back) as paths:
                 core.operations.update(number, state, operation)
         else:
             notices += tuple(dict.fromkeys(_swap(core, number, operation, state)))

@@ -4,15 +4,17 @@ import json
 import re
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from inspect import signature
 from pathlib import Path
 from urllib.parse import quote
 
 import msgspec
 import uvicorn
+from msgspec.structs import astuple
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
@@ -25,20 +27,26 @@ from forkback.notices import as_text
 from forkback.repo.forward import listen
 from forkback.repo.repo import Repo
 from forkback.repo.report import explained
-from forkback.web import actions, files, steps
+from forkback.web import actions, files, search, steps
+from forkback.web.apps import Apps
 
 _STATIC = Path(__file__).with_name("static")
-_READS = (steps.graph, steps.step, steps.messages, files.changes, files.patch)
-_WRITES = (actions.fork, actions.revert, actions.undo, actions.redo)
+_READS = (
+    *(steps.graph, steps.step, steps.messages),
+    *(files.changes, files.marks, files.patch, search.search, search.history),
+)
+_WRITES = (actions.fork, actions.revert, actions.apply, actions.merge, actions.undo, actions.redo)
 # Any port is accepted, since a tunnel may give the page another one.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "img-src 'self' data:; frame-src http://*.localhost:*; base-uri 'none'; "
+        "form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
     "Cache-Control": "no-store",
+    "Cross-Origin-Opener-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
@@ -50,17 +58,20 @@ def serving(repo: Repo, port: int = 0) -> Iterator[str]:
     """Serve from another thread until the block ends. It yields the page's address."""
     listener = listen(port, "Leave out --port to take a free one.")
     token = secrets.token_urlsafe(24)
+    apps, one_at_a_time = Apps(repo), threading.Lock()
     routes = [
         Route("/", lambda _: FileResponse(_STATIC / "index.html")),
         Mount("/static", StaticFiles(directory=_STATIC)),
-        *(_route(repo, function, "GET") for function in _READS),
-        *(_route(repo, function, "POST") for function in _WRITES),
+        *(_route("GET", function, repo) for function in _READS),
+        *(_route("POST", function, repo, lock=one_at_a_time) for function in _WRITES),
+        _route("GET", Apps.ports, apps),
+        _route("POST", Apps.open, apps),
     ]
     app = _guarded(Starlette(routes=routes), token)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))
     address = f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}"
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    with listener:
+    with listener, closing(apps):
         thread.start()
         try:
             yield address
@@ -74,20 +85,44 @@ def comparing(address: str, branches: Sequence[str]) -> str:
     return f"{address}#compare={quote(','.join(branches), safe=',/')}"
 
 
-def _route(repo: Repo, function: Callable[..., object], method: str) -> Route:
-    """Call a function with the query's values for its arguments, and answer in JSON."""
-    names = list(signature(function).parameters)[1:]
+def _route(
+    method: str,
+    function: Callable[..., object],
+    first: object,
+    lock: AbstractContextManager[object] | None = None,
+) -> Route:
+    """Call a function with its other arguments from the query or a JSON body. Answer in JSON."""
+    fields = [
+        (
+            each.name,
+            each.annotation,
+            msgspec.NODEFAULT if each.default is each.empty else each.default,
+        )
+        for each in list(signature(function).parameters.values())[1:]
+    ]
+    arguments = msgspec.defstruct("Arguments", fields)
 
-    def endpoint(request: Request) -> Response:
+    def answer(query: Mapping[str, str], body: bytes) -> Response:
         try:
-            with explained():
-                answer = function(repo, *(request.query_params.get(name, "") for name in names))
+            given = (
+                msgspec.json.decode(body, type=arguments)
+                if body
+                else msgspec.convert(query, arguments)
+            )
+        except msgspec.DecodeError as error:
+            return PlainTextResponse(f"{error}. Reload the page.", 400)
+        try:
+            with lock or nullcontext(), explained():
+                result = function(first, *astuple(given))
         except ForkbackError as error:
             status = 400 if isinstance(error, UsageError) else 409
             return PlainTextResponse(str(error).encode(errors="backslashreplace"), status)
         # `json` escapes the lone surrogates of undecodable names, which `msgspec` refuses.
-        plain = msgspec.to_builtins(answer, enc_hook=as_text)
+        plain = msgspec.to_builtins(result, enc_hook=as_text)
         return Response(json.dumps(plain), media_type="application/json")
+
+    async def endpoint(request: Request) -> Response:
+        return await run_in_threadpool(answer, dict(request.query_params), await request.body())
 
     return Route(f"/api/{function.__name__}", endpoint, methods=[method])
 

@@ -1,60 +1,137 @@
-"""What differs between two commits, a file at a time, so that a huge step stays cheap to open."""
+"""What differs between two sides, a file at a time, so that a huge step stays cheap to open."""
 
 import re
-from stat import filemode
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from forkback.errors import UsageError
-from forkback.repo.changes import changes as compare
-from forkback.repo.changes import kind, sizes
+from forkback.notices import shortened
+from forkback.repo.changes import sizes
+from forkback.repo.core import Core
+from forkback.repo.differences import (
+    LARGEST_TEXT,
+    Area,
+    change_at,
+    differences,
+    explain,
+    how,
+    is_directory,
+    name,
+    within,
+)
 from forkback.repo.repo import Repo, core_of
-from forkback.repo.report import count, listed, readable
+from forkback.repo.report import readable
+from forkback.repo.steps import around
+from forkback.snapshot import lines
 from forkback.snapshot.patch import patch as git_patch
-from forkback.snapshot.tree import Change
+from forkback.snapshot.patch import patch_of_contents
+from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.tree import EMPTY_DIRECTORY, Change, Entry
 
 _FILES = 300
-_FILE_SIZE = 1_000_000
+_MARKED_FILES = 5
 _LINES = 2000
 _LINE_LENGTH = 2000
 # A file that became a link has two headers.
 _HEADER = re.compile(r"^diff --git .*?(?=^@@|\Z)", re.MULTILINE | re.DOTALL)
-_SEE_ALL = "`forkback diff` prints everything."
+_TREE = re.compile(r"tree:([0-9a-f]{64})")
+_SEE_ALL = "`forkback diff --all` prints all of a file in the workspace."
 
 
-def changes(repo: Repo, old: str, new: str) -> dict[str, object]:
-    with compare(core_of(repo), old, new) as found:
-        paths, ignored = found.paths, found.selection.ignored
-        files = [_file(found.at(path)) for path in paths[:_FILES]]
-    notes = [f"Also changed, and ignored by Git: {listed(ignored)}."] if ignored else []
-    if len(paths) > _FILES:
-        notes.append(f"And {count(len(paths) - _FILES, 'more file')}. {_SEE_ALL}")
-    return {"count": len(paths), "files": files, "notes": notes}
+class File(Struct):
+    path: str
+    key: str
+    """The path's exact bytes, in a form that an address can hold."""
+    how: str
+
+
+class Listing(Struct):
+    count: int
+    files: list[File]
+    """The first of them."""
+
+
+def describe(change: Change, word: str = "") -> File:
+    return File(readable(name(change)), quote_from_bytes(change.path), word or how(change))
+
+
+def tree_side(tree: Entry) -> str:
+    """A side is a revision, or in this form a tree that no commit holds."""
+    return f"tree:{tree.content.hex()}"
+
+
+def changes(repo: Repo, old: str, new: str) -> dict[Area, Listing]:
+    core = core_of(repo)
+    with core.store.pinned():
+        found = differences(core, _snapshot(core, old), _snapshot(core, new))
+    return {area: _listing(each, _FILES) for area, each in found.items()}
+
+
+def marks(repo: Repo, steps: str) -> list[dict[Area, Listing]]:
+    """What each of some steps changed, as briefly as a row says it."""
+    core = core_of(repo)
+    with core.store.pinned():
+        ignores, commits = core.workspace.ignores(), map(core.resolve, steps.split(","))
+        return [
+            {area: _listing(each, _MARKED_FILES) for area, each in found.items() if each}
+            for found in (differences(core, *around(core, step), ignores) for step in commits)
+        ]
 
 
 def patch(repo: Repo, old: str, new: str, key: str) -> dict[str, object]:
-    """The hunks of one file, with a note on whatever they do not show."""
-    core, path = core_of(repo), unquote_to_bytes(key)
+    """The hunks of a file or the files in a directory, with notes on whatever those do not show."""
+    core = core_of(repo)
     with core.store.pinned():
-        sides = (core.snapshot(core.resolve(each)).workspace for each in (old, new))
-        change = Change(path, *(core.store.trees.find(side, path) for side in sides))
+        sides = (_snapshot(core, old), _snapshot(core, new))
+        change = change_at(core.store.trees, *sides, unquote_to_bytes(key))
         if change.old == change.new:
             raise UsageError("There is no such change between these steps. Reload the page.")
-        if max(sizes(change)) > _FILE_SIZE:
-            return {"lines": [], "note": f"This file is too large to show. {_SEE_ALL}"}
-        text = readable(git_patch(core.store.objects, change))
-    lines = _HEADER.sub("", text).split("\n")[:-1]
-    note = ""
-    if len(lines) > _LINES or any(len(line) > _LINE_LENGTH for line in lines):
-        note = f"This diff is cut short. {_SEE_ALL}"
-    elif "\nGIT binary patch\n" in text:
-        note = "A binary file."
-    elif change.old and change.new and change.old.mode != change.new.mode:
-        note = f"Its mode went from {filemode(change.old.mode)} to {filemode(change.new.mode)}."
-    elif not lines:
-        note = "It is empty."
-    return {"lines": [line[:_LINE_LENGTH] for line in lines[:_LINES]], "note": note}
+        notes = explain(core, change)
+        if is_directory(change):
+            inside = _listing(list(within(core.store.trees, change)), _FILES)
+            return {"inside": inside, "notes": notes or ["It is an empty directory."]}
+        hunks, remarks = _hunks(core, change)
+    return {"lines": hunks, "notes": notes + remarks}
 
 
-def _file(change: Change) -> dict[str, str]:
-    path = change.path
-    return {"path": readable(path), "key": quote_from_bytes(path), "how": kind(change)}
+def _hunks(core: Core, change: Change) -> tuple[list[str], list[str]]:
+    if max(sizes(change)) > LARGEST_TEXT:
+        return [], [f"This file is too large to show. {_SEE_ALL}"]
+    text, notes = _patch(core, change)
+    found = _HEADER.sub("", text).split("\n")[:-1]
+    if len(found) > _LINES or any(len(line) > _LINE_LENGTH for line in found):
+        notes.append(f"This diff is cut short. {_SEE_ALL}")
+    if change.path.startswith(b"/") and not change.old:
+        notes.append("If the machine has a version of its own, that is not recorded.")
+    if "\nGIT binary patch\n" in text:
+        notes.append("A binary file.")
+    elif not any(sizes(change)) and any(entry and entry.is_file for entry in change[1:]):
+        notes.append("It is empty.")
+    return [shortened(line, _LINE_LENGTH) for line in found[:_LINES]], notes
+
+
+def _patch(core: Core, change: Change) -> tuple[str, list[str]]:
+    """A change of every line's ending would hide the other edits, so it is taken out."""
+    objects, (path, old, new) = core.store.objects, change
+    if old and new and old.is_file and new.is_file:
+        texts = [objects.content(side.content, side.size) for side in (old, new)]
+        if set(map(lines.endings, texts)) == {"CRLF", "LF"} and not any(
+            map(lines.is_binary, texts)
+        ):
+            text = readable(
+                patch_of_contents(path, *(each.replace(b"\r\n", b"\n") for each in texts))
+            )
+            return text, ["The diff leaves the line endings out."] if text else []
+    return readable(git_patch(objects, change)), []
+
+
+def _listing(found: list[Change], limit: int) -> Listing:
+    return Listing(len(found), [describe(change) for change in found[:limit]])
+
+
+def _snapshot(core: Core, side: str) -> Snapshot:
+    if tree := _TREE.fullmatch(side):
+        return Snapshot(replace(EMPTY_DIRECTORY, content=bytes.fromhex(tree[1])))
+    return core.snapshot(core.resolve(side))

@@ -6,11 +6,13 @@ from hashlib import sha256
 from itertools import islice
 
 from forkback.errors import ForkbackError
+from forkback.notices import shortened
 from forkback.repo.repo import Repo, core_of
 from forkback.repo.steps import parent_steps, processes_at, remarks, step_at, warning
 from forkback.trace.commit import Commit
+from forkback.trace.conversation import StateChange
 from forkback.trace.messages import Image, Usage
-from forkback.web.actions import next_title
+from forkback.web.actions import next_operation
 
 _COMMITS_AT_ONCE = 2000
 _MESSAGES_AT_ONCE = 30
@@ -20,12 +22,12 @@ _STEP_LENGTH = 200_000
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
-def graph(repo: Repo, after: str, version: str) -> dict[str, object] | None:
+def graph(repo: Repo, after: str = "", version: str = "") -> dict[str, object] | None:
     """The steps stored since the commit `after`, oldest first. None if nothing has changed."""
     core = core_of(repo)
     # Names are read before commits, so that the page never has a name without its step.
     tips = core.history.tips()
-    undo, redo = next_title(repo, "done"), next_title(repo, "undone")
+    undo, redo = next_operation(repo, "done"), next_operation(repo, "undone")
     present = sha256(repr((tips, undo, redo, core.history.count())).encode()).hexdigest()[:16]
     if present == version:
         return None
@@ -54,13 +56,12 @@ def graph(repo: Repo, after: str, version: str) -> dict[str, object] | None:
 def step(repo: Repo, step: str) -> dict[str, object]:
     commit = repo.resolve(step)
     message = getattr(commit.event, "message", None)
+    images = [part for part in getattr(message, "parts", ()) if isinstance(part, Image)]
     return _told(commit, _STEP_LENGTH) | {
         "model": getattr(message, "model", ""),
-        "images": [
-            part
-            for part in getattr(message, "parts", ())
-            if isinstance(part, Image) and part.media_type in _IMAGE_TYPES
-        ],
+        "images": [image for image in images if image.media_type in _IMAGE_TYPES],
+        "other_images": [each.media_type for each in images if each.media_type not in _IMAGE_TYPES],
+        "trace_files": list(commit.event.files) if isinstance(commit.event, StateChange) else [],
         "processes": processes_at(core_of(repo), commit),
         "remarks": remarks(commit),
     }
@@ -79,7 +80,7 @@ def _row(repo: Repo, commit: Commit, branch: str) -> dict[str, object]:
     return {
         "id": commit.id,
         "type": commit.type,
-        "summary": _cut(commit.event.summary(), _ROW_LENGTH),
+        "summary": shortened(commit.event.summary(), _ROW_LENGTH),
         "time": commit.time,
         "parents": parent_steps(core, commit),
         "branch": branch,
@@ -93,13 +94,7 @@ def _told(commit: Commit, length: int) -> dict[str, object]:
     summary, details = commit.event.summary(), commit.event.details()
     return {
         "id": commit.id,
-        "summary": _cut(summary, length),
-        "details": _cut(details, length),
+        "summary": shortened(summary, length),
+        "details": shortened(details, length),
         "cut": max(len(summary), len(details)) > length,
     }
-
-
-def _cut(text: str, length: int) -> str:
-    """Cut text in the middle, as its end tells how a step went."""
-    tail = length // 4
-    return text if len(text) <= length else f"{text[: length - tail]} … {text[-tail:]}"

@@ -1,83 +1,54 @@
-// Fork, revert, undo and redo, with their dialogs and reports.
+// Fork, revert, undo and redo.
 
-import { $, button, call, count, el, fill, set, short } from "./page.js";
+import { ask, context, perform, reportFailure } from "./dialog.js";
+import { $, count, fill, option, short } from "./page.js";
+import { askRewrite } from "./review.js";
 import { forkPoint } from "./trace.js";
 
-let trace, refresh;
-
-export function enableActions(shown, onChange) {
-  [trace, refresh] = [shown, onChange];
-  for (const way of ["undo", "redo"]) $(`#${way}`).onclick = () => undoOrRedo(way, trace[way]);
-}
+let reverting; // The step of the Revert dialog.
 
 export function askFork(step) {
   let number = 1;
-  while (trace.branches.has(`fork-${number}`)) number++;
+  while (context.trace.branches.has(`fork-${number}`)) number++;
   const name = $("#fork input");
   name.value = `fork-${number}`;
-  ask("fork", step, () => ({ name: name.value.trim() }));
+  fill($("#fork code"), short(step));
+  ask($("#fork"), () => perform("fork", { step: step.id, name: name.value.trim() }));
   name.select();
 }
 
 export function askRevert(step) {
-  const choices = [...trace.branches].map(([name, head]) => {
+  reverting = step;
+  const branch = fill($("#revert select"));
+  fill($("#revert code"), short(step));
+  ask($("#revert"), async () => {
+    const head = context.trace.branches.get(branch.value);
+    if (!head) throw new Error(`There is no branch ${branch.value} any more.`);
+    await perform("revert", { step: step.id, branch: branch.value, head: head.id });
+  });
+  updateRevert();
+}
+
+// Count again what each branch would leave behind. The user's choice stays, even if its branch went.
+export function updateRevert() {
+  if (!$("#revert").open) return;
+  const { branches, steps } = context.trace;
+  const step = steps.get(reverting.id) ?? reverting;
+  const choices = [...branches].map(([name, head]) => {
     const base = forkPoint(head, step);
     const left = head.depth - (base?.depth ?? 0);
     const effect = head === step ? "is here already" : `leaves ${count(left, "step")} behind`;
     const rank = 4 * (head !== step) * (base === step || step.behind) + 2 * (name === step.branch);
-    return { rank, option: set(el("option", `${name} (${effect})`), { value: name }) };
+    return { rank, element: option(name, `${name} (${effect})`) };
   });
   choices.sort((one, other) => other.rank - one.rank);
-  const branch = fill($("#revert select"), choices.map((choice) => choice.option));
-  branch.selectedIndex = 0;
-  ask("revert", step, () => ({ branch: branch.value }));
+  const select = $("#revert select");
+  const chosen = select.value || choices[0]?.element.value;
+  fill(select, choices.map((choice) => choice.element), !branches.has(chosen) && option(chosen, `${chosen} (is gone)`));
+  select.value = chosen;
 }
 
-// The dialog stays open with the error if its operation fails.
-function ask(operation, step, answers) {
-  const dialog = $(`#${operation}`);
-  const [cancel, confirm] = dialog.querySelectorAll("button");
-  const problem = fill($(".error", dialog));
-  fill($("code", dialog), short(step));
-  cancel.onclick = () => dialog.close();
-  dialog.onsubmit = async (event) => {
-    event.preventDefault();
-    confirm.disabled = true;
-    try {
-      const before = trace.undo;
-      const done = await call(operation, { step: step.id, ...answers() }, "POST");
-      dialog.close();
-      await refresh();
-      const title = trace.undo; // It is only offered if it is this operation's own.
-      const isOwn = title !== before && title?.startsWith(operation) && title.includes(short(step));
-      report(done, isOwn && button("Undo", () => undoOrRedo("undo", title)));
-    } catch (error) {
-      if (dialog.open) fill(problem, error.message);
-      else reportFailure(error);
-    }
-    confirm.disabled = false;
-  };
-  dialog.showModal();
-}
-
-async function undoOrRedo(way, title) {
-  try {
-    report(await call(way, { title }, "POST"));
-  } catch (error) {
-    reportFailure(error);
-  }
-  await refresh();
-}
-
-const reportFailure = (error) => report({ summary: el("span.error", error.message) });
-
-// A report with notices stays until it is dismissed. Any other gives way to the next.
-function report({ summary, notices = [] }, offer) {
-  for (const passing of document.querySelectorAll(".report:not(:has(.remark))")) passing.remove();
-  const card = el(
-    "div.report",
-    el("div.heading", el("p", summary), offer, button("Dismiss", () => card.remove())),
-    notices.map((notice) => el("p.remark", notice)),
-  );
-  $("#reports").prepend(card);
+export function undoOrRedo(way, operation) {
+  if (operation.writes_workspace) askRewrite(way, operation);
+  else perform(way, { number: operation.number }).catch(reportFailure);
 }

@@ -1,70 +1,56 @@
-// The files that differ between two steps. Each diff is read when its file is opened.
+// The files that differ between two sides. Each diff is read when its file is opened.
 
-import { call, count, el, later } from "./page.js";
+import { ofFile } from "./address.js";
+import { unified } from "./diff.js";
+import { count, el, later, link, number } from "./page.js";
+import { get } from "./server.js";
 
 const OPEN_AT_FIRST = 6;
+const OTHER_AREAS = {
+  git: ["Git's own files", "Apply leaves these out."],
+  ignored: ["Ignored by Git", "Apply leaves these out, unless you include them."],
+  system: ["Outside the workspace", "These stay in the branch."],
+};
 
 export async function changes(old, step, layout) {
   const between = { old: old.id, new: step.id };
-  const found = await call("changes", between);
-  const files = found.files.map(({ path, key, how }, index) => {
-    const file = el("details.file", el("summary", el("code", path), el(`span.${how}`, how)));
-    const load = () => file.append(later(el("div"), diff({ ...between, key }, layout)));
-    file.addEventListener("toggle", load, { once: true });
-    file.open = index < OPEN_AT_FIRST;
-    return file;
-  });
+  const { project, ...others } = await get("changes", between);
+  const areas = Object.entries(OTHER_AREAS).filter(([area]) => others[area].count);
+  // Other files stay closed, as they may hold secrets. A directory opens only to a summary.
+  const isSummary = ({ path, how }) => path.endsWith(".git/") || (how === "removed" && path.endsWith("/"));
   return [
-    el("h3", found.count ? count(found.count, "changed file") : "No changed files"),
-    files,
-    found.notes.map((note) => el("p.note", note)),
+    project.count > 0 && el("h3", count(project.count, "changed file")),
+    !project.count && !areas.length && el("h3", "No changed files"),
+    listing(project, between, layout, () => true),
+    areas.map(([area, [title, remark]]) => [
+      el("h3", title, el("span.note", remark)),
+      listing(others[area], between, layout, isSummary),
+    ]),
   ];
 }
 
-async function diff(query, layout) {
-  const { lines, note } = await call("patch", query);
-  return [el(`div.diff.${layout.name}`, layout(numbered(lines))), note && el("p.note", note)];
+function listing(found, between, layout, isOpen) {
+  const rest = found.count - found.files.length;
+  const row = (file, index) => {
+    const open = index < OPEN_AT_FIRST && isOpen(file);
+    return fileRow(file, between, { layout, open, after: link("History", ofFile(file.key)) });
+  };
+  return [found.files.map(row), rest > 0 && el("p.note", `And ${number(rest)} more, which the search can find.`)];
 }
 
-function numbered(lines) {
-  let old, now;
-  return lines.map((line) => {
-    const text = line.slice(1);
-    if (line[0] === "-") return { kind: "minus", text, old: old++ };
-    if (line[0] === "+") return { kind: "plus", text, now: now++ };
-    if (line[0] === " ") return { kind: "same", text, old: old++, now: now++ };
-    const hunk = /^@@ -(\d+),\d+ \+(\d+)/.exec(line);
-    if (hunk) [old, now] = [Number(hunk[1]), Number(hunk[2])];
-    return { kind: "hunk", text: line };
-  });
+// A file that opens to its diff. `before` and `after` stand on either side of its path.
+export function fileRow({ path, key, how }, between, { layout = unified, open = false, before, after }) {
+  const row = el("details.file", el("summary", before, el("code", path), after, el(`span.how.${how}`, how)));
+  const read = () => row.append(later(el("div"), () => content(between, key, layout)));
+  row.addEventListener("toggle", read, { once: true });
+  row.open = open;
+  return row;
 }
 
-const numberCell = (line, side) => el(`span.number.${line.kind}`, String(line[side] ?? ""));
-const textCell = (line) => el(`span.text.${line.kind}`, line.text);
-
-export function unified(lines) {
-  return lines.map((line) =>
-    line.kind === "hunk" ? textCell(line) : [numberCell(line, "old"), numberCell(line, "now"), textCell(line)],
-  );
-}
-
-export function split(lines) {
-  const blank = { kind: "blank" };
-  const pair = (left = blank, right = blank) => [
-    [numberCell(left, "old"), textCell(left)],
-    [numberCell(right, "now"), textCell(right)],
-  ];
-  const cells = [];
-  const waiting = []; // Removed lines, each to face an added one if one comes.
-  const flush = () => cells.push(waiting.splice(0).map((line) => pair(line)));
-  for (const line of lines) {
-    if (line.kind === "minus") waiting.push(line);
-    else if (line.kind === "plus") cells.push(pair(waiting.shift(), line));
-    else {
-      flush();
-      cells.push(line.kind === "hunk" ? textCell(line) : pair(line, line));
-    }
-  }
-  flush();
-  return cells;
+export async function content(between, key, layout = unified) {
+  const { lines, inside, notes: said } = await get("patch", { ...between, key });
+  const note = said.length > 0 && el("p.note", said.join(" "));
+  if (!inside) return [note, layout(lines)];
+  const files = el("details.inside", el("summary", "Its files"), listing(inside, between, layout, () => false));
+  return [note, inside.count > 0 && files];
 }

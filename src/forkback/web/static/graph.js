@@ -1,6 +1,7 @@
 // The branch graph. Only the rows in view exist as elements.
 
 import { dollars, el, fill, set, short } from "./page.js";
+import { Marks } from "./marks.js";
 import { layOut } from "./trace.js";
 
 const ROW = 30;
@@ -11,18 +12,19 @@ const NAMES = 3;
 export class Graph {
   rows = []; // Newest first.
   selected = null;
+  matches = null; // While a search is shown, its steps by id.
   #lanes = 0;
+  #marks = new Marks(() => this.draw());
 
-  constructor(element, trace, onSelect) {
-    Object.assign(this, { element, trace, onSelect });
+  constructor(element, trace, onChoose) {
+    Object.assign(this, { element, trace, onChoose });
     this.sheet = element.firstElementChild;
-    element.onscroll = () => this.#draw();
-    new ResizeObserver(() => this.#draw()).observe(element);
-    element.onkeydown = (event) => this.#key(event);
+    element.onscroll = () => this.draw();
+    new ResizeObserver(() => this.draw()).observe(element);
     // Not `click`, which is lost if a new step redraws the row while the button is down.
     this.sheet.onmousedown = (event) => {
       const y = event.clientY - this.sheet.getBoundingClientRect().top;
-      this.select(this.rows[Math.floor(y / ROW)]);
+      this.#choose(this.rows[Math.floor(y / ROW)]);
       element.focus();
       event.preventDefault();
     };
@@ -36,43 +38,35 @@ export class Graph {
     this.rows = steps.reverse();
     this.sheet.style.height = `${steps.length * ROW}px`;
     if (this.has(anchor)) this.element.scrollTop = anchor.row * ROW + (scrollTop % ROW);
-    this.#draw();
+    this.draw();
   }
 
   has(step) {
     return Boolean(step) && this.rows[step.row] === step;
   }
 
-  select(step, isPassing = false) {
-    if (!this.has(step)) return;
+  // Mark a step, or none, and bring it into view.
+  select(step) {
     this.selected = step;
-    const { scrollTop, clientHeight } = this.element;
-    const top = step.row * ROW;
-    const nearest = Math.min(top, Math.max(scrollTop, top + ROW - clientHeight));
-    const isFar = Math.abs(nearest - scrollTop) > clientHeight;
-    this.element.scrollTop = isFar ? top - clientHeight / 2 : nearest;
-    this.#draw();
-    this.onSelect(isPassing);
-  }
-
-  // Select the next step below (1) or above (-1) that has the text, and say whether any has.
-  find(text, direction) {
-    const { rows } = this;
-    const wanted = text.trim().toLowerCase();
-    for (let ahead = 1; ahead <= rows.length; ahead++) {
-      const step = rows.at((this.selected.row + ahead * direction) % rows.length);
-      const words = `${step.summary} ${step.names.join(" ")}`.toLowerCase();
-      if (words.includes(wanted) || step.id.startsWith(wanted)) {
-        this.select(step);
-        return true;
-      }
+    if (this.has(step)) {
+      const { scrollTop, clientHeight } = this.element;
+      const top = step.row * ROW;
+      const nearest = Math.min(top, Math.max(scrollTop, top + ROW - clientHeight));
+      const isFar = Math.abs(nearest - scrollTop) > clientHeight;
+      this.element.scrollTop = isFar ? top - clientHeight / 2 : nearest;
     }
-    return false;
+    this.draw();
   }
 
-  #key(event) {
-    const { rows, selected } = this;
-    if (!selected || event.ctrlKey || event.metaKey || event.altKey) return;
+  #choose(step, isPassing = false) {
+    if (!this.has(step)) return;
+    this.select(step);
+    this.onChoose(step, isPassing);
+  }
+
+  move(event) {
+    const { rows } = this;
+    const selected = this.has(this.selected) ? this.selected : { row: -1, parents: [] };
     const page = Math.floor(this.element.clientHeight / ROW);
     const by = (distance) => rows[Math.max(0, Math.min(rows.length - 1, selected.row + distance))];
     const targets = {
@@ -89,11 +83,11 @@ export class Graph {
     };
     if (event.key in targets) {
       event.preventDefault();
-      this.select(targets[event.key], event.repeat);
+      this.#choose(targets[event.key], event.repeat);
     }
   }
 
-  #draw() {
+  draw() {
     const { scrollTop, clientHeight, clientWidth } = this.element;
     const first = Math.max(0, Math.floor(scrollTop / ROW) - SPARE_ROWS);
     const end = Math.ceil((scrollTop + clientHeight) / ROW) + SPARE_ROWS;
@@ -103,6 +97,7 @@ export class Graph {
     const y = (step) => (Math.max(first - 2, Math.min(step.row, end + 2)) - first + 0.5) * ROW;
     const inView = this.rows.slice(first, end);
 
+    this.#marks.want(inView);
     const lines = [];
     for (const step of this.rows.slice(0, end)) {
       for (const parent of step.parents) {
@@ -120,14 +115,15 @@ export class Graph {
     view.style.top = `${first * ROW}px`;
     view.style.setProperty("--gutter", `${2 * LANE + (this.#lanes - 1) * spacing}px`);
     fill(this.sheet, view);
-    if (this.selected) set(this.element, { "aria-activedescendant": `step-${this.selected.id}` });
+    set(this.element, { "aria-activedescendant": this.has(this.selected) ? `step-${this.selected.id}` : "" });
   }
 
   #row(step) {
     const row = el(
-      `div.row.${step.behind ? "behind" : ""}`,
+      `div.row.${step.behind ? "behind" : ""}.${this.matches && !(step.id in this.matches) ? "unmatched" : ""}`,
       names(this.trace, step, NAMES),
-      el(`span.summary.${["user", "wrap_prompt"].includes(step.type) ? "asked" : ""}`, gist(step)),
+      el(`span.summary.${isPrompt(step) ? "asked" : ""}`, gist(step)),
+      this.#marks.of(step),
       step.warning && el("span.tag.warning", step.warning),
       step.running !== (step.parents[0]?.running ?? 0) && el("span.running", `${step.running} running`),
       step.usage.cost !== undefined && el("span.cost", dollars(step.usage.cost)),
@@ -135,6 +131,7 @@ export class Graph {
     );
     return set(row, {
       id: `step-${step.id}`,
+      title: gist(step),
       role: "option",
       "aria-selected": step === this.selected,
       "aria-posinset": step.row + 1,
@@ -143,15 +140,20 @@ export class Graph {
   }
 }
 
+export const branchTag = (trace, name) => set(el(`span.tag.${trace.colour(name)}`, name), { title: name });
+
 export function names(trace, step, limit) {
-  const tags = step.names.slice(0, limit).map((name) => el(`span.tag.${trace.colour(name)}`, name));
-  return [tags, step.names.length > limit && el("span.tag", `+${step.names.length - limit}`)];
+  const tags = step.names.slice(0, limit).map((name) => branchTag(trace, name));
+  const rest = step.names.slice(limit);
+  return [tags, rest.length > 0 && set(el("span.tag", `+${rest.length}`), { title: rest.join("\n") })];
 }
 
 // A step's summary without its figures of tokens, which have a place of their own here.
 export function gist(step, summary = step.summary) {
   return step.usage.input_tokens ? summary.replace(/ \([\d,]+ in, [^)]*\)/, "") : summary;
 }
+
+export const isPrompt = (step) => step.type === "user" || step.type === "wrap_prompt";
 
 const look = (step) => (step.behind ? "behind" : step.colour);
 

@@ -1,35 +1,61 @@
-// Keeps the page in step with the store, and wires its controls.
+// Keeps the page in step with the store and with its address, and wires its controls.
 
-import { askFork, askRevert, enableActions } from "./actions.js";
+import { askFork, askRevert, undoOrRedo, updateRevert } from "./actions.js";
+import { ofComparison, ofStep, wanted } from "./address.js";
+import { comparePanel } from "./compare.js";
+import { context } from "./dialog.js";
+import { filePanel } from "./file.js";
 import { Graph } from "./graph.js";
-import { $, count, el, fill, set, short } from "./page.js";
-import { comparePanel, stepNames, stepPanel } from "./panels.js";
+import { $, count, el, fill, link, set } from "./page.js";
+import { Search } from "./search.js";
+import { stepPanel } from "./step.js";
 import { Trace } from "./trace.js";
 
 const POLL_MS = 300;
 const SETTLE_MS = 100;
+const PATIENCE_MS = 3000;
+const HANGS = "The viewer's server is not answering, so this page may be out of date.";
 
 const trace = new Trace();
-const graph = new Graph($("#graph"), trace, onSelect);
+const graph = new Graph($("#graph"), trace, onChoose);
+const search = new Search(trace, graph);
 const panel = $("#panel");
-let compared = null; // The names of two branches, while they are compared.
-let shown; // What the panel holds: a step, or a line that names what is compared.
+let shown = {}; // The panel's view, with its subject: a step, or else the address.
 let settling;
 let updating = Promise.resolve();
 
 // Updates take turns, as each goes on from the one before.
 function refresh() {
-  const progress = () => fill($("#status"), `Reading the trace: ${count(trace.steps.size, "step")}…`);
-  updating = updating
-    .then(async () => {
-      if (await trace.update(progress)) showTrace();
-      $("#trouble").hidden = true;
-    })
-    .catch((error) => {
-      if ($("#trouble").textContent !== error.message) fill($("#trouble"), error.message);
-      $("#trouble").hidden = false;
-    });
+  updating = updating.then(async () => {
+    let waiting;
+    const wait = () => {
+      clearTimeout(waiting);
+      waiting = setTimeout(showTrouble, PATIENCE_MS, HANGS);
+    };
+    const onProgress = () => {
+      wait();
+      fill($("#status"), `Reading the trace: ${count(trace.steps.size, "step")}…`);
+    };
+    wait();
+    try {
+      if (await trace.update(onProgress)) showTrace();
+      showTrouble("");
+    } catch (error) {
+      showTrouble(error.message);
+    }
+    clearTimeout(waiting);
+  });
   return updating;
+}
+
+// When the server is back, whatever failed meanwhile is read again.
+function showTrouble(text) {
+  const banner = $("#trouble");
+  if (banner.textContent === text) return;
+  fill(banner, text).hidden = !text;
+  if (text) return;
+  for (const again of document.querySelectorAll("button.again")) again.click();
+  graph.draw();
 }
 
 async function follow() {
@@ -43,108 +69,106 @@ function showTrace() {
   fill($("#workspace"), workspace);
   fill($("#status"), `${count(steps.size, "step")} · ${count(branches.size, "branch", "branches")}`);
   for (const way of ["undo", "redo"]) {
-    Object.assign($(`#${way}`), { disabled: !trace[way], title: trace[way] ? `${way}: ${trace[way]}` : "" });
+    Object.assign($(`#${way}`), { disabled: !trace[way], title: trace[way] ? `${way}: ${trace[way].title}` : "" });
   }
-  $("#compare").disabled = branches.size < 2;
-  const choices = ["Go to…", ...branches.keys()];
-  if ($("#go").textContent !== choices.join("")) fill($("#go"), choices.map((name) => el("option", name)));
-  if (compared?.some((name) => !branches.has(name))) compared = null;
-
+  $("#compare").disabled = !branches.size;
+  search.offerBranches();
+  updateRevert();
   graph.show([...steps.values()].filter((step) => $("#behind").checked || !step.behind));
-  if (!graph.has(graph.selected)) {
-    graph.selected = null;
-    graph.select(linkedStep() ?? graph.rows[0]);
-  }
-  showPanel();
-}
-
-function linkedStep() {
-  const start = location.hash.slice(1);
-  return start ? graph.rows.find((step) => step.id.startsWith(start)) : undefined;
+  showAddress();
 }
 
 // A held arrow key passes many steps, and only the one that it stops at is read.
-function onSelect(isPassing) {
-  compared = null;
+function onChoose(step, isPassing) {
+  const show = () => {
+    settling = null;
+    history.replaceState(null, "", ofStep(step));
+    showAddress();
+  };
   clearTimeout(settling);
-  if (isPassing) settling = setTimeout(showPanel, SETTLE_MS);
-  else showPanel();
+  if (isPassing) settling = setTimeout(show, SETTLE_MS);
+  else show();
 }
 
-// The panel is drawn again only if its subject changed, so that new steps disturb no reading.
-function showPanel() {
-  const step = graph.selected;
-  const subject = compared?.map((name) => `${name} ${trace.branches.get(name).id}`).join() ?? step;
-  set($("#compare"), { "aria-pressed": Boolean(compared) });
-  document.body.classList.toggle("comparing", Boolean(compared));
-  if (subject === shown) {
-    if (step && !compared) fill($(".names", panel), stepNames(trace, step));
-    return;
-  }
-  shown = subject;
-  if (compared) {
-    const focused = document.activeElement.id;
-    const content = el("div", comparePanel(trace, compared, compare));
-    // The reader keeps their place while the diff of a moving branch is read again.
-    content.style.minHeight = `calc(100% + ${panel.scrollTop}px)`;
-    fill(panel, content);
-    document.getElementById(focused)?.focus();
-  } else if (step) {
-    fill(panel, stepPanel(trace, step)).scrollTop = 0;
-    history.replaceState(null, "", `#${short(step)}`);
-  } else {
+function showAddress() {
+  if (settling || !trace.cursor.version) return;
+  if (wanted().step === "" && graph.rows.length) history.replaceState(null, "", ofStep(graph.rows[0]));
+  const { step: start, file, compare } = wanted();
+  set($("#compare"), { "aria-pressed": Boolean(compare) });
+  document.body.classList.toggle("comparing", Boolean(compare));
+  if (compare) return showView(location.hash, () => comparePanel(trace, compare, stopComparing));
+  if (file !== undefined) return showView(location.hash, () => filePanel(trace, file));
+  const found = start ? [...trace.steps.values()].filter((step) => step.id.startsWith(start)) : [];
+  const step = found.length === 1 ? found[0] : null;
+  if (step !== graph.selected || step !== shown.subject) graph.select(step);
+  if (step) showView(step, () => stepPanel(trace, step));
+  else showView(`${start} ${found.length}`, () => ({ element: el("p.empty", absence(start, found)), update() {} }));
+}
+
+function absence(start, found) {
+  if (!start) {
     const commands = [el("code", "forkback exec"), " or ", el("code", "forkback run")];
-    fill(panel, el("p.empty", "There are no steps yet. ", commands, " makes the first, and it shows here at once."));
+    return ["There are no steps yet. ", commands, " makes the first, and it shows here at once."];
   }
+  const cause = found.length
+    ? ["More than one step begins with ", el("code", start), ". "]
+    : ["There is no step ", el("code", start), ". Either gc removed it, or it is of another workspace. "];
+  return [cause, link("Go to the latest step.", "#")];
 }
 
-function compare(pair) {
-  compared = pair;
-  panel.scrollTop = 0;
-  // Without this, a link to the selected step would be no change of address, and do nothing.
-  history.replaceState(null, "", pair ? "#" : location.hash);
-  showPanel();
+// A view is made again only if its subject changed, so that new steps disturb no reading.
+function showView(subject, make) {
+  if (subject !== shown.subject) {
+    const focused = document.activeElement.id;
+    shown = { subject, ...make() };
+    fill(panel, shown.element).scrollTop = 0;
+    document.getElementById(focused)?.focus();
+  }
+  shown.update();
 }
 
+function stopComparing() {
+  location.hash = graph.selected ? ofStep(graph.selected) : "";
+}
+
+// An attempt is compared with its fellows, and any other branch with main.
 function toggleCompare() {
+  if (wanted().compare) return stopComparing();
   const names = [...trace.branches.keys()];
-  if (compared || names.length < 2) return compare(null);
-  const left = names.includes("main") ? "main" : names[0];
-  const wanted = [...graph.selected.names, graph.selected.branch, ...names];
-  compare([left, wanted.find((name) => name !== left && names.includes(name))]);
+  const step = graph.selected ?? graph.rows[0];
+  const near = [...step.names, step.branch, ...names].filter((name) => trace.branches.has(name));
+  const family = /^.+\/(?=\d+$)/.exec(near[0])?.[0];
+  const fellows = names.filter((name) => /^.+\/(?=\d+$)/.exec(name)?.[0] === family);
+  const first = names.includes("main") ? "main" : names[0];
+  const pair = [first, near.find((name) => name !== first)].filter(Boolean);
+  location.hash = ofComparison(family && fellows.length > 1 ? fellows : pair);
 }
 
-const SHORTCUTS = {
-  f: () => askFork(graph.selected),
-  r: () => askRevert(graph.selected),
+const ON_GRAPH = {
+  f: () => graph.selected && askFork(graph.selected),
+  r: () => graph.selected && askRevert(graph.selected),
   c: toggleCompare,
+  g: () => $("#go").select(),
   "/": () => $("#find").select(),
-  Escape: () => compared && compare(null),
 };
+const ON_COMPARISON = { c: stopComparing, Escape: stopComparing };
 
 document.onkeydown = (event) => {
-  const isTyping = event.target.matches("input, select") || $("dialog[open]");
-  if (event.ctrlKey || event.metaKey || event.altKey || isTyping) return;
-  if (graph.selected && event.key in SHORTCUTS) {
+  const isTyping = event.target.matches("input:not([type=checkbox]), select") || $("dialog[open]");
+  if (event.ctrlKey || event.metaKey || event.altKey || isTyping || !trace.branches.size) return;
+  const shortcut = (wanted().compare ? ON_COMPARISON : ON_GRAPH)[event.key];
+  // After a click on the panel's text, the keys scroll that.
+  const isReading = event.target.closest("#panel") && !event.target.matches("button, a, summary");
+  if (shortcut) {
     event.preventDefault();
-    SHORTCUTS[event.key]();
-  }
+    shortcut();
+  } else if (!wanted().compare && !isReading) graph.move(event);
 };
-$("#find").onkeydown = ({ key, shiftKey, target }) => {
-  const isMissing = key === "Enter" && !graph.find(target.value, shiftKey ? -1 : 1);
-  target.setCustomValidity(isMissing ? "No step has this in its summary or its id." : "");
-  target.reportValidity();
-  if (key === "Escape") $("#graph").focus();
-};
-$("#go").onchange = ({ target }) => {
-  graph.select(trace.branches.get(target.value));
-  target.selectedIndex = 0;
-  $("#graph").focus();
-};
+for (const way of ["undo", "redo"]) $(`#${way}`).onclick = () => undoOrRedo(way, trace[way]);
 $("#behind").onchange = showTrace;
 $("#compare").onclick = toggleCompare;
-window.onhashchange = () => graph.select(linkedStep());
+window.onhashchange = showAddress;
 
-enableActions(trace, refresh);
+Object.assign(context, { trace, refresh, undo: (operation) => undoOrRedo("undo", operation) });
 $("#graph").focus();
 follow();

@@ -1,8 +1,7 @@
-// Making elements, and calling the server.
+// Making elements, and wording figures.
 
-const TOKEN = new URLSearchParams(location.search).get("token");
 const COLOUR_CODES = /\x1b\[[\d;]*m/g;
-const CONTROL = /[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
+const CONTROL = /[\0-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ufeff]/g;
 
 export const $ = (selector, within = document) => within.querySelector(selector);
 
@@ -25,17 +24,21 @@ export function set(element, attributes) {
   return element;
 }
 
+export const link = (label, href, kind = "") => set(el(`a.${kind}`, label), { href });
+export const option = (value, label = value) => set(el("option", label), { value });
+export const remarks = (texts) => texts.map((text) => el("p.remark", text));
+export const notes = (texts) => texts.map((text) => el("p.note", text));
+
 export function button(label, onclick, kind = "") {
-  return Object.assign(el(`button.${kind}`, label), { onclick });
+  return Object.assign(el(`button.${kind}`, label), { type: "button", onclick });
 }
 
 // Control codes are spelled out, so that they can neither hide nor reorder text.
-function visible(text) {
-  return text
-    .replace(COLOUR_CODES, "")
-    .replace(/\r(?=\n|$)/g, "")
-    .replace(CONTROL, (code) => `\\u${code.charCodeAt(0).toString(16).padStart(4, "0")}`);
+export function spelled(text) {
+  return text.replace(CONTROL, (code) => `\\u${code.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
+
+const visible = (text) => spelled(text.replace(COLOUR_CODES, "").replace(/\r(?=\n|$)/g, ""));
 
 const whole = new Intl.NumberFormat("en");
 export const number = (value) => whole.format(value);
@@ -43,20 +46,20 @@ export const count = (value, noun, plural = `${noun}s`) => `${number(value)} ${v
 export const dollars = (cost) => (cost === undefined ? "–" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`);
 export const short = (step) => step.id.slice(0, 10);
 
-export async function call(route, query, method = "GET") {
-  const address = `api/${route}?${new URLSearchParams({ ...query, token: TOKEN })}`;
-  const response = await fetch(address, { method }).catch(() => {
-    throw new Error("The viewer's server does not answer. Is `forkback ui` still running?");
-  });
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
+const latest = new WeakMap();
+
+// Fill an element once `read` has its content, or with the reason that it failed. What the element
+// holds stays until then, and of two reads for one element only the later counts.
+export async function load(element, read) {
+  latest.set(element, read);
+  set(element, { "aria-busy": true });
+  const content = await read().catch((error) =>
+    el("p.error", error.message, " ", button("Try again", () => load(element, read), "again")),
+  );
+  if (latest.get(element) === read) set(fill(element, content), { "aria-busy": false });
 }
 
-// Fill an element once its content has come, or with the reason that it did not.
-export function later(element, content) {
-  set(element, { "aria-busy": true });
-  content
-    .catch((error) => el("p.error", error.message))
-    .then((children) => set(fill(element, children), { "aria-busy": false }));
+export function later(element, read) {
+  load(element, read);
   return element;
 }

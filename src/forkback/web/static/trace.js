@@ -1,8 +1,9 @@
 // The page's copy of the trace, and where each step stands in the graph.
 
-import { call } from "./page.js";
+import { get } from "./server.js";
 
 const COLOURS = 8;
+const GIVE_UP_MS = 60_000; // A tunnel can lose a request without closing it.
 
 export class Trace {
   constructor() {
@@ -20,7 +21,7 @@ export class Trace {
   // Read what is new, and say whether anything was.
   async update(onProgress) {
     for (;;) {
-      const page = await call("graph", this.cursor);
+      const page = await get("graph", this.cursor, AbortSignal.timeout(GIVE_UP_MS));
       if (!page) return false;
       if (page.skipped !== this.commits) {
         this.#forget(); // `gc` has removed commits.
@@ -37,6 +38,13 @@ export class Trace {
     }
   }
 
+  // The steps of the subagents that these steps started, and of those that they started in turn.
+  delegated(steps) {
+    const own = new Set(steps);
+    const isOurs = (step) => Boolean(step?.subagent) && (own.has(step.subagent.caller) || isOurs(step.subagent.caller));
+    return [...this.steps.values()].filter((step) => !own.has(step) && isOurs(step));
+  }
+
   colour(branch) {
     if (!this.colours.has(branch)) this.colours.set(branch, `c${this.colours.size % COLOURS}`);
     return this.colours.get(branch);
@@ -46,7 +54,17 @@ export class Trace {
     step.parents = step.parents.map((id) => this.steps.get(id));
     step.colour = this.colour(step.branch);
     step.depth = (step.parents[0]?.depth ?? 0) + 1;
-    step.total = sum(step.parents[0]?.total ?? {}, step.usage);
+    const [parent] = step.parents;
+    if (step.type === "subagent") {
+      // Its cost goes to the next step of the branch that started it, and until then to the last.
+      step.subagent = { branch: step.branch, caller: parent };
+      if (parent) (parent.started ??= []).push(step.subagent);
+    } else if (parent) {
+      if (parent.branch === step.branch) step.subagent = parent.subagent;
+      for (const each of parent.started ?? []) {
+        if (each.caller === parent && each.branch.startsWith(`${step.branch}/`)) each.caller = step;
+      }
+    }
     this.steps.set(step.id, step);
   }
 
@@ -68,10 +86,11 @@ export class Trace {
   }
 }
 
-export function sum(usage, other, sign = 1) {
-  const total = { ...usage };
-  for (const key in other) total[key] = (total[key] ?? 0) + sign * other[key];
-  return total;
+// The steps along first parents from `head` back to `base`, which is left out.
+export function since(base, head) {
+  const steps = [];
+  for (let step = head; step && step !== base; step = step.parents[0]) steps.push(step);
+  return steps;
 }
 
 // The newest step that both follow from along first parents, if there is one.
