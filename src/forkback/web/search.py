@@ -10,12 +10,12 @@ from forkback.repo.differences import change_at, how, name, within
 from forkback.repo.repo import Repo, core_of
 from forkback.repo.report import readable
 from forkback.repo.steps import around
+from forkback.sandbox.screen import without_escapes
 from forkback.snapshot.merge import same
 from forkback.trace.commit import Commit
 
 _COMMITS_AT_ONCE = 500
 _CONTEXT = 40
-_COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")
 
 
 def search(repo: Repo, text: str) -> dict[str, str]:
@@ -56,7 +56,7 @@ def _in_paths(core: Core, step: Commit, wanted: re.Pattern[str]) -> str:
 
 def _in_words(step: Commit, wanted: re.Pattern[str]) -> str:
     for recorded in (step.event.details(), step.event.summary()):
-        text = _COLOUR_CODES.sub("", recorded)
+        text = without_escapes(recorded)
         if match := wanted.search(text):
             start, end = max(match.start() - _CONTEXT, 0), match.end() + _CONTEXT
             excerpt = " ".join(text[start:end].split())
