@@ -45,6 +45,11 @@ BENCHMARKS = {
     )
     for benchmark in module.BENCHMARKS
 }
+HEADLINES = (
+    *("step-and-fork", "fork-and-revert", "live-fork", "capture-overhead", "agent-steps"),
+    *("hook-step", "bulk-download", "one-turn", "command-line", "importing", "portable"),
+)
+"""The benchmarks that have a row in the manual."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -58,12 +63,14 @@ def parse_arguments() -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help="benchmarks from the list below; all by default")
     add("--quick", action="store_true", help="take a fifth of the samples and steps")
     add("--samples", type=Path, default=ROOT / ".cache/samples.json", help="file for raw samples")
-    add("--write-docs", action="store_true", help="put the results in docs/reference/benchmarks.md")
+    add("--write-docs", action="store_true", help="run the headlines, and put them in the manual")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {min(unknown)}; --help lists them")
     if options.write_docs and (options.quick or options.names):
-        parser.error("--write-docs needs a full run")
+        parser.error("--write-docs chooses the benchmarks and their samples itself")
+    if options.write_docs:
+        options.names = HEADLINES
     return options
 
 
@@ -88,12 +95,12 @@ def main() -> int:
                 outcome, failed = f"failed\n{traceback.format_exc()}", True
             print(f"{name}: {outcome}", file=sys.stderr)
     except KeyboardInterrupt:
-        failed, options.write_docs = True, False
+        failed = True
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     print(f"\n{report.machine()}\n\n{report.table(rows)}\nRaw samples: {options.samples}")
     report.save_samples(rows, options.samples)
-    if options.write_docs:
+    if options.write_docs and not failed:
         report.rewrite_docs(rows, ROOT / "docs/reference/benchmarks.md")
     return int(failed or any(row.met is False for row in rows))
 

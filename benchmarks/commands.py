@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.bench import Bench, run, unique
-from benchmarks.measure import Better, Row, Series, Stopwatch, Within, expect, sample
+from benchmarks.measure import Better, Row, Series, Stopwatch, Trial, Within, expect, sample
 from benchmarks.programs.agent_task import PROMPT
 from benchmarks.programs.model_server import serving
 
@@ -25,29 +25,40 @@ def time_process(command: list, directory: str | Path, stopwatch: Stopwatch) -> 
     return done.stdout
 
 
-def command_line(bench: Bench) -> Iterator[Row]:
-    """`exec -- true` and `log`, at once and after a minute, against `python -c pass`."""
-    workspace = bench.workspace(100)
-    python = partial(time_process, [sys.executable, "-c", "pass"], workspace)
-    trials = {
-        words: partial(time_process, [FORKBACK, *words.split()], workspace)
+def _trials(bench: Bench) -> dict[str, Trial]:
+    return {
+        words: partial(time_process, [FORKBACK, *words.split()], bench.workspace(100))
         for words in ("exec -- true", "log")
     }
-    with bench.repo(workspace) as repo:
+
+
+def _python(bench: Bench) -> Series:
+    python = partial(time_process, [sys.executable, "-c", "pass"], bench.workspace(100))
+    return Series(sample(python, bench.count(20)), name="`python -c pass`")
+
+
+def command_line(bench: Bench) -> Iterator[Row]:
+    """`exec -- true` and `log`, against `python -c pass`."""
+    with bench.repo(bench.workspace(100)) as repo:
         run(repo.branch(), "true")
-        baseline = Series(sample(python, bench.count(20)), name="`python -c pass`")
-        for words, trial in trials.items():
-            yield Row(f"`forkback {words}`", bench.series(repo, trial, 20), baseline, Within(4))
+        for words, trial in _trials(bench).items():
+            work, ours = f"`forkback {words}`", bench.series(repo, trial, 20)
+            yield Row(work, ours, _python(bench), Within(4), is_headline=words != "log")
+
+
+def command_line_later(bench: Bench) -> Iterator[Row]:
+    """The same, a minute after the last command."""
+    trials, wait = _trials(bench), bench.count(60)
+    later = {words: Stopwatch() for words in trials}
+    with bench.home():
         trials["exec -- true"](Stopwatch())
-        repo.close()  # An open Repo would keep the daemon from resting.
-        wait, later = bench.count(60), {words: Stopwatch() for words in trials}
         for _ in range(3):
             time.sleep(wait)
             for words in reversed(trials):  # `log` comes first, as it does not wake the daemon.
                 trials[words](later[words])
     for words, stopwatch in later.items():
         work = f"`forkback {words}`, {wait} s after the last"
-        yield Row(work, Series(stopwatch.samples), baseline, Within(4))
+        yield Row(work, Series(stopwatch.samples), _python(bench), Within(4))
 
 
 def one_turn(bench: Bench) -> Iterator[Row]:
@@ -64,7 +75,8 @@ def one_turn(bench: Bench) -> Iterator[Row]:
                 command = [*deepagents, workspace, bench.folder(), other.url]
                 time_process(command, peers.ROOT, theirs)
     baseline = Series(theirs.samples[1:], name="deepagents")
-    yield Row("`forkback run`, one turn, cold", Series(ours.samples[1:]), baseline, Better(1.4))
+    work = "`forkback run`, one turn, cold"
+    yield Row(work, Series(ours.samples[1:]), baseline, Better(1.4), is_headline=True)
 
 
-BENCHMARKS = (command_line, one_turn)
+BENCHMARKS = (command_line, command_line_later, one_turn)

@@ -46,7 +46,7 @@ def step_and_fork(bench: Bench) -> Iterator[Row]:
 
         ours = {pace: bench.series(repo, trial, 60, pause) for pace, pause in PACES.items()}
     for pace, series in ours.items():
-        yield Row(work + pace, series, bench.docker["cli"], Better(40))
+        yield Row(work + pace, series, bench.docker["cli"], Better(40), is_headline=not pace)
     yield Row(work, ours[""], bench.docker["api"])
 
 
@@ -72,7 +72,8 @@ def fork_and_revert(bench: Bench) -> Iterator[Row]:
         for work, trial in {"Fork": fork, "Revert": revert}.items():
             for pace, pause in PACES.items():
                 ours = bench.series(repo, trial, 40, pause)
-                yield Row(f"{work}, 10,000 files{pace}", ours, shepherd, Better(50))
+                name, is_first = f"{work}, 10,000 files{pace}", trial is fork and not pace
+                yield Row(name, ours, shepherd, Better(50), is_headline=is_first)
 
 
 @cache
@@ -158,7 +159,8 @@ def importing(bench: Bench) -> Iterator[Row]:
         with bench.home(), imports, Repo.open(workspace) as repo:
             run(repo.branch(), "true")
     copy = Series(copies.samples, name="`cp -a`")
-    yield Row("First import, 10,000 files", Series(imports.samples), copy, Within(2))
+    work = "First import, 10,000 files"
+    yield Row(work, Series(imports.samples), copy, Within(2), is_headline=True)
 
     def new_branch(stopwatch: Stopwatch) -> None:
         with stopwatch:
@@ -209,7 +211,8 @@ def portable(bench: Bench) -> Iterator[Row]:
         fork(first)
         forks = Series(sample(fork, bench.count(6), pause=1), first.samples)
     yield Row("Portable step, 10,000 files", steps, stat, Within(1.3))
-    yield Row("Portable fork after a 1 s wait, 10,000 files", forks, stat, Within(4))
+    work = "Portable fork after a 1 s wait, 10,000 files"
+    yield Row(work, forks, stat, Within(4), is_headline=True)
 
 
 def large_database(bench: Bench) -> Iterator[Row]:

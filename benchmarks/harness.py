@@ -32,7 +32,8 @@ def agent_steps(bench: Bench) -> Iterator[Row]:
     """Time, store size and memory over 1,000 stored steps with an instant model."""
     steps = bench.count(1000)
     runs = [run_agent(bench, side, steps) for side in SIDES]
-    yield Row(f"Agent step, over {steps:,}", *map(step_times, runs), Better(20), judged_by=mean)
+    work = f"Agent step, over {steps:,}"
+    yield Row(work, *map(step_times, runs), Better(20), judged_by=mean, is_headline=True)
     for figure, target in {"store_size": Better(5), "peak_memory": Within(1)}.items():
         work = f"{figure.replace('_', ' ').capitalize()}, {steps:,} steps"
         yield Row(work, *(Series([run[figure]], name=run["side"]) for run in runs), target, "B")

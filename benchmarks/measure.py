@@ -101,6 +101,8 @@ class Row:
     unit: str = "s"
     """Or "B" for bytes, "calls" or "tokens"."""
     judged_by: Statistic = median
+    is_headline: bool = False
+    """Whether the manual shows it."""
 
     @property
     def ratio(self) -> float | None:

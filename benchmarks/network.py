@@ -43,9 +43,8 @@ def bulk_download(bench: Bench) -> Iterator[Row]:
     """curl in a branch against curl on the host, in turns, over a link with no speed limit."""
     with own_process() as process:
         ours, host = process.submit(time_downloads, bench).result()
-    yield Row(
-        f"Download of {MEGABYTES:,} MB", Series(ours), Series(host, name="the host"), Within(2)
-    )
+    work, baseline = f"Download of {MEGABYTES:,} MB", Series(host, name="the host")
+    yield Row(work, Series(ours), baseline, Within(2), is_headline=True)
 
 
 def time_forks(workspace: Path, count: int, pause: float) -> list[float]:

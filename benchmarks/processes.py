@@ -66,7 +66,8 @@ def live_fork(bench: Bench) -> Iterator[Row]:
             # Discarding between forks would be a rest.
             trial = partial(time_fork, repo, commit, reply, keep=not pause)
             ours = bench.series(repo, trial, 20, pause)
-        yield Row(f"Live fork of a past commit{pace}", ours, bench.docker["cli"], Better(10))
+        work = f"Live fork of a past commit{pace}"
+        yield Row(work, ours, bench.docker["cli"], Better(10), is_headline=not pace)
 
 
 def capture_and_fork(bench: Bench) -> Iterator[Row]:
@@ -110,8 +111,8 @@ def capture_overhead(bench: Bench) -> Iterator[Row]:
     start = time.monotonic() + 1
     with ProcessPoolExecutor(2) as sides:
         on, off = sides.map(partial(slow_steps, bench), (True, False), (start, start + 0.5))
-    baseline = Series(off, name="capture off")
-    yield Row("Step with a 1 s model delay", Series(on), baseline, Within(1.03), judged_by=mean)
+    work, baseline = "Step with a 1 s model delay", Series(off, name="capture off")
+    yield Row(work, Series(on), baseline, Within(1.03), judged_by=mean, is_headline=True)
 
 
 def image_disk(bench: Bench) -> Iterator[Row]:

@@ -48,7 +48,8 @@ def save_samples(rows: Sequence[Row], path: Path) -> None:
 
 
 def rewrite_docs(rows: Sequence[Row], page: Path) -> None:
-    results = f"Measured on {date.today()}: {machine()}.\n\n{table(rows)}"
+    headlines = table([row for row in rows if row.is_headline])
+    results = f"Measured on {date.today()}: {machine()}.\n\n{headlines}"
     page.write_text(_RESULTS.sub(lambda _: results, page.read_text()))
 
 

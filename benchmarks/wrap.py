@@ -15,7 +15,7 @@ for n in $(seq %d); do
   sleep 0.05
   echo $n > step.txt
   began=$EPOCHREALTIME
-  /bin/sh "$CLAUDE_CONFIG_DIR"/../../channel.*/ask <<<'{"hook_event_name": "PostToolUse"}'
+  /bin/sh "${CLAUDE_CONFIG_DIR%%/agent/*}"/channel.*/ask <<<'{"hook_event_name": "PostToolUse"}'
   echo $began $EPOCHREALTIME
 done
 """
@@ -41,7 +41,8 @@ def hook_step(bench: Bench) -> Iterator[Row]:
 
         ordinary = Series(sample(ordinary_step, count), name="an ordinary step")
     hooks = [float(end) - float(began) for began, end in map(bytes.split, printed.splitlines())]
-    yield Row("A wrapped agent's hook, with its step", Series(hooks), ordinary, Within(5))
+    work = "A wrapped agent's hook, with its step"
+    yield Row(work, Series(hooks), ordinary, Within(5), is_headline=True)
 
 
 BENCHMARKS = (hook_step,)
