@@ -27,7 +27,7 @@ from forkback.repo.report import Report
 @permission_options
 @click.argument("command", nargs=-1, required=True, metavar="-- AGENT [ARG]...")
 def wrap(name: str, apply: bool, command: tuple[str, ...]) -> None:
-    """Run Claude Code, Codex, opencode or any other command in a branch.
+    """Run Claude Code, Codex or any other agent in a branch.
 
     Each prompt and each tool call is a step, which `forkback rewind` or Ctrl-] can go back to.
     The agent goes on with the branch's conversation. Exits with the command's status.
@@ -48,7 +48,7 @@ def wrap(name: str, apply: bool, command: tuple[str, ...]) -> None:
 @click.option("-b", "--branch", "name", metavar="BRANCH", default="main", show_default=True)
 @click.argument("rev", required=False)
 def rewind(name: str, rev: str | None) -> Report:
-    """Take a branch, and the agent that is running in it, back to a step.
+    """Take a branch and its running agent back to a step.
 
     Without REV it offers the steps with their diffs. ~N means N steps back.
     """
