@@ -99,7 +99,7 @@ def fold(state: State, commit: Commit, reducers: Reducers) -> State:
             signed = event.by != "user" and aside(f"From {event.by}: {event.message.text}")
             return replace(_add(state, signed or event.message), answer=None, begun="")
         case said.HistoryGiven():
-            return replace(reduce(_add, event.messages, state), answer=None)
+            return replace(reduce(_add, event.messages, state), answer=None, begun="")
         case Configured():
             return _configured(state, event)
         case said.Paused():

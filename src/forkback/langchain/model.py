@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import closing
 from hashlib import sha256
-from typing import Any
+from typing import Any, Self
 
 from langchain_core import exceptions
 from langchain_core import messages as their
@@ -34,13 +34,14 @@ class ChatModel:
     with the event loop that opened them, and each blocking run has a loop of its own.
     """
 
-    def __init__(self, chat: Any) -> None:
+    def __init__(self, chat: Any, *provider_tools: object) -> None:
         if not hasattr(chat, "bind_tools"):
             raise UsageError(
                 f"A {type(chat).__name__} cannot call tools. Pass a chat model, and set "
                 "max_retries on it in place of with_retry."
             )
         self._chat = chat
+        self._provider_tools = provider_tools
         label = getattr(chat, "model_name", None) or getattr(chat, "model", None)
         self.name = f"langchain:{label if isinstance(label, str) else type(chat).__name__}"
         profile = getattr(chat, "profile", None) or {}
@@ -48,6 +49,10 @@ class ChatModel:
         # Claude caches a prompt only when it is asked to.
         is_claude = any(each.__name__ == "ChatAnthropic" for each in type(chat).__mro__)
         self._options = {"cache_control": {"type": "ephemeral"}} if is_claude else {}
+
+    def with_provider_tools(self, *tools: object) -> Self:
+        """A copy that also binds tools which the provider runs, such as web search."""
+        return type(self)(self._chat, *self._provider_tools, *tools)
 
     async def respond(
         self, request: ModelRequest, on_text: Callable[[str], None]
@@ -84,7 +89,7 @@ class ChatModel:
         return replace(from_reply(reply, self.name, prefix), truncated=stop in _CUT_SHORT)
 
     def _with_tools(self, request: ModelRequest) -> Any:
-        tools = [*map(_described, request.tools)]
+        tools = [*map(_described, request.tools), *self._provider_tools]
         return self._chat.bind_tools(tools) if tools else self._chat
 
     def _messages(self, request: ModelRequest, prefix: str) -> list[their.BaseMessage]:

@@ -32,9 +32,10 @@ def resolve_model(spec: str | Model | None) -> Model:
 def with_provider_tools(model: Model, tools: Sequence[object]) -> Model:
     if not tools:
         return model
-    if not isinstance(model, ProviderModel):
+    if not hasattr(model, "with_provider_tools"):
         raise UsageError(
             f"{tools[0]!r:.80} is not a tool that {model.name} can run. Pass a Python function, "
             "or name the model as provider:model."
         )
-    return model.with_provider_tools(*tools)
+    equipped: Model = model.with_provider_tools(*tools)
+    return equipped

@@ -58,15 +58,17 @@ def test_langchains_objects_work_in_a_plain_run_and_survive_an_override():
 
 
 def test_claude_gets_its_thinking_back_and_caches_over_several_blocking_calls():
+    search = {"type": "web_search_20250305", "name": "web_search"}
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,aGk="}}
     with FakeProvider() as server:
         server.replies = [Reply("Looking.", [("ls", "{}")], thinking="Hm."), Reply("Empty.")]
         model = ChatAnthropic(
             model="claude-sonnet-4-6", base_url=server.url, api_key="none", streaming=True
         )
-        agent = create_deep_agent(model, checkpointer=InMemorySaver())
+        agent = create_deep_agent(model, [search], checkpointer=InMemorySaver())
         state = agent.invoke(say([{"type": "text", "text": "go"}, image]), THREAD)
         tokens = [token for token, _ in agent.stream(say(), THREAD, stream_mode="messages")]
+    assert search in server.requests[0]["tools"]
     question, answer, *_ = server.requests[2]["messages"]
     assert base64.b64decode(question["content"][1]["source"]["data"]) == b"hi"
     kinds = [block["type"] for block in answer["content"]]
