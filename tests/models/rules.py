@@ -97,10 +97,15 @@ def _breakpoints(body: dict, key: str) -> Faults:
         yield f"A maximum of 4 blocks with cache_control may be provided. Found {count}."
 
 
+def _as_blocks(content: str | list[dict]) -> list[dict]:
+    """Anthropic takes a string as short for one block of text."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def claude_prefix(body: dict, messages: int) -> str:
     """All that a thinking block after so many messages is bound to."""
-    blocks = [*body.get("tools", ()), *body.get("system", ())]
-    blocks += [block for each in body["messages"][:messages] for block in each["content"]]
+    blocks = [*body.get("tools", ()), *_as_blocks(body.get("system", []))]
+    blocks += [part for each in body["messages"][:messages] for part in _as_blocks(each["content"])]
     kept = (block for block in blocks if "thinking" not in block.get("type", ""))
     return json.dumps([{**block, "cache_control": None} for block in kept], sort_keys=True)
 
@@ -111,7 +116,7 @@ def anthropic(body: dict, signed: set[tuple[str, str]]) -> Faults:
     own = [(n, tool["name"], tool["input_schema"]) for n, tool in tools if "input_schema" in tool]
     yield from _claude_tools(own)
     yield from _breakpoints(body, "cache_control")
-    messages = body["messages"]
+    messages = [{**each, "content": _as_blocks(each["content"])} for each in body["messages"]]
     blocks = [*_nodes([each["content"] for each in messages])]
     sources = [(each["type"], each["source"]) for each in blocks if "source" in each]
     yield from _claude_images([(s["media_type"], s["data"]) for k, s in sources if k == "image"])
@@ -247,11 +252,19 @@ def responses(body: dict) -> Faults:
             yield f"Item '{item['id']}' of type 'reasoning' was provided without what follows."
 
 
+def _gemini_schema(function: dict) -> dict:
+    """It is either JSON Schema, or Google's own form, whose types are in capitals."""
+    if "parameters" not in function:
+        return function.get("parameters_json_schema") or function["parametersJsonSchema"]
+    text = json.dumps(function["parameters"])
+    return json.loads(re.sub(r'"type": "[A-Z]+"', lambda found: found[0].lower(), text))
+
+
 def google(body: dict) -> Faults:
     declared = [f for tool in body.get("tools", ()) for f in tool.get("functionDeclarations", ())]
     for index, function in enumerate(declared):
         where = f"* GenerateContentRequest.tools[0].function_declarations[{index}]"
-        schema = function.get("parameters_json_schema") or function["parametersJsonSchema"]
+        schema = _gemini_schema(function)
         if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_.:-]{0,63}", function["name"]):
             yield f"{where}.name: Invalid function name."
         if schema.get("type") != "object" or not _is_valid(schema):

@@ -24,7 +24,9 @@ from forkback import FilesystemBackend, LocalShellBackend, Repo, StoreBackend, c
 from forkback.errors import UsageError
 from forkback.models import ModelError
 from forkback.testing import ScriptedModel
-from tests.models.fake_provider import OUTPUT_TOKENS, FakeProvider, Reply, signature_of
+from tests.models.fake_provider import FakeProvider
+from tests.models.streams import OUTPUT_TOKENS, Reply, signature_of
+from tests.models.talk import picture
 from tests.support.langchain import THREAD, gist, results, say, script
 
 
@@ -59,7 +61,8 @@ def test_langchains_objects_work_in_a_plain_run_and_survive_an_override():
 
 def test_claude_gets_its_thinking_back_and_caches_over_several_blocking_calls():
     search = {"type": "web_search_20250305", "name": "web_search"}
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,aGk="}}
+    encoded = base64.b64encode(picture().data).decode()
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}
     with FakeProvider() as server:
         server.replies = [Reply("Looking.", [("ls", "{}")], thinking="Hm."), Reply("Empty.")]
         model = ChatAnthropic(
@@ -70,7 +73,7 @@ def test_claude_gets_its_thinking_back_and_caches_over_several_blocking_calls():
         tokens = [token for token, _ in agent.stream(say(), THREAD, stream_mode="messages")]
     assert search in server.requests[0]["tools"]
     question, answer, *_ = server.requests[2]["messages"]
-    assert base64.b64decode(question["content"][1]["source"]["data"]) == b"hi"
+    assert question["content"][1]["source"]["data"] == encoded
     kinds = [block["type"] for block in answer["content"]]
     assert kinds == ["thinking", "redacted_thinking", "text", "tool_use"]
     assert answer["content"][0]["signature"] == signature_of("Hm.")
