@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -100,6 +100,31 @@ class Ignored:
             return self._files.read(path)
         except OSError:
             return b""
+
+
+def scan_unignored(
+    files: Files,
+    top: str,
+    wanted: Callable[[str], bool],
+    hints: Sequence[bytes],
+    skipped: list[str],
+) -> Iterator[tuple[str, bytes]]:
+    """As `Files.scan`, but it adds the ignored files to `skipped` in place of giving them.
+
+    Judging a folder is cheap, so a single file is judged only once it has a hint in it.
+    """
+    found = files.walk(top)
+    ignored, searched = Ignored(files, top, found), set()
+    for file in found:
+        if ignored.by_its_folder(file):
+            skipped.append(file)
+        elif wanted(file):
+            searched.add(file)
+    for file, data in files.scan(top, searched.__contains__, hints):
+        if ignored(file):
+            skipped.append(file)
+        else:
+            yield file, data
 
 
 def _followed(directory: str, link: bytes) -> str:

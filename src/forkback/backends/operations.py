@@ -5,11 +5,12 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import filterfalse
 from typing import Literal
 
 from forkback.backends.flat import as_prefix
-from forkback.backends.ignored import Ignored
+from forkback.backends.ignored import Ignored, scan_unignored
 from forkback.backends.patterns import matcher, split_fixed
 from forkback.backends.protocol import FileError, Files, MissingFileError, home_of
 from forkback.backends.text import Document, decode, printable, spellings
@@ -79,7 +80,7 @@ def grep(
     if not pattern or "\n" in pattern:
         raise FileError("The pattern must be some text within one line.")
     matches = matcher("**/" + (glob or "*").removeprefix("./").lstrip("/"))
-    hints = spellings(pattern)
+    skipped: list[str] = []
 
     def report(file: str, data: bytes) -> list[str]:
         document = decode(data)
@@ -90,17 +91,10 @@ def grep(
         return [f"{file}:{len(hits)}" if output_mode == "count" else file]
 
     with _at(files, path) as top:
-        below = [] if include_ignored else files.walk(top)
-        ignored, named = Ignored(files, top, below), [*filter(matches, below)]
-        if include_ignored:
-            candidates = files.scan(top, matches, hints)
-        else:  # Judging a folder is cheap, so single files are judged only once they match.
-            wanted = set(filterfalse(ignored.by_its_folder, named))
-            scanned = files.scan(top, wanted.__contains__, hints)
-            candidates = ((file, data) for file, data in scanned if not ignored(file))
+        scan = files.scan if include_ignored else partial(scan_unignored, files, skipped=skipped)
+        candidates = scan(top, matches, spellings(pattern))
         if found := _results(line for candidate in candidates for line in report(*candidate)):
             return found
-        skipped = any(map(ignored, named))
     hint = " Files that Git ignores are searched only with include_ignored." if skipped else ""
     return f"No matches. The pattern is literal text, not a regular expression.{hint}"
 

@@ -75,6 +75,24 @@ def test_one_sign_in_lasts_through_restarts_and_expiry(workspace, main, issuer, 
         assert main.exec(f"cat {tokens}").exit_code == 1
 
 
+def test_a_server_with_no_oauth_works_as_before(workspace, monkeypatch):
+    server, logins = MCPServer("s"), set()
+    server.add_tool(lambda: "A secret note.", "note")
+    inner = server.streamable_http_app()
+
+    async def app(scope, receive, send):
+        logins.add(dict(scope.get("headers", ())).get(b"authorization"))
+        await inner(scope, receive, send)
+
+    monkeypatch.setenv("FORKBACK_HOME", str(workspace / "README.md/unwritable"))
+    with hosted(lambda _: app) as origin:
+        for url in (origin, origin.replace("//", "//me:pw@")):
+            define(config_folder(), s={"url": f"{url}/mcp"})
+            with McpServers(workspace) as servers:
+                assert note(servers) == "A secret note."
+    assert logins == {None, b"Basic bWU6cHc="}
+
+
 def test_a_refusal_leaves_the_server_out(workspace, issuer):
     issuer.denies = True
     with locked(issuer) as origin:
@@ -107,3 +125,10 @@ def test_an_application_that_the_user_registered(workspace, issuer, monkeypatch)
             assert 'needs an "issuer"' in servers.problems[0]
         with started(**app, issuer=origin, scopes=["notes"]) as servers:
             assert note(servers) == "A secret note.", servers.problems
+    public = {"client_secret": None, "token_endpoint_auth_method": "none"}
+    issuer.clients["app"] = issuer.clients["app"].model_copy(update=public)
+    with (
+        locked(issuer, registers=False) as origin,
+        started(clientId="app", callbackPort=port) as servers,
+    ):
+        assert note(servers) == "A secret note.", servers.problems

@@ -45,8 +45,7 @@ class Exchange:
     async def take(self, message: UserMessage) -> Literal["end_turn", "max_turn_requests"]:
         session = self._session
         branch = await to_the_end(session.branch)
-        notices, session.notices = session.notices, []
-        await self._tell(notices)
+        await self._tell(session.take_notices())
         try:
             await self._tell((await to_the_end(branch.sync)).notices)
         except ConflictError as error:

@@ -53,6 +53,10 @@ class Session:
             self.notices += self._branch.notices
         return self._branch
 
+    def take_notices(self) -> list[str]:
+        notices, self.notices = self.notices, []
+        return notices + self._servers.take_notices()
+
     def options(self) -> list[schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean]:
         offered = [schema.SessionConfigSelectOption(value=name, name=name) for name in self._models]
         return [

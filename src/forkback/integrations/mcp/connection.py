@@ -81,7 +81,7 @@ class Connection:
 
     async def _connect(self) -> None:
         ready: asyncio.Future[None] = asyncio.Future()
-        self._lost = asyncio.Event()
+        self._client, self._lost = None, asyncio.Event()
         # A portal takes tasks only from other threads, and ends them when it closes.
         await anyio.to_thread.run_sync(self._portal.start_task_soon, self._hold, ready)
         await ready

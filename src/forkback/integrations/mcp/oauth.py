@@ -1,16 +1,18 @@
 """Signing in to a server with OAuth. The SDK does the work, and keeps the tokens fresh."""
 
+import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import httpx2
 
+from forkback.agent.threads import in_thread
 from forkback.errors import UsageError
 from forkback.integrations.mcp.config import Definition
 from forkback.store.location import forkback_home
 
 if TYPE_CHECKING:
-    from mcp.client.oauth import AuthorizationRequiredError, ServerSettings, UserAuth
+    from mcp.client.oauth import AuthorizationRequiredError, OAuthStore, ServerSettings, UserAuth
 
 # Other packages pin releases of the SDK from before this module, and all else works with those.
 IS_SUPPORTED = find_spec("mcp.client.oauth") is not None
@@ -18,8 +20,9 @@ IS_SUPPORTED = find_spec("mcp.client.oauth") is not None
 
 async def auth_for(to: Definition) -> httpx2.Auth | None:
     """What adds the user's stored token to requests. It never asks them anything."""
-    has_own = any(name.lower() == "authorization" for name in to.headers)
-    if to.type == "stdio" or has_own or not IS_SUPPORTED:
+    if to.type == "stdio" or not IS_SUPPORTED:
+        return None
+    if "authorization" in map(str.lower, to.headers) or httpx2.URL(to.url).userinfo:
         return None
     from mcp.client.oauth import RegisteredClient, ServerSettings
 
@@ -29,7 +32,7 @@ async def auth_for(to: Definition) -> httpx2.Auth | None:
         if secret and not issuer:  # Or the server could have the secret sent wherever it likes.
             raise UsageError('Its "clientSecret" needs an "issuer": the URL of who gave it out.')
         if not issuer:
-            found = await _auth(to.url, ServerSettings()).discover()
+            found = await (await _auth(to.url, ServerSettings())).discover()
             issuer = found.authorization_server.issuer
         client = RegisteredClient(issuer=issuer, client_id=client_id, client_secret=secret)
     port = given.get("callbackPort")
@@ -39,15 +42,25 @@ async def auth_for(to: Definition) -> httpx2.Auth | None:
         redirect_uri=f"http://localhost:{port}/callback" if port else None,
         allow_fixed_redirect_uri=bool(port),
     )
-    return _auth(to.url, settings)
+    return await _auth(to.url, settings)
 
 
-def _auth(url: str, settings: "ServerSettings") -> "UserAuth":
-    from mcp.client.oauth import FileOAuthStore, OAuthApp
+async def _auth(url: str, settings: "ServerSettings") -> "UserAuth":
+    from mcp.client.oauth import OAuthApp
 
-    store = FileOAuthStore(_folder(), encryption_key=None)
-    app = OAuthApp("Forkback", store=store, server_settings={url: settings})
+    app = OAuthApp("Forkback", store=await in_thread(_store), server_settings={url: settings})
     return app.auth(url, user_id="local")
+
+
+def _store() -> "OAuthStore":
+    from mcp.client.oauth import FileOAuthStore, InMemoryOAuthStore
+
+    try:
+        for folder in (forkback_home(), _folder()):
+            os.makedirs(folder, 0o700, exist_ok=True)
+    except OSError:  # A server that needs no sign-in must work where nothing can be written.
+        return InMemoryOAuthStore()
+    return FileOAuthStore(_folder(), encryption_key=None)
 
 
 def _folder() -> str:
@@ -70,7 +83,10 @@ def remedy(demand: "AuthorizationRequiredError") -> str:
             f'It needs the scopes {" ".join(demand.challenge.scopes)!r}. Add them to "scopes" '
             f'under "oauth" in its entry, delete {_folder()}, and sign in again.'
         )
-    return "It needs you to sign in. Start `forkback` in a terminal, and it offers to."
+    return (
+        "HTTP 401: It needs you to sign in. Start `forkback` in a terminal, which offers to. "
+        'If the server takes a key instead, put that in its "headers".'
+    )
 
 
 async def sign_in(demand: "AuthorizationRequiredError") -> None:
