@@ -46,6 +46,7 @@ BENCHMARKS = {
     for benchmark in module.BENCHMARKS
 }
 HEADLINES = (
+    *("image-branch", "image-fork", "image-attempts"),
     *("step-and-fork", "fork-and-revert", "live-fork", "capture-overhead", "agent-steps"),
     *("hook-step", "bulk-download", "one-turn", "command-line", "importing", "portable"),
 )

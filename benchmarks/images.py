@@ -49,7 +49,8 @@ def image_branch(bench: Bench) -> Iterator[Row]:
             expect(output, version)
 
         ours = bench.series(repo, trial, 40)
-    yield Row("New branch from an image, first command", ours, _podman(bench, 10, 1), Better(15))
+    work = "New branch from an image, first command"
+    yield Row(work, ours, _podman(bench, 10, 1), Better(15), is_headline=True)
 
 
 def image_fork(bench: Bench) -> Iterator[Row]:
@@ -62,7 +63,8 @@ def image_fork(bench: Bench) -> Iterator[Row]:
             )
 
         host = Series(forks_of(repo.branch("host")).samples, name="on the host's root")
-        yield Row("Fork, on an image", forks_of(_unpacked(bench, repo)[0]), host, Within(1.5))
+        ours = forks_of(_unpacked(bench, repo)[0])
+    yield Row("Fork, on an image", ours, host, Within(1.5), is_headline=True)
 
 
 def image_attempts(bench: Bench) -> Iterator[Row]:
@@ -81,7 +83,7 @@ def image_attempts(bench: Bench) -> Iterator[Row]:
 
         ours = Series(sample(trial, bench.count(5)))
     work = f"{ATTEMPTS} attempts on an image, with no batch before"
-    yield Row(work, ours, _podman(bench, 2, ATTEMPTS), Better(20))
+    yield Row(work, ours, _podman(bench, 1, ATTEMPTS), Better(20), is_headline=True)
 
 
 BENCHMARKS = (image_branch, image_fork, image_attempts)
