@@ -60,7 +60,7 @@ class FakeProvider(ThreadingHTTPServer):
         self.headers: list[dict[str, str]] = []
         self.paths: list[str] = []
         self.refusals: list[str] = []
-        self.signed: set[tuple[str, str]] = set()
+        self.signed: set[tuple[str, int]] = set()
         self.pages: dict[str, dict] = {}
         """What the server says at its other paths, such as those that tell of its models."""
         self.closing = threading.Event()
@@ -139,8 +139,7 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(answer, Failure):
             return self._fail(answer, wire)
         if wire == "anthropic" and answer.thinking:
-            prefix = rules.claude_prefix(body, len(body["messages"]))
-            server.signed.add((signature_of(answer.thinking), prefix))
+            server.signed.add((signature_of(answer.thinking), rules.claude_prefixes(body)[-1]))
         named_in_path = self.path.rpartition("/")[2].partition(":")[0]
         return self._stream(answer, wire, body.get("model") or named_in_path)
 

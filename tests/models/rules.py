@@ -8,6 +8,7 @@ import base64
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
 from io import BytesIO
 from itertools import pairwise
 
@@ -19,12 +20,11 @@ _UNIONS = {"oneOf", "anyOf", "allOf"}
 _checked: dict[str, bool] = {}
 
 
-def _nodes(value) -> Iterator[dict]:
-    if isinstance(value, dict):
-        yield value
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _nodes(each)
+def _nodes(value) -> list[dict]:
+    """Every object in a JSON value."""
+    found: list[dict] = []
+    json.loads(json.dumps(value), object_hook=lambda node: found.append(node) or node)
+    return found
 
 
 def _is_valid(schema: dict) -> bool:
@@ -40,6 +40,7 @@ def _lacks_items(schema: dict) -> bool:
     return any(node.get("type") == "array" and "items" not in node for node in _nodes(schema))
 
 
+@cache
 def _picture(encoded: str) -> PIL.Image.Image | None:
     try:
         return PIL.Image.open(BytesIO(base64.urlsafe_b64decode(encoded)))
@@ -97,27 +98,30 @@ def _breakpoints(body: dict, key: str) -> Faults:
         yield f"A maximum of 4 blocks with cache_control may be provided. Found {count}."
 
 
-def _as_blocks(content: str | list[dict]) -> list[dict]:
+def _blocks(content: str | list[dict]) -> list[dict]:
     """Anthropic takes a string as short for one block of text."""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def claude_prefix(body: dict, messages: int) -> str:
-    """All that a thinking block after so many messages is bound to."""
-    blocks = [*body.get("tools", ()), *_as_blocks(body.get("system", []))]
-    blocks += [part for each in body["messages"][:messages] for part in _as_blocks(each["content"])]
-    kept = (block for block in blocks if "thinking" not in block.get("type", ""))
-    return json.dumps([{**block, "cache_control": None} for block in kept], sort_keys=True)
+def claude_prefixes(body: dict) -> list[int]:
+    """For each message and for the answer, a hash of all that its thinking is bound to."""
+    start = [*body.get("tools", ()), *_blocks(body.get("system", []))]
+    prefixes = [0]
+    for blocks in start, *(_blocks(message["content"]) for message in body["messages"]):
+        kept = [block for block in blocks if "thinking" not in block.get("type", "")]
+        bare = [{**block, "cache_control": None} for block in kept]
+        prefixes.append(hash((prefixes[-1], json.dumps(bare, sort_keys=True))))
+    return prefixes[1:]
 
 
-def anthropic(body: dict, signed: set[tuple[str, str]]) -> Faults:
+def anthropic(body: dict, signed: set[tuple[str, int]]) -> Faults:
     """`signed` has each signature that was given out, with the prefix that it was given for."""
     tools = enumerate(body.get("tools", ()))
     own = [(n, tool["name"], tool["input_schema"]) for n, tool in tools if "input_schema" in tool]
     yield from _claude_tools(own)
     yield from _breakpoints(body, "cache_control")
-    messages = [{**each, "content": _as_blocks(each["content"])} for each in body["messages"]]
-    blocks = [*_nodes([each["content"] for each in messages])]
+    messages = [each | {"content": _blocks(each["content"])} for each in body["messages"]]
+    blocks = _nodes([each["content"] for each in messages])
     sources = [(each["type"], each["source"]) for each in blocks if "source" in each]
     yield from _claude_images([(s["media_type"], s["data"]) for k, s in sources if k == "image"])
     if not all(_is_pdf(source["data"]) for kind, source in sources if kind == "document"):
@@ -133,7 +137,7 @@ def anthropic(body: dict, signed: set[tuple[str, str]]) -> Faults:
             yield "messages: text content blocks must contain non-whitespace text"
         if block.get("is_error") and any("source" in each for each in _nodes(block["content"])):
             yield "all content must be type `text` if `is_error` is true"
-    due: list[str] = []
+    due, prefixes = [], claude_prefixes(body)
     for index, message in enumerate([*messages, {"content": [{"type": "text"}]}]):
         if not (content := message["content"]):
             yield f"messages.{index}: all messages must have non-empty content"
@@ -147,7 +151,7 @@ def anthropic(body: dict, signed: set[tuple[str, str]]) -> Faults:
         if "thinking" in content[-1]["type"]:
             yield "The final block in an assistant message cannot be `thinking`."
         for block in (each for each in content if each["type"] == "thinking"):
-            if (block["signature"], claude_prefix(body, index)) not in signed:
+            if (block["signature"], prefixes[index]) not in signed:
                 yield f"messages.{index}: Invalid `signature` in `thinking` block"
 
 
@@ -264,9 +268,9 @@ def google(body: dict) -> Faults:
     declared = [f for tool in body.get("tools", ()) for f in tool.get("functionDeclarations", ())]
     for index, function in enumerate(declared):
         where = f"* GenerateContentRequest.tools[0].function_declarations[{index}]"
-        schema = _gemini_schema(function)
         if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_.:-]{0,63}", function["name"]):
             yield f"{where}.name: Invalid function name."
+        schema = _gemini_schema(function)
         if schema.get("type") != "object" or not _is_valid(schema):
             yield f"{where}.parameters: the schema should be of type OBJECT."
         if _lacks_items(schema):
@@ -301,7 +305,7 @@ def bedrock(body: dict) -> Faults:
     )
     yield from _breakpoints(body, "cachePoint")
     messages = body["messages"]
-    blocks = [*_nodes(messages)]
+    blocks = _nodes(messages)
     calls = [block["toolUse"] for block in blocks if "toolUse" in block]
     yield from _claude_ids([call["toolUseId"] for call in calls])
     if not all(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", call["name"]) for call in calls):

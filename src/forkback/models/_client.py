@@ -15,7 +15,7 @@ from pydantic_ai.exceptions import ModelConnectionError, ModelTimeoutError
 from pydantic_ai.settings import ModelSettings
 
 from forkback.models import _failures
-from forkback.models._connection import Connections, Rewrites, connect, rewrites
+from forkback.models._connection import Connections, Rewrites, rewrites
 from forkback.models._prefix import Outgoing, Prefixes
 from forkback.models._quirks import ChatStream
 from forkback.models._refusals import find_omission
@@ -60,7 +60,7 @@ class Client:
         if given := self._options.context_window:
             return Window(given, is_ollama=self._endpoint.provider == "ollama")
         try:
-            model, _ = connect(self._options)
+            model = self._connections.build_ahead()
             served = ask_server(self._endpoint, self._options.timeout)
         except Exception as error:  # Such as a missing SDK, or a proxy that cannot be used.
             problem = _failures.cause(error, self._endpoint)

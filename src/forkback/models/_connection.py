@@ -1,8 +1,12 @@
 """HTTP connections that Forkback opens for the SDKs, so that it can rewrite what passes."""
 
 import asyncio
+import ssl
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple
 
 import httpx2
@@ -24,10 +28,16 @@ rewrites: ContextVar[Rewrites] = ContextVar("rewrites")
 """What to do to the request for an answer that the present task sends."""
 
 
+@cache
+def tls_context() -> ssl.SSLContext:
+    """Reading the trusted certificates takes longer than all the rest of making a client."""
+    return httpx2.create_ssl_context()
+
+
 class _RewritingClient(httpx2.AsyncClient):
     def __init__(self, silence: float) -> None:
         # An SDK tells its server the timeout that it sees here, as a deadline for the whole answer.
-        super().__init__(timeout=httpx2.Timeout(86_400, connect=10))
+        super().__init__(timeout=httpx2.Timeout(86_400, connect=10), verify=tls_context())
         # This one counts bytes, so the pings during long thinking keep a stream alive.
         self._silence = httpx2.Timeout(silence, connect=10, pool=None).as_dict()
 
@@ -70,23 +80,29 @@ class _Lines(httpx2.AsyncByteStream):
         await self._stream.aclose()
 
 
-def connect(options: Options) -> tuple[Model, httpx2.AsyncClient]:
-    """This blocks, as it may import an SDK or look for a cloud's credentials."""
-    http = _RewritingClient(options.timeout)
-    return build_model(options, http), http
-
-
 class Connections:
     """One model for each event loop, because a connection belongs to the loop that opened it."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._open: dict[asyncio.AbstractEventLoop, tuple[Model, AsyncGenerator[None]]] = {}
+        self._unused: deque[tuple[Model, httpx2.AsyncClient]] = deque(maxlen=1)
+
+    def build_ahead(self) -> Model:
+        """This blocks, as it may import an SDK or look for a cloud's credentials."""
+        self._unused.append(built := self._take())
+        return built[0]
+
+    def _take(self) -> tuple[Model, httpx2.AsyncClient]:
+        with suppress(IndexError):
+            return self._unused.pop()
+        http = _RewritingClient(self._options.timeout)
+        return build_model(self._options, http), http
 
     async def model(self) -> Model:
         loop = asyncio.get_running_loop()
         if loop not in self._open:
-            model, http = await asyncio.to_thread(connect, self._options)
+            model, http = await asyncio.to_thread(self._take)
             if loop not in self._open:  # Another task may have been quicker.
                 self._open[loop] = model, (holder := self._hold(loop, http))
                 await anext(holder)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import httpx2
 
+from forkback.models._connection import tls_context
 from forkback.models.endpoint import Endpoint
 from forkback.models.protocol import ModelRequest
 from forkback.trace.messages import Text, ToolCall
@@ -45,7 +46,9 @@ def ask_server(endpoint: Endpoint, load_timeout: float) -> Window:
     root = endpoint.url.rstrip("/").removesuffix("/v1")
     headers = {"authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
     try:
-        with httpx2.Client(base_url=root, headers=headers, timeout=_PATIENCE) as http:
+        with httpx2.Client(
+            base_url=root, headers=headers, timeout=_PATIENCE, verify=tls_context()
+        ) as http:
             return _ask(http, endpoint.model, load_timeout)
     except httpx2.TransportError as error:
         return Window(is_settled=not isinstance(error, httpx2.ConnectError))

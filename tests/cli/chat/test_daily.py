@@ -6,11 +6,11 @@ import socket
 from urllib.request import ProxyHandler, build_opener
 
 from tests.models.fake_provider import MODELS, FakeProvider, Reply
+from tests.models.talk import picture
 from tests.support.agents import use
 from tests.support.servers import when_listening
 from tests.support.waiting import wait_until
 
-PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1"
 SET_UP = {
     "CLAUDE.md": "Use tabs.",
     "src/CLAUDE.md": "Stay pure.",
@@ -34,7 +34,7 @@ def test_commands_files_context_a_plan_and_a_clear(terminal, workspace, repo):
     for name, text in SET_UP.items():
         (workspace / name).parent.mkdir(parents=True, exist_ok=True)
         (workspace / name).write_text(text)
-    (workspace / "a b.png").write_bytes(PNG)
+    (workspace / "a b.png").write_bytes(picture().data)
     with FakeProvider() as server:
 
         def sent():
