@@ -1,5 +1,9 @@
 """Applying, merging and undoing from the page: each is listed first, and is done once."""
 
+import sqlite3
+import sys
+from contextlib import closing
+
 from playwright.sync_api import expect
 
 from tests.web.support import press, row
@@ -45,7 +49,7 @@ def test_conflicts_are_shown_and_need_a_choice(page, ui, repo, main, workspace):
     marked = ["<<<<<<< the workspace", "=======", "Says other.", ">>>>>>> other", "new"]
     expect(page.locator("#review .text.plus")).to_have_text(marked)
     expect(page.locator("#review [type=submit]")).to_be_disabled()
-    page.get_by_label("Keep the lines of my files").check()
+    page.get_by_label("Keep the version of my files").check()
     expect(page.locator("#review .stays")).to_contain_text("README.md")
     press(page, "Apply 1 file")
     expect(page.locator("#reports")).to_contain_text("Settled in favour of the workspace")
@@ -54,7 +58,7 @@ def test_conflicts_are_shown_and_need_a_choice(page, ui, repo, main, workspace):
     before = main.head
     press(page, "Merge…")
     expect(page.locator("#review .text.plus").first).to_have_text("<<<<<<< main")
-    page.get_by_label("Take the lines of other").check()
+    page.get_by_label("Take the version of other").check()
     expect(page.locator("#review .text.minus")).to_have_text("Says main.")
     assert main.head == before
     press(page, "Merge")
@@ -95,3 +99,23 @@ def test_a_double_click_acts_once_and_undoing_an_apply_asks(page, ui, repo, main
     expect(page.locator("#revert option")).to_have_text("main (leaves 1 step behind)")
     main.note("one more")
     expect(page.locator("#revert option")).to_have_text("main (leaves 2 steps behind)")
+
+
+def test_a_conflict_that_takes_no_markers_says_why(page, ui, repo, workspace):
+    def add_table(name):
+        with closing(sqlite3.connect(workspace / "dev.db")) as database:
+            database.execute(f"create table {name} (a)")
+
+    (workspace / "dev.db-shm").touch()
+    add_table("first")
+    change = "import sqlite3; sqlite3.connect('dev.db').execute('create table theirs (a)')"
+    repo.branch("main").exec(f'{sys.executable} -c "{change}"; echo 1 > one')
+    add_table("mine")
+    mine = (workspace / "dev.db").read_bytes()
+    page.goto(ui.address)
+    press(page, "Apply…")
+    expect(page.locator("#review .files .error")).to_contain_text("A database (dev.db) moves whole")
+    page.get_by_label("Keep the version of my files").check()
+    press(page, "Apply 1 file")
+    expect(page.locator("#reports")).to_contain_text("1 file changed")
+    assert (workspace / "dev.db").read_bytes() == mine

@@ -128,7 +128,8 @@ class Noted(Event, frozen=True, kw_only=True, tag="note"):
         return f"{self.by}: {self.text}"
 
     def details(self) -> str:
-        return "\n".join(f"{key}: {value}" for key, value in self.data.items())
+        facts = ((key, value) for key, value in self.data.items() if value not in (None, ""))
+        return "\n".join(f"{key}: {value}" for key, value in facts)
 
 
 class ExecIntent(Intent, frozen=True, kw_only=True, tag="exec_intent"):

@@ -61,7 +61,8 @@ class Called(Wrapped, frozen=True, kw_only=True, tag="wrap_tool"):
         return describe_call(self.name, self.args) + "  (error)" * self.is_error
 
     def details(self) -> str:
-        return f"{self.name} {json.dumps(self.args, ensure_ascii=False)}\n{self.result}"
+        rest = dict(list(self.args.items())[1:])  # The first argument is in the summary.
+        return f"{json.dumps(rest, ensure_ascii=False)}\n{self.result}" if rest else self.result
 
     def messages(self) -> tuple[Message, ...]:
         return (

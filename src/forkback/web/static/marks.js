@@ -28,7 +28,7 @@ export class Marks {
   of(step) {
     return Object.entries(this.#known.get(step) ?? {}).map(([area, { count, files }]) => {
       const [{ path, how }] = files;
-      const kind = files.every((file) => file.how === how) ? how : "changed";
+      const kind = area !== "system" && files.every((file) => file.how === how) ? how : "changed";
       const name = area === "system" ? "system" : path.match(/[^/]+\/?$/)[0];
       const rest = count > 1 && area !== "system" && el("small", ` +${count - 1}`);
       const listed = files.map((file) => `${file.how} ${file.path}`);

@@ -133,8 +133,8 @@ function withConflicts({ files, conflicts }) {
 
 function conflictChoice(conflicts, [ours, theirs], choice, pick) {
   const labels = {
-    ours: `Keep the lines of ${ours}`,
-    theirs: `Take the lines of ${theirs}`,
+    ours: `Keep the version of ${ours}`,
+    theirs: `Take the version of ${theirs}`,
     markers: "Write both between markers, for me to edit",
   };
   const radios = Object.entries(labels).map(([value, label]) => {
@@ -142,7 +142,7 @@ function conflictChoice(conflicts, [ours, theirs], choice, pick) {
     radio.onchange = () => pick(value);
     return el("label.check", radio, label);
   });
-  const question = `${count(conflicts, "file conflicts", "files conflict")}. Where both sides changed the same lines:`;
+  const question = `${count(conflicts, "file conflicts", "files conflict")}. Where both sides changed the same thing:`;
   return el("fieldset", el("legend", question), radios);
 }
 
