@@ -12,6 +12,8 @@ PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/store tests/drivers/porta
 	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
 # These start other people's SDKs, clients and servers, which takes minutes.
 SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server
+ADAPTERS := harbor inspect_ai minisweagent pydantic_ai
+ADAPTERS_PYTEST := .cache/adapters/bin/pytest -p anyio -ra --timeout 600 tests/adapters $(ARGS)
 
 # What differs between Pythons and their builds.
 PORTED := tests/drivers/test_contract.py tests/sandbox/test_live_lifecycle.py tests/cli/test_exec.py \
@@ -22,7 +24,7 @@ ON_KERNEL := tests/drivers/test_contract.py $(addprefix tests/sandbox/test_live_
 	'listening_unix_socket[home]' system_v_objects_are_shared_with_later_commands \
 	protection_keys_stay_allocated_and_in_force)
 
-.PHONY: test test-plain test-services test-programs test-agents test-images test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
+.PHONY: test test-plain test-services test-programs test-agents test-images test-adapters test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -36,7 +38,7 @@ lint: install
 	"$(BIN)/lint-imports"
 
 pytest: install tools
-	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%) --ignore=tests/programs --ignore=tests/agents --ignore=tests/images)
+	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%) --ignore=tests/programs --ignore=tests/agents --ignore=tests/images --ignore=tests/adapters)
 
 test-plain: tools
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
@@ -65,6 +67,16 @@ test-images: install
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user "$(BIN)/pytest" -ra $(IMAGES)
 	$(WITH_TOOLS) SUBORDINATE_IDS=1 PYTHON="$(BIN)/python" scripts/as-plain-user "$(BIN)/pytest" -ra $(IMAGES)
+endif
+
+# As root first, and then as a plain user with subordinate ids, which buildah needs.
+test-adapters: install
+	scripts/get-tools criu tiny debian buildah uidmap adapters verifiers
+	"$(BIN)/mypy" --python-executable .cache/adapters/bin/python --python-version 3.12 --cache-dir .cache/adapters/mypy \
+		--follow-imports silent $(ADAPTERS:%=src/forkback/integrations/%.py)
+	$(WITH_TOOLS) scripts/offline $(ADAPTERS_PYTEST)
+ifeq ($(shell id -u),0)
+	$(WITH_TOOLS) PYTHON=.cache/adapters/bin/python SUBORDINATE_IDS=1 scripts/offline scripts/as-plain-user $(ADAPTERS_PYTEST)
 endif
 
 test-newest: tools
