@@ -20,6 +20,9 @@ _WATCHED_SECONDS = 10.0
 _NAME_LENGTH = 80
 _OUTPUT_TOLD = 400
 _BY_NAME_OR_EXECUTABLE = b'command -v -- "$1" >/dev/null || { shift; set -- "$0" "$@"; }; exec "$@"'
+_UNDER_ITS_NAME = b'exec -a "$1" "$0" "${@:2}"'
+_TEMPORARY_LINKS = (b"codex-linux-sandbox",)
+"""The name of such a link tells its program what to do, and the link is gone by the restart."""
 
 
 Launch = Callable[[ProcessRecord], tuple[int, Output]]
@@ -103,9 +106,11 @@ def names_of(processes: Iterable[ProcessRecord], among: Sequence[ProcessRecord] 
 def _best_known(process: ProcessRecord, among: Sequence[ProcessRecord]) -> ProcessRecord:
     """Agents start a program by a long shell line, so its own name tells the user more."""
     children = [child for child in among if child.parent == process.pid]
-    is_long_line = b"-c" in process.argv[1:3] and len(process.command) > _NAME_LENGTH
-    is_shell = process.executable.endswith(b"sh")
-    return children[0] if is_shell and is_long_line and len(children) == 1 else process
+    is_shell = process.executable.endswith(b"sh") and b"-c" in process.argv[1:3]
+    starts_shell = b" ".join(process.argv[-3:-1]).endswith(b"sh -c")  # As a sandbox's tools do.
+    if (is_shell or starts_shell) and len(process.command) > _NAME_LENGTH and len(children) == 1:
+        return _best_known(children[0], among)
+    return process
 
 
 def leaders(processes: Sequence[ProcessRecord]) -> list[ProcessRecord]:
@@ -159,6 +164,8 @@ def command_for(
             [b"--userspec=%d:%d" % (user.uid, user.gid), b"--groups=" + groups] if user else []
         )
         argv = [b"/usr/sbin/chroot", *as_user, translate(process.root), *argv]
+    elif os.path.basename(argv[0]) in _TEMPORARY_LINKS:
+        argv = [b"/bin/bash", b"-c", _UNDER_ITS_NAME, translate(process.executable), *argv]
     else:
         argv = [b"/bin/sh", b"-c", _BY_NAME_OR_EXECUTABLE, translate(process.executable), *argv]
     pairs = (os.fsencode(f"{name}={value}") for name, value in variables.items())
