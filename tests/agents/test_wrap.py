@@ -162,6 +162,21 @@ def test_a_call_that_the_transcript_lacks_is_still_resumed(agent, model, cli, wo
     assert "Last-words" not in model.requests[-1].text
 
 
+@only("claude", "opencode")
+def test_ctrl_z_and_fg(agent, model, terminal, cli, workspace):
+    terminal.tmux("new-session", "-d", "-x", "110", "-y", "40", "-c", workspace, "bash --norc")
+    terminal.send(f"forkback wrap -- {agent.name}", agent.ready)
+    model.script("First-reply", "Second-reply")
+    say(terminal, "Before")
+    terminal.see("First-reply")
+    wait_until(lambda: steps(cli)[-1]["type"] == "wrap_reply")  # A capture would wake the agent.
+    terminal.press("C-z")
+    terminal.see("Stopped")
+    terminal.send("fg", "First-reply")
+    say(terminal, "After")
+    terminal.see("Second-reply")
+
+
 @only("claude")
 def test_claude_keeps_its_approvals_hooks_and_login(agent, model, cli, home, monkeypatch):
     token = "sk-ant-oat01-made-up-0123456789"
@@ -202,6 +217,22 @@ def test_codex_keeps_its_sandbox_and_trusts_no_further_hook(agent, model, cli, h
     assert set(os.listdir(workspace)) - {".git", ".gitignore", ".codex", "README.md"} == {
         *("src", "docs", "inside", "trusted")
     }
+
+
+@only("codex")
+def test_a_server_comes_back_inside_the_sandbox_of_codex(agent, model, cli, workspace):
+    model.script(
+        agent.serve("touch /var/tmp/outside; python3 -m http.server 8123"),
+        agent.shell(DELETION),
+        "Finished",
+    )
+    sandbox = ("-s", "workspace-write", "-c", "sandbox_workspace_write.network_access=true")
+    cli("wrap", "--", "codex", "exec", *sandbox, "Do it", timeout=120)
+    (served, _) = (step["id"] for step in steps(cli) if step["type"] == "wrap_tool")
+    assert "not restored: `python3 -m http.server 8123`" in cli("rewind", served).stderr
+    fetch = "curl -s --retry 9 --retry-connrefused localhost:8123/docs/guide.md"
+    assert cli("exec", "--", *fetch.split()).stdout == "The only copy.\n"
+    cli("exec", "--", "test", "!", "-e", "/var/tmp/outside")
 
 
 @only("claude")

@@ -6,6 +6,7 @@ Its prompt is a shell line for each tool call. It answers with all the results t
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,13 @@ def work(prompt):
     write("assistant", [{"type": "text", "text": reply}])
 
 
+def suspend(*_):
+    print("Suspended", flush=True)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    print("Continued\nready> ", end="", flush=True)
+
+
+signal.signal(signal.SIGTSTP, suspend)
 hook("SessionStart")
 if given.p:
     work(given.prompt or sys.stdin.read())

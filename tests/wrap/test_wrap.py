@@ -1,6 +1,7 @@
 """`wrap` and `rewind`, around a stand-in for Claude Code. `tests/agents` has the real programs."""
 
 import json
+import os
 import socket
 import sys
 import threading
@@ -116,6 +117,64 @@ def test_a_headless_agent_goes_on_after_a_rewind_and_a_kill_keeps_its_steps(cli,
     assert summaries(repo)[-2:] == ["Bash echo three", "changes by claude"]
     done = cli("wrap", "--apply", "--", "claude", "-p", "ls half")
     assert done.stdout == "I remember [one three half]\n" and "Not applied" not in done.stderr
+
+
+@BOTH_DRIVERS
+def test_an_agent_s_death_ends_its_unfinished_commands(cli, repo, driver):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    calls = [
+        "sleep 601 >&- 2>&- &",
+        f"setsid {sys.executable} -m http.server {port} &>/dev/null & "
+        f"until curl -so /dev/null localhost:{port}; do sleep .05; done; "
+        "sleep 602 & kill -9 $PPID; wait",
+    ]
+    env = {"FORKBACK_DRIVER": driver}
+    cli("wrap", "--", "claude", "-p", " ;; ".join(calls), env=env, status=137)
+    running = cli("ps", env=env).stdout
+    assert "sleep 601" in running and "http.server" in running and "sleep 602" not in running
+
+
+def test_ctrl_z_gives_the_terminal_to_the_users_shell(terminal, repo, workspace, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=":")
+    terminal.tmux("new-session", "-d", "-x", "110", "-c", workspace, "bash --norc")
+    terminal.send("forkback wrap -- claude", "ready>")
+    terminal.send("echo one ;; echo two", "I remember [one two]", "ready>")
+    terminal.press("C-z")
+    terminal.see("Stopped")
+    terminal.send("fg", "Continued", "ready>")
+    terminal.send("echo three", "I remember [one two three]", "ready>")
+
+    terminal.press("C-z")
+    terminal.see("Stopped", times=2)
+    terminal.send(f"forkback rewind {step_of(repo, 'echo one').id[:10]}", "Reverted")
+    terminal.send("fg", "ready>")
+    terminal.send("echo four", "I remember [one four]", "ready>")
+    terminal.send("quit", "To go on with this conversation, run `forkback wrap -- claude`.")
+
+
+def test_a_notice_outlasts_the_agent_s_full_screen(terminal):
+    terminal.start("wrap", "--", "claude", env={"DISABLE_HOOKS": "1"}).see("ready>")
+    terminal.send(r"printf '\033[?1049h' >/proc/$PPID/fd/1; sleep .2; touch made", "I remember")
+    terminal.see("hooks of claude are not firing")
+    assert terminal.text.startswith("forkback: The hooks")
+    terminal.send("quit", "exit status 0")
+    assert "hooks of claude are not firing" in terminal.text
+
+
+def test_a_conflict_names_the_command_that_settles_it(cli, main, workspace):
+    main.exec("echo theirs > README.md")
+    (workspace / "README.md").write_text("mine\n")
+    said = cli("wrap", "--apply", "--", "claude", "-p", "true").stderr
+    assert "conflict in README.md. Run `forkback sync main`" in said
+    assert "Run `forkback apply main`" in said and "--ours" not in said
+
+
+def test_what_apply_skips_is_said_once(terminal, workspace):
+    terminal.start("wrap", "--apply", "--", "claude").see("ready>")
+    for name in ("a", "b"):
+        terminal.send(f"touch {name} /var/tmp/cache", "Applied main", "ready>")
+    assert (workspace / "b").exists() and terminal.text.count("Skipped what was written") == 1
 
 
 def test_a_hook_is_only_text(cli, repo, main):

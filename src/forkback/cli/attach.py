@@ -19,6 +19,8 @@ from forkback.sandbox.process import Exit, Process, Size
 
 _DEFAULT_SIZE = Size(24, 80)
 _LONGEST_SEQUENCE = 32
+_BANNER = "\x1b7\x1b[H\x1b[0;7m{}\x1b[m\x1b[K\x1b8"
+"""It is drawn over the top of the screen, and leaves the cursor where the program has it."""
 _MODE = re.compile(rb"\x1b\[\?([\d;]+)([hl])|\x1b\[([<>])\d*u")
 _ON_BY_DEFAULT = (b"7", b"25")
 """Wrapping, and showing the cursor."""
@@ -44,6 +46,8 @@ class UserTerminal:
         """For each mode that a program has changed, what changes it back."""
         self._tail = b""
         self._is_raw = False
+        self._overdrawn: list[str] = []
+        """Notices on a program's full screen, which it may draw over before they are read."""
 
     def __enter__(self) -> Self:
         if os.isatty(1):
@@ -57,9 +61,9 @@ class UserTerminal:
             )
             self._undo.callback(self._guard.kill)
         if os.isatty(0):
-            self._undo.callback(self._restore, termios.tcgetattr(0))
-            tty.setraw(0, termios.TCSADRAIN)  # The default would discard what was typed ahead.
-            self._is_raw = True
+            self._usual_modes = termios.tcgetattr(0)
+            self._undo.callback(self._restore)
+            self._make_raw()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -70,6 +74,18 @@ class UserTerminal:
         with self._undo:
             self.reset()
             self._guard = None
+
+    def suspend(self) -> None:
+        """Stop, as Ctrl-Z stops any program, and take the terminal again after `fg`."""
+        self._restore()
+        os.killpg(0, signal.SIGTSTP)
+        with suppress(termios.error):  # The terminal may have been closed.
+            self._make_raw()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the program has taken back every mode that it set, as it does before it stops."""
+        return not any(self._resets.values())
 
     @property
     def size(self) -> Size:
@@ -117,19 +133,31 @@ class UserTerminal:
         """Undo what a program that was killed has left set, such as vim's full screen."""
         if self._guard:
             self.show(self._reset_sequence())
+            overdrawn, self._overdrawn = self._overdrawn, []
+            self.notify(overdrawn)
 
     def notify(self, notices: Iterable[str]) -> None:
+        """Under a full-screen program they are shown at its top, and again after it has ended."""
         newline = "\r\n" if self._is_raw else "\n"
         for notice in notices:
-            _write(2, f"forkback: {safe(notice)}\n".replace("\n", newline).encode())
+            text = f"forkback: {safe(notice)}".replace("\n", newline)
+            if self._resets.get(b"1049") and os.isatty(2):
+                self._overdrawn.append(notice)
+                _write(2, _BANNER.format(text).encode())
+            else:
+                _write(2, (text + newline).encode())
 
     def _reset_sequence(self) -> bytes:
         return b"".join(self._resets.values()) + b"\x1b[m"
 
-    def _restore(self, modes: list[object]) -> None:
+    def _make_raw(self) -> None:
+        tty.setraw(0, termios.TCSADRAIN)  # The default would discard what was typed ahead.
+        self._is_raw = True
+
+    def _restore(self) -> None:
         self._is_raw = False
         with suppress(termios.error):  # The terminal may have been closed.
-            termios.tcsetattr(0, termios.TCSADRAIN, modes)  # type: ignore[arg-type]
+            termios.tcsetattr(0, termios.TCSADRAIN, self._usual_modes)
 
 
 @contextmanager

@@ -2,16 +2,18 @@
 
 import os
 import re
+import shlex
 import signal
 import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
 from forkback.cli.attach import UserTerminal, attached
 from forkback.cli.execute import callers_directory
 from forkback.cli.terminal import notify
-from forkback.errors import ForkbackError
+from forkback.errors import ConflictError, ForkbackError
 from forkback.repo import merge
 from forkback.repo.changes import changes
 from forkback.repo.repo import Branch, core_of
@@ -25,6 +27,8 @@ _CLEAR_SCREEN = b"\x1b[H\x1b[2J"
 """An agent draws its conversation again, and the abandoned steps should not stand above it."""
 _REWIND_KEY = re.compile(rb"\x1d|\x1b\[93;5(?::1)?u|\x1b\[27;5;93~")
 """Ctrl-], also as it is sent to programs that have asked for one of the newer key encodings."""
+_SUSPEND_KEY = re.compile(rb"\x1a|\x1b\[122;5(?::1)?u|\x1b\[27;5;122~")
+_SUSPENDS_WITHIN, _QUIET = 5.0, 0.2
 
 
 def run_wrapped(branch: Branch, command: Sequence[str], *, applies: bool) -> int:
@@ -44,6 +48,11 @@ def run_wrapped(branch: Branch, command: Sequence[str], *, applies: bool) -> int
         if paths := _unapplied(branch):
             commands = f"`forkback diff {branch.name}`, then `forkback apply {branch.name}`"
             notify([f"Not applied to your files: {listed(paths)}. See {commands}."])
+        if program.adapter and program.has_conversation and os.isatty(1):
+            # The command that the agent has just suggested would look outside the branch.
+            again = ["forkback", "wrap", *["-b", branch.name] * (branch.name != "main")]
+            again += ["--apply"] * applies + ["--", *program.adapter.program]
+            notify([f"To go on with this conversation, run `{shlex.join(again)}`."])
     return ended.status
 
 
@@ -59,13 +68,17 @@ class _User:
         self._branch = branch
         self._applies = applies
         self._terminal: UserTerminal | None = None
+        self._told: set[str] = set()
 
     def tell(self, notices: Iterable[str]) -> None:
         (self._terminal.notify if self._terminal else notify)(notices)
 
     def sync(self, shared: SharedWriter) -> list[str]:
-        with shared.writer(1, briefly=False) as writer:
-            report = merge.sync(core_of(self._branch), writer)
+        try:
+            with shared.writer(1, briefly=False) as writer:
+                report = merge.sync(core_of(self._branch), writer)
+        except ConflictError as error:
+            return [f"Your edits were not brought in. {self._remedy(error, 'sync')}"]
         brought = [f"Brought in your edits of {listed(report.paths)}."] if report.paths else []
         return [*brought, *report.notices]
 
@@ -74,9 +87,22 @@ class _User:
             return []
         try:
             report = self._branch.repo.apply(self._branch)
+        except ConflictError as error:
+            return [f"The changes were not applied. {self._remedy(error, 'apply')}"]
         except ForkbackError as error:
             return [f"The changes were not applied. {error}"]
-        return [report.summary, *report.notices]
+        news = [notice for notice in report.notices if notice not in self._told]
+        self._told.update(news)
+        return [report.summary, *news]
+
+    def _remedy(self, error: ConflictError, command: str) -> str:
+        """The error's own text offers flags that `wrap` does not take."""
+        if not error.paths:
+            return str(error)
+        return (
+            f"Your files and the agent's conflict in {listed([*map(os.fsencode, error.paths)])}. "
+            f"Run `forkback {command} {self._branch.name}` to see the ways to settle that."
+        )
 
     def attend(self, program: WrappedProgram) -> Ended:
         """Run the program once."""
@@ -84,9 +110,17 @@ class _User:
             return program.run(_on_pipes)
         pressed = threading.Event()
 
+        def suspend() -> bool:
+            if is_ready := terminal.is_plain:
+                with program.paused():
+                    terminal.suspend()
+            return is_ready
+
         def on_terminal(process: Process) -> Exit:
-            # An unknown program may need the key, and could not resume after the picker.
-            return terminal.run(_WithRewindKey(process, pressed) if program.adapter else process)
+            # An unknown program may need the keys, and could not resume after the picker.
+            return terminal.run(
+                _WithKeys(process, pressed, suspend) if program.adapter else process
+            )
 
         with UserTerminal() as terminal:
             self._terminal = terminal
@@ -127,22 +161,38 @@ def _pass_on(chunk: Chunk) -> bool:
     return False
 
 
-class _WithRewindKey(Process):
-    """Ends the agent when the key is pressed, so that the picker can have the terminal."""
+class _WithKeys(Process):
+    """Ctrl-] ends the agent, so that the picker can have the terminal.
 
-    def __init__(self, process: Process, pressed: threading.Event) -> None:
+    Ctrl-Z is the agent's own key. If it then gives up the terminal to wait for `fg`, Forkback must
+    stop in its place, as it is the job that the user's shell knows.
+    """
+
+    def __init__(
+        self, process: Process, pressed: threading.Event, suspend: Callable[[], bool]
+    ) -> None:
+        """`suspend` returns after `fg`, or with False if the agent still has the terminal."""
         self._process = process
         self._pressed = pressed
+        self._suspend = suspend
+        self._may_suspend_until = 0.0
 
     def write(self, data: bytes) -> None:
         if _REWIND_KEY.fullmatch(data):
             self._pressed.set()
             self._process.kill()
-        else:
-            self._process.write(data)
+            return
+        if _SUSPEND_KEY.fullmatch(data):
+            self._may_suspend_until = time.monotonic() + _SUSPENDS_WITHIN
+        self._process.write(data)
 
     def read(self, timeout: float | None = None) -> Chunk | Exit | None:
-        return self._process.read(timeout)
+        if time.monotonic() > self._may_suspend_until:
+            return self._process.read(timeout)
+        if not (event := self._process.read(_QUIET)) and self._suspend():
+            self._may_suspend_until = 0.0
+            self._process.signal(signal.SIGCONT)
+        return event
 
     def resize(self, size: Size) -> None:
         self._process.resize(size)

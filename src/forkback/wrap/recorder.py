@@ -11,7 +11,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from forkback.errors import BusyError, ConflictError, ForkbackError
+from forkback.errors import BusyError, ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.repo.shared_writer import JobEndedError, SharedWriter
 from forkback.trace.events import Outcome
@@ -70,6 +70,12 @@ class FileRecorder:
         finally:
             stop.set()
             thread.join()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Record nothing meanwhile, so that no lock of the branch is held."""
+        with self._lock:
+            yield
 
     def finish(self, notices: Notices) -> None:
         """Record whatever the program did after its last step."""
@@ -278,7 +284,7 @@ class HookRecorder(FileRecorder):
             # The sync would save these too, but as the work of background processes.
             notices = self._save_the_rest(patience=1)
             return [*notices, *self._listener.before_prompt(self._shared)]
-        except (ConflictError, BusyError) as error:
+        except BusyError as error:
             return [f"Your edits were not brought in. {error}"]
 
     def _wait_for_server(self) -> None:

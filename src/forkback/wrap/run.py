@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 from forkback.errors import BusyError
@@ -54,6 +54,7 @@ class WrappedProgram:
         self._directory = directory or branch.repo.workspace
         self._prompt = prompt
         self._first_prompt: Prompted | None = None
+        self._recorder: FileRecorder | None = None
         self.adapter = adapter_for(command, self._directory)
         self._home = self.adapter and AgentHome(self.adapter, branch.repo.workspace)
         self.name = self.adapter.name if self.adapter else os.path.basename(command[0])
@@ -86,6 +87,7 @@ class WrappedProgram:
                     if self._prompt is not None:
                         line += f" <<{(end := os.urandom(8).hex())!r}\n{self._prompt}\n{end}"
                     recorder = FileRecorder(shared, self.name, self._listener)
+                self._recorder = recorder
                 process = shared.spawn(self._job(line, terminal))
                 with recorder.watching():
                     ended = attend(process)
@@ -95,6 +97,15 @@ class WrappedProgram:
                 self.reply = recorder.reply
                 self._first_prompt = self._first_prompt or next(iter(recorder.prompts), None)
         return Ended(ended.status, ending)
+
+    @property
+    def has_conversation(self) -> bool:
+        """Whether it was given a prompt, and so has something to go on with."""
+        return self._first_prompt is not None
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Within this, Forkback's own process can be stopped without keeping anyone waiting."""
+        return self._recorder.paused() if self._recorder else nullcontext()
 
     def without_secrets(self, text: str) -> str:
         return self._home.outward(text) if self._home else text

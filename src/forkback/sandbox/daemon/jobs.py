@@ -10,6 +10,9 @@ from forkback.sandbox.process import KILLED_STATUS, Stream
 
 SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
 
+_SIGNALLED = 128
+"""A shell reports a death by a signal as a status above this."""
+
 _ON_A_TERMINAL = "import pty, sys; pty.spawn(sys.argv[1:])"
 TERMINAL = tuple(map(os.fsencode, (os.path.realpath(sys.executable), "-ISc", _ON_A_TERMINAL)))
 """The start of the arguments of a process that holds a terminal for its child."""
@@ -45,6 +48,7 @@ class LocalChild(Child):
         """It was killed because its sandbox ended."""
         self._table = table
         self._older = table.tasks()
+        """The processes that are not the job's. For an agent's job, each capture renews them."""
 
     def signal(self, number: int) -> None:
         if self.status is None:
@@ -61,6 +65,8 @@ class LocalChild(Child):
         spared = self._background_jobs(tasks) if self.has_job_control else ()
         if self.starts_servers:
             spared = self._servers(tasks, below)
+            if len(below) > 1:  # Its commands pass for background ones once the agent has died.
+                self._older = {pid: tasks[pid] for pid in tasks.keys() - below}
         return [pid for pid in below if pid not in spared]
 
     def _servers(self, tasks: dict[int, Task], below: list[int]) -> set[int]:
@@ -76,6 +82,13 @@ class LocalChild(Child):
                 if any(map(self._table.listens, tree)):
                     found.update(tree)
         return found
+
+    def _abandoned(self, tasks: dict[int, Task]) -> list[int]:
+        """The commands that an agent was running when it died, except those that listen."""
+        background = self._table.background(tasks)
+        orphans = [pid for pid in self._newer(tasks) if pid in background]
+        serving = {tasks[pid].session for pid in orphans if self._table.listens(pid)}
+        return [pid for pid in orphans if tasks[pid].session not in serving]
 
     def _background_jobs(self, tasks: dict[int, Task]) -> set[int]:
         """What the shell runs with `&`. A suspended job waits for `fg`, so it is not among them."""
@@ -104,6 +117,8 @@ class LocalChild(Child):
 
     def _read_status(self) -> int:
         if (reported := os.read(self._ended, 64).strip()).isdigit():
+            if self.starts_servers and int(reported) > _SIGNALLED:
+                self._table.kill(self._abandoned)
             return int(reported)
         self._table.kill(self._own)  # The process that waited for the job has been killed.
         return KILLED_STATUS
@@ -116,6 +131,9 @@ class LocalChild(Child):
             return sorted(self.foreground(tasks), key=lambda pid: pid != shell)
         if not self.is_latest:
             return descendants(tasks, self._in_session(tasks))
+        return self._newer(tasks)
+
+    def _newer(self, tasks: dict[int, Task]) -> list[int]:
         sessions = {task.session for task in self._older.values()}
         older = (pid for pid in tasks if pid in self._older or tasks[pid].session in sessions)
         spared = set(descendants(tasks, older))
