@@ -101,7 +101,7 @@ proofs: install
 
 test-model: install
 	scripts/get-local-model
-	FORKBACK_TEST_MODEL=1 "$(BIN)/pytest" -m local_model $(ARGS)
+	FORKBACK_TEST_MODEL=1 "$(BIN)/pytest" tests/models/test_local_model.py $(ARGS)
 
 trials: install
 	@scripts/get-tools criu
