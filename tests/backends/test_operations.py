@@ -103,8 +103,8 @@ def test_whatever_is_read_as_text_encodes_to_the_same_bytes(start, rest):
     assert document is None or document.encode(document.text) == start + rest
 
 
-def test_oversized_images_and_patterns_are_refused():
-    with pytest.raises(FileError, match="Scale the image down"):
+def test_a_large_damaged_image_and_an_oversized_pattern_are_refused():
+    with pytest.raises(FileError, match="Make a smaller copy"):
         tools.read_file(holding(b"\xff\xd8\xff" + bytes(4_000_000)), "f")
     with pytest.raises(FileError, match="alternatives"):
         tools.glob(holding(b""), "{a,b}" * 40)

@@ -1,7 +1,8 @@
 """What each provider refuses, in its own words. Each function yields the faults of one request.
 
 The rules come from the providers' documentation and SDKs, and from the errors that their users
-have reported.
+have reported. Claude's limits on images are those in Anthropic's guide to vision for a model with
+a window of 200,000 tokens, which are the strictest. Prefill is refused from Claude 4.6 on.
 """
 
 import base64
@@ -17,6 +18,10 @@ from jsonschema import Draft202012Validator, SchemaError
 
 Faults = Iterator[str]
 _UNIONS = {"oneOf", "anyOf", "allOf"}
+_NO_PREFILL = (
+    "This model does not support assistant message prefill. "
+    "The conversation must end with a user message."
+)
 _checked: dict[str, bool] = {}
 
 
@@ -131,7 +136,7 @@ def anthropic(body: dict, signed: set[tuple[str, int]]) -> Faults:
         yield 'messages: first message must use the "user" role'
     last = messages[-1]
     if last["role"] == "assistant" and last["content"][-1]["type"] != "server_tool_use":
-        yield "This model does not support assistant message prefill."
+        yield _NO_PREFILL
     for block in blocks:
         if block.get("type") == "text" and not block["text"].strip():
             yield "messages: text content blocks must contain non-whitespace text"
@@ -216,6 +221,8 @@ def chat(body: dict) -> Faults:
         yield from _claude_ids([call["id"] for call in calls])
         yield from _claude_images(_urls(messages, "image"))
         yield from _breakpoints(body, "cache_control")
+        if messages[-1]["role"] == "assistant":
+            yield _NO_PREFILL
     elif "gpt" not in body["model"]:
         yield from template(body)
 

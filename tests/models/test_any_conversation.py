@@ -240,7 +240,7 @@ def test_the_agent_reads_a_pdf(server, any_wire, tmp_path):
 
 
 def test_the_strict_server_refuses_what_is_not_repaired(server, wire, monkeypatch):
-    monkeypatch.setattr("forkback.models._history.Repair.of", lambda self, messages: messages)
+    monkeypatch.setattr("forkback.models.history.Repair.of", lambda self, messages: messages)
     with pytest.raises(ModelError, match="HTTP 400"):
         ask(ProviderModel(MODELS[wire]), user("Hi"), said(ToolCall("a", "add", {})), user("Well?"))
     assert server.take_refusals()

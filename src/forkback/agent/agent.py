@@ -18,6 +18,7 @@ from forkback.agent.stream import Chunk, Stream
 from forkback.agent.threads import blocking, blocking_generator, to_the_end
 from forkback.agent.transcript import user_message
 from forkback.errors import UsageError
+from forkback.notices import Notices
 from forkback.repo.core import Core
 from forkback.repo.repo import Branch, Repo
 from forkback.trace.conversation import Decided, Interrupt, UserSaid
@@ -41,6 +42,8 @@ class Result(Generic[Output]):
     state: dict[str, Any] = field(repr=False)
     files: dict[str, bytes] = field(repr=False)
     """The files that are kept in the trace, as those of a StateBackend are."""
+    notices: Notices = ()
+    """What had to be left out of the requests to a model."""
 
 
 @dataclass(frozen=True)
@@ -127,11 +130,13 @@ class Agent(Generic[Output]):
             raise UsageError(f"branch= takes a Branch, such as repo.branch(), not {branch!r:.80}.")
         branch = branch or Repo(Core.in_memory()).branch()
         usage = Usage()
+        notices: Notices = ()
         while True:
             async with open_loop(self._definition, branch, options) as loop:
                 last_turn = loop.state.turn + options.max_steps
                 status = await loop.go(_opening(prompt, seed, loop.conversation), seed)
             usage += loop.usage
+            notices += loop.notices
             if not loop.revert:
                 break
             await to_the_end(loop.revert)
@@ -147,6 +152,7 @@ class Agent(Generic[Output]):
             [*state.messages, *(each.result for each in state.calls.values() if each.result)],
             {key: deepcopy(value) for key, value in state.values.items() if key[:1] != "_"},
             dict(state.files),
+            notices,
         )
 
 

@@ -15,7 +15,7 @@ from forkback.agent.state import State
 from forkback.agent.transcript import storable
 from forkback.models.protocol import ModelRequest, ToolSchema
 from forkback.trace.conversation import ModelSaid, Sent
-from forkback.trace.messages import AssistantMessage, Message, Tokens
+from forkback.trace.messages import AssistantMessage, Message, Tokens, Usage
 
 
 class Recorder:
@@ -103,8 +103,8 @@ def as_json(tools: Sequence[ToolSchema]) -> str:
 
 
 def _bare(reply: AssistantMessage) -> AssistantMessage:
-    """Token ids are large, so they stay out of the conversation that is held in memory."""
-    return replace(reply, tokens=None) if reply.tokens else reply
+    """The conversation holds only what was said. The rest goes to the turn's event."""
+    return replace(reply, tokens=None, discarded=Usage(), notices=())
 
 
 def _checksum(ids: tuple[int, ...]) -> int:

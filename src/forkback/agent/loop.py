@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from forkback.agent.calls import Call, run_calls
 from forkback.agent.conversation import Conversation
 from forkback.agent.definition import Definition
@@ -19,9 +21,11 @@ from forkback.agent.seed import Seed
 from forkback.agent.threads import call, cancel, to_the_end
 from forkback.agent.toolbox import Toolbox
 from forkback.agent.transcript import storable
+from forkback.models.protocol import ModelError
+from forkback.notices import Notices
 from forkback.repo.repo import Branch
 from forkback.trace.conversation import Configured, Decided, HistoryGiven, UserSaid
-from forkback.trace.messages import AssistantMessage, Text, ToolCall
+from forkback.trace.messages import AssistantMessage, Text, ToolCall, Usage
 
 Status = Literal["done", "paused", "limit"]
 
@@ -49,6 +53,8 @@ class Loop(Run):
         self.runtime: Runtime[Any] = Runtime(self)
         self._agent = agent
         self._follow_ups = 0
+        self._discarded = Usage()
+        self._unrecorded: Notices = ()
         has = {"nothing": True, "shell": self.runtime.files.run_shell, "sandbox": self.sandbox}
         self._toolbox = Toolbox({n: tool for n, tool in agent.tools.items() if has[tool.needs]})
         self._recorder = Recorder(self._toolbox.schemas)
@@ -127,6 +133,8 @@ class Loop(Run):
         reply = await self._ask(self._request())
         self.usage += reply.usage
         event = self._recorder.event(self.state, reply)
+        event = replace(event, discarded=self._discarded, notices=self._unrecorded)
+        self._discarded, self._unrecorded = Usage(), ()
         self.announce("model", self.conversation.record(event))
         self._follow_ups = self._follow_ups + 1 if event.follow_up else 0
         if self._follow_ups > MAX_FOLLOW_UPS:
@@ -159,7 +167,12 @@ class Loop(Run):
             work = request.model.respond(request, on_text)
             if self.spans:
                 work = self.spans.chat(work, request.model.name, request, is_turn)
-            answer = checked_reply(request, await work)
+            try:
+                answer = checked_reply(request, await work)
+            except ModelError as error:
+                self._note(error.usage)
+                raise
+            self._note(answer.discarded, answer.notices)
             if is_turn:
                 self._recorder.hear(request, answer)
             return answer
@@ -167,6 +180,13 @@ class Loop(Run):
         ask = chain(self._agent.middleware, "wrap_model_request", respond, checked_reply)
         reply: AssistantMessage = await ask(request)
         return reply
+
+    def _note(self, discarded: Usage, notices: Notices = ()) -> None:
+        """Add these to the run's totals, and keep them for the next turn to record."""
+        self.usage += discarded
+        self._discarded += discarded
+        self.notices += notices
+        self._unrecorded += notices
 
     async def _follow_toolsets(self) -> bool:
         """Take up any change in the tools of MCP servers, and say whether there was one."""

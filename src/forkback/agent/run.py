@@ -16,6 +16,7 @@ from forkback.backends.branch import BranchBackend
 from forkback.backends.composite import unrouted
 from forkback.backends.protocol import Backend
 from forkback.models.protocol import Model
+from forkback.notices import Notices
 from forkback.sandbox.protocol import Sandbox
 from forkback.trace.commit import Commit
 from forkback.trace.events import Effect
@@ -52,6 +53,7 @@ class Run(ABC):
     def __post_init__(self) -> None:
         self.event_loop = asyncio.get_running_loop()
         self.usage = Usage()
+        self.notices: Notices = ()
         self.spans = _spans(self.agent_name, self.conversation)
         self.background: dict[str, asyncio.Task[Any]] = {}
         """Work that middleware has under way. It is cancelled when the run ends."""

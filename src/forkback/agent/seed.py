@@ -13,6 +13,7 @@ from forkback.agent.tools import ToolError
 from forkback.backends import operations
 from forkback.backends.composite import backend_at, goes_with_the_branch
 from forkback.errors import UsageError
+from forkback.notices import as_text
 from forkback.trace.messages import AssistantMessage, Message, ToolCall, ToolMessage
 
 _NO_RESULT = "The history that this conversation began with has no result for this call."
@@ -67,7 +68,8 @@ def _content(path: str, data: object) -> bytes | None:
 def _stored_form(history: Sequence[Message]) -> list[Message]:
     """The round trip refuses whatever could be written now but never read again."""
     try:
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(history), type=list[Message])
+        encoded = msgspec.msgpack.encode(history, enc_hook=as_text)
+        return msgspec.msgpack.decode(encoded, type=list[Message])
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(
             "history= takes a list like `result.messages`, of the types in "

@@ -14,6 +14,7 @@ from forkback.backends.ignored import Ignored, scan_unignored
 from forkback.backends.patterns import matcher, split_fixed
 from forkback.backends.protocol import FileError, Files, MissingFileError, home_of
 from forkback.backends.text import Document, decode, printable, spellings
+from forkback.models import images
 from forkback.sandbox.files import Entry
 from forkback.trace import messages
 from forkback.trace.messages import Attachment, Image
@@ -21,7 +22,6 @@ from forkback.trace.messages import Attachment, Image
 PAGE_LINES = 1000
 _PAGE_CHARS = 50_000
 _MATCH_CHARS = 2000
-_MAX_IMAGE_BYTES = 3_750_000  # Five million as base64, the least that a provider takes.
 _MAX_PDF_BYTES = 15_000_000  # Twenty million as base64, the most that Gemini takes in a request.
 _IMAGE_STARTS = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -213,12 +213,19 @@ def as_attachment(file: str, data: bytes) -> Attachment | None:
 
 
 def as_image(file: str, data: bytes) -> Image | None:
-    for media_type, start in _IMAGE_STARTS.items():
-        if re.match(start, data):
-            if len(data) > _MAX_IMAGE_BYTES:
-                raise FileError(f"{file} is over {_MAX_IMAGE_BYTES:,} bytes. Scale the image down.")
-            return Image(media_type, data)
-    return None
+    """This blocks if the image is larger than providers take, as it is then scaled down."""
+    kind = next((kind for kind, start in _IMAGE_STARTS.items() if re.match(start, data)), None)
+    if not kind:
+        return None
+    if len(data) <= images.MAX_BYTES:
+        return Image(kind, data)
+    scaled = images.fit_image(Image(kind, data))
+    if isinstance(scaled, Image) and len(scaled.data) <= images.MAX_BYTES:
+        return scaled
+    raise FileError(
+        f"{file} is over {images.MAX_BYTES:,} bytes, and is damaged or has too many pixels to be "
+        "scaled down. Make a smaller copy of it."
+    )
 
 
 def _page(document: Document, offset: int, limit: int) -> str:

@@ -17,6 +17,9 @@ from forkback.agent.threads import in_thread
 from forkback.agent.transcript import describe_error
 from forkback.errors import UsageError
 from forkback.langchain.messages import from_reply, saved_with, to_langchain
+from forkback.models.endpoint import Endpoint
+from forkback.models.history import Repair
+from forkback.models.omissions import Omissions
 from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest, ToolSchema
 from forkback.trace.messages import AssistantMessage, Message, Opaque
 
@@ -43,7 +46,10 @@ class ChatModel:
         self._chat = chat
         self._provider_tools = provider_tools
         label = getattr(chat, "model_name", None) or getattr(chat, "model", None)
-        self.name = f"langchain:{label if isinstance(label, str) else type(chat).__name__}"
+        label = label if isinstance(label, str) else type(chat).__name__
+        self._endpoint = Endpoint("langchain", label, None, "", "", "")
+        self.name = self._endpoint.name
+        self._omissions = Omissions()
         profile = getattr(chat, "profile", None) or {}
         self.context_window: int | None = profile.get("max_input_tokens")
         # Claude caches a prompt only when it is asked to.
@@ -60,10 +66,10 @@ class ChatModel:
         run, loop, over = current_run.get(None), asyncio.get_running_loop(), threading.Event()
         # As in LangGraph, the model streams only if someone reads its tokens.
         streams = run and run.options.stream and run.options.stream.wants("messages")
-        prefix = _prefix(request)
+        prefix, repair = _prefix(request), Repair(self._endpoint, frozenset(), set())
 
         def ask() -> their.AIMessage:
-            chat, messages = self._with_tools(request), self._messages(request, prefix)
+            chat, messages = self._with_tools(request), self._messages(request, prefix, repair)
             if streams:
                 chunks = chat.stream(messages, **self._options)
                 return _gather(chunks, lambda text: loop.call_soon_threadsafe(on_text, text), over)
@@ -78,23 +84,39 @@ class ChatModel:
             raise kind(f"{self.name}: {describe_error(error)}") from error
         finally:
             over.set()
+        answer = from_reply(reply, self.name, prefix)
+        if fault := self._fault(reply):
+            fault.usage = answer.usage
+            raise fault
+        notices = self._omissions.notices([], repair.unreadable)
+        return replace(answer, truncated=_stop(reply) in _CUT_SHORT, notices=notices)
+
+    def _fault(self, reply: their.AIMessage) -> ModelError | None:
+        """Why a reply must not be acted on."""
         stop = _stop(reply)
         if stop == "model_context_window_exceeded":
-            raise ContextOverflowError(f"The window of {self.name} filled up during its answer.")
+            return ContextOverflowError(f"The window of {self.name} filled up during its answer.")
         if stop in _REFUSED or reply.additional_kwargs.get("refusal"):
-            raise ModelError(
+            return ModelError(
                 f"{self.name} refused to answer. Reword the request, go back to an earlier step, "
                 "or use another model."
             )
-        return replace(from_reply(reply, self.name, prefix), truncated=stop in _CUT_SHORT)
+        if stop.startswith("malformed"):
+            return ModelError(f"{self.name} ended with {stop}. Try again, or use another model.")
+        return None
 
     def _with_tools(self, request: ModelRequest) -> Any:
         tools = [*map(_described, request.tools), *self._provider_tools]
         return self._chat.bind_tools(tools) if tools else self._chat
 
-    def _messages(self, request: ModelRequest, prefix: str) -> list[their.BaseMessage]:
+    def _messages(
+        self, request: ModelRequest, prefix: str, repair: Repair
+    ) -> list[their.BaseMessage]:
         system = [their.SystemMessage(request.system)] if request.system else []
-        return [*system, *(to_langchain(self._valid(each, prefix)) for each in request.messages)]
+        messages = [self._valid(each, prefix) for each in request.messages]
+        if self._endpoint.is_claude:  # It refuses much that other models write and take.
+            messages = list(repair.of(messages))
+        return [*system, *map(to_langchain, messages)]
 
     def _valid(self, message: Message, prefix: str) -> Message:
         """Another model cannot read a reply's own blocks, and Claude rejects them once moved."""

@@ -165,7 +165,7 @@ async def run_agent(
     result = await agent.arun(
         prompt, branch=branch, context=context, max_steps=assignment.max_steps
     )
-    return Attempt(branch.name, result.status, result.output)
+    return Attempt(branch.name, result.status, result.output, notices=result.notices)
 
 
 async def perform(assignment: Assignment, work: Work) -> Attempt:

@@ -15,6 +15,7 @@ from forkback.agent.middleware import (
     ToolHandler,
 )
 from forkback.errors import ForkbackError, UsageError
+from forkback.models.protocol import ModelError
 from forkback.trace.messages import AssistantMessage, Usage
 
 
@@ -84,11 +85,15 @@ class Budget(Middleware):
         with self._lock:
             self.check()
             self.calls += 1
-        async with self._in_time():
-            reply = await handler(request)
+        try:
+            async with self._in_time():
+                reply = await handler(request)
+        except ModelError as error:
+            self.charge(0, error.usage)
+            raise
         if reply.usage.input_tokens and reply.usage.cost is None:
             self.unpriced = request.model.name
-        self.charge(0, reply.usage)
+        self.charge(0, reply.usage + reply.discarded)
         return reply
 
     async def wrap_tool_call(self, request: ToolCallRequest, handler: ToolHandler) -> object:

@@ -85,7 +85,7 @@ def spent_on(repo: Repo, line: list[Commit]) -> Spent:
         if isinstance(event, _WORK):
             total += Spent(seconds=max(commit.time - repo.resolve(commit.parents[0]).time, 0))
         if isinstance(event, ModelSaid | Compacted):
-            total += Spent(1, event.message.usage if isinstance(event, ModelSaid) else event.usage)
+            total += Spent(1, event.usage)
     for name in {name for commit in line for name in subagents_named(commit).values()}:
         total += replace(spent_on(repo, subagent_commits(repo, name)), seconds=0)
     return total

@@ -41,7 +41,7 @@ async def fetch_page(runtime: ToolRuntime[Any], url: str) -> str | Image:
         raise ToolError(f"It could not be fetched: {causes[-1]}")
     body, _, facts = done.output.rpartition(b"\n")
     status, address, content_type = facts.decode(errors="replace").split(" ", 2)
-    if image := operations.as_image(address, body):
+    if image := await in_thread(lambda: operations.as_image(address, body)):
         return image
     text = f"[{status} {address}]\n{await in_thread(lambda: _as_text(body, content_type))}"
     if int(status) >= 400:

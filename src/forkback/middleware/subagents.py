@@ -102,6 +102,7 @@ class _Task:
                 notices = await self._merge(child) if isolated else ()
             finally:
                 parent.usage += child.usage
+                parent.notices += child.notices
                 if isolated and writer.sandbox:
                     await to_the_end(writer.park)
         self._remember(None)

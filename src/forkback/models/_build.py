@@ -25,7 +25,13 @@ def build_model(options: Options, http: httpx2.AsyncClient) -> Model:
     if endpoint.provider == "anthropic-vertex" or endpoint.key_source == "ANTHROPIC_AUTH_TOKEN":
         provider = _anthropic_with_token(endpoint, http)
         return infer_model(f"anthropic:{endpoint.model}", lambda _: provider)
-    return infer_model(endpoint.name, lambda _: _provider(options, http))
+    provider = _provider(options, http)
+    if endpoint.provider.removeprefix("gateway/") == "bedrock":
+        # boto3 would repeat each of Forkback's own attempts, and the library has no setting for it.
+        provider.client.meta.events.unregister(
+            "needs-retry.bedrock-runtime", unique_id="retry-config-bedrock-runtime"
+        )
+    return infer_model(endpoint.name, lambda _: provider)
 
 
 def _provider(options: Options, http: httpx2.AsyncClient) -> Provider[Any]:

@@ -20,18 +20,19 @@ from forkback.models._prefix import Outgoing, Prefixes
 from forkback.models._quirks import ChatStream
 from forkback.models._refusals import find_omission
 from forkback.models._tokens import TokenTap
-from forkback.models._translate import from_library, to_library, to_parameters
+from forkback.models._translate import from_library, to_library, to_parameters, usage_of
 from forkback.models._window import Window, ask_server
 from forkback.models.endpoint import Options
+from forkback.models.omissions import Omissions
 from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest
-from forkback.trace.messages import AssistantMessage, Attachment, Text, UserMessage
+from forkback.trace.messages import AssistantMessage, Attachment, Text, Usage, UserMessage
 
 RESTART_NOTICE = "\n[The answer was cut off, and starts again.]\n"
 _log = logging.getLogger("forkback.models")
 _SMALL_WINDOW = 16_000
 _MAX_PAUSES = 10
 _RESPONSES_API = ("openai", "azure-responses")
-_RETRY_BY_THEMSELVES = ("bedrock", "google-interactions", "huggingface", "xai")
+_TAKE_NO_RETRY_SETTING = ("bedrock", "google-interactions", "huggingface", "xai")
 _TAKE_A_CACHE_KEY = (*_RESPONSES_API, "openai-chat", "azure")
 
 
@@ -45,6 +46,7 @@ class Client:
         self._prefixes = Prefixes(options.endpoint)
         self._window: Window | None = None
         self._left_out: frozenset[str] = frozenset()
+        self._omissions = Omissions()
         self._filling_cache: dict[str, Future[None]] = {}
 
     def window(self) -> Window:
@@ -81,31 +83,44 @@ class Client:
                 f"{window.tokens:,} tokens. {window.remedy}"
             )
         listener = _Listener(on_text)
-        outgoing, response = await self._persist(request, listener)
-        self._check_ending(response, window)
+        try:
+            outgoing, response, omissions = await self._persist(request, listener)
+            self._check_ending(response, window, listener)
+        except ModelError as error:
+            error.usage = listener.discarded
+            raise
+        # Only an answer shows that the right things were left out.
+        self._left_out |= outgoing.left_out
+        self._prefixes.remember(outgoing)
         prefix = outgoing.digest if self._endpoint.is_claude else None
         message = outgoing.toolset.restore(from_library(response, self._name, prefix))
-        return replace(message, tokens=listener.tap.tokens() or message.tokens)
+        return replace(
+            message,
+            tokens=listener.tap.tokens() or message.tokens,
+            discarded=listener.discarded,
+            notices=self._omissions.notices(omissions, outgoing.unreadable),
+        )
 
     async def _persist(
         self, request: ModelRequest, listener: "_Listener"
-    ) -> tuple[Outgoing, library.ModelResponse]:
+    ) -> tuple[Outgoing, library.ModelResponse, list[str]]:
         """Try until there is an answer, waiting out failures and leaving out what is refused."""
-        left_out, omissions, retries = self._left_out, [], 0
+        left_out, retries = self._left_out, 0
+        omissions: list[str] = []
         while True:
             listener.restart()
             outgoing = await self._prepare(request, left_out)
             try:
-                response = await self._answer(outgoing, listener)
-                break
+                return outgoing, await self._answer(outgoing, listener), omissions
             except Exception as error:
                 if error is listener.error:
                     raise
                 cause = _failures.cause(error, self._endpoint)
-                probe = partial(self._refuses, left_out)
+                probe = partial(self._refuses, left_out, listener)
                 if omission := await find_omission(_failures.refusal(error), outgoing, probe):
                     left_out |= omission.left_out
-                    omissions.append((omission.what, cause))
+                    if omission.what:
+                        omissions.append(f"{omission.what}, which {self._name} refused ({cause})")
                     continue
                 delay = _failures.retry_delay(error, retries)
                 if delay is None or retries >= self._options.max_retries:
@@ -113,13 +128,6 @@ class Client:
                 retries += 1
                 _log.warning(f"{self._name} failed ({cause}). Trying again in {delay:.0f} s.")
                 await asyncio.sleep(delay)
-        # Only an answer shows that the right things were left out.
-        self._left_out |= left_out
-        for what, cause in omissions:
-            if what:
-                _log.warning(f"Left out {what}, which {self._name} refused ({cause}).")
-        self._prefixes.remember(outgoing)
-        return outgoing, response
 
     async def _prepare(self, request: ModelRequest, left_out: frozenset[str]) -> Outgoing:
         outgoing = self._prefixes.split(request, left_out)
@@ -130,10 +138,13 @@ class Client:
             outgoing.prepare(seed)
         return outgoing
 
-    async def _refuses(self, left_out: frozenset[str], attachments: Sequence[Attachment]) -> bool:
+    async def _refuses(
+        self, left_out: frozenset[str], listener: "_Listener", attachments: Sequence[Attachment]
+    ) -> bool:
         request = ModelRequest("", [UserMessage((Text("Reply with OK."), *attachments))])
         try:
-            await self._answer(await self._prepare(request, left_out), _Listener(lambda _: None))
+            outgoing = await self._prepare(request, left_out)
+            listener.discard(await self._answer(outgoing, _Listener(lambda _: None)))
         except Exception as error:
             return bool(_failures.refusal(error))
         return False
@@ -156,8 +167,10 @@ class Client:
         if response.finish_reason != "content_filter" and (
             response.state != "complete" or not closed
         ):
+            listener.discard(response)
             raise ModelConnectionError(self._name, "the answer ended before it was complete")
         if response.finish_reason == "error" or reason == "OTHER":
+            listener.discard(response)
             raise _failures.MalformedAnswerError(f"its answer ended with {reason or 'an error'}")
         return response
 
@@ -216,15 +229,18 @@ class Client:
         if provider == "groq":  # Its SDK brings its own HTTP client.
             settings["timeout"] = self._options.timeout
         settings |= self._options.settings
-        if provider.removeprefix("gateway/") not in _RETRY_BY_THEMSELVES:
+        if provider.removeprefix("gateway/") not in _TAKE_NO_RETRY_SETTING:
             settings["max_retries"] = 0
         return cast(ModelSettings, settings)
 
-    def _check_ending(self, response: library.ModelResponse, window: Window) -> None:
+    def _check_ending(
+        self, response: library.ModelResponse, window: Window, listener: "_Listener"
+    ) -> None:
         """Raise for an answer that must not be acted on, and that another try would not change."""
         details, used = response.provider_details or {}, response.usage
         reason = details.get("refusal") or details.get("finish_reason") or "no reason given"
         if response.finish_reason == "content_filter":
+            listener.discard(response)
             raise ModelError(
                 f"{self._name} refused to answer ({_failures.one_line(str(reason))}). Reword the "
                 "request, go back to an earlier step, or use another model."
@@ -234,6 +250,7 @@ class Client:
         if reason == "model_context_window_exceeded" or (
             response.finish_reason == "length" and is_full
         ):
+            listener.discard(response)
             raise ContextOverflowError(
                 f"The window of {self._name} filled up during its answer. Shorten the "
                 "conversation, or use a larger model."
@@ -249,6 +266,11 @@ class _Listener:
         self.tap, self.chat = TokenTap(), ChatStream()
         self.error: Exception | None = None
         """What `on_text` raised, which is no failure of the provider's."""
+        self.discarded = Usage()
+
+    def discard(self, response: library.ModelResponse) -> None:
+        """A reply is paid for even if it cannot be used."""
+        self.discarded += usage_of(response)
 
     def hear(self, event: library.ModelResponseStreamEvent) -> None:
         match event:

@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Raw
 
 from forkback.models._digest import digest
-from forkback.models._history import Repair, is_empty
 from forkback.models._schemas import Toolset
 from forkback.models.endpoint import PROVIDERS, Endpoint
+from forkback.models.history import Repair, is_empty
 from forkback.models.protocol import ModelRequest, ToolSchema
 from forkback.trace.messages import AssistantMessage, Message, Text, UserMessage
 
@@ -72,6 +72,7 @@ class Outgoing:
         """The digest of the request before this one, which its forks have in common."""
         self.to_convert: list[tuple[Message, str]] = []
         """The messages for the SDK, each with the digest of all that precedes it."""
+        self.unreadable: set[str] = set()
 
     def prepare(self, seed: object) -> None:
         """Fill in `to_convert` and the digests. `seed` is whatever else the prefix starts with."""
@@ -83,7 +84,7 @@ class Outgoing:
         else:
             messages = list(repair.of(self.new))
             self.digest = digest(seed, self.request.system, self.toolset.schemas)
-        self.shared = self.digest
+        self.shared, self.unreadable = self.digest, repair.unreadable
         for message in messages:
             if isinstance(message, AssistantMessage) and message.model:
                 self.shared = self.digest

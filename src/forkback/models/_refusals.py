@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from forkback.models._digest import digest
-from forkback.models._history import ADJACENT_TURNS
 from forkback.models._prefix import Outgoing
+from forkback.models.history import ADJACENT_TURNS
 from forkback.models.protocol import ToolSchema
 from forkback.trace.messages import Attachment, Document, Image, Message, Opaque
 

@@ -73,7 +73,7 @@ def from_library(
     logprobs = tuple(token["logprob"] for each in details for token in each.get("logprobs") or ())
     tokens = Tokens(logprobs=logprobs) if logprobs else None
     truncated = response.finish_reason == "length"
-    return AssistantMessage(tuple(parts), model, _usage(response), truncated, tokens)
+    return AssistantMessage(tuple(parts), model, usage_of(response), truncated, tokens)
 
 
 def _to_request_part(message: UserMessage | ToolMessage) -> library.ModelRequestPart:
@@ -161,7 +161,7 @@ def _arguments(args: str | Mapping[str, Any] | None) -> dict[str, Any] | str:
     return parsed
 
 
-def _usage(response: library.ModelResponse) -> Usage:
+def usage_of(response: library.ModelResponse) -> Usage:
     used = response.usage
     try:
         cost = float(response.cost().total_price if used.cost is None else used.cost)

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from forkback.errors import ForkbackError
-from forkback.trace.messages import AssistantMessage, Message
+from forkback.trace.messages import AssistantMessage, Message, Usage
 
 
 class ModelError(ForkbackError):
     """The model could not answer, even after retries."""
+
+    usage = Usage()
+    """What the replies cost that could not be used, such as a refusal."""
 
 
 class ContextOverflowError(ModelError):

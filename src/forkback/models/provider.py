@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from forkback.errors import UsageError
 from forkback.models.endpoint import Options, find_endpoint
-from forkback.models.protocol import ModelRequest
+from forkback.models.protocol import ModelError, ModelRequest
 from forkback.settings import CONTEXT_WINDOW
-from forkback.trace.messages import AssistantMessage
+from forkback.trace.messages import AssistantMessage, Usage
 
 if TYPE_CHECKING:
     from forkback.models._client import Client
@@ -77,13 +77,21 @@ class ProviderModel:
         window = await self._client.present_window()
         if not vars(self).get("context_window"):  # The server may have been down when it was read.
             self.context_window = window.tokens
-        reply = await self._client.respond(request, on_text, window)
-        if not self._price:
-            return reply
-        used = reply.usage
+        try:
+            reply = await self._client.respond(request, on_text, window)
+        except ModelError as error:
+            error.usage = self._priced(error.usage)
+            raise
+        return replace(
+            reply, usage=self._priced(reply.usage), discarded=self._priced(reply.discarded)
+        )
+
+    def _priced(self, used: Usage) -> Usage:
+        if not self._price or used == Usage():
+            return used
         counts = (used.input_tokens - used.cached_tokens, used.output_tokens, used.cached_tokens)
         cost = sum(count * price for count, price in zip(counts, self._price, strict=True)) / 1e6
-        return replace(reply, usage=replace(used, cost=cost))
+        return replace(used, cost=cost)
 
     def with_provider_tools(self, *tools: object) -> Self:
         """A copy whose provider runs these tools as well."""

@@ -7,7 +7,7 @@ from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import Snapshot
 from forkback.store.objects import DamagedError
 from forkback.trace.commit import Commit
-from forkback.trace.events import Outcome
+from forkback.trace.events import Noticed, Outcome
 
 
 def step_at(core: Core, commit_id: str) -> str:
@@ -43,7 +43,7 @@ def remarks(commit: Commit) -> list[str]:
     """What could not be captured, and what cannot be taken back."""
     event = commit.event
     if not isinstance(event, Outcome):
-        return []
+        return list(event.notices) if isinstance(event, Noticed) else []
     if event.connections:
         return [*event.notices, f"Irreversible: it connected to {', '.join(event.connections)}."]
     if event.effect == "irreversible":

@@ -132,7 +132,7 @@ def _recorded(branch: Branch, commit: Commit) -> bytes | None:
     match event:
         case ModelSaid(message=message):
             calls = [{"id": c.id, "name": c.name, "args": c.args} for c in message.tool_calls]
-            data |= {"tool_calls": calls, "usage": msgspec.structs.asdict(message.usage)}
+            data |= {"tool_calls": calls, "usage": msgspec.structs.asdict(event.usage)}
         case ToolOutcome(message=result):
             data |= {"call_id": result.call_id, "name": result.name, "is_error": result.is_error}
         case Paused():

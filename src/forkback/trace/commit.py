@@ -65,7 +65,7 @@ def encode(
     event: Event, parents: tuple[str, ...], snapshot: bytes, time: float
 ) -> tuple[Commit, bytes]:
     """A new commit, and the bytes that its id is the hash of."""
-    if isinstance(event, events.Outcome) and (event.notices or event.notice_codes):
+    if isinstance(event, events.Noticed) and (event.notices or event.notice_codes):
         codes = tuple(getattr(notice, "code", UNKNOWN) for notice in event.notices)
         event = replace(event, notice_codes=codes)
     try:
@@ -83,7 +83,7 @@ def decode(commit_id: bytes, body: bytes) -> Commit:
             f"Commit {commit_id.hex()[:10]} is damaged. Run `forkback fsck` to see what it affects."
         )
     event, parents, snapshot, time = _decoder.decode(body)
-    if isinstance(event, events.Outcome) and event.notices:
+    if isinstance(event, events.Noticed) and event.notices:
         codes = chain(event.notice_codes, repeat(UNKNOWN))
         event = replace(event, notices=tuple(map(Notice, codes, event.notices)))
     return Commit(commit_id.hex(), event, tuple(map(bytes.hex, parents)), snapshot, time)

@@ -3,7 +3,7 @@
 import re
 from typing import Any, ClassVar, Literal
 
-from forkback.trace.events import Event, Intent, Outcome, Record
+from forkback.trace.events import Event, Intent, Noticed, Outcome, Record
 from forkback.trace.messages import (
     AssistantMessage,
     Message,
@@ -121,7 +121,7 @@ class Sent(Record, frozen=True):
     """False if middleware replied without a request to the model."""
 
 
-class ModelSaid(Event, frozen=True, kw_only=True, tag="model"):
+class ModelSaid(Noticed, frozen=True, kw_only=True, tag="model"):
     message: AssistantMessage
     sent: Sent | None = None
     tokens: Tokens | None = None
@@ -129,12 +129,18 @@ class ModelSaid(Event, frozen=True, kw_only=True, tag="model"):
     """How many of the last prompt's ids come before those in `tokens`, and their checksum."""
     follow_up: str | None = None
     """What the model is told next, if this reply was empty or cut off and so is no answer."""
+    discarded: Usage = Usage()
+    """What was spent since the last turn on replies that could not be used."""
+
+    @property
+    def usage(self) -> Usage:
+        return self.message.usage + self.discarded
 
     def summary(self) -> str:
         message = self.message
         gist = message.text.strip() or "calls " + ", ".join(c.name for c in message.tool_calls)
         # The figures come first, as a long line is cut at its end.
-        figures = f" ({describe_usage(message.usage)})" if message.usage.input_tokens else ""
+        figures = f" ({describe_usage(self.usage)})" if self.usage.input_tokens else ""
         return f"model{figures}{' (truncated)' if message.truncated else ''}: {gist}"
 
     def details(self) -> str:

@@ -70,7 +70,16 @@ class Intent(Event, frozen=True, kw_only=True):
     is_step: ClassVar[bool] = False
 
 
-class Outcome(Event, frozen=True, kw_only=True):
+class Noticed(Event, frozen=True, kw_only=True):
+    """An event of which the user may have to be told more."""
+
+    notices: Notices = ()
+    """Whatever could not be captured, restored, confined or sent."""
+    notice_codes: tuple[str, ...] = ()
+    """The code of each notice, filled in when the event is committed."""
+
+
+class Outcome(Noticed, frozen=True, kw_only=True):
     """Written after an action, with all it did that a snapshot does not hold."""
 
     intent: str | None = None
@@ -80,10 +89,6 @@ class Outcome(Event, frozen=True, kw_only=True):
     actions: tuple[Action, ...] = ()
     connections: tuple[str, ...] = ()
     """Each `host:port` that the sandbox reached since the step before."""
-    notices: Notices = ()
-    """Whatever could not be captured, restored or confined."""
-    notice_codes: tuple[str, ...] = ()
-    """The code of each notice, filled in when the event is committed."""
 
 
 class Started(Outcome, frozen=True, kw_only=True, tag="start"):

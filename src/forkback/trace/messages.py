@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from forkback.notices import Notices
 from forkback.trace.events import Record
 
 __all__ = [
@@ -107,6 +108,10 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
     truncated: bool = False
     """The server ended it early, as at the limit on its length."""
     tokens: Tokens | None = None
+    discarded: Usage = Usage()
+    """What the unusable replies before this one cost. `usage` also tells the prompt's size."""
+    notices: Notices = ()
+    """What was left out of the request."""
 
     @property
     def reasoning(self) -> str:

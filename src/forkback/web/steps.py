@@ -74,8 +74,7 @@ def messages(repo: Repo, step: str) -> list[dict[str, object]]:
 
 
 def _row(repo: Repo, commit: Commit, branch: str) -> dict[str, object]:
-    # Whichever event pays for a model call keeps its usage in one of these two places.
-    usage = getattr(getattr(commit.event, "message", commit.event), "usage", None)
+    usage = getattr(commit.event, "usage", None)
     core = core_of(repo)
     return {
         "id": commit.id,

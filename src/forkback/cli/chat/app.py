@@ -2,7 +2,6 @@
 
 import asyncio
 import traceback
-import warnings
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -22,6 +21,7 @@ from forkback.cli.chat.servers import watch_ports
 from forkback.cli.chat.shell import run_shell
 from forkback.cli.chat.steps import user_line
 from forkback.cli.terminal import notify
+from forkback.cli.views.warnings import warnings_shown_by
 from forkback.errors import ForkbackError
 from forkback.repo.report import count, explained
 
@@ -33,8 +33,7 @@ async def run_chat(chat: Chat) -> None:
     worker = asyncio.create_task(_take_lines(chat))
     worker.add_done_callback(lambda _: screen.leave())
     keys = bindings(screen, partial(chat.typed.add, "/rewind"))
-    with warnings.catch_warnings(), screen.showing(chat.typed.picture), chat.links:
-        warnings.showwarning = lambda message, *_, **__: chat.warn_once(str(message))
+    with warnings_shown_by(chat.warn_once), screen.showing(chat.typed.picture), chat.links:
         async with alongside(watch_tasks(chat)), alongside(watch_ports(chat)):
             await screen.run(ThreadedCompleter(ChatCompleter(chat)), keys)
         chat.typed.close()

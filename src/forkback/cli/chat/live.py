@@ -139,6 +139,7 @@ class RunView:
         if isinstance(event, ModelSaid):
             self._print(self._words if self._streamed else event.message.text)
             self._words, self._streamed = "", False
+            self._screen.warn(event.notices)
         elif isinstance(event, ToolOutcome | UserSaid | Compacted):
             call_id = event.message.call_id if isinstance(event, ToolOutcome) else ""
             line = self._commands.pop(call_id, "")
@@ -158,9 +159,10 @@ class RunView:
             self._subagents[call_id] = _Subagent(f"{name} {self._started}", colour, branch)
             self._calls.setdefault(call_id, "task")
         subagent = self._subagents[call_id]
+        if isinstance(commit.event, ModelSaid | ToolOutcome):
+            subagent.remarks += remarks(commit)
         if isinstance(commit.event, ToolOutcome):
             subagent.steps.append(one_line(commit.event.summary(), _WIDTH))
-            subagent.remarks += remarks(commit)
             subagent.doing = "thinking"
             self.output.take(self._commands.pop(call_id, ""))
 

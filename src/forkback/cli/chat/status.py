@@ -27,9 +27,7 @@ class Status:
     """The total since the chat began, with subagents and summaries. No rewind lowers it."""
 
     def spend(self, commit: Commit) -> None:
-        if isinstance(commit.event, ModelSaid):
-            self.usage += commit.event.message.usage
-        elif isinstance(commit.event, Compacted):
+        if isinstance(commit.event, ModelSaid | Compacted):
             self.usage += commit.event.usage
 
     def picture(self) -> RenderableType:

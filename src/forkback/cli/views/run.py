@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from contextlib import closing
 from typing import Any
 
@@ -23,6 +22,7 @@ from forkback.cli.terminal import (
     print_json,
     safe,
 )
+from forkback.cli.views.warnings import warnings_shown_by
 from forkback.meta.budget import BudgetError
 from forkback.models.protocol import ModelError
 from forkback.repo.repo import Branch
@@ -48,8 +48,7 @@ def show_run(
         agent = agent.with_middleware(setup.budget)
     chunks = agent.stream(prompt, branch=branch, max_steps=setup.max_steps, subgraphs=True)
     try:
-        with warnings.catch_warnings(), closing(chunks), closing(view):
-            warnings.showwarning = lambda message, *_, **__: notify([str(message)])
+        with warnings_shown_by(lambda text: notify([text])), closing(chunks), closing(view):
             for chunk in chunks:
                 view.show(chunk)
     except KeyboardInterrupt:

@@ -61,6 +61,8 @@ class View:
             case ModelSaid():
                 if replayed and event.message.text:
                     yield words(event.message.text)
+                if not replayed:
+                    yield from map(notice, event.notices)
                 for call in event.message.tool_calls:
                     key = self._open[within, call.id] = f"{commit.short_id}-{call.id}"
                     about = self._about(call.name, call.args, agent if within else None)

@@ -1,5 +1,6 @@
 """A server's prompts, as commands that a person types."""
 
+import asyncio
 import re
 
 from mcp import types
@@ -31,7 +32,7 @@ class Prompt:
         result = await self._connection.request(
             lambda client: client.get_prompt(self._own_name, arguments)
         )
-        return from_prompt(result)
+        return await asyncio.to_thread(from_prompt, result)
 
     def _arguments(self, rest: str) -> dict[str, str]:
         """Values come in order or as `name=value`, and the last one takes the rest of the line."""

@@ -1,5 +1,6 @@
 """A server's tools and resources as the agent's own tools."""
 
+import asyncio
 import re
 from dataclasses import replace
 from functools import partial
@@ -97,7 +98,7 @@ class ServerTools:
         result = await self._connection.request(
             lambda client: client.call_tool(name, arguments), may_change_lists=True
         )
-        return from_mcp(result)
+        return await asyncio.to_thread(from_mcp, result)  # Scaling an image takes a while.
 
     async def list_tools(self) -> str:
         """This server began with no tools. See whether it has any by now."""
@@ -117,7 +118,8 @@ class ServerTools:
 
     async def read_resource(self, uri: str) -> ToolMessage:
         """Read one of this server's resources, such as one that a result links to."""
-        return from_resource(await self._connection.request(lambda c: c.read_resource(uri)))
+        result = await self._connection.request(lambda client: client.read_resource(uri))
+        return await asyncio.to_thread(from_resource, result)
 
 
 def _line(uri: str, resource: types.Resource | types.ResourceTemplate) -> str:

@@ -6,13 +6,14 @@ prompt cache holds. A message that needs no repair stays equal to the stored one
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from msgspec.structs import replace
 
 from forkback.models._digest import digest
-from forkback.models._images import fit_image
 from forkback.models._schemas import plain_key, plain_name
 from forkback.models.endpoint import Endpoint
+from forkback.models.images import fit_image
 from forkback.trace.messages import (
     AssistantMessage,
     Attachment,
@@ -34,6 +35,7 @@ _NO_RESULT = Text("This call has no result. It may not have run.")
 _MOVED = "\n[The attachments follow in the next message.]"
 _ID_LENGTH = 9
 """Mistral's models take nine letters and digits and nothing else. All others take those too."""
+_fitted = lru_cache(maxsize=32)(fit_image)
 
 
 def is_empty(answer: AssistantMessage) -> bool:
@@ -48,6 +50,8 @@ class Repair:
         self._call_ids = call_ids
         # Many chat templates insist on turns that alternate, and a server does not say so ahead.
         self._alternates = endpoint.has_open_weights or ADJACENT_TURNS in left_out
+        self.unreadable: set[str] = set()
+        """The digests of the images that were too damaged to send."""
 
     def of(self, messages: Iterable[Message]) -> Iterator[Message]:
         answer: AssistantMessage | None = None
@@ -116,7 +120,11 @@ class Repair:
         if self._is_left_out(part):
             kind = "An image" if isinstance(part, Image) else "A document"
             return Text(f"[{kind} was left out here, because the model's server refused it.]")
-        return fit_image(part) if isinstance(part, Image) else part
+        if not isinstance(part, Image):
+            return part
+        if isinstance(fitted := _fitted(part), Text):
+            self.unreadable.add(digest(part))
+        return fitted
 
     def _is_left_out(self, part: Attachment | Opaque) -> bool:
         return bool(self._left_out) and digest(part) in self._left_out

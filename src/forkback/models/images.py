@@ -1,6 +1,5 @@
-"""Making an image one that every provider accepts. The trace keeps the original."""
+"""Making an image one that every provider accepts."""
 
-from functools import lru_cache
 from io import BytesIO
 from typing import TYPE_CHECKING
 from zlib import crc32
@@ -12,20 +11,19 @@ if TYPE_CHECKING:
 
 _MAX_SIDE = 2000
 """Claude's limit once a request has over 20 images. Scaling only then would lose the cache."""
-_MAX_BYTES = 3_750_000
+MAX_BYTES = 3_750_000
 """Five million as base64, the least that a provider takes."""
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _SENT_AS_THEY_ARE = ("PNG", "JPEG", "WEBP")
 _READ = (*_SENT_AS_THEY_ARE, "GIF", "BMP", "TIFF")
 
 
-@lru_cache(maxsize=32)
 def fit_image(image: Image) -> Image | Text:
     import PIL.Image  # A conversation with no image is spared this import.
 
     try:
         with PIL.Image.open(BytesIO(image.data), formats=_READ) as picture:
-            is_small = max(picture.size) <= _MAX_SIDE and len(image.data) <= _MAX_BYTES
+            is_small = max(picture.size) <= _MAX_SIDE and len(image.data) <= MAX_BYTES
             if is_small and picture.format in _SENT_AS_THEY_ARE:
                 return Image(PIL.Image.MIME[picture.format], image.data)
             return _scaled(picture)
@@ -58,7 +56,7 @@ def _scaled(picture: "PIL.Image.Image") -> Image:
     picture.thumbnail((_MAX_SIDE, _MAX_SIDE))
     if not is_photo:
         picture.save(png := BytesIO(), "PNG")
-        if png.tell() <= _MAX_BYTES:
+        if png.tell() <= MAX_BYTES:
             return Image("image/png", png.getvalue())
     picture.convert("RGB").save(jpeg := BytesIO(), "JPEG", quality=85)
     return Image("image/jpeg", jpeg.getvalue())
