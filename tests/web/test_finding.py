@@ -44,6 +44,10 @@ def test_every_kind_of_change_is_shown_for_what_it_is(page, ui, repo, workspace,
     expect(panel.locator(".how")).to_have_text("removed")
     assert LONG in cli("show", "main~3").stdout
 
+    main.exec("ln -s /etc/hostname notes.txt")
+    row(page, "ln -s").click()
+    expect(panel.locator(".file .note")).to_contain_text("It is a symbolic link")
+
 
 def test_search_history_and_go_to(page, ui, repo, main):
     main.exec(r"echo 1 > src/$((6 * 7)).txt; printf '3 tests \033[31m%s\033[0m\n' FAILED")
@@ -68,7 +72,12 @@ def test_search_history_and_go_to(page, ui, repo, main):
     expect(page.locator("#panel .text.plus")).to_have_text(["2", "1"])
     expect(page.locator("#panel .tag")).to_have_text(["refactor", "main"])
 
-    page.get_by_label("Go to a branch").press_sequentially("refactor")
+    page.get_by_label("Go to a branch").fill("nowhere")
+    page.keyboard.press("Enter")
+    expect(page.locator("#found")).to_contain_text("No branch's name")
+    page.get_by_label("Go to a branch").clear()
+    expect(page.locator("#found")).to_be_empty()
+    page.get_by_label("Go to a branch").press_sequentially("Refactor")
     page.keyboard.press("Enter")
     expect(selected(page)).to_contain_text("echo 2")
     assert [each.name for each in repo.branches()] == ["main", "refactor"]

@@ -83,6 +83,8 @@ def explain(core: Core, change: Change) -> list[str]:
         found.append(f"Its mode went from {stat.filemode(old.mode)} to {stat.filemode(new.mode)}.")
     if new and stat.S_IFMT(new.mode) not in (0, stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
         found.append("It is a socket, a pipe or a device.")
+    elif new and stat.S_ISLNK(new.mode):
+        found.append("It is a symbolic link.")
     elif os.path.basename(path) == b".git":
         found += _explain_git(core.store.trees, change)
     elif is_directory(change):

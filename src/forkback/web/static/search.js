@@ -4,6 +4,8 @@ import { ofStep } from "./address.js";
 import { $, count, el, fill, option } from "./page.js";
 import { get } from "./server.js";
 
+const has = (name, text) => name.toLowerCase().includes(text.toLowerCase());
+
 export class Search {
   #asked = ""; // The text that the graph's matches are for, with the version of the trace.
 
@@ -20,6 +22,7 @@ export class Search {
     };
     // Typing must not go anywhere yet, as one name may begin another. A pick from the list does.
     $("#go").oninput = ({ inputType }) => {
+      this.#clear();
       if (!inputType || inputType === "insertReplacementText") this.#go();
     };
   }
@@ -33,7 +36,7 @@ export class Search {
     const typed = $("#go").value.trim();
     if (!typed) return;
     const names = [...this.trace.branches.keys()];
-    const found = names.includes(typed) ? [typed] : names.filter((name) => name.includes(typed));
+    const found = names.includes(typed) ? [typed] : names.filter((name) => has(name, typed));
     if (found.length !== 1) {
       const subject = found.length ? `${found.length} names of branches have` : "No branch's name has";
       return this.#say(`${subject} “${typed}”.`);
@@ -55,7 +58,7 @@ export class Search {
       const found = await get("search", { text });
       if ($("#find").value.trim() !== text) return;
       for (const step of trace.steps.values()) {
-        if (step.names.some((name) => name.includes(text))) found[step.id] ??= `the head of ${step.names.join(", ")}`;
+        if (step.names.some((name) => has(name, text))) found[step.id] ??= `the head of ${step.names.join(", ")}`;
         if (text.length >= 4 && step.id.startsWith(text)) found[step.id] ??= "its id";
       }
       [graph.matches, this.#asked] = [found, question];
