@@ -13,8 +13,9 @@ from forkback.notices import as_text, shortened
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SEQUENCE = re.compile(
     r"""(\x1b\[[0-9;]{0,60}m)                   # a colour
-    | \x1b\[[0-?]*[ -/]*[@-~] | \x1b\(B         # another instruction to the screen
-    | \x1b\]8;[^\x07\x1b\n]*(?:\x07|\x1b\\)     # the mark of a link""",
+    | \x1b\[[0-?]*[ -/]*[@-~] | \x1b[78cM=>]    # another instruction to the screen
+    | \x1b\(B | \x0f                            # what `tput sgr0` adds to the end of a colour
+    | \x1b\][89];[^\x07\x1b\n]*(?:\x07|\x1b\\)  # the mark of a link, or a report of progress""",
     re.VERBOSE,
 )
 STOPPED, INTERRUPTED = 3, 130

@@ -45,6 +45,7 @@ def test_commands_files_context_a_plan_and_a_clear(terminal, workspace, repo):
         server.replies += [Reply("Noted."), Reply("Swept.")]
         terminal.send("/git:note this", "Noted.")
         assert "Note this src/app.py" in sent() and "Says hello" in sent()
+        assert r"\n\n/git:note this" in sent()
         terminal.send('/tidy @src/app.py, @"a b.png" @no.txt', "Swept.", "@no.txt was not attached")
         assert all(each in sent() for each in ("Sweep @src", "def greet", "image/png", "Stay pure"))
         terminal.send("/context", "added when the agent came", "/custom:plan", "Sizes are")
@@ -60,6 +61,7 @@ def test_commands_files_context_a_plan_and_a_clear(terminal, workspace, repo):
         wait_until(lambda: re.search(rb"35mlive1", terminal.raw))
         terminal.press("Escape")
         terminal.see("Interrupted.")
+        assert re.search(r"○ execute printf.*\s+live1\s+Interrupted", terminal.text)
 
         terminal.send("/clear", "is cleared")
         terminal.send("Again", "\nok")
@@ -72,6 +74,8 @@ def test_commands_files_context_a_plan_and_a_clear(terminal, workspace, repo):
         terminal.send("", "Reverted main")
         terminal.send("More", "\nok")
         assert "THE PLAN" in sent()
+        terminal.send("!echo .env > .gitignore; touch .env", "+.env")
+        terminal.send("!rm .env", "Removed .env, which no diff shows.")
 
 
 def test_three_attempts_run_side_by_side_and_one_is_kept(terminal, script, workspace, repo):
@@ -111,3 +115,16 @@ def test_attempts_take_turns_where_branches_share_ports(terminal, script):
     terminal.send(f'/try 2 --check "{when_listening(port)}" Serve', "Keep which attempt?")
     assert re.search(r"(check passed\W+){2}", terminal.text)
     terminal.send("1", "Kept attempt 1", f"is at http://localhost:{port}")
+
+
+def test_an_attempt_that_was_applied_elsewhere_is_the_one_to_keep(terminal, script, repo):
+    vary = use("execute", command="cat /proc/sys/kernel/random/uuid > README.md")
+    terminal.start("-m", script(vary, {"text": "My way."})).see("nothing to apply")
+    terminal.send("/try 2 Vary it", "Keep which attempt?")
+    [second] = [each.name for each in repo.branches() if each.name.endswith("/2")]
+    repo.apply(second)
+    terminal.press("Escape")
+    terminal.see(f"/rewind {second} would keep the one that you")
+    terminal.send(f"/rewind {second}", "Reverted main")
+    terminal.send("!echo more >> README.md", "+more")
+    terminal.send("/apply", "Applied main: 1 file")

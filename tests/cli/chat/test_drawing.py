@@ -47,7 +47,8 @@ def test_stray_keys_approve_nothing():
     ("printed", "drawn"),
     [
         ("\x1b[2m Tests \x1b[22m\x1b[32m1 passed\x1b[39m", "\x1b[2m Tests \x1b[0m\x1b[32m1 passed"),
-        ("\x1b[38;2;255;0;0mred\x1b(B\x1b[m", "\x1b[31mred"),
+        ("\x1b[38;2;255;0;0mred\x1b(B\x1b[m", "\x1b[38;5;196mred"),
+        ("\x1bc\x1b7\x1b]9;4;1;50\x1b\\\x1b[32mok\x1b[m\x0f", "\x1b[32mok"),
         ("\x1b[?25l10%\r\x1b[2K\x1b[32m100%\x1b[?25h\r\n", "\x1b[32m100%"),
         ("\x1b[8;32mseen\x1b[2J\x1b[1;1H", "\x1b[32mseen"),
         ("\x1b[32m\x1b]8;;http://x\x1b\\a\x1b]8;;\x07\x1b]52;c;\x07", "\x1b[32ma\\x1b]52;c;\\x07"),

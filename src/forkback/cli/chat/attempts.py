@@ -93,9 +93,7 @@ async def try_many(chat: Chat, arguments: str | None) -> None:
     labels = [f"{number}  {each.headline}" for number, each in enumerate(results, 1)]
     index = await chat.screen.choose(question, labels, preselect=False, preview=preview)
     if index is None:
-        chat.screen.say(
-            f"They stay as branches. /rewind {attempts[0].branch} would keep the first."
-        )
+        chat.screen.say(await in_thread(partial(_way_to_keep, chat, attempts)))
     else:
         await chat.wait_for("Keeping it", partial(_keep, chat, start, attempts, index))
         await chat.apply_if_asked()
@@ -156,6 +154,16 @@ async def _offer_viewer(chat: Chat, names: list[str]) -> None:
 
     link = await chat.wait_for("Starting the viewer", address)
     chat.screen.show(link_line(f"Compare them as they run, and apply one, at {link}"))
+    chat.screen.say("If you apply one there, keep it here too, to go on from its steps.", "dim")
+
+
+def _way_to_keep(chat: Chat, attempts: list[Attempt]) -> str:
+    """The person may have applied one in the viewer while the chat was asking."""
+    names = [each.branch for each in attempts]
+    latest = core_of(chat.repo).operations.next("done")
+    if latest and latest[1].written and (applied := latest[1].branch) in names:
+        return f"They stay as branches. /rewind {applied} would keep the one that you applied."
+    return f"They stay as branches. /rewind {names[0]} would keep the first."
 
 
 def _keep(chat: Chat, start: Commit, attempts: list[Attempt], index: int) -> None:

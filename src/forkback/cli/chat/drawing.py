@@ -45,7 +45,7 @@ def _coloured(line: list[Segment]) -> str:
         line[-1] = line[-1]._replace(text=line[-1].text.rstrip(" "))
     plain = os.environ.get("NO_COLOR")
     return "".join(
-        style.render(safe(text), color_system=ColorSystem.STANDARD)
+        style.render(safe(text), color_system=ColorSystem.EIGHT_BIT)
         if style and not plain
         else safe(text)
         for text, style, _ in line

@@ -33,6 +33,7 @@ from forkback.trace.events import Merged
 _COLOURS = ("magenta", "blue", "cyan", "yellow")
 _WIDTH = 100
 _STEPS_LISTED = 12
+_UNFINISHED_LINES = 15
 _LONGEST_LIVE = 4000
 """A longer block is shown plain until it ends, as it is drawn again for every frame."""
 
@@ -103,6 +104,10 @@ class RunView:
     def close(self) -> None:
         """Print what a pause, a failure or Esc left unfinished."""
         self._print(self._words)
+        for call_id, label in self._calls.items():
+            if printed := self.output.take(self._commands.get(call_id, "")):
+                heading = styled(f"○ {one_line(label, _WIDTH)}")
+                self._screen.show("", heading, indented(excerpt(printed, _UNFINISHED_LINES)))
         for subagent in self._subagents.values():
             self._screen.show("", self._report(subagent))
 

@@ -39,7 +39,10 @@ async def compose(chat: Chat, line: str, note: str = "") -> UserMessage:
     if paths:
         async with chat.runtime() as runtime:
             parts += await in_thread(lambda: [*_attachments(chat, runtime.files, paths)])
-    return UserMessage((*parts, *(aside(note).parts if note else ()), Text(line)))
+    parts += aside(note).parts if note else ()
+    # Texts that follow each other are joined as they are, for the model and in the viewer.
+    apart = (Text(f"{each.text}\n\n") if isinstance(each, Text) else each for each in parts)
+    return UserMessage((*apart, Text(line)))
 
 
 async def _saved(chat: Chat, name: str) -> SavedPrompt | None:

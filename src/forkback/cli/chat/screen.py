@@ -27,6 +27,7 @@ from rich.rule import Rule
 from forkback.cli.chat.drawing import Clipped, draw, styled
 from forkback.cli.chat.layout import Picture, layout
 from forkback.cli.chat.picker import Picker, Previews
+from forkback.notices import Notice
 
 T = TypeVar("T")
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -85,7 +86,8 @@ class Screen:
 
     def warn(self, notices: Sequence[str]) -> None:
         for notice in notices:
-            self.say(notice, "yellow")
+            is_good_news = isinstance(notice, Notice) and notice.code == "processes-restored"
+            self.say(notice, "dim" if is_good_news else "yellow")
 
     def refresh(self) -> None:
         self._app.invalidate()

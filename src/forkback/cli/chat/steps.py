@@ -88,6 +88,8 @@ def _result(
         return [excerpt(result.text, _TOOL_LINES, "red"), *changes]
     if result.name == "write_todos":
         return [todo_list(dict(event.updates).get("todos", ()))]
+    if result.parts and not any(isinstance(part, TextPart) for part in result.parts):
+        return [styled("(an image or a document)", "dim"), *changes]
     if result.name in _READS and "\n" in result.text:
         return [styled(count(len(result.text.splitlines()), "line"), "dim")]
     if result.name in _EDITS and changes:
