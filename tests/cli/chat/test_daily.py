@@ -42,12 +42,14 @@ def test_commands_files_context_a_plan_and_a_clear(terminal, workspace, repo):
 
         terminal.start("-m", MODELS["anthropic"], env=server.environment())
         terminal.see("The hooks in .claude/settings.json are not used")
-        server.replies += [Reply("Noted."), Reply("Swept.")]
+        look = Reply(calls=[("read_file", '{"file_path": "a b.png"}')])
+        server.replies += [Reply("Noted."), look, Reply("Swept.")]
         terminal.send("/git:note this", "Noted.")
         assert "Note this src/app.py" in sent() and "Says hello" in sent()
         assert r"\n\n/git:note this" in sent()
         terminal.send('/tidy @src/app.py, @"a b.png" @no.txt', "Swept.", "@no.txt was not attached")
         assert all(each in sent() for each in ("Sweep @src", "def greet", "image/png", "Stay pure"))
+        assert "(an image or a document)" in terminal.text
         terminal.send("/context", "added when the agent came", "/custom:plan", "Sizes are")
         assert re.search(r"not used\n.*settings.json +hooks\n.*note.md +model", terminal.text)
 
@@ -88,6 +90,7 @@ def test_three_attempts_run_side_by_side_and_one_is_kept(terminal, script, works
     assert re.search(r"(check passed\W+){3}", terminal.text)
     address, names = re.search(r"(http://\S+)#compare=(\S+)", terminal.text).groups()
     assert "<html" in get(address)
+    assert b"33mBackground processes were restored" not in terminal.raw  # It is no warning.
     assert {each.branch for each in repo.ps() if each.state == "running"} == {*names.split(",")}
     pages = []
     for name in names.split(","):
