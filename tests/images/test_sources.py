@@ -33,7 +33,7 @@ def test_a_pull_uses_the_login_and_is_not_repeated(repo, registry, tiny, form, m
     with pytest.raises(ForkbackError, match=r"authentication required.*skopeo login"):
         repo.branch(image=reference)
     registry.log_in()
-    with pytest.raises(ForkbackError, match="manifest unknown"):
+    with pytest.raises(ForkbackError, match=r"missing: reading manifest .*unknown\. Check"):
         repo.branch(image=f"{reference}-missing")
     with monkeypatch.context() as small, pytest.raises(UsageError, match="larger than 1,024"):
         small.setenv("FORKBACK_MAX_IMAGE_BYTES", "1K")

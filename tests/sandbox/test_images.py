@@ -180,6 +180,50 @@ def test_the_users_directory_lies_over_the_workdir(cli, workspace, image):
     assert "only the linux driver" in refused.stderr
 
 
+def test_apply_writes_only_the_files_of_the_image_that_changed(empty, tmp_path):
+    names = ("pkg/edited", "pkg/same", "old/removed", "old/same", "both")
+    project = layer(*(entry(f"app/{name}", "a\nb\nc\n") for name in names))
+    image = write_layout(tmp_path / "i", [base_layer(), project], WorkingDir="/app")
+    task, mine = empty.branch(image=image), tmp_path / "empty"
+
+    def files():
+        return {str(p.relative_to(mine)): p.is_dir() or p.read_text() for p in mine.rglob("*")}
+
+    sh(task, "sed -i s/a/A/ pkg/edited both; rm old/removed")
+    (mine / "both").write_text("a\nb\nC\n")
+    empty.apply(task)
+    assert files() == {"pkg": True, "pkg/edited": "A\nb\nc\n", "both": "A\nb\nC\n"}
+    empty.undo()
+    assert files() == {"both": "a\nb\nC\n"}
+    empty.redo()
+    assert task.sync().paths == ("both",)
+    assert sh(task, "echo */*; echo d >>pkg/edited") == "old/same pkg/edited pkg/same"
+    assert empty.apply(task).paths == ("pkg/edited",)
+    assert files()["pkg/edited"] == "A\nb\nc\nd\n"
+
+
+def test_a_database_that_came_with_the_image_is_merged_whole(empty, tmp_path):
+    data = layer(*(entry(f"data/{name}", "0\n") for name in ("PG_VERSION", "table", "log")))
+    left = empty.branch(image=write_layout(tmp_path / "i", [base_layer(), data]))
+    right = empty.fork(left, "right")
+    sh(left, "echo left >/data/table")
+    sh(right, "echo right >/data/log")
+    [notice] = empty.merge(left, right).notices
+    assert notice.endswith("right keeps its own: /data.")
+    assert sh(right, "cat /data/table /data/log") == "0\nright"
+
+
+def test_a_merge_leaves_a_running_server_its_data_and_shared_memory(empty, image):
+    left = empty.branch(image=image)
+    sh(left, "mkdir /live /idle; echo 0 | tee /live/PG_VERSION /idle/PG_VERSION /dev/shm/segment")
+    sh(left, "sleep 600 >/dev/null 2>&1 & echo $! >/live/postmaster.pid")
+    right = empty.fork(left, "right", strict=True)
+    sh(left, "echo 1 | tee /live/PG_VERSION /idle/PG_VERSION /dev/shm/segment")
+    [notice] = empty.merge(left, right).notices
+    assert notice.endswith("right keeps its own: /live.")
+    assert sh(right, "cat /live/PG_VERSION /dev/shm/segment /idle/PG_VERSION") == "0\n0\n1"
+
+
 def test_archives_and_directories(empty, tmp_path):
     archive = write_archive(tmp_path / "image.tar", [base_layer(), PROJECT], Env=["A=1"])
     saved = empty.branch("saved", image=archive, workdir="/app")
@@ -220,17 +264,23 @@ def test_bad_images_are_refused_and_leave_nothing(empty, tmp_path, forkback_home
         empty.branch(image=write_layout(tmp_path / "large", [layer(entry("a", bytes(2 << 20)))]))
     assert not list(forkback_home.glob("images/layers/*")) + list(forkback_home.glob("*/staging"))
 
+    # No mistake in reading a reference may reach a real registry.
+    monkeypatch.delattr("forkback.sandbox.linux.images.registry.RegistryImage.manifest")
     for reference, problem in {
         write_layout(tmp_path / "bare", [PROJECT]): "no /bin/sh",
         f"oci:{tmp_path}/bare:other": "Its tags are: latest",
         f"oci:{tmp_path}/missing": "Cannot read the image",
         f"docker-archive:{outside}/file": "Cannot use the image",
         "--help": "names no image",
+        "sha256:abcd": "not a whole digest",
+        "oci-archive:image.tar": "names no image",
     }.items():
         with pytest.raises(ForkbackError, match=problem):
             empty.branch(image=reference)
     with pytest.raises(UsageError, match="/ cannot be the workdir"):
         empty.branch(image=write_layout(tmp_path / "sh", [layer(entry("bin/sh"))]), workdir="/")
+    with pytest.raises(UsageError, match="/bin/sh is a file in the image"):
+        empty.branch(image=f"oci:{tmp_path}/sh", workdir="/bin/sh/below")
     assert not empty.branches()
 
 
@@ -253,7 +303,7 @@ def test_layers_are_shared_between_stores_and_freed_by_gc(empty, workspace, imag
 
 
 def test_a_push_names_the_image_by_digest(empty, image, tmp_path, monkeypatch):
-    sh(empty.branch(image=image), "echo kept >/root/note")
+    sh(empty.branch(image=image), "echo kept >/root/note; echo three >>main.txt")
     empty.push(tmp_path / "remote", yes=True)
     assert sum(path.stat().st_size for path in (tmp_path / "remote").rglob("*")) < 200_000
     digest = core_of(empty).snapshot(empty.branch().head).base_image.digest
@@ -264,10 +314,14 @@ def test_a_push_names_the_image_by_digest(empty, image, tmp_path, monkeypatch):
         try:
             [notice] = there.pull(tmp_path / "remote").notices
             assert notice.code == "image-missing"
+            assert there.diff("main").paths == ("main.txt",)
             with pytest.raises(ForkbackError, match=digest):
                 there.branch().exec("true")
-            with pytest.raises(UsageError, match="exists already"):
+            with pytest.raises(UsageError, match=f"exists already, and needs the image {digest}"):
                 there.branch(image=write_layout(tmp_path / "other", [base_layer()]))
             assert sh(there.branch(image=image), "cat /root/note; pwd") == "kept\n/app"
+            assert b" two\n+three\n" in there.diff("main").patch
+            assert not there.branch().sync().paths
+            assert there.apply("main").paths == ("main.txt",)
         finally:
             there.stop()

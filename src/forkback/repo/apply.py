@@ -19,6 +19,7 @@ from forkback.repo.git.commits import Commits
 from forkback.repo.git.head import HeadMove
 from forkback.repo.git.pulled import later_base
 from forkback.repo.installs import installs_needed
+from forkback.repo.over_image import over_image
 from forkback.repo.report import (
     Proposal,
     Report,
@@ -83,6 +84,8 @@ def apply(
         if review:
             review(Proposal(rewrite.before, rewrite.after, notices))
         given = tuple(move.new for move in heads)
+        # The user's directory cannot hide an image's file, so a sync must not take it for new.
+        new = over_image(store, found.image, new)
         record = Applied(base, new, time.time(), source.applied, snapshot.origin, given)
         applied = store.put_record(record)
         groups = _changing_groups(store, base, snapshot.workspace, found.paths)
@@ -110,14 +113,14 @@ def _plan(
     store, workspace, base, label = core.store, core.workspace, found.old, found.source.label
     choice = resolution.choice if resolution else None
     notices: Notices = ()
-    start, new = base, found.new
-    rewrite, merge = workspace.plan(start, new, found.owed, resolution)
+    start, new, image = base, found.new, found.image
+    rewrite, merge = workspace.plan(start, new, found.owed, resolution, image)
     if merge.contested:
         start = later_base(core, base, found.snapshot.workspace, merge.contested)
-        rewrite, merge = workspace.plan(start, new, found.owed, resolution)
+        rewrite, merge = workspace.plan(start, new, found.owed, resolution, image)
     if choice == "ours" and (busy := _in_use(core, rewrite, merge)):
         start, new = (_leaving_out(store, base, tree, busy, merge) for tree in (start, new))
-        rewrite, merge = workspace.plan(start, new, found.owed, resolution)
+        rewrite, merge = workspace.plan(start, new, found.owed, resolution, image)
         text = f"Left for a later apply, as a program is writing them: {listed(list(busy))}."
         notices += (Notice("skipped-in-use", text),)
     remedy = f"Compare them with `forkback diff {label}`. "

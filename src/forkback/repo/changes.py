@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from forkback.errors import UsageError
 from forkback.notices import Notice
 from forkback.repo.core import Core, Revision
+from forkback.repo.over_image import if_present
 from forkback.repo.report import listed
 from forkback.repo.workspace import Rewrite, changed_paths
 from forkback.snapshot.tree import Change, Entry
@@ -33,10 +34,11 @@ class Changes:
         self.store = core.store
         self.source = core.locate(first)
         self.snapshot = core.snapshot(self.source.commit)
+        self.image = if_present(self.store, self.snapshot.base_image)
         self.owed: list[Rewrite] = []
         if second is None:
             new, origin = self.snapshot.workspace, self.snapshot.origin
-            self.old, self.owed = core.workspace.agreement(origin, self.source.applied)
+            self.old, self.owed = core.workspace.agreement(origin, self.source.applied, self.image)
         else:
             new, origin = core.snapshot(core.locate(second).commit).workspace, None
             self.old = self.snapshot.workspace

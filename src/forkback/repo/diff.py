@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from forkback.notices import Notice, Notices
-from forkback.repo import images
 from forkback.repo.changes import Changes, Paths, kind
 from forkback.repo.core import Core, Revision
+from forkback.repo.over_image import over_image
 from forkback.repo.report import decoded, explained, listed
 from forkback.repo.workspace import changed_paths
 from forkback.snapshot.ignore import is_git
@@ -70,12 +70,12 @@ def unsynced(
         bases = []
         for source in map(core.locate, revisions):
             snapshot = core.snapshot(source.commit)
-            base, _ = workspace.agreement(snapshot.origin, source.applied)
+            base, _ = workspace.agreement(snapshot.origin, source.applied, snapshot.base_image)
             bases.append((base, snapshot.base_image))
         present = workspace.scan_if_small() if if_cheap else workspace.scan()[0].tree
         edits = {}
         for base, image in set(bases):
-            shown = images.over_image(core.store, image, present) if present else base
+            shown = over_image(core.store, image, present) if present else base
             edits[base, image] = decoded(workspace.edits(base, shown))
     return [edits[each] for each in bases]
 

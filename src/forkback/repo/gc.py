@@ -8,6 +8,7 @@ from contextlib import suppress
 from forkback.errors import UsageError
 from forkback.repo import images
 from forkback.repo.core import Core
+from forkback.repo.over_image import forget_workdirs
 from forkback.repo.report import Report, count
 from forkback.repo.roots import live_roots, stored_roots
 from forkback.repo.transfer.packs import cached_indexes
@@ -43,7 +44,7 @@ def gc(core: Core, keep_days: float) -> Report:
             core.history.remove(dead)
             store.views.retain(marks.ids(Kind.snapshot))
             cached_indexes(database).retain(())
-            images.forget_workdirs(store)
+            forget_workdirs(store)
             store.objects.retain({key for _, key in marks.found})
         store.snapshot.cache_clear()
         Checkpoints(store).retain(marks.checkpoints)

@@ -6,15 +6,11 @@ The code for images works only on Linux, so it is imported where it is needed.
 import os
 from collections.abc import Collection
 
-from msgspec.structs import replace
-
 from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice, Notices
 from forkback.repo.core import Core
 from forkback.snapshot.snapshot import BaseImage, Snapshot
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import Entry, TreeEditor
-from forkback.store.tables import Table
 
 _ONE_ID = (
     "The image has only one real user here. Programs are shown the owners and users that they set, "
@@ -63,6 +59,12 @@ def check_same_image(core: Core, name: str, reference: str, workdir: str | None)
         wanted, _ = base_image(core, reference, workdir or present.workdir)
         if _place(wanted) == _place(present):
             return
+        if wanted.digest != present.digest and claim(core.store, present):
+            raise UsageError(
+                f"{name} exists already, and needs the image {present.digest}, from "
+                f"{present.reference[:200]!r}. The one that you named has the digest "
+                f"{wanted.digest}. A copy has another digest if it was compressed or saved anew."
+            )
     raise UsageError(
         f"{name} exists already, and starts from {_describe(present)}. "
         "Name a new branch for this image, or leave the image out."
@@ -75,22 +77,6 @@ def check_mergeable(ours: Snapshot, theirs: Snapshot) -> None:
             f"A branch from {_describe(theirs.base_image)} cannot be merged into one from "
             f"{_describe(ours.base_image)}. Give its `forkback diff` to `git apply` instead."
         )
-
-
-def over_image(store: Store, base: BaseImage | None, users: Entry) -> Entry:
-    """Lay the tree of the user's directory over an image's workdir. The caller holds a pin."""
-    if not base:
-        return users
-    key, known = f"{base.digest}{base.workdir}", _workdirs(store)
-    if not (beneath := known.get(key)):
-        from forkback.sandbox.linux.images.cache import ImageCache
-        from forkback.sandbox.linux.images.workdir import read_workdir
-
-        with store.edit() as editor:
-            beneath = read_workdir(editor, ImageCache(store).require(base), base.workdir)
-        known.update({key: beneath})
-    with store.edit() as editor:
-        return replace(beneath, content=_laid_over(editor, beneath, users))
 
 
 def locate(store: Store, base: BaseImage, path: bytes) -> bytes | None:
@@ -128,32 +114,12 @@ def free_images(store: Store, needed: Collection[str]) -> int:
     return ImageCache(store).free(needed)
 
 
-def forget_workdirs(store: Store) -> None:
-    """They are only a cache, so `gc` drops them and need not keep their trees."""
-    _workdirs(store).retain(())
-
-
-def _workdirs(store: Store) -> Table[str, Entry]:
-    return Table(store.database, "image_workdirs", Entry)
-
-
-def _laid_over(editor: TreeEditor, lower: Entry, upper: Entry) -> bytes:
-    """Directories are joined, except for `.git`, as two repositories would not make one."""
-    changes = {}
-    for name, entry in editor.listing(upper.content).items():
-        below = editor.child(lower, name)
-        if below and below.is_dir and entry.is_dir and name != b".git":
-            has_links = entry.has_hard_links or below.has_hard_links
-            content = _laid_over(editor, below, entry)
-            changes[name] = replace(below, content=content, has_hard_links=has_links)
-        else:
-            changes[name] = entry
-    return editor.edit(lower.content, changes)
-
-
 def _place(base: BaseImage | None) -> tuple[str, str] | None:
     return (base.digest, base.workdir) if base else None
 
 
 def _describe(base: BaseImage | None) -> str:
-    return f"{base.reference} ({base.digest[:19]}) in {base.workdir}" if base else "the host"
+    if not base:
+        return "the host"
+    digest = "" if base.digest in base.reference else f" ({base.digest[:19]})"
+    return f"{base.reference}{digest} in {base.workdir}"

@@ -13,6 +13,7 @@ from forkback.repo.core import Core, Revision
 from forkback.repo.git.merge import Repositories
 from forkback.repo.git.pulled import later_base
 from forkback.repo.git.repository import Context
+from forkback.repo.over_image import over_image
 from forkback.repo.report import (
     Proposal,
     Report,
@@ -35,11 +36,12 @@ from forkback.snapshot.metadata import metadata_changes
 from forkback.snapshot.resolution import OnConflict, Resolution, resolution_for
 from forkback.snapshot.snapshot import BaseImage, Origin, Snapshot
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry
+from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry, join, node_of
 from forkback.trace.commit import Commit
 from forkback.trace.events import Merged, Outcome, Synced
 
 _WORKSPACE = "the workspace"
+_SHARED_MEMORY = b"dev/shm"
 
 
 def merge_revision(
@@ -113,10 +115,11 @@ def sync(core: Core, writer: Writer, on_conflict: OnConflict | None = None) -> R
     store.check_quota()
     with writer.up_to_date(), workspace.locked() as mended, store.pinned():
         ours = core.snapshot(writer.head)
-        base, owed = workspace.agreement(ours.origin, core.locate(writer.name).applied)
+        applied = core.locate(writer.name).applied
+        base, owed = workspace.agreement(ours.origin, applied, ours.base_image)
         origin, unread = workspace.scan()
         origin, unsettled = _without_changing_databases(core, origin, base)
-        origin = replace(origin, tree=images.over_image(store, ours.base_image, origin.tree))
+        origin = replace(origin, tree=over_image(store, ours.base_image, origin.tree))
         unread += unsettled
         theirs = Snapshot(workspace.giving_back(owed, origin.tree))
         target, refused, notices = _combine(
@@ -174,6 +177,7 @@ def _combine(
     store, ignores, now = core.store, core.workspace.ignores(), time.time_ns()
     resolution = resolution_for(on_conflict, name, label)
     databases: dict[bytes, Database] = {}
+    running = [process.pid for process in ours.processes]
 
     def must_agree(path: bytes) -> bool:
         key_file = databases[path].key_file if path in databases else path
@@ -188,7 +192,14 @@ def _combine(
 
     def merge_from(start: Entry) -> tuple[Entry, Merge]:
         with store.edit() as editor:
-            merge = Merge(store.objects, editor, by_line=_merges_by_line, now=now, resolve=resolve)
+            merge = Merge(
+                store.objects,
+                editor,
+                by_line=_merges_by_line,
+                now=now,
+                running=running,
+                resolve=resolve,
+            )
             return merge.trees(start, ours.workspace, theirs.workspace), merge
 
     tree, inside = merge_from(base.workspace)
@@ -204,7 +215,7 @@ def _combine(
         core, (name, label), resolution, (base, ours, theirs), tree, inside
     )
     system, kept, modes = _merge_system(
-        store, base.system, ours.system, theirs.system, now, ours.base_image
+        store, base.system, ours.system, theirs.system, now, ours.base_image, running
     )
     merged, kept = replace(ours, workspace=tree, system=system), unmerged + kept
     if ours.disk == base.disk:
@@ -253,14 +264,31 @@ def _merge_system(
     theirs: Entry | None,
     now: int,
     image: BaseImage | None,
+    running: list[int],
 ) -> tuple[Entry | None, list[bytes], list[bytes]]:
     """Merge what was written outside the workspace, and list the files and modes where ours won."""
     if theirs is None or theirs == base:
         return ours, [], []
     ours = ours or replace(theirs, content=EMPTY_DIRECTORY.content)
+
+    def is_beneath(path: bytes) -> bool:
+        return bool(images.locate(store, image, path)) if image else os.path.lexists(b"/" + path)
+
     with store.edit() as editor:
-        merge = Merge(store.objects, editor, by_line=_merges_by_line, now=now, over_host=True)
+        merge = Merge(
+            store.objects,
+            editor,
+            by_line=_merges_by_line,
+            now=now,
+            beneath=is_beneath,
+            running=running,
+        )
         merged = merge.trees(base or EMPTY_DIRECTORY, ours, theirs)
+        if running:
+            # The target keeps its processes, and so the memory that they share through files.
+            shared = editor.listing(node_of(editor.find(ours, _SHARED_MEMORY)))
+            own_memory = {join(_SHARED_MEMORY, name): entry for name, entry in shared.items()}
+            merged = editor.edit_paths(merged, own_memory)
     # A file that each side was the first to write has its common version beneath the branch.
     find, joined = store.trees.find, {}
     with store.edit() as editor:

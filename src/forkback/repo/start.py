@@ -8,6 +8,7 @@ from forkback.notices import Notices
 from forkback.repo import confine, images
 from forkback.repo.core import Core
 from forkback.repo.enforcement import check_enforced
+from forkback.repo.over_image import over_image
 from forkback.repo.report import readable
 from forkback.snapshot.snapshot import Snapshot
 from forkback.store.location import store_path
@@ -36,7 +37,7 @@ def start(
         origin, unread = workspace.scan()
         if base:
             images.keep(store, base)
-            origin = replace(origin, tree=images.over_image(store, base, origin.tree))
+            origin = replace(origin, tree=over_image(store, base, origin.tree))
         latest = Variable(store.database, "latest start", bytes)
         first = store.put_snapshot(
             Snapshot(

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from forkback.errors import ForkbackError, UsageError
 from forkback.notices import Notice, Notices
 from forkback.repo.git.head import Head, HeadMove
+from forkback.repo.over_image import over_image, without_image
 from forkback.repo.report import count, explained, readable
 from forkback.snapshot.directory import Directory, Links
 from forkback.snapshot.ignore import Ignores, Selection
@@ -25,7 +26,7 @@ from forkback.snapshot.scan import (
     scanned_size,
     workspace_records,
 )
-from forkback.snapshot.snapshot import Origin
+from forkback.snapshot.snapshot import BaseImage, Origin
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry, Trees
 from forkback.store.tables import Variable
@@ -124,7 +125,9 @@ class Workspace:
     def ignores(self) -> Ignores:
         return Ignores(self._store, self.path)
 
-    def agreement(self, origin: Origin, applied: bytes | None) -> tuple[Entry, list[Rewrite]]:
+    def agreement(
+        self, origin: Origin, applied: bytes | None, image: BaseImage | None
+    ) -> tuple[Entry, list[Rewrite]]:
         """Return the base: what a branch last read of the workspace, with what it applied since.
 
         Also return the rewrites that are owed to the user. Each gives back edits of the user's that
@@ -149,6 +152,8 @@ class Workspace:
             left = self.merge(base, record.result, before)[0]
             if record.origin and not same(self._store.trees, left, record.base):
                 owed.insert(0, Rewrite(left, record.base))
+        if base.content == EMPTY:  # After a pull, even an empty directory has the image's files.
+            base = over_image(self._store, image, base)
         return base, owed
 
     def applied_commits(self, origin: Origin, applied: bytes | None) -> tuple[str, ...]:
@@ -202,11 +207,13 @@ class Workspace:
         new: Entry,
         owed: Sequence[Rewrite] = (),
         resolution: Resolution | None = None,
+        image: BaseImage | None = None,
     ) -> tuple[Rewrite, Merge]:
         """How to make the change from `old` to `new` around the user's edits."""
         before = self.scan()[0].tree if owed else self._directory.read(old, new)
-        after, merge = self.merge(old, self.giving_back(owed, before), new, resolution=resolution)
-        return Rewrite(before, after), merge
+        shown = over_image(self._store, image, before)
+        after, merge = self.merge(old, self.giving_back(owed, shown), new, resolution=resolution)
+        return Rewrite(before, without_image(self._store, before, shown, after)), merge
 
     @contextmanager
     def rewriting(self, rewrite: Rewrite) -> Iterator[Links]:

@@ -5,7 +5,7 @@ files, or a server's whole data folder, is compared and moved as one unit.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from forkback.snapshot import lines
@@ -22,6 +22,11 @@ _FOLDER_MARKERS = (
     (b"CURRENT", b"LOCK"),  # LevelDB and RocksDB
     (b"appendonly.aof.manifest",),  # Redis
 )
+_PID_FILES = (b".pid", b"mongod.lock")
+_LARGEST_PID_FILE = 4096
+
+Beneath = Callable[[bytes], bool]
+"""Whether a path exists in what some trees lie over, which is the host or an image."""
 
 
 class Database(NamedTuple):
@@ -48,13 +53,12 @@ def family(name: bytes) -> tuple[bytes, ...]:
 
 
 def folder_marker(
-    trees: Trees, versions: Sequence[Entry | None], on_host: bytes | None = None
+    trees: Trees, versions: Sequence[Entry | None], beneath: Beneath = lambda name: False
 ) -> bytes | None:
-    """The name that shows a directory to be a data folder, in any version of it or on the host."""
+    """The name that shows a directory to be a data folder, in any version of it or beneath."""
 
     def has(name: bytes) -> bool:
-        is_on_host = on_host is not None and os.path.lexists(join(on_host, name))
-        return is_on_host or any(trees.child(version, name) for version in versions)
+        return any(trees.child(version, name) for version in versions) or beneath(name)
 
     return next((names[0] for names in _FOLDER_MARKERS if all(map(has, names))), None)
 
@@ -64,13 +68,9 @@ def find(
     trees: Trees,
     path: bytes,
     parents: Sequence[Entry | None],
-    *,
-    over_host: bool = False,
+    beneath: Beneath = lambda path: False,
 ) -> Database | None:
-    """The database that a path is a part of, in any version of its parent directory.
-
-    With `over_host`, the trees hold only what was written over the host's root directory.
-    """
+    """The database that a path is a part of, in any version of its parent directory."""
 
     distinct = {node_of(parent): parent for parent in parents}.values()
 
@@ -79,12 +79,22 @@ def find(
 
     directory, name = os.path.split(path)
     if folders := [entry for entry in versions(name) if entry.is_dir]:
-        marker = folder_marker(trees, folders, b"/" + path if over_host else None)
+        marker = folder_marker(trees, folders, lambda inner: beneath(join(path, inner)))
         return Database((path,), join(path, marker)) if marker else None
     main, *sides = names = family(name)
     if any(map(versions, sides)) and any(_is_data(objects, entry) for entry in versions(main)):
         return Database(tuple(join(directory, each) for each in names), join(directory, main))
     return None
+
+
+def is_served(objects: Objects, trees: Trees, folder: Entry | None, pids: Collection[int]) -> bool:
+    """Whether a data folder has a file that names one of these processes as its server."""
+    wanted = {b"%d" % pid for pid in pids}
+    return any(
+        objects.content(entry.content, entry.size).partition(b"\n")[0] in wanted
+        for name, entry in trees.listing(node_of(folder)).items()
+        if name.endswith(_PID_FILES) and entry.is_file and entry.size <= _LARGEST_PID_FILE
+    )
 
 
 def _is_data(objects: Objects, entry: Entry) -> bool:

@@ -1,7 +1,7 @@
 """Three-way merging of trees. Times and owners never count as a change."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from msgspec.structs import replace
 
@@ -39,9 +39,9 @@ class Merge:
     """Brings their changes into our tree. Where that cannot be done, ours stays and is listed.
 
     Only the paths that differ between the base and theirs are looked up in ours. A database is
-    taken whole from one side, unless `whole_databases` is off. With `over_host`, the trees hold
-    only what was written over the host's root directory. `resolve` says how to settle a conflict
-    at a path, if at all.
+    taken whole from one side, unless `whole_databases` is off. `beneath` is for trees that hold
+    only what was written over the host or an image. `running` has the ids of our side's processes.
+    `resolve` says how to settle a conflict at a path, if at all.
     """
 
     def __init__(
@@ -52,7 +52,8 @@ class Merge:
         by_line: Callable[[bytes], bool] = lambda path: True,
         now: int = 0,
         whole_databases: bool = True,
-        over_host: bool = False,
+        beneath: databases.Beneath = lambda path: False,
+        running: Collection[int] = (),
         resolve: Callable[[bytes], Resolution | None] = lambda path: None,
     ) -> None:
         self._objects = objects
@@ -61,7 +62,8 @@ class Merge:
         self._now = now
         """The mtime for a file that is changed, so that build tools notice."""
         self._whole_databases = whole_databases
-        self._over_host = over_host
+        self._beneath = beneath
+        self._running = running
         self._resolve = resolve
         self.conflicts: list[bytes] = []
         self.settled_lines: list[bytes] = []
@@ -104,7 +106,7 @@ class Merge:
     def _database_at(self, path: bytes, *parents: Entry | None) -> Database | None:
         if not self._whole_databases:
             return None
-        return databases.find(self._objects, self._editor, path, parents, over_host=self._over_host)
+        return databases.find(self._objects, self._editor, path, parents, self._beneath)
 
     def _database(self, database: Database, *parents: Entry | None) -> dict[bytes, Entry | None]:
         """The entries of all its parts by name, from whichever side changed it."""
@@ -120,7 +122,9 @@ class Merge:
 
         if agree(base, theirs) or agree(ours, theirs):
             return ours
-        if not agree(base, ours):
+        # A running server has a part of its database in memory, which would not match their files.
+        is_served = databases.is_served(self._objects, self._editor, ours[names[0]], self._running)
+        if is_served or not agree(base, ours):
             path = database.paths[0]
             resolution = self._resolve(path)
             if resolution is None or resolution.choice == "markers":

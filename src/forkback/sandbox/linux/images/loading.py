@@ -72,7 +72,9 @@ class _Loader:
                 return Loaded(self._from(source), reference)
         if kind == "rootfs":
             return Loaded(self._from_directory(place), reference)
-        if DIGEST.fullmatch(reference):
+        if kind == "sha256":
+            if not DIGEST.fullmatch(reference):
+                raise UsageError(f"{reference[:200]!r} is not a whole digest. Give all 64 digits.")
             if image := self._cache.get(reference):
                 return Loaded(image, reference)
             raise UsageError(f"No image on this machine has the digest {reference}.")

@@ -16,13 +16,17 @@ _REFERENCE = re.compile(
     r"(?::(?P<tag>\w[\w.-]*))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
     re.ASCII,
 )
+_OTHER_TRANSPORTS = ("oci-archive", "docker-daemon", "containers-storage", "dir")
+"""These are skopeo's words for local places, which must not be sent to a registry as names."""
+_PREAMBLE = re.compile(r'^"(Error parsing image name \\".*?\\": )?|"$')
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _REPORT_SECONDS = 0.2
 
 
 class RegistryImage:
     def __init__(self, reference: str) -> None:
-        if not (parts := _REFERENCE.fullmatch(reference.removeprefix("docker://"))):
+        parts = _REFERENCE.fullmatch(reference.removeprefix("docker://"))
+        if not parts or parts["name"] in _OTHER_TRANSPORTS:
             raise UsageError(
                 f"{reference[:200]!r} names no image. Give a registry's reference such as "
                 "debian:12, or oci:DIR[:TAG], docker-archive:FILE or rootfs:DIR."
@@ -70,7 +74,8 @@ class RegistryImage:
             finally:
                 skopeo.kill()
         if skopeo.returncode:
-            cause = errors.decode(errors="replace").strip().rpartition("msg=")[2]
+            message = errors.decode(errors="replace").strip().rpartition("msg=")[2]
+            cause = _PREAMBLE.sub("", message).replace('\\"', '"')
             raise ForkbackError(
                 f"Could not pull {self.reference}: {cause[-500:]}. Check the name, and for a "
                 "private image log in with `skopeo login`, `podman login` or `docker login`."

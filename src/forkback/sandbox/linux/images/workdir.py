@@ -3,6 +3,7 @@
 import os
 import stat
 from collections import defaultdict
+from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
@@ -29,8 +30,9 @@ def choose_workdir(image: Image, wanted: str | None) -> str:
     is_reserved = within(path, "/proc") or within(path, "/dev")
     if is_reserved or any(within(each, path) for each in needed):
         raise UsageError(f"{path} cannot be the workdir. Name a project's folder, such as /app.")
-    if (found := image.find(path)) and not os.path.isdir(found[0]):
-        raise UsageError(f"{path} is a file in the image, so it cannot be the workdir.")
+    for part in (path, *map(str, PurePosixPath(path).parents)):
+        if (found := image.find(part)) and not os.path.isdir(found[0]):
+            raise UsageError(f"{part} is a file in the image, so {path} cannot be the workdir.")
     return path
 
 

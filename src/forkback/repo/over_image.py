@@ -1,0 +1,84 @@
+"""The user's directory, as it lies over the workdir of a container image."""
+
+import sys
+
+from msgspec.structs import replace
+
+from forkback.snapshot.snapshot import BaseImage
+from forkback.snapshot.store import Store
+from forkback.snapshot.tree import EMPTY, Entry, TreeEditor, node_of
+from forkback.store.tables import Table
+
+
+def if_present(store: Store, base: BaseImage | None) -> BaseImage | None:
+    """The image, unless this machine lacks it, as it may after a pull."""
+    if not base or sys.platform != "linux":
+        return None
+    from forkback.sandbox.linux.images.cache import ImageCache
+
+    return base if ImageCache(store).version(base.digest) else None
+
+
+def over_image(store: Store, base: BaseImage | None, users: Entry) -> Entry:
+    """Lay the tree of the user's directory over an image's workdir. The caller holds a pin."""
+    if not base:
+        return users
+    key, known = f"{base.digest}{base.workdir}", _workdirs(store)
+    if not (beneath := known.get(key)):
+        from forkback.sandbox.linux.images.cache import ImageCache
+        from forkback.sandbox.linux.images.workdir import read_workdir
+
+        with store.edit() as editor:
+            beneath = read_workdir(editor, ImageCache(store).require(base), base.workdir)
+        known.update({key: beneath})
+    with store.edit() as editor:
+        return replace(beneath, content=_laid_over(editor, beneath, users))
+
+
+def without_image(store: Store, users: Entry, shown: Entry, wanted: Entry) -> Entry:
+    """Change the user's tree as `shown`, which is that tree over an image, changes into `wanted`.
+
+    The result has none of the image's files but those that changed.
+    """
+    if shown == users:
+        return wanted
+    with store.edit() as editor:
+        return replace(users, content=_lifted(editor, users, shown, wanted))
+
+
+def forget_workdirs(store: Store) -> None:
+    """They are only a cache, so `gc` drops them and need not keep their trees."""
+    _workdirs(store).retain(())
+
+
+def _workdirs(store: Store) -> Table[str, Entry]:
+    return Table(store.database, "image_workdirs", Entry)
+
+
+def _laid_over(editor: TreeEditor, lower: Entry, upper: Entry) -> bytes:
+    """Directories are joined, except for `.git`, as two repositories would not make one."""
+    changes = {}
+    for name, entry in editor.listing(upper.content).items():
+        below = editor.child(lower, name)
+        if entry == below:
+            continue
+        if below and below.is_dir and entry.is_dir and name != b".git":
+            has_links = entry.has_hard_links or below.has_hard_links
+            content = _laid_over(editor, below, entry)
+            changes[name] = replace(below, content=content, has_hard_links=has_links)
+        else:
+            changes[name] = entry
+    return editor.edit(lower.content, changes)
+
+
+def _lifted(editor: TreeEditor, users: Entry | None, shown: Entry, wanted: Entry) -> bytes:
+    changes = {}
+    for name, was, now in editor.differing(shown.content, wanted.content):
+        if was and now and was.is_dir and now.is_dir:
+            own = editor.child(users, name)
+            content = _lifted(editor, own, was, now)
+            folder = own if own and was.mode == now.mode else now
+            changes[name] = replace(folder, content=content) if own or content != EMPTY else None
+        else:
+            changes[name] = now
+    return editor.edit(node_of(users), changes)
