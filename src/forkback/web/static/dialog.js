@@ -29,10 +29,10 @@ export async function perform(route, values) {
   if (isWorking) return;
   isWorking = true;
   document.body.classList.add("working");
+  let done;
   try {
-    const done = await post(route, values);
+    done = await post(route, values);
     $("dialog[open]")?.close();
-    report(done.report, done.undo && button("Undo", () => context.undo(done.undo), "offer"));
   } catch (error) {
     throw error instanceof Unreachable ? new Error(UNSURE) : error;
   } finally {
@@ -40,6 +40,8 @@ export async function perform(route, values) {
     isWorking = false;
     document.body.classList.remove("working");
   }
+  // This comes last, as a click on its Undo would be ignored until now.
+  report(done.report, done.undo && button("Undo", () => context.undo(done.undo), "offer"));
 }
 
 // Open a dialog whose button calls `act`. If that fails, it stays open with the error.

@@ -73,6 +73,7 @@ export class Search {
       direction > 0
         ? (steps.find((each) => each.row > row) ?? steps[0])
         : (steps.findLast((each) => each.row < row) ?? steps.at(-1));
+    graph.select(step); // The new address is shown only later, and the next Enter may come first.
     location.replace(ofStep(step));
     this.#say(el("b", `${steps.indexOf(step) + 1} of ${steps.length}`), " ", el("code", graph.matches[step.id]), aside);
   }
