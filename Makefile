@@ -10,8 +10,11 @@ MEASURED := $(if $(COVERAGE),-p pytest_cov --cov --cov-append --cov-report=)
 # The sandbox works differently without root, so `test-plain` runs these again as a plain user.
 PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/store tests/drivers/portable \
 	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
-# These start other people's SDKs, clients and servers, which takes minutes.
-SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server
+# These start other people's SDKs, clients, servers and browsers, which takes minutes.
+SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server tests/web \
+	tests/cli/chat tests/benchmarks
+# Each of these has a target of its own.
+APART := tests/programs tests/agents tests/images tests/adapters
 ADAPTERS := harbor inspect_ai minisweagent pydantic_ai
 ADAPTERS_PYTEST := .cache/adapters/bin/pytest -p anyio -ra --timeout 600 tests/adapters $(ARGS)
 
@@ -38,7 +41,7 @@ lint: install
 	"$(BIN)/lint-imports"
 
 pytest: install tools
-	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(SERVICES:%=--ignore=%) --ignore=tests/programs --ignore=tests/agents --ignore=tests/images --ignore=tests/adapters)
+	$(WITH_TOOLS) $(PYTEST) $(MEASURED) $(if $(ARGS),,$(addprefix --ignore=,$(SERVICES) $(APART)))
 
 test-plain: tools
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user $(PYTEST) $(if $(ARGS),,$(PLAIN))
