@@ -46,9 +46,9 @@ BENCHMARKS = {
     for benchmark in module.BENCHMARKS
 }
 HEADLINES = (
-    *("image-branch", "image-fork", "image-attempts"),
     *("step-and-fork", "fork-and-revert", "live-fork", "capture-overhead", "agent-steps"),
-    *("hook-step", "bulk-download", "one-turn", "command-line", "importing", "portable"),
+    *("hook-step", "bulk-download", "image-branch", "image-fork", "image-attempts"),
+    *("one-turn", "command-line", "importing", "portable"),
 )
 """The benchmarks that have a row in the manual."""
 

@@ -47,6 +47,9 @@ class _Handler(BaseHTTPRequestHandler):
             reply |= {"object": "chat.completion", "choices": [choice | {"message": message}]}
             self._send("application/json", json.dumps(reply))
 
+    def log_message(self, *_: object) -> None:
+        """Forkback asks a local server for its context window, and this one has none to give."""
+
     def _send(self, kind: str, body: str) -> None:
         self.send_response_only(200)
         self.send_header("Content-Type", kind)
