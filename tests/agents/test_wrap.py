@@ -107,7 +107,7 @@ def test_one_rewind_brings_back_the_folder_and_the_server(agent, model, terminal
 
     terminal.press("C-]")
     terminal.see("Rewind to just after which step?")
-    terminal.type(edit[:10])
+    terminal.type(recorded[2]["id"][:10])  # Of Codex's two steps, the first holds the change.
     terminal.see("+An edit")
     restarted_by(lambda: terminal.press("Enter"))
     assert (

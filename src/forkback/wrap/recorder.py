@@ -27,6 +27,7 @@ _SHARE_OF_TIME = 0.05
 _LONGEST_UNSETTLED = 5.0
 _HOOKS_DUE = 15.0
 _SERVER_PATIENCE = 2.0
+_PROMPT_PATIENCE = 1.0
 _END_OF_TURN = re.compile(r'"hook_event_name": ?"Stop"')
 
 
@@ -145,6 +146,8 @@ class HookRecorder(FileRecorder):
         self._untold: list[str] = []
         """These wait for a hook's reply, as printing them would garble the agent's screen."""
         self._turn = ""
+        self._lacks_prompt = False
+        """Whether the transcript has yet to show this turn's prompt."""
         self._calls: dict[str, Entry] = {}
         self._finished: set[str] = set()
         self.prompts: list[Prompted] = []
@@ -190,12 +193,14 @@ class HookRecorder(FileRecorder):
             return told
         if isinstance(step, Prompted):
             self._turn = step.turn
+            self._lacks_prompt = bool(step.turn and self._adapter.transcript_delay)
             self.prompts.append(step)
             told += self._sync()
         elif isinstance(step, Called):
             if step.call_id in self._finished:
                 return told  # Codex reports a long command again when it ends.
             self._finished |= {step.call_id} - {""}
+            told += self._wait_for_prompt()
             if hook.starts_background_command:
                 self._wait_for_server()
         told += self._record(step)
@@ -221,6 +226,7 @@ class HookRecorder(FileRecorder):
         for index, line in enumerate(lines):
             entry = entry_of(self._adapter, read_object(line))
             self._is_unsaved |= entry.kind != "other"
+            self._lacks_prompt &= entry.kind != "prompt"
             if not self._has_heard:
                 told += self._warn() if entry.kind in ("call", "result") else ()
             elif entry.kind == "call":
@@ -286,6 +292,15 @@ class HookRecorder(FileRecorder):
             return [*notices, *self._listener.before_prompt(self._shared)]
         except BusyError as error:
             return [f"Your edits were not brought in. {error}"]
+
+    def _wait_for_prompt(self) -> list[str]:
+        """A quick call can end before its prompt is written, and could not resume without it."""
+        told, deadline = list[str](), time.monotonic() + _PROMPT_PATIENCE
+        while self._lacks_prompt and time.monotonic() < deadline:
+            time.sleep(0.02)
+            told += self._catch_up()
+        self._lacks_prompt = False
+        return told
 
     def _wait_for_server(self) -> None:
         """The call returns at once, and the step can hold its server only once that listens."""
