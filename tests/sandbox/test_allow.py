@@ -24,6 +24,16 @@ def remedy(branch, line):
     return notice.partition("`forkback allow -b BRANCH ")[2].partition("`")[0].split()
 
 
+@pytest.mark.parametrize("path", ["big", "/tmp/big"])
+def test_a_rewritten_file_counts_once_against_the_disk_limit(repo, path):
+    main = repo.branch(permissions=Permissions(disk="2M"))
+    sh(main, f"head -c 1500K /dev/zero >{path}")
+    fork = repo.fork(main, "fork")
+    assert fork.exec(f"head -c 1600K /dev/zero >{path}").notices == ()
+    [notice] = repo.fork(main, "other").exec(f"cp {path} copy").notices
+    assert notice.code == "limit-reached"
+
+
 def test_each_refusal_names_the_grant_that_lifts_it(repo, cli, tmp_path, monkeypatch):
     (tmp_path / "home/.ssh").mkdir(parents=True)
     (tmp_path / "home/.ssh/id").write_text("key")

@@ -48,7 +48,7 @@ def state(root: Path) -> dict[str, tuple[int, bytes | str | None]]:
 def sh(branch, line: str) -> str:
     """Run a line that must succeed, and give its output."""
     done = branch.exec(line)
-    assert done.exit_code == 0, done.output
+    assert done.exit_code == 0, (done.output, done.notices)
     return done.output
 
 

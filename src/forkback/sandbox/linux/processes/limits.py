@@ -9,13 +9,14 @@ import re
 import signal
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
 from forkback.notices import Notice, Notices
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.container import Container
+from forkback.sandbox.linux.files.layers import WORKSPACE
 from forkback.sandbox.linux.init import Init
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import EMPTY, Trees, node_of
@@ -80,7 +81,8 @@ class Watchdog:
                 since_start = (snapshot.origin.tree.content, snapshot.workspace.content)
                 self._stored = _growth(self._trees, *since_start)
                 self._stored += _growth(self._trees, EMPTY, node_of(snapshot.system))
-                self._upper_at_capture = self._upper_size()
+                self._origin = snapshot.origin.tree
+                self._upper_at_capture = self._upper_files()
                 self._free_at_last_look, self._room = _free_space(), self._disk - self._stored
 
     def stop(self) -> None:
@@ -114,8 +116,11 @@ class Watchdog:
         self._free_at_last_look = max(self._free_at_last_look, free)
         if in_passing and self._free_at_last_look - free <= max(self._room, 0):
             return  # The disk has lost less space than the branch has left, so no walk is needed.
-        grown = self._upper_size() - self._upper_at_capture
+        upper = self._upper_files()
+        grown = sum(upper.values()) - sum(self._upper_at_capture.values())
         room, had = limit - self._stored - grown, self._room
+        if room < 0:  # A rewritten file has been counted twice, and finding those is slower.
+            room += sum(self._stored_size(*key) for key in upper.keys() - self._upper_at_capture)
         self._free_at_last_look, self._room = free, room
         if room < min(had, 0):
             writers = (self._written - before).most_common(1)
@@ -149,10 +154,21 @@ class Watchdog:
             totals[task.session] += unit * sum(map(int, found))
         return totals
 
-    def _upper_size(self) -> int:
-        return sum(
-            _size_of(each.upper.path) for each in self._container.overlays.by_mount_point.values()
-        )
+    def _upper_files(self) -> dict[tuple[str, bytes], int]:
+        """The size of each, by its overlay's mount point and its path there."""
+        return {
+            (mount_point, path): size
+            for mount_point, overlay in self._container.overlays.by_mount_point.items()
+            for path, size in _sizes_in(os.fsencode(overlay.upper.path))
+        }
+
+    def _stored_size(self, mount_point: str, path: bytes) -> int:
+        """How much a file in the lower layers has added to what is stored."""
+        entry = self._trees.find(self._container.overlays.by_mount_point[mount_point].mounted, path)
+        original = self._trees.find(self._origin, path) if mount_point == WORKSPACE else None
+        if not (entry and entry.is_file) or (original and original.content == entry.content):
+            return 0
+        return entry.size
 
 
 @lru_cache(maxsize=4096)
@@ -167,16 +183,18 @@ def _growth(trees: Trees, old: bytes, new: bytes) -> int:
     return total
 
 
-def _size_of(directory: str) -> int:
-    total, pending = 0, [directory]
+def _sizes_in(directory: bytes) -> Iterator[tuple[bytes, int]]:
+    pending = [directory]
     for path in pending:
         with suppress(OSError), os.scandir(path) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
                 else:
-                    total += entry.stat(follow_symlinks=False).st_size
-    return total
+                    yield (
+                        entry.path[len(directory) + 1 :],
+                        entry.stat(follow_symlinks=False).st_size,
+                    )
 
 
 def _free_space() -> int:
