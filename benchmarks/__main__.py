@@ -13,6 +13,7 @@ from pathlib import Path
 import forkback
 from benchmarks import (
     commands,
+    confined,
     files,
     harness,
     images,
@@ -32,6 +33,7 @@ BENCHMARKS = {
     benchmark.__name__.replace("_", "-"): benchmark
     for module in (
         files,
+        confined,
         commands,
         processes,
         network,
