@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import json
 import os
 import shutil
 import sys
@@ -20,6 +21,8 @@ from benchmarks import (
     machines,
     meta,
     network,
+    peers,
+    plain_user,
     processes,
     report,
     server,
@@ -66,6 +69,8 @@ def parse_arguments() -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help="benchmarks from the list below; all by default")
     add("--quick", action="store_true", help="take a fifth of the samples and steps")
     add("--samples", type=Path, default=ROOT / ".cache/samples.json", help="file for raw samples")
+    add("--root-only", action="store_true", help="do not repeat the headlines as a plain user")
+    add("--peers", type=Path, help=argparse.SUPPRESS)
     add("--write-docs", action="store_true", help="run the headlines, and put them in the manual")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
@@ -74,6 +79,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--write-docs chooses the benchmarks and their samples itself")
     if options.write_docs:
         options.names = HEADLINES
+    options.names = options.names or list(BENCHMARKS)
     return options
 
 
@@ -82,12 +88,14 @@ def main() -> int:
     compileall.compile_dir(Path(forkback.__file__).parent, quiet=1)
     # deepagents would otherwise send traces for a user who has them turned on.
     os.environ.update(LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false")
+    if options.peers:
+        peers.measured_by_root.update(json.loads(options.peers.read_text()))
     # /tmp is often in memory, and real workspaces are not.
     scratch = tempfile.mkdtemp(prefix="forkback-bench-", dir=os.environ.get("TMPDIR", "/var/tmp"))
     bench = Bench(Path(scratch), options.quick)
     rows, failed = [], False
     try:
-        for name in options.names or BENCHMARKS:
+        for name in options.names:
             start = time.monotonic()
             try:
                 rows.extend(BENCHMARKS[name](bench))
@@ -97,6 +105,10 @@ def main() -> int:
             except Exception:
                 outcome, failed = f"failed\n{traceback.format_exc()}", True
             print(f"{name}: {outcome}", file=sys.stderr)
+        headlines = [name for name in options.names if name in HEADLINES]
+        if headlines and os.geteuid() == 0 and not options.root_only:
+            print("Again, as a plain user:", file=sys.stderr)
+            rows = plain_user.repeat(rows, headlines, options.quick)
     except KeyboardInterrupt:
         failed = True
     finally:
@@ -105,7 +117,7 @@ def main() -> int:
     report.save_samples(rows, options.samples)
     if options.write_docs and not failed:
         report.rewrite_docs(rows, ROOT / "docs/reference/benchmarks.md")
-    return int(failed or any(row.met is False for row in rows))
+    return int(failed or any(row.is_missed for row in rows))
 
 
 if __name__ == "__main__":

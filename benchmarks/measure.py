@@ -103,6 +103,7 @@ class Row:
     judged_by: Statistic = median
     is_headline: bool = False
     """Whether the manual shows it."""
+    as_plain_user: "Row | None" = None
 
     @property
     def ratio(self) -> float | None:
@@ -114,3 +115,8 @@ class Row:
     @property
     def met(self) -> bool | None:
         return None if self.target.times is None else self.target.met(self.ratio)
+
+    @property
+    def is_missed(self) -> bool:
+        """Whether root or the plain user fell short of the target."""
+        return self.met is False or bool(self.as_plain_user and self.as_plain_user.met is False)

@@ -31,18 +31,16 @@ def machine() -> str:
 def table(rows: Sequence[Row]) -> str:
     """Markdown, padded so that it also reads well in a terminal."""
     lines = [HEADINGS, *map(_cells, rows)]
+    if any(row.as_plain_user for row in rows):
+        column = ("As a plain user", *(_summary(row.as_plain_user) for row in rows))
+        lines = [(*line, cell) for line, cell in zip(lines, column, strict=True)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
 
 
 def save_samples(rows: Sequence[Row], path: Path) -> None:
-    records = [
-        asdict(row)
-        | {"judged_by": row.judged_by.__name__, "target": repr(row.target)}
-        | {"ratio": row.ratio, "met": row.met}
-        for row in rows
-    ]
+    records = [_record(row) for row in rows]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"machine": machine(), "rows": records}) + "\n")
 
@@ -51,6 +49,27 @@ def rewrite_docs(rows: Sequence[Row], page: Path) -> None:
     headlines = table([row for row in rows if row.is_headline])
     results = f"Measured on {date.today()}: {machine()}.\n\n{headlines}"
     page.write_text(_RESULTS.sub(lambda _: results, page.read_text()))
+
+
+def _record(row: Row) -> dict:
+    return asdict(row) | {
+        "judged_by": row.judged_by.__name__,
+        "target": repr(row.target),
+        "ratio": row.ratio,
+        "met": row.met,
+        "as_plain_user": row.as_plain_user and _record(row.as_plain_user),
+    }
+
+
+def _summary(row: Row | None) -> str:
+    if row is None:
+        return ""
+    parts = [_quantity(median(row.ours.samples), row.unit)]
+    if row.baseline:
+        parts.append(row.target.describe(row.ratio))
+    if row.met is False:
+        parts.append("NO")
+    return ", ".join(parts)
 
 
 def _cells(row: Row) -> tuple[str, ...]:

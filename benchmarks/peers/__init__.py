@@ -12,6 +12,9 @@ ROOT = Path(__file__).resolve().parents[2]
 _HERE = Path(__file__).parent
 _CACHE = ROOT / ".cache" / "peers"
 
+measured_by_root: dict[str, object] = {}
+"""Results of the peers that need root, which the plain user's half of a run is compared with."""
+
 
 class UnavailableError(Exception):
     """This machine cannot run a benchmark, for the reason given."""
@@ -39,10 +42,14 @@ def python(peer: str) -> Path:
 
 def isolated(*command: object):
     """Like `measure`, with no network, and with mounts and processes that end with the program."""
-    if os.geteuid() != 0:
+    # Paths are left out, as each half of a run has its own scratch folder.
+    key = " ".join(str(word) for word in command if not isinstance(word, Path))
+    if os.geteuid() == 0:
+        namespaces = ("--mount", "--net", "--ipc", "--pid", "--mount-proc", "--kill-child")
+        measured_by_root[key] = measure("unshare", *namespaces, *command)
+    if key not in measured_by_root:
         raise UnavailableError("the peer needs root")
-    namespaces = ("--mount", "--net", "--ipc", "--pid", "--mount-proc", "--kill-child")
-    return measure("unshare", *namespaces, *command)
+    return measured_by_root[key]
 
 
 def containers(engine: str, scratch: Path, *args: object):
