@@ -1,10 +1,7 @@
 """A local driver, as a Repo sees it: a client of the store's daemon, started on demand."""
 
-import fcntl
 import os
-import signal
 import socket
-import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -14,23 +11,18 @@ from typing import TypeVar
 from forkback import settings
 from forkback.errors import ForkbackError
 from forkback.notices import Notices
-from forkback.sandbox.apparmor import python_command
 from forkback.sandbox.child import READ_SIZE, Input, readable
 from forkback.sandbox.daemon import messages
-from forkback.sandbox.daemon.freshness import daemon_variables, origin
+from forkback.sandbox.daemon.freshness import origin
 from forkback.sandbox.daemon.messages import VERSION, Failure, Greeting, Leave, Request
 from forkback.sandbox.daemon.request import Context, Unsaved
-from forkback.sandbox.daemon.wire import KEY, KEY_SIZE, OTHER_VERSION, SOCKET, Wire, read_key
+from forkback.sandbox.daemon.spawning import start_daemon
+from forkback.sandbox.daemon.wire import OTHER_VERSION, Wire, read_key, socket_address
 from forkback.sandbox.environment import harmless_variables, host_proxies
 from forkback.sandbox.process import Chunk, Exit, Process, Size
 from forkback.sandbox.protocol import Capabilities, Captured, Check, Job, Sandbox, before_start
 from forkback.snapshot.snapshot import ProcessRecord, refuse_base_image
 from forkback.snapshot.store import Store
-from forkback.store.locks import DAEMON
-
-_LAUNCH = (
-    "import sys; sys.path += sys.argv[1:-2]; from forkback.sandbox.{}.launch import main; main()"
-)
 
 _T = TypeVar("_T")
 
@@ -131,18 +123,7 @@ class DaemonDriver:
         with self.store.locks.hold("keeper-start"):
             if wire := _connect(path):
                 return wire
-            lock = self.store.locks.take(DAEMON)  # This waits until the last daemon has exited.
-            try:
-                with open(f"{path}/{KEY}", "wb") as key:
-                    key.write(os.urandom(KEY_SIZE))
-                with socket.socket(socket.AF_UNIX) as listener, socket_address(path) as address:
-                    with suppress(FileNotFoundError):
-                        os.unlink(address)
-                    listener.bind(address)
-                    listener.listen(1024)
-                    _spawn_daemon(self, path, self._workspace, listener.fileno(), lock)
-            finally:
-                os.close(lock)
+            start_daemon(self.store, self._workspace, self.name, self.packages)
             if wire := _connect(path):
                 return wire
         raise _daemon_ended(path)
@@ -332,23 +313,6 @@ def _umask() -> int:
     return mask
 
 
-@contextmanager
-def socket_address(store_path: str) -> Iterator[str]:
-    """A name for the socket that fits in about 100 bytes, however long the store's path is."""
-    if sys.platform != "linux":
-        from tempfile import TemporaryDirectory
-
-        with TemporaryDirectory(dir="/tmp") as short:
-            os.symlink(store_path, f"{short}/store")
-            yield f"{short}/store/{SOCKET}"
-        return
-    directory = os.open(store_path, os.O_RDONLY)
-    try:
-        yield f"/proc/self/fd/{directory}/{SOCKET}"
-    finally:
-        os.close(directory)
-
-
 def _connect(store_path: str) -> Wire | None:
     """None if no daemon runs. One of an older version first parks its sandboxes and leaves."""
     with suppress(FileNotFoundError, ConnectionError, EOFError), ExitStack() as unless_kept:
@@ -366,54 +330,6 @@ def _connect(store_path: str) -> Wire | None:
             return wire
         _dismiss(wire, Leave("park"))
     return None
-
-
-def _home_of(module: str) -> str:
-    """The entry of `sys.path` that holds a module. It is not imported, as some are slow to."""
-    from importlib.util import find_spec
-
-    spec = find_spec(module)
-    if not (spec and spec.origin):
-        raise ForkbackError(f"The package {module} is missing. Install Forkback again.")
-    folder = os.path.dirname(spec.origin)
-    return os.path.dirname(folder) if spec.submodule_search_locations else folder
-
-
-def _spawn_daemon(
-    driver: DaemonDriver, store_path: str, workspace: str, listener: int, lock: int
-) -> None:
-    homes = dict.fromkeys(map(_home_of, driver.packages))
-    log = f"{store_path}/daemon.log"
-    with ExitStack() as stack:
-        moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 5) for each in (listener, lock)]
-        for each in moved:
-            stack.callback(os.close, each)
-        python = python_command()
-        pid = os.posix_spawn(
-            python[0],
-            [
-                *python,
-                "-IS",
-                "-c",
-                _LAUNCH.format(driver.name),
-                *map(os.path.abspath, homes),
-                store_path,
-                workspace,
-            ],
-            daemon_variables(),
-            file_actions=[
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
-                (os.POSIX_SPAWN_DUP2, 0, 1),
-                (os.POSIX_SPAWN_OPEN, 2, log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600),
-                (os.POSIX_SPAWN_DUP2, moved[0], 3),
-                (os.POSIX_SPAWN_DUP2, moved[1], 4),
-            ],
-            setpgroup=0,  # It makes its own session: conda's and uv's Pythons lack `setsid=`.
-            setsigmask=(),
-            setsigdef=set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP},
-        )
-    with suppress(ChildProcessError):
-        os.waitpid(pid, 0)
 
 
 def _daemon_ended(store_path: str) -> ForkbackError:

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from forkback.sandbox.daemon.client import socket_address
+from forkback.sandbox.daemon.wire import socket_address
 from forkback.store.location import database_path
 from forkback.store.locks import OPENING, Locks, branch_lock
 from forkback.store.upgrade import Format1

@@ -11,6 +11,9 @@ import os
 import select
 import socket
 import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import UnionType
 from typing import Any, TypeVar, cast, get_args
@@ -38,6 +41,23 @@ _T = TypeVar("_T")
 def read_key(store_path: str) -> bytes:
     with open(f"{store_path}/{KEY}", "rb", 0) as file:
         return file.read(KEY_SIZE)
+
+
+@contextmanager
+def socket_address(store_path: str) -> Iterator[str]:
+    """A name for the socket that fits in about 100 bytes, however long the store's path is."""
+    if sys.platform != "linux":
+        from tempfile import TemporaryDirectory
+
+        with TemporaryDirectory(dir="/tmp") as short:
+            os.symlink(store_path, f"{short}/store")
+            yield f"{short}/store/{SOCKET}"
+        return
+    directory = os.open(store_path, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{directory}/{SOCKET}"
+    finally:
+        os.close(directory)
 
 
 class Wire:
