@@ -80,6 +80,13 @@ class Bench:
         samples = peers.containers("docker", self.folder(), self.workspace(100), self.count(10))
         return {way: Series(samples[way], name=f"Docker {way.upper()}") for way in samples}
 
+    @cached_property
+    def podman(self) -> Series:
+        """`commit` + `run` + `exec`, which forks files only."""
+        workspace = self.workspace(100)
+        samples = peers.containers("podman-fork", self.folder(), workspace, self.count(10))
+        return Series(samples, name="Podman")
+
 
 def unique(prefix: str = "fork") -> str:
     return f"{prefix}-{next(_numbers)}"

@@ -1,6 +1,6 @@
 """Times Docker or Podman, as the first process of private namespaces. Prints JSON.
 
-Usage: containers.py docker|podman UNPACKED SCRATCH WORKSPACE COUNT [FORKS]
+Usage: containers.py docker|podman|podman-fork UNPACKED SCRATCH WORKSPACE COUNT [FORKS]
        containers.py podman-image UNPACKED SCRATCH ROOT.tar COUNT [FORKS]
 """
 
@@ -121,6 +121,31 @@ def podman_command(scratch: Path) -> tuple[object, ...]:
     return ("podman", "--root", scratch / "data", "--runtime", "runc", *options.split())
 
 
+def time_podman_fork(scratch: Path, image: Path, count: int, forks: int = 1) -> list[float]:
+    """A fork of files only: `commit`, and then `run` and `exec`, `forks` at once."""
+    podman = podman_command(scratch)
+    run = (*podman, "run", "-d", "--network", "none", "--pull", "never", *PODMAN_LIMITS)
+    call(*podman, "import", "--quiet", image, "localhost/base")
+    origin = call(*run, "localhost/base", "sleep", "999")
+
+    def run_exec(commit: str) -> tuple[str, str]:
+        fork = call(*run, commit, "sleep", "999")
+        return fork, call(*podman, "exec", fork, "cat", "/work/step.txt")
+
+    def trial(stopwatch: Stopwatch) -> None:
+        text = str(time.time_ns())
+        call(*podman, "exec", origin, "sh", "-c", f"printf {text} > /work/step.txt")
+        with ThreadPoolExecutor(forks) as threads, stopwatch:
+            commit = call(*podman, "commit", "--quiet", origin)
+            outputs = dict(threads.map(run_exec, [commit] * forks))
+        expect(list(outputs.values()), [text] * forks)
+        call(*podman, "rm", "-f", "--time", 0, *outputs)
+
+    samples = sample(trial, count)
+    call(*podman, "rm", "-f", "--time", 0, origin)
+    return samples
+
+
 def time_podman_image(scratch: Path, root: Path, count: int, forks: int = 1) -> list[float]:
     """`run` and `exec`, `forks` at once, from an image that a task was prepared in beforehand."""
     podman = podman_command(scratch)
@@ -176,7 +201,12 @@ def time_podman(scratch: Path, image: Path, count: int) -> list[float]:
 
 
 if __name__ == "__main__":
-    engines = {"docker": time_docker, "podman": time_podman, "podman-image": time_podman_image}
+    engines = {
+        "docker": time_docker,
+        "podman": time_podman,
+        "podman-fork": time_podman_fork,
+        "podman-image": time_podman_image,
+    }
     unpacked, scratch, source = map(Path, sys.argv[2:5])
     install_privately(unpacked, scratch)
     image = source if source.is_file() else make_image(unpacked, scratch, source)
