@@ -15,12 +15,12 @@ from forkback.agent.middleware import Middleware, checked_middleware
 from forkback.agent.run import MAX_STEPS, Options
 from forkback.agent.seed import Seed
 from forkback.agent.stream import Chunk, Stream
-from forkback.agent.threads import blocking, blocking_generator, to_the_end
 from forkback.agent.transcript import user_message
 from forkback.errors import UsageError
 from forkback.notices import Notices
 from forkback.repo.core import Core
 from forkback.repo.repo import Branch, Repo
+from forkback.threads import blocking, blocking_generator, to_the_end
 from forkback.trace.conversation import Decided, Interrupt, UserSaid
 from forkback.trace.messages import Message, Usage, UserMessage
 

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 from pydantic_core import to_json
 
-from forkback.agent import threads
+from forkback import threads
 from forkback.agent.definition import Definition
 from forkback.agent.middleware import ToolCallRequest, chain
 from forkback.agent.run import Run

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from forkback.agent.folds import Folds
 from forkback.agent.state import Reducers, merge_values
-from forkback.agent.threads import to_the_end
 from forkback.agent.transcript import user_message
 from forkback.repo.repo import Branch, core_of, writer_of
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Captured
+from forkback.threads import to_the_end
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import StateChange, SubagentActed, UserSaid
 from forkback.trace.events import Event

@@ -18,12 +18,12 @@ from forkback.agent.replies import MAX_FOLLOW_UPS, checked_reply, no_answer
 from forkback.agent.run import Options, Run, current_run
 from forkback.agent.runtime import Runtime
 from forkback.agent.seed import Seed
-from forkback.agent.threads import call, cancel, to_the_end
 from forkback.agent.toolbox import Toolbox
 from forkback.agent.transcript import storable
 from forkback.models.protocol import ModelError
 from forkback.notices import Notices
 from forkback.repo.repo import Branch
+from forkback.threads import call, cancel, to_the_end
 from forkback.trace.conversation import Configured, Decided, HistoryGiven, UserSaid
 from forkback.trace.messages import AssistantMessage, Text, ToolCall, Usage
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from forkback.agent.runtime import Runtime, ToolRuntime
 from forkback.agent.state import Reducers
-from forkback.agent.threads import call_with_handler
 from forkback.errors import UsageError
 from forkback.models.protocol import Model, ModelRequest
+from forkback.threads import call_with_handler
 from forkback.trace.messages import AssistantMessage, ToolMessage
 
 

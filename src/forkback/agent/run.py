@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from forkback.agent.conversation import Conversation
 from forkback.agent.state import State
 from forkback.agent.stream import Stream, chunks_of
-from forkback.agent.threads import running_loop
 from forkback.backends.branch import BranchBackend
 from forkback.backends.composite import unrouted
 from forkback.backends.protocol import Backend
 from forkback.models.protocol import Model
 from forkback.notices import Notices
 from forkback.sandbox.protocol import Sandbox
+from forkback.threads import running_loop
 from forkback.trace.commit import Commit
 from forkback.trace.events import Effect
 from forkback.trace.messages import AssistantMessage, Usage

@@ -8,12 +8,12 @@ import msgspec
 
 from forkback.agent.calls import as_result
 from forkback.agent.runtime import Runtime
-from forkback.agent.threads import to_the_end
 from forkback.agent.tools import ToolError
 from forkback.backends import operations
 from forkback.backends.composite import backend_at, goes_with_the_branch
 from forkback.errors import UsageError
 from forkback.notices import as_text
+from forkback.threads import to_the_end
 from forkback.trace.messages import AssistantMessage, Message, ToolCall, ToolMessage
 
 _NO_RESULT = "The history that this conversation began with has no result for this call."

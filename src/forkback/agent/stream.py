@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Cor
 from contextlib import aclosing
 from typing import Any, TypedDict
 
-from forkback.agent.threads import cancel
 from forkback.errors import UsageError
+from forkback.threads import cancel
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid, Paused, StateChange, ToolOutcome, UserSaid
 

@@ -98,7 +98,7 @@ class Trial:
 
     async def astart(self) -> None:
         try:
-            await in_thread(self.start, self._interrupt_setup)
+            await in_thread(self.start, on_cancel=self._interrupt_setup)
         except BaseException:
             await self.aend()
             raise

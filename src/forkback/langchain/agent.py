@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from forkback.agent.agent import Agent, Output, Spec
 from forkback.agent.definition import Definition
-from forkback.agent.threads import blocking, blocking_generator, to_the_end
 from forkback.errors import UsageError
 from forkback.langchain.arguments import require_extra
 from forkback.langchain.unsupported import METHODS, refusal
+from forkback.threads import blocking, blocking_generator, to_the_end
 from forkback.trace.messages import UserMessage
 
 if TYPE_CHECKING:

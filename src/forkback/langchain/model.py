@@ -13,7 +13,6 @@ from langchain_core.utils.json_schema import dereference_refs
 from msgspec.structs import replace
 
 from forkback.agent.run import current_run
-from forkback.agent.threads import in_thread
 from forkback.agent.transcript import describe_error
 from forkback.errors import UsageError
 from forkback.langchain.messages import from_reply, saved_with, to_langchain
@@ -21,6 +20,7 @@ from forkback.models.endpoint import Endpoint
 from forkback.models.history import Repair
 from forkback.models.omissions import Omissions
 from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest, ToolSchema
+from forkback.threads import in_thread
 from forkback.trace.messages import AssistantMessage, Message, Opaque
 
 _CUT_SHORT = {"length", "max_tokens", "max_output_tokens"}

@@ -14,7 +14,6 @@ from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime
 from forkback.agent.state import State
 from forkback.agent.stream import Chunk
-from forkback.agent.threads import to_the_end
 from forkback.errors import UsageError
 from forkback.langchain.config import in_force
 from forkback.langchain.files import to_file_data
@@ -22,6 +21,7 @@ from forkback.langchain.state import public
 from forkback.langchain.thread import Thread
 from forkback.langchain.unsupported import refusal
 from forkback.langchain.values import Messages, interrupts_of, messages_of, values_of
+from forkback.threads import to_the_end
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import StateChange
 

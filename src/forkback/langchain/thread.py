@@ -19,7 +19,6 @@ from forkback.agent.decisions import Command
 from forkback.agent.folds import Folds
 from forkback.agent.run import MAX_STEPS
 from forkback.agent.state import State
-from forkback.agent.threads import to_the_end
 from forkback.errors import UsageError
 from forkback.langchain.config import BLOCKING, in_force, with_runtime
 from forkback.langchain.messages import from_langchain
@@ -28,6 +27,7 @@ from forkback.langchain.unsupported import CALL_OPTIONS, refusal
 from forkback.langchain.values import Messages, interrupts_of, values_of
 from forkback.repo.core import Core
 from forkback.repo.repo import Branch, Repo, core_of
+from forkback.threads import to_the_end
 from forkback.trace.commit import Commit
 from forkback.trace.history import BRANCH_NAME
 from forkback.trace.messages import UserMessage

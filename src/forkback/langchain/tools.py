@@ -2,7 +2,6 @@
 
 import inspect
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 from langchain_core import messages as their
@@ -17,7 +16,6 @@ from langgraph.types import Command, Overwrite
 from forkback.agent.runtime import ToolRuntime
 from forkback.agent.seed import Seed
 from forkback.agent.state import Reducers
-from forkback.agent.threads import in_thread
 from forkback.agent.tools import FaultyToolError, Tool
 from forkback.errors import UsageError
 from forkback.langchain.config import BLOCKING, with_runtime
@@ -26,6 +24,7 @@ from forkback.langchain.messages import as_plain_data, from_result, to_langchain
 from forkback.langchain.state import seen_by
 from forkback.langchain.unsupported import refusal
 from forkback.models.protocol import ToolSchema
+from forkback.threads import in_thread
 from forkback.trace.messages import ToolMessage
 
 ARTIFACT = "_artifact:"
@@ -80,7 +79,7 @@ class _Adapter:
         config = with_runtime(None, runtime.context, self._store)
         can_block = getattr(self._tool, "func", True) is not None
         if can_block and config["configurable"].get(BLOCKING):
-            return await in_thread(partial(self._node.invoke, state, config))
+            return await in_thread(self._node.invoke, state, config)
         return await self._node.ainvoke(state, config)
 
     def _state(self, args: dict[str, Any], runtime: ToolRuntime[Any]) -> dict[str, Any]:

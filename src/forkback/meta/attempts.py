@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary
 from forkback import Agent, Branch, Commit, Repo
 from forkback.agent.middleware import ModelCallRequest, ModelHandler
 from forkback.agent.run import MAX_STEPS
-from forkback.agent.threads import in_thread, to_the_end
 from forkback.agent.transcript import describe_error
 from forkback.errors import UsageError
 from forkback.meta.budget import Budget, BudgetError
@@ -24,6 +23,7 @@ from forkback.meta.ports import competes_for_ports, crowding
 from forkback.meta.recording import Spent
 from forkback.models.protocol import ToolSchema
 from forkback.notices import Notice
+from forkback.threads import in_thread, to_the_end
 from forkback.trace.messages import AssistantMessage, UserMessage
 from forkback.wrap.headless import run_headless
 
@@ -219,7 +219,7 @@ async def _metered(assignment: Assignment, branch: Branch, work: Work) -> Attemp
 async def _run_command(command: tuple[str, ...], prompt: str | None, branch: Branch) -> Attempt:
     stop = threading.Event()
     run = partial(run_headless, command, branch, prompt, stop)
-    status, text, notices = await in_thread(run, stop.set)
+    status, text, notices = await in_thread(run, on_cancel=stop.set)
     if status:
         error = f"{command[0]} exited with {status}: {text[-_ERROR_LENGTH:]}"
         return Attempt(branch.name, "failed", error=error, notices=notices)

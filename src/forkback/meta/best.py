@@ -7,7 +7,6 @@ from typing import Any
 
 from forkback import Agent, Branch, Commit, Repo
 from forkback.agent.run import MAX_STEPS
-from forkback.agent.threads import blocking, to_the_end, together
 from forkback.errors import BusyError, ForkbackError, UsageError
 from forkback.meta.attempts import (
     Assignment,
@@ -27,6 +26,7 @@ from forkback.meta.recording import ancestry
 from forkback.notices import Notice, Notices
 from forkback.repo.effects import reaches_outside
 from forkback.repo.repo import Revision
+from forkback.threads import blocking, to_the_end, together
 from forkback.wrap.headless import split_command
 
 

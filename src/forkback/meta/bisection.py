@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from forkback import Branch, Commit
-from forkback.agent.threads import blocking, to_the_end
 from forkback.errors import ForkbackError, UsageError
 from forkback.meta.calling import validate_branch, validate_callback
 from forkback.meta.checks import PASS, TIMEOUT, Check, Score, score, validate_check
 from forkback.meta.forks import parked_fork, side_name
 from forkback.notices import Notices
 from forkback.repo.repo import Revision
+from forkback.threads import blocking, to_the_end
 
 _EVEN_TRIES = 16
 

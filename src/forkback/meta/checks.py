@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import NamedTuple, SupportsFloat
 
 from forkback import Branch, Commit, Repo
-from forkback.agent.threads import call, in_thread
 from forkback.errors import UsageError
 from forkback.meta.calling import validate_seconds
 from forkback.meta.forks import throwaway
 from forkback.meta.ports import crowding
 from forkback.notices import Notice, Notices
+from forkback.threads import call, in_thread
 
 Check = str | Callable[[Branch], float | Awaitable[float]]
 """A shell line, which scores 1 if it exits with 0 and else 0, or a function of the fork."""
@@ -45,7 +44,7 @@ async def score(repo: Repo, commit: Commit, check: Check, timeout: float) -> Sco
 
 async def _run(check: Check, fork: Branch, timeout: float) -> Score:
     if isinstance(check, str):
-        done = await in_thread(partial(fork.exec, check, timeout=timeout), fork.interrupt)
+        done = await in_thread(lambda: fork.exec(check, timeout=timeout), on_cancel=fork.interrupt)
         notices = done.notices
         if done.timed_out:
             notices += (Notice("timed-out", f"The check timed out after {timeout:g} s."),)

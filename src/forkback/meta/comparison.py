@@ -12,7 +12,6 @@ from forkback import Agent, Branch, Commit
 from forkback.agent.calls import as_result
 from forkback.agent.folds import Folds
 from forkback.agent.run import MAX_STEPS
-from forkback.agent.threads import blocking, in_thread, to_the_end
 from forkback.agent.transcript import storable
 from forkback.errors import UsageError
 from forkback.meta.attempts import Assignment, Attempt, assign, perform, run_agent, scored
@@ -22,6 +21,7 @@ from forkback.meta.divergence import Reach, diverge
 from forkback.meta.recording import Spent, commits, spent_on
 from forkback.notices import Notice, shortened
 from forkback.repo.repo import Revision
+from forkback.threads import blocking, in_thread, to_the_end
 from forkback.trace.conversation import Decided, Paused, ToolOutcome, UserSaid
 from forkback.trace.events import (
     Allowed,
@@ -164,7 +164,7 @@ class Replayer:
                     attempt = await run_agent(assignment, agent, branch, event.message)
                 case ExecOutcome(actions=(ran,), interrupted=False) if attempt.status == "done":
                     again = partial(branch.exec, timeout=ran.timeout, cwd=ran.cwd, env=ran.env)
-                    await in_thread(partial(again, ran.line), branch.interrupt)
+                    await in_thread(again, ran.line, on_cancel=branch.interrupt)
                 case Restricted():
                     await to_the_end(branch.restrict, event.permissions.within(branch.permissions))
                 case UserSaid() | ExecOutcome() | Written() | Synced() | Merged() | Allowed():

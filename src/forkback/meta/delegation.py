@@ -10,7 +10,6 @@ from forkback import Agent, Branch
 from forkback.agent.agent import definition_of
 from forkback.agent.conversation import Conversation
 from forkback.agent.stream import Chunk
-from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError
 from forkback.meta.attempts import Assignment, Executor, validate_executor
 from forkback.middleware.background.spec import AsyncSpec
@@ -19,6 +18,7 @@ from forkback.repo.repo import core_of
 from forkback.runs.record import remaining
 from forkback.runs.runner import Work
 from forkback.runs.shapes import Status
+from forkback.threads import alongside, to_the_end
 
 _INBOX_POLL = 0.05
 

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from forkback import Branch, Commit, Repo
-from forkback.agent.threads import to_the_end
 from forkback.errors import UsageError
 from forkback.repo.repo import Revision
+from forkback.threads import to_the_end
 
 
 def side_name(branch: Branch, purpose: str) -> str:

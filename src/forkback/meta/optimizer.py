@@ -8,7 +8,6 @@ from typing import Any
 
 from forkback import Agent, Branch
 from forkback.agent.run import MAX_STEPS
-from forkback.agent.threads import blocking, call, together
 from forkback.errors import ForkbackError, UsageError
 from forkback.meta.attempts import Assignment, Attempt, assign
 from forkback.meta.budget import Budget
@@ -16,6 +15,7 @@ from forkback.meta.calling import PARALLEL
 from forkback.meta.checks import PASS, TIMEOUT, Check
 from forkback.meta.comparison import Comparison, Replayer, recorded
 from forkback.meta.forks import side_name
+from forkback.threads import blocking, call, together
 
 Edit = Mapping[str, Any]
 """Arguments of `create_deep_agent`, to replace the agent's."""

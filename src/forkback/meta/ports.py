@@ -1,10 +1,10 @@
 """Under the portable driver forks share the host's ports, and their servers compete for them."""
 
 from forkback import Branch, Commit, Repo
-from forkback.agent.threads import to_the_end
 from forkback.errors import BusyError
 from forkback.notices import Notice, Notices
 from forkback.repo.repo import core_of
+from forkback.threads import to_the_end
 
 _CAUSE = "Under the portable driver, branches share the host's ports."
 CROWDED = Notice(

@@ -7,7 +7,6 @@ from typing import Any
 
 from forkback import Agent, Branch, Commit
 from forkback.agent.run import MAX_STEPS
-from forkback.agent.threads import blocking, to_the_end, together
 from forkback.errors import UsageError
 from forkback.meta.attempts import (
     Assignment,
@@ -24,6 +23,7 @@ from forkback.meta.checks import TIMEOUT, Check
 from forkback.meta.forks import parked_fork, starting_point
 from forkback.meta.training import BY_ROLLOUTS
 from forkback.repo.repo import Revision
+from forkback.threads import blocking, to_the_end, together
 
 
 @dataclass(frozen=True)

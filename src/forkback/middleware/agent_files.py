@@ -5,14 +5,13 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, NamedTuple
 
 from forkback.agent.runtime import Runtime
-from forkback.agent.threads import in_thread
 from forkback.backends.protocol import FileError, Files
 from forkback.middleware.markdown import Page, pages_below, read_page
 from forkback.middleware.subagents import GENERAL, NAME, REPORT, Subagent, Subagents
+from forkback.threads import in_thread
 
 _TOOLS = {
     "Read": ["read_file", "ls"],
@@ -49,7 +48,7 @@ class AgentFiles(Subagents):
         self._folders = folders
 
     async def team(self, runtime: Runtime[Any]) -> dict[str, Subagent]:
-        found = await in_thread(partial(self.find, runtime.files))
+        found = await in_thread(self.find, runtime.files)
         return self.given | {name: self._subagent(name, file) for name, file in found.items()}
 
     def find(self, files: Files) -> dict[str, AgentFile]:

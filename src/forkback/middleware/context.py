@@ -9,7 +9,6 @@ from typing import Any
 from forkback.agent.middleware import Middleware, ModelCallRequest, ModelHandler
 from forkback.agent.run import Run
 from forkback.agent.runtime import Runtime
-from forkback.agent.threads import cancel, in_thread
 from forkback.agent.transcript import aside, message_tokens, with_text
 from forkback.backends.protocol import FileError
 from forkback.errors import UsageError
@@ -17,6 +16,7 @@ from forkback.middleware.offload import HISTORY, save
 from forkback.middleware.skills import is_skill_read
 from forkback.models.protocol import ContextOverflowError, ModelError
 from forkback.models.provider import ProviderModel
+from forkback.threads import cancel, in_thread
 from forkback.trace.conversation import Carried, Compacted
 from forkback.trace.messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage
 

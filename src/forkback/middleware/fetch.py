@@ -6,11 +6,11 @@ from email.message import Message
 from typing import Any
 
 from forkback.agent.runtime import ToolRuntime
-from forkback.agent.threads import in_thread
 from forkback.agent.tools import ToolError, built_in
 from forkback.backends import operations
 from forkback.backends.text import decode
 from forkback.sandbox.protocol import Job
+from forkback.threads import in_thread
 from forkback.trace.messages import Image
 
 _MAX_BYTES = 5_000_000
@@ -31,7 +31,7 @@ async def fetch_page(runtime: ToolRuntime[Any], url: str) -> str | Image:
         raise ToolError("The URL must begin with http:// or https://.")
     writer = runtime.run.conversation.owner.writer
     job = Job(shlex.join([*_CURL, url]), output_limit=_MAX_BYTES + len(url) + 10_000)
-    done = await in_thread(lambda: writer.run(job), writer.require_sandbox().interrupt)
+    done = await in_thread(writer.run, job, on_cancel=writer.require_sandbox().interrupt)
     if done.exit_code == _NOT_FOUND:
         raise ToolError("This tool needs curl, which is not installed in the sandbox.")
     if done.exit_code == _TOO_LARGE or done.cut:
@@ -41,9 +41,9 @@ async def fetch_page(runtime: ToolRuntime[Any], url: str) -> str | Image:
         raise ToolError(f"It could not be fetched: {causes[-1]}")
     body, _, facts = done.output.rpartition(b"\n")
     status, address, content_type = facts.decode(errors="replace").split(" ", 2)
-    if image := await in_thread(lambda: operations.as_image(address, body)):
+    if image := await in_thread(operations.as_image, address, body):
         return image
-    text = f"[{status} {address}]\n{await in_thread(lambda: _as_text(body, content_type))}"
+    text = f"[{status} {address}]\n{await in_thread(_as_text, body, content_type)}"
     if int(status) >= 400:
         raise ToolError(text[:2000])
     return text

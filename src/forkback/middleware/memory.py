@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,13 +12,13 @@ from weakref import WeakKeyDictionary
 from forkback.agent.middleware import Middleware
 from forkback.agent.run import Run
 from forkback.agent.runtime import Runtime
-from forkback.agent.threads import in_thread
 from forkback.agent.transcript import storable
 from forkback.backends.filesystem import FilesystemBackend
 from forkback.backends.protocol import Files, Scope, User
 from forkback.middleware.instructions import MemoryFile, in_folder, named
 from forkback.middleware.markdown import mentions
 from forkback.store.location import forkback_home
+from forkback.threads import in_thread
 from forkback.trace.messages import AssistantMessage, Message, Text, UserMessage
 
 GLOBAL = "/global/"
@@ -101,7 +100,7 @@ class Memory(Middleware):
         visits = self._visits.get(runtime.run)
         if not (visits and (self._names or any(file.patterns for file in visits.files))):
             return
-        if new := await in_thread(partial(self._due, runtime, visits)):
+        if new := await in_thread(self._due, runtime, visits):
             runtime.tell("\n\n".join([_LATE, *map(str, new)]))
 
     def _due(self, runtime: Runtime[Any], visits: _Visits) -> list[MemoryFile]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from forkback.agent.middleware import Middleware, ToolCallRequest, ToolHandler
 from forkback.agent.runtime import Runtime
-from forkback.agent.threads import to_the_end
 from forkback.agent.transcript import text_tokens, with_text, without_colours
 from forkback.backends.protocol import FileError
 from forkback.sandbox.protocol import TEMPORARY
+from forkback.threads import to_the_end
 from forkback.trace.messages import ToolMessage
 
 RESULTS = "/large_tool_results/"

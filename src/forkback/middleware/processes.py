@@ -4,9 +4,9 @@ from typing import Any
 
 from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime, ToolRuntime
-from forkback.agent.threads import to_the_end
 from forkback.agent.tools import ToolError, built_in
 from forkback.sandbox.protocol import Job
+from forkback.threads import to_the_end
 
 
 @built_in("writes", needs="sandbox")

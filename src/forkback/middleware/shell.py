@@ -1,14 +1,13 @@
 """The `execute` tool, where the backend has a shell."""
 
-from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime, ToolRuntime
-from forkback.agent.threads import in_thread
 from forkback.agent.tools import built_in
+from forkback.threads import in_thread
 from forkback.trace.messages import Text, ToolMessage
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
@@ -25,7 +24,7 @@ async def execute(
     shell, sandbox, seconds = runtime.files.run_shell, runtime.run.sandbox, timeout or _TIMEOUT
     assert shell
     stop = sandbox.interrupt if sandbox else runtime.step.scope.interrupt
-    done = await in_thread(partial(shell, command, seconds), stop)
+    done = await in_thread(shell, command, seconds, on_cancel=stop)
     lines = [done.text.removesuffix("\n") or "(no output)"]
     if done.timed_out:
         lines.append(f"[Timed out after {seconds:g} s. Raise timeout, or end the line with &.]")

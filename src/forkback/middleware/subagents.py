@@ -14,13 +14,13 @@ from forkback.agent.loop import open_loop
 from forkback.agent.middleware import Middleware
 from forkback.agent.run import Run
 from forkback.agent.runtime import Pause, Runtime, ToolRuntime
-from forkback.agent.threads import to_the_end
 from forkback.agent.tools import ToolError, built_in
 from forkback.agent.transcript import user_message
 from forkback.errors import ConflictError
 from forkback.middleware.forks import merge_back
 from forkback.repo import moves
 from forkback.repo.repo import Branch
+from forkback.threads import to_the_end
 from forkback.trace.conversation import SUBAGENTS, Decided, SubagentStarted, UserSaid
 from forkback.trace.history import Tip, subagent_prefix
 from forkback.trace.permissions import Permissions

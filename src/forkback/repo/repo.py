@@ -7,7 +7,7 @@ imported by its method, so that `forkback exec` starts without it.
 import os
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import AbstractContextManager
-from functools import partial, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
@@ -172,7 +172,7 @@ class Branch:
         from forkback.threads import in_thread
 
         shared = self._share(self._job(command, timeout, cwd, env, stdin, user), on_output)
-        return await in_thread(partial(shared.run, self._core, self.name), shared.cancel)
+        return await in_thread(shared.run, self._core, self.name, on_cancel=shared.cancel)
 
     def read_file(self, path: StrPath, *, limit: int = 1 << 30, user: _User = None) -> bytes:
         """A file's exact content. A failure is the OSError that a command would have met."""

@@ -9,7 +9,6 @@ from typing import Any
 
 from forkback.agent.agent import Agent, Result
 from forkback.agent.stream import Chunk, follow
-from forkback.agent.threads import cancel, in_thread, to_the_end
 from forkback.agent.transcript import describe_error
 from forkback.errors import BusyError, ForkbackError
 from forkback.repo.repo import Branch, Repo, core_of, writer_of
@@ -17,6 +16,7 @@ from forkback.runs import record
 from forkback.runs.events import Followers
 from forkback.runs.record import Mark
 from forkback.runs.shapes import RefusedError, Status
+from forkback.threads import cancel, in_thread, to_the_end
 
 Work = Callable[[Agent[Any], Branch, object, Callable[[Chunk], None]], Awaitable[Status]]
 """Carries out what `record.remaining` gives for a branch, and passes each chunk to a function."""
@@ -97,7 +97,7 @@ class Runner:
         if self._closed or branch.name in self.tasks or record.status_of(branch) != "running":
             return None
         if branch.name in record.cancellations(self.repo):
-            return await in_thread(partial(record.cancel, branch))
+            return await in_thread(record.cancel, branch)
         try:
             with self.admit(branch, is_new=False) as slot:
                 if record.status_of(branch) == "running":  # It may have just ended.

@@ -14,7 +14,6 @@ import msgspec
 from forkback.agent.agent import definition_of
 from forkback.agent.decisions import match_decisions
 from forkback.agent.folds import Folds, line_of
-from forkback.agent.threads import in_thread, to_the_end
 from forkback.errors import BusyError, UsageError
 from forkback.repo.repo import Branch, core_of
 from forkback.runs import record, shapes
@@ -22,6 +21,7 @@ from forkback.runs.record import Mark
 from forkback.runs.runner import Runner
 from forkback.runs.shapes import CommitId, Key, Listed, Page, RefusedError, Run, RunId
 from forkback.snapshot.patch import patch_of_contents
+from forkback.threads import in_thread, to_the_end
 from forkback.trace.commit import Commit
 
 MAX_UNREAD = 100
@@ -120,7 +120,7 @@ class RunService:
     async def cancel(self, run: RunId) -> Run:
         """End a run and its processes. Its steps are kept, and a message starts it again."""
         branch = await self._find(run)
-        await in_thread(partial(record.cancel, branch))
+        await in_thread(record.cancel, branch)
         self._runner.followers.wake(branch.name)
         return self._view(branch)
 

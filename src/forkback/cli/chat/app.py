@@ -8,7 +8,6 @@ from functools import partial
 
 from prompt_toolkit.completion import ThreadedCompleter
 
-from forkback.agent.threads import alongside, in_thread
 from forkback.cli.chat.background import watch_tasks
 from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.commands import run_command
@@ -24,6 +23,7 @@ from forkback.cli.terminal import notify
 from forkback.cli.views.warnings import warnings_shown_by
 from forkback.errors import ForkbackError
 from forkback.repo.report import count, explained
+from forkback.threads import alongside, in_thread
 
 
 async def run_chat(chat: Chat) -> None:

@@ -10,7 +10,6 @@ from rich.console import Group, RenderableType
 
 from forkback.agent.agent import Agent
 from forkback.agent.stream import Chunk, follow
-from forkback.agent.threads import in_thread, together
 from forkback.agent.transcript import aside
 from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.drawing import link_line, patch_lines, styled
@@ -24,6 +23,7 @@ from forkback.meta.forks import side_name
 from forkback.meta.ports import competes_for_ports, make_way, shares_ports
 from forkback.repo.processes import wake_moved
 from forkback.repo.repo import Branch, core_of
+from forkback.threads import in_thread, together
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import describe_call
 from forkback.trace.events import Background
@@ -76,7 +76,7 @@ async def try_many(chat: Chat, arguments: str | None) -> None:
         return
     chat.check = check or chat.check
     message = await compose(chat, request)
-    chat.screen.warn(await in_thread(partial(make_way, chat.branch)))
+    chat.screen.warn(await in_thread(make_way, chat.branch))
     start = chat.branch.head
     attempts = await _attempt(chat, start, message, total)
     results = await chat.wait_for(
@@ -93,9 +93,9 @@ async def try_many(chat: Chat, arguments: str | None) -> None:
     labels = [f"{number}  {each.headline}" for number, each in enumerate(results, 1)]
     index = await chat.screen.choose(question, labels, preselect=False, preview=preview)
     if index is None:
-        chat.screen.say(await in_thread(partial(_way_to_keep, chat, attempts)))
+        chat.screen.say(await in_thread(_way_to_keep, chat, attempts))
     else:
-        await chat.wait_for("Keeping it", partial(_keep, chat, start, attempts, index))
+        await chat.wait_for("Keeping it", _keep, chat, start, attempts, index)
         await chat.apply_if_asked()
     if index is not None and attempts[index].status != "done":
         chat.screen.warn(["That attempt has not finished. /continue lets it go on."])

@@ -5,9 +5,8 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
 from contextlib import asynccontextmanager, closing
-from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from prompt_toolkit.history import FileHistory
 from rich.console import Group, RenderableType
@@ -21,7 +20,6 @@ from forkback.agent.run import Options
 from forkback.agent.runtime import Runtime
 from forkback.agent.state import State
 from forkback.agent.stream import Chunk, follow
-from forkback.agent.threads import in_thread
 from forkback.agent.transcript import storable
 from forkback.backends.composite import CompositeBackend, routes_of
 from forkback.backends.filesystem import FilesystemBackend
@@ -42,13 +40,13 @@ from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import Report, listed
 from forkback.repo.steps import processes_at
 from forkback.snapshot.ignore import is_git
+from forkback.threads import P, T, in_thread
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid
 
 if TYPE_CHECKING:
     from forkback.integrations.mcp.prompts import Prompt as McpPrompt
 
-T = TypeVar("T")
 _RECALLED_STEPS = 8
 _STOPPED = {
     "paused": "Paused. /continue asks again; a message drops the call.",
@@ -142,14 +140,16 @@ class Chat:
             self.screen.warn([text])
 
     async def choose_agent(self, model: str | None = None) -> Agent[Any]:
-        self.chosen = agent = await in_thread(partial(self.setup.agent, self.branch.name, model))
+        self.chosen = agent = await in_thread(self.setup.agent, self.branch.name, model)
         self.status.model = definition_of(agent).model.name
         return agent
 
-    async def wait_for(self, doing: str, work: Callable[[], T]) -> T:
+    async def wait_for(
+        self, doing: str, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         """Run blocking work behind a spinner. Esc does not interrupt it."""
         with self.screen.busy(doing):
-            return await in_thread(work)
+            return await in_thread(lambda: work(*args, **kwargs))
 
     async def interruptible(self, doing: str, work: Coroutine[Any, Any, T]) -> T:
         with self.screen.busy(doing):
@@ -194,13 +194,13 @@ class Chat:
         return result
 
     async def apply_if_asked(self) -> bool:
-        paths = await in_thread(partial(unapplied, self.branch)) if self.setup.applies else []
+        paths = await in_thread(unapplied, self.branch) if self.setup.applies else []
         if paths:
             await self.apply()
         return bool(paths)
 
     async def apply(self) -> None:
-        self.report(await self.wait_for("Applying", partial(self.repo.apply, self.branch)))
+        self.report(await self.wait_for("Applying", self.repo.apply, self.branch))
 
     async def sync(self) -> None:
         try:

@@ -7,7 +7,6 @@ from itertools import count as numbers
 from typing import NamedTuple
 
 from forkback.agent.agent import definition_of
-from forkback.agent.threads import in_thread
 from forkback.cli.chat import context, keys, servers
 from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.drawing import patch_lines, table
@@ -21,6 +20,7 @@ from forkback.errors import UsageError
 from forkback.models.endpoint import usual_models
 from forkback.repo import grant
 from forkback.repo.repo import Repo, core_of, existing
+from forkback.threads import in_thread
 from forkback.trace.conversation import UserSaid
 
 _SUBAGENT = re.compile(r"/([\w.-]+-[0-9a-f]{8}|[0-9a-f]{16}(@\w+)?)$")
@@ -81,7 +81,7 @@ async def _model(chat: Chat, name: str | None) -> None:
 
 async def _fork(chat: Chat, name: str | None) -> None:
     origin, name = chat.branch, name or _free_name(chat.repo, chat.branch.name)
-    fork = await chat.wait_for("Forking", partial(chat.repo.fork, origin, name))
+    fork = await chat.wait_for("Forking", chat.repo.fork, origin, name)
     chat.screen.say(f"Now on {name}, a fork of {origin.name}. /branches leads back.")
     chat.screen.warn(fork.notices)
     chat.setup.opened.add(name)
@@ -92,9 +92,7 @@ async def _new(chat: Chat, name: str | None) -> None:
     name = name or _free_name(chat.repo, "chat")
     if core_of(chat.repo).exists(name):
         raise UsageError(f"Branch {name!r} already exists. /branches {name} goes there.")
-    branch = await chat.wait_for(
-        "Reading the workspace", partial(chat.setup.branch, name, syncing=True)
-    )
+    branch = await chat.wait_for("Reading the workspace", chat.setup.branch, name, syncing=True)
     chat.screen.say(f"Now on {name}, a new conversation on your files as they are.")
     if chat.status.unapplied:
         chat.screen.warn([f"The changes that are not applied stay on {chat.branch.name}."])
@@ -113,7 +111,7 @@ async def _branches(chat: Chat, name: str | None) -> None:
             return
         name = names[index]
     existing(chat.repo, name)
-    branch = await chat.wait_for("Opening", partial(chat.setup.branch, name, syncing=True))
+    branch = await chat.wait_for("Opening", chat.setup.branch, name, syncing=True)
     chat.screen.say(f"Now on {name}.")
     try:
         await chat.switch(branch)
@@ -127,7 +125,7 @@ async def _allow(chat: Chat, flags: str | None) -> None:
 
 
 async def _diff(chat: Chat) -> None:
-    diff = await chat.wait_for("Comparing", partial(chat.repo.diff, chat.branch))
+    diff = await chat.wait_for("Comparing", chat.repo.diff, chat.branch)
     chat.screen.show(patch_lines(diff.patch) if diff.patch else "There is no patch to apply.")
     chat.screen.warn(diff.notices)
 
@@ -150,7 +148,7 @@ async def _mcp(chat: Chat) -> None:
 
 
 async def _help(chat: Chat) -> None:
-    described = await in_thread(partial(all_commands, chat))
+    described = await in_thread(all_commands, chat)
     rows = {f"/{name} {usage}": text for name, (usage, text) in described.items()}
     chat.screen.show(table(rows | {"": ""} | keys.HELP))
 

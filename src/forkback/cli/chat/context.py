@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from rich.console import RenderableType
@@ -12,7 +11,6 @@ from rich.console import RenderableType
 from forkback.agent.definition import Definition
 from forkback.agent.exchanges import as_json
 from forkback.agent.runtime import Runtime
-from forkback.agent.threads import in_thread
 from forkback.agent.transcript import message_tokens, text_tokens
 from forkback.backends import operations
 from forkback.backends.protocol import FileError, Files
@@ -26,6 +24,7 @@ from forkback.middleware.instructions import MemoryFile
 from forkback.middleware.memory import Memory, given_late, was_given
 from forkback.middleware.skills import Skills
 from forkback.repo.report import count
+from forkback.threads import in_thread
 from forkback.trace.conversation import Carried, Compacted
 
 _SETTINGS = ("~/.claude/settings.json", ".claude/settings.json", ".claude/settings.local.json")
@@ -77,7 +76,7 @@ async def clear(chat: Chat) -> None:
 
 async def warn_of_unenforced(chat: Chat) -> None:
     """The user may be counting on these settings to keep the agent from something."""
-    for path, settings in await in_thread(partial(_settings, chat.host_files())):
+    for path, settings in await in_thread(_settings, chat.host_files()):
         permissions = settings.get("permissions")
         denies = isinstance(permissions, dict) and permissions.get("deny")
         if guards := ["hooks"] * bool(settings.get("hooks")) + ["deny rules"] * bool(denies):

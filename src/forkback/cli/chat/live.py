@@ -2,14 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import takewhile
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from forkback.agent.stream import Chunk
-from forkback.agent.threads import in_thread
 from forkback.cli.chat.changes import changes_of
 from forkback.cli.chat.drawing import excerpt, indented, markdown, split_finished, styled
 from forkback.cli.chat.output import LiveOutput
@@ -19,6 +17,7 @@ from forkback.cli.terminal import one_line
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import count
 from forkback.repo.steps import remarks
+from forkback.threads import in_thread
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import (
     Compacted,
@@ -149,11 +148,11 @@ class RunView:
             call_id = event.message.call_id if isinstance(event, ToolOutcome) else ""
             line = self._commands.pop(call_id, "")
             printed = "" if call_id in self._subagents else self.output.take(line)
-            pictures = [await in_thread(partial(picture_of, repo, commit, printed))]
+            pictures = [await in_thread(picture_of, repo, commit, printed)]
             if isinstance(event, ToolOutcome):
                 self._calls.pop(event.message.call_id, None)
                 if subagent := self._subagents.pop(event.message.call_id, None):
-                    pictures.append(await in_thread(partial(self._report, subagent)))
+                    pictures.append(await in_thread(self._report, subagent))
             self._screen.show(*pictures)
 
     def _subagent_step(self, call_id: str, name: str, commit: Commit) -> None:

@@ -3,9 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from functools import partial
 
-from forkback.agent.threads import in_thread
 from forkback.agent.transcript import aside, storable
 from forkback.backends import operations
 from forkback.backends.protocol import FileError, Files
@@ -15,6 +13,7 @@ from forkback.cli.chat.shell import latest_commands
 from forkback.errors import UsageError
 from forkback.middleware.markdown import NAMES_A_FILE, mentions
 from forkback.repo.report import count
+from forkback.threads import in_thread
 from forkback.trace.messages import Attachment, Image, Text, UserMessage
 
 COMMAND_LINE = re.compile(r"/([\w:.-]*)(?:\s+(.*))?", re.DOTALL)
@@ -48,13 +47,13 @@ async def compose(chat: Chat, line: str, note: str = "") -> UserMessage:
 async def _saved(chat: Chat, name: str) -> SavedPrompt | None:
     agent = await chat.definition()
     async with chat.runtime() as runtime:
-        found = await in_thread(partial(saved_prompts, agent, runtime.files, chat.built_in))
+        found = await in_thread(saved_prompts, agent, runtime.files, chat.built_in)
     return found.get(name)
 
 
 async def _filled(chat: Chat, saved: SavedPrompt, typed: str) -> Text:
     async with chat.runtime() as runtime:
-        filling = in_thread(partial(saved.filled, runtime.files, typed), chat.branch.interrupt)
+        filling = in_thread(saved.filled, runtime.files, typed, on_cancel=chat.branch.interrupt)
         text = await chat.interruptible("Preparing", filling)
     return Text(storable(f"The user's command below stands for this, from {saved.path}:\n\n{text}"))
 

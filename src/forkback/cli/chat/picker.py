@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from rich.console import Group, RenderableType
 
@@ -68,7 +67,7 @@ class Previews:
 
     async def _made(self, index: int) -> RenderableType:
         try:
-            return await in_thread(partial(self._make, index))
+            return await in_thread(self._make, index)
         except ForkbackError as error:
             return styled(str(error), "red")
         finally:

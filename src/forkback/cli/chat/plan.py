@@ -1,14 +1,12 @@
 """/plan: the agent explores on a throwaway fork, and only its plan comes back."""
 
-from functools import partial
-
-from forkback.agent.threads import to_the_end
 from forkback.agent.transcript import user_message
 from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.message import compose
 from forkback.errors import UsageError
 from forkback.repo.effects import reaches_outside
 from forkback.repo.repo import Branch, core_of
+from forkback.threads import to_the_end
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import UserSaid
 from forkback.trace.history import subagent_prefix
@@ -39,7 +37,7 @@ async def plan(chat: Chat, request: str | None) -> None:
         try:
             result = await chat.converse(message, fork)
         finally:
-            chat.screen.warn(await to_the_end(partial(_tidy, fork, start)))
+            chat.screen.warn(await to_the_end(_tidy, fork, start))
     if not (result and result.status == "done" and result.output):
         raise UsageError("The agent did not get to a plan. Nothing of its fork was kept.")
     text = _RESULT.format(request=request, plan=result.output)

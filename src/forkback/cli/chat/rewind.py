@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from forkback.agent.threads import in_thread
 from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.steps import preview_of, typed_by_user
 from forkback.cli.terminal import one_line
 from forkback.errors import UsageError
 from forkback.repo.repo import core_of
 from forkback.repo.report import count
+from forkback.threads import in_thread
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid, UserSaid
 from forkback.trace.operations import Operation
@@ -30,7 +30,7 @@ async def rewind(chat: Chat, revision: str | None) -> None:
         target = steps[index]
         if isinstance(target.event, UserSaid) and target.event.by == "user":
             message, target = typed_by_user(target.event), steps[index + 1]
-    report = await chat.wait_for("Rewinding", partial(branch.revert, target))
+    report = await chat.wait_for("Rewinding", branch.revert, target)
     chat.screen.say(f"{report.summary} /undo takes that back.")
     chat.screen.say(f"Now after: {one_line(_label(target), 200)}", "dim")
     chat.screen.warn(report.notices)

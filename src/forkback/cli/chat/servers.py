@@ -2,15 +2,14 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 
-from forkback.agent.threads import in_thread
 from forkback.cli.chat.chat import Chat
 from forkback.cli.chat.drawing import link_line, table
 from forkback.cli.chat.links import ports_of
 from forkback.cli.terminal import one_line
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo.report import listed
+from forkback.threads import in_thread
 
 _POLL = 0.5
 
@@ -22,7 +21,7 @@ async def watch_ports(chat: Chat) -> None:
         await asyncio.sleep(_POLL)
         branch = chat.branch
         with suppress(ForkbackError):  # The next command meets the same fault, and reports it.
-            now = await in_thread(partial(ports_of, branch)) if chat.status.processes else ()
+            now = await in_thread(ports_of, branch) if chat.status.processes else ()
             # A port must be seen twice, which passes over the brief servers of a test suite.
             lasting, before = [port for port in now if port in before], now
             for port in (port for port in lasting if (branch.name, port) not in offered):
@@ -58,6 +57,6 @@ async def open_viewer(chat: Chat) -> None:
 
 
 async def _show_links(chat: Chat) -> bool:
-    ports = await in_thread(partial(ports_of, chat.branch))
+    ports = await in_thread(ports_of, chat.branch)
     chat.screen.show(*(link_line(chat.links.describe(chat.branch, port)) for port in ports))
     return bool(ports)

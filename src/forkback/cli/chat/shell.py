@@ -4,13 +4,13 @@ from functools import partial
 from itertools import islice, takewhile
 
 from forkback.agent.state import news_of
-from forkback.agent.threads import in_thread
 from forkback.agent.transcript import aside
 from forkback.cli.chat.output import LiveOutput
 from forkback.cli.chat.screen import Screen
 from forkback.cli.chat.steps import picture_of
 from forkback.errors import UsageError
 from forkback.repo.repo import Branch, core_of
+from forkback.threads import in_thread
 from forkback.trace.events import ExecOutcome
 from forkback.trace.messages import Text
 
@@ -24,10 +24,10 @@ async def run_shell(screen: Screen, branch: Branch, line: str) -> None:
 
     async def run() -> None:
         try:
-            await in_thread(partial(branch.exec, line), branch.interrupt)
+            await in_thread(branch.exec, line, on_cancel=branch.interrupt)
         finally:
             if branch.head.id != before:
-                screen.show(await in_thread(partial(picture_of, branch.repo, branch.head)))
+                screen.show(await in_thread(picture_of, branch.repo, branch.head))
 
     with (
         screen.busy("Running"),

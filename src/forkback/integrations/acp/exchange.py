@@ -11,12 +11,12 @@ from forkback.agent.agent import Result
 from forkback.agent.decisions import Command
 from forkback.agent.run import MAX_STEPS
 from forkback.agent.stream import Chunk, follow
-from forkback.agent.threads import to_the_end
 from forkback.errors import ConflictError, ForkbackError
 from forkback.integrations.acp.session import Session
 from forkback.integrations.acp.view import notice, words
 from forkback.repo.repo import Branch
 from forkback.repo.report import count
+from forkback.threads import to_the_end
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Interrupt
 from forkback.trace.messages import UserMessage

@@ -13,7 +13,6 @@ from typing import Any
 from acp import PROTOCOL_VERSION, Client, RequestError, schema
 
 from forkback.agent.agent import Agent
-from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.acp.content import from_prompt
 from forkback.integrations.acp.exchange import Exchange
@@ -22,6 +21,7 @@ from forkback.integrations.acp.setup import Setup
 from forkback.models import Model
 from forkback.repo.repo import Repo, existing
 from forkback.repo.report import explained
+from forkback.threads import alongside, to_the_end
 from forkback.trace.conversation import UserSaid
 
 _PREFIX = "acp/"

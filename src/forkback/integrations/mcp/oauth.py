@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import httpx2
 
-from forkback.agent.threads import in_thread
 from forkback.errors import UsageError
 from forkback.integrations.mcp.config import Definition
 from forkback.store.location import forkback_home
+from forkback.threads import in_thread
 
 if TYPE_CHECKING:
     from mcp.client.oauth import AuthorizationRequiredError, OAuthStore, ServerSettings, UserAuth

@@ -16,7 +16,6 @@ from forkback.agent.calls import as_result
 from forkback.agent.definition import Definition
 from forkback.agent.loop import open_loop
 from forkback.agent.run import Options
-from forkback.agent.threads import to_the_end
 from forkback.agent.tools import Tool, ToolError, from_function
 from forkback.agent.transcript import with_text, without_colours
 from forkback.backends.branch import BranchBackend
@@ -31,6 +30,7 @@ from forkback.models.scripted import ScriptedModel
 from forkback.repo.repo import Branch
 from forkback.repo.report import explained, listed
 from forkback.repo.steps import remarks
+from forkback.threads import to_the_end
 from forkback.trace.conversation import ToolOutcome
 from forkback.trace.messages import ToolCall, ToolMessage
 

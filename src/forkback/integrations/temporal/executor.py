@@ -15,7 +15,6 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from forkback.agent.agent import Agent, definition_of
 from forkback.agent.folds import Folds
-from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.temporal.jobs import Job, load, mailbox, progress_of
 from forkback.integrations.temporal.shared_budget import Allowance, BudgetSync
@@ -32,6 +31,7 @@ from forkback.repo.transfer.outgoing import Outgoing
 from forkback.repo.transfer.places import Url
 from forkback.repo.transfer.pull import advance
 from forkback.repo.transfer.remote import Ref, Remote
+from forkback.threads import alongside, to_the_end
 from forkback.trace.history import Tip, check_branch_name
 
 _MAX_JOB = 1 << 20

@@ -14,7 +14,6 @@ from forkback.agent.agent import Agent
 from forkback.agent.folds import Folds
 from forkback.agent.middleware import EffectGuard, ModelCallRequest, ModelHandler
 from forkback.agent.runtime import Runtime
-from forkback.agent.threads import to_the_end
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.temporal.jobs import Job, Progress, mailbox, progress_of
 from forkback.meta.attempts import Assignment, Attempt, perform, run_agent
@@ -28,6 +27,7 @@ from forkback.repo.transfer.incoming import Incoming
 from forkback.repo.transfer.moving import exceeds_defaults
 from forkback.repo.transfer.outgoing import Outgoing, subagents_of
 from forkback.repo.transfer.remote import Ref, Remote
+from forkback.threads import to_the_end
 from forkback.trace.commit import Commit
 from forkback.trace.history import Tip
 from forkback.trace.messages import AssistantMessage

@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import asdict
 
 from forkback.agent.middleware import ModelCallRequest, ModelHandler
-from forkback.agent.threads import to_the_end
 from forkback.meta.budget import Budget
 from forkback.repo.transfer.remote import Remote
+from forkback.threads import to_the_end
 from forkback.trace.events import Record
 from forkback.trace.messages import AssistantMessage, Usage
 

@@ -16,7 +16,6 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
-from forkback.agent.threads import alongside, to_the_end
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.temporal.jobs import Job, load
 from forkback.integrations.temporal.lease import FencedError, Lease
@@ -29,6 +28,7 @@ from forkback.repo.transfer.remote import Remote
 from forkback.sandbox.choice import choose_driver
 from forkback.snapshot.store import Store
 from forkback.store.location import store_path
+from forkback.threads import alongside, to_the_end
 
 _HEARTBEAT = timedelta(seconds=0.5)
 _TIDY_EVERY = 3600.0

@@ -7,7 +7,6 @@ from typing import get_args
 
 from forkback import Agent, Branch
 from forkback.agent.run import MAX_STEPS
-from forkback.agent.threads import blocking
 from forkback.errors import UsageError
 from forkback.meta.budget import Budget
 from forkback.meta.calling import validate_count, validate_seconds
@@ -15,6 +14,7 @@ from forkback.meta.supervision.coordinator import Coordinator, Policy, Superviso
 from forkback.meta.supervision.runner import Team
 from forkback.meta.supervision.worker import Worker
 from forkback.notices import Notices
+from forkback.threads import blocking
 
 _NAME = re.compile(r"\w[\w.-]{0,49}")
 

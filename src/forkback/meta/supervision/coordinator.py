@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from forkback import Agent, Branch, ConflictError, ForkbackError
-from forkback.agent.threads import call, cancel, to_the_end
 from forkback.agent.transcript import storable
 from forkback.errors import UsageError
 from forkback.meta.budget import BudgetError
@@ -17,6 +16,7 @@ from forkback.meta.supervision.situation import Order, Situation
 from forkback.meta.supervision.worker import Worker
 from forkback.notices import Notice, Notices
 from forkback.repo.report import readable
+from forkback.threads import call, cancel, to_the_end
 
 Policy = Literal["stop", "deny", "allow"]
 Supervisor = Callable[[Situation], object] | Agent[Any]

@@ -1,12 +1,12 @@
 """An agent as the supervisor: each situation is a prompt, and each order a tool."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 from forkback import Agent, Branch, ForkbackError, Middleware, Runtime, tool
-from forkback.agent.threads import in_thread
 from forkback.meta.supervision.situation import Situation
+from forkback.threads import in_thread
 
 _TURNS = 10
 _GUIDANCE = """\
@@ -57,7 +57,7 @@ def _in_order(give: Callable[..., None]) -> Callable[..., Any]:
 
 async def oversee(agent: Agent[Any], branch: Branch, situation: Situation, context: object) -> None:
     """All situations go into one conversation, so the agent remembers what it has ordered."""
-    prompt = await in_thread(partial(str, situation))
+    prompt = await in_thread(str, situation)
     ordering = agent.with_middleware(_Orders(situation))
     result = await ordering.arun(prompt, branch=branch, context=context, max_steps=_TURNS)
     if result.status == "paused":

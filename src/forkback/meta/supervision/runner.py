@@ -4,18 +4,17 @@ import asyncio
 import json
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from forkback import Agent, Commit, ForkbackError, Middleware, Runtime
 from forkback.agent.middleware import ToolCallRequest, ToolHandler
-from forkback.agent.threads import cancel, in_thread, to_the_end
 from forkback.meta.budget import Budget, BudgetError
 from forkback.meta.supervision.overlap import Place
 from forkback.meta.supervision.situation import Order, Situation
 from forkback.meta.supervision.worker import Worker, changed_by_both
+from forkback.threads import cancel, in_thread, to_the_end
 from forkback.trace.events import Merged
 from forkback.trace.messages import Text, Usage
 
@@ -114,8 +113,10 @@ class WorkerRunner(Middleware):
             if other is worker or other.status == "discarded":
                 continue
             pair = frozenset((worker.name, other.name))
-            compare = partial(changed_by_both, team.start, worker.branch, other.branch)
-            places = await in_thread(partial(compare, handed=bool(pair & team.handed)))
+            handed = bool(pair & team.handed)
+            places = await in_thread(
+                changed_by_both, team.start, worker.branch, other.branch, handed
+            )
             news, known[pair] = places - known.get(pair, set()), places
             if news:
                 lines = ", ".join(map(str, sorted(news)))

@@ -53,7 +53,7 @@ class Worker:
         return self.branch.repo.diff(self._start, _head(self.branch, self._start)).patch
 
 
-def changed_by_both(start: Commit, ours: Branch, theirs: Branch, *, handed: bool) -> set[Place]:
+def changed_by_both(start: Commit, ours: Branch, theirs: Branch, handed: bool) -> set[Place]:
     """The lines that two workers have changed, each in its own way.
 
     If either was `handed` another's sandbox, they may have a later base in common than the start.

@@ -10,7 +10,6 @@ from forkback.agent.middleware import Middleware
 from forkback.agent.run import Options
 from forkback.agent.runtime import Runtime
 from forkback.agent.state import State
-from forkback.agent.threads import blocking, to_the_end
 from forkback.agent.tools import ToolError
 from forkback.backends import undo
 from forkback.errors import ConflictError
@@ -24,6 +23,7 @@ from forkback.runs.runner import Runner, work_here
 from forkback.runs.service import RunService
 from forkback.runs.shapes import Run
 from forkback.sandbox.protocol import Job
+from forkback.threads import blocking, to_the_end
 from forkback.trace.conversation import SubagentStarted
 
 # Inside a repository, Git would resolve paths from its top, and silently skip some of them.
