@@ -1,5 +1,6 @@
 """Forks and steps with a live server, which holds a count in memory."""
 
+import itertools
 import os
 import shlex
 import shutil
@@ -10,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
 from glob import glob
+from pathlib import Path
 from statistics import mean
 
 from benchmarks import peers
@@ -18,15 +20,19 @@ from benchmarks.measure import Better, Row, Series, Stopwatch, Within, expect, s
 from benchmarks.programs import counter
 from forkback import Branch, Commit, Repo
 from forkback.repo.repo import core_of
+from tests.programs.catalog import PROGRAMS, PROGRAMS_IN_HOME, SAMPLES
 
 THINKING = 0.3
 """A rest as short as a model's, in which the capture of a small server finishes."""
+MANY = 64
 
 
-def live_repo(bench: Bench, **settings: str) -> AbstractContextManager[Repo]:
+def live_repo(
+    bench: Bench, workspace: Path | None = None, **settings: str
+) -> AbstractContextManager[Repo]:
     if not shutil.which(os.environ.get("FORKBACK_CRIU") or "criu"):
         raise peers.UnavailableError("CRIU was not found")
-    return bench.repo(bench.workspace(100), **settings)
+    return bench.repo(workspace or bench.workspace(100), **settings)
 
 
 def server(megabytes: int = 20, ballast: str = "") -> str:
@@ -57,17 +63,34 @@ def time_fork(repo: Repo, commit: Commit, reply: int, stopwatch: Stopwatch, keep
 
 
 def live_fork(bench: Bench) -> Iterator[Row]:
-    """A fork of a past commit, to a 20 MB server's first reply, against Docker's files only."""
-    for pace, pause in {"": THINKING, ", back to back": 0}.items():
-        with live_repo(bench) as repo:
-            run(repo.branch(), server())
-            commit, reply = past_commit(repo.branch())
-            repo.stop()
-            # Discarding between forks would be a rest.
-            trial = partial(time_fork, repo, commit, reply, keep=not pause)
-            ours = bench.series(repo, trial, 20, pause)
-        work = f"Live fork of a past commit{pace}"
-        yield Row(work, ours, bench.docker["cli"], Better(10), is_headline=not pace)
+    """Forks of a past commit, to a 20 MB server's first reply, against Podman's files only."""
+    with live_repo(bench) as repo:
+        run(repo.branch(), server())
+        commit, reply = past_commit(repo.branch())
+        repo.stop()
+        # Discarding between forks would be a rest.
+        ours = bench.series(repo, partial(time_fork, repo, commit, reply, keep=True), 20, pause=0)
+    work = "Live fork of a past commit, back to back"
+    yield Row(work, ours, bench.podman, Better(12), is_headline=True)
+
+
+def live_head_fork(bench: Bench) -> Iterator[Row]:
+    """A fork of the step that a branch took a second ago, against Podman's files only."""
+    with live_repo(bench) as repo:
+        main = repo.branch()
+        run(main, server())
+
+        def trial(stopwatch: Stopwatch) -> None:
+            count = ask(main)
+            time.sleep(1)
+            time_fork(repo, main.head, count + 1, stopwatch)
+
+        # Nothing is restored ahead until a branch has been forked once.
+        trial(first := Stopwatch())
+        ours = bench.series(repo, trial, 12, pause=0)
+    work = "Live fork of a head after a 1 s model wait"
+    yield Row(work, ours, bench.podman, Better(30), is_headline=True)
+    yield Row("The first such fork, with no spare", Series(first.samples), bench.podman)
 
 
 def capture_and_fork(bench: Bench) -> Iterator[Row]:
@@ -112,7 +135,45 @@ def capture_overhead(bench: Bench) -> Iterator[Row]:
     with ProcessPoolExecutor(2) as sides:
         on, off = sides.map(partial(slow_steps, bench), (True, False), (start, start + 0.5))
     work, baseline = "Step with a 1 s model delay", Series(off, name="capture off")
-    yield Row(work, Series(on), baseline, Within(1.03), judged_by=mean, is_headline=True)
+    yield Row(work, Series(on), baseline, Within(1.03), judged_by=mean)
+
+
+def stack_steps(bench: Bench, capture: bool) -> list[float]:
+    home, modules = (peers.ROOT / ".cache" / path for path in ("home", "app/node_modules"))
+    if not (home.exists() and modules.exists() and shutil.which("redis-server")):
+        raise peers.UnavailableError("it needs the programs that `make test-programs` gets")
+    bench.scratch.chmod(0o711)  # PostgreSQL runs as another user than root.
+    workspace = shutil.copytree(SAMPLES / "app", bench.scratch / unique("app"))
+    shutil.copytree(modules, workspace / "node_modules", symlinks=True)
+    path = [*(str(home.resolve() / folder) for folder in PROGRAMS_IN_HOME), os.environ["PATH"]]
+    settings = {"PATH": ":".join([*path, "/usr/sbin"])}
+    if not capture:
+        settings["FORKBACK_IMAGE_BUDGET"] = "0"
+    stack = [PROGRAMS[name] for name in ("vite", "postgres", "redis")]
+    counts = itertools.count(1)
+
+    def step(branch: Branch) -> None:
+        replies = run(branch, "\n".join(program.work for program in stack))
+        expect(replies.split(), [str(next(counts))] * len(stack))
+
+    def trial(stopwatch: Stopwatch) -> None:
+        with stopwatch:
+            time.sleep(1)
+            step(main)
+
+    with live_repo(bench, workspace, **settings) as repo:
+        run(main := repo.branch(), "\n".join(program.start for program in stack))
+        samples = sample(trial, bench.count(10), pause=0)
+        if capture:
+            step(repo.fork(main.head, unique(), strict=True))
+    return samples
+
+
+def stack_overhead(bench: Bench) -> Iterator[Row]:
+    """Steps that change Vite, PostgreSQL and Redis, a second apart, with capture on against off."""
+    on, off = (stack_steps(bench, capture) for capture in (True, False))
+    work, baseline = "Step beside Vite, PostgreSQL and Redis", Series(off, name="capture off")
+    yield Row(work, Series(on), baseline, Within(1.05), judged_by=mean, is_headline=True)
 
 
 def image_disk(bench: Bench) -> Iterator[Row]:
@@ -174,24 +235,29 @@ def large_servers(bench: Bench) -> Iterator[Row]:
 
 
 def many_live_forks(bench: Bench) -> Iterator[Row]:
-    """32 live forks of one commit at once, until all have replied."""
-    with live_repo(bench) as repo, ThreadPoolExecutor(32) as threads:
+    """64 live forks of one commit at once, until all have replied, against Podman's files only."""
+    with live_repo(bench) as repo, ThreadPoolExecutor(MANY) as threads:
         run(repo.branch(), server())
         commit, reply = past_commit(repo.branch())
 
         def trial(stopwatch: Stopwatch) -> None:
-            names = [unique() for _ in range(32)]
+            names = [unique() for _ in range(MANY)]
             with stopwatch:
                 replies = list(threads.map(lambda name: ask(repo.fork(commit, name)), names))
-            expect(replies, [reply] * 32)
+            expect(replies, [reply] * MANY)
             for name in names:
                 repo.discard(name)
 
-        yield Row("32 live forks at once", Series(sample(trial, bench.count(3), THINKING)))
+        ours = Series(sample(trial, bench.count(3), pause=1))
+    samples = peers.containers("podman-fork", bench.folder(), bench.workspace(100), 1, MANY)
+    work, podman = f"{MANY} live forks, to all first replies", Series(samples, name="Podman")
+    yield Row(work, ours, podman, Better(12), is_headline=True)
 
 
 BENCHMARKS = (
     live_fork,
+    live_head_fork,
+    stack_overhead,
     capture_and_fork,
     capture_overhead,
     image_disk,

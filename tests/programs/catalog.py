@@ -1,9 +1,18 @@
 """How to start each program, and how to make it do new work."""
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.servers import when_listening
+
+SAMPLES = Path(__file__).with_name("samples")
+PROGRAMS_IN_HOME = (
+    ".nvm/versions/node/v24/bin",
+    ".pyenv/versions/3.13/bin",
+    ".local/bin",
+    "go/bin",
+)
 
 
 class Program(NamedTuple):

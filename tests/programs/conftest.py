@@ -10,15 +10,8 @@ import pytest
 
 from forkback.sandbox.daemon.client import shut_down
 from forkback.snapshot.files import remove
+from tests.programs.catalog import PROGRAMS_IN_HOME, SAMPLES
 from tests.support.programs import needs
-
-SAMPLES = Path(__file__).with_name("samples")
-PROGRAMS_IN_HOME = (
-    ".nvm/versions/node/v24/bin",
-    ".pyenv/versions/3.13/bin",
-    ".local/bin",
-    "go/bin",
-)
 
 
 @pytest.fixture(scope="session")
