@@ -8,8 +8,7 @@ def server(monkeypatch):
     """A loopback stand-in for every provider. Retries do not wait."""
     monkeypatch.setattr("forkback.models._failures.FIRST_DELAY", 0)
     with FakeProvider() as fake:
-        for name, value in fake.environment().items():
-            monkeypatch.setenv(name, value)
+        fake.direct_here(monkeypatch)
         yield fake
 
 

@@ -84,6 +84,10 @@ class FakeProvider(ThreadingHTTPServer):
     def handle_error(self, request, client_address) -> None:
         """Clients hang up on purpose in these tests."""
 
+    def direct_here(self, monkeypatch) -> None:
+        for name, value in self.environment().items():
+            monkeypatch.setenv(name, value)
+
     def environment(self, key: str = "test-key") -> dict[str, str]:
         """The variables that send every provider here, and keep its SDK from looking elsewhere."""
         keys = ("ANTHROPIC", "OPENAI", "GOOGLE", "OPENROUTER", "AZURE_OPENAI")

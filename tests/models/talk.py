@@ -1,6 +1,7 @@
 """Short ways to hold a conversation with a model."""
 
 import asyncio
+import random
 from io import BytesIO
 
 import PIL.Image
@@ -25,6 +26,15 @@ PDF = Document("application/pdf", b"%PDF-1.4\n\xff\x00\n%%EOF\n")
 def picture(width: int = 2, height: int = 2, shade: int = 0, kind: str = "PNG") -> Image:
     PIL.Image.new("L", (width, height), shade).save(file := BytesIO(), kind)
     return Image(f"image/{kind.lower()}", file.getvalue())
+
+
+def noise(side: int = 1200, seed: int = 0) -> Image:
+    """A PNG of three bytes a pixel, which no compression makes smaller."""
+    pixels = random.Random(seed).randbytes(side * side * 3)
+    PIL.Image.frombytes("RGB", (side, side), pixels).save(
+        file := BytesIO(), "PNG", compress_level=0
+    )
+    return Image("image/png", file.getvalue())
 
 
 def model_for(wire: str, **options) -> ProviderModel:

@@ -1,7 +1,6 @@
 """The user learns what was left out of a request, and what the unusable replies cost."""
 
 import base64
-import random
 from io import BytesIO
 
 import PIL.Image
@@ -12,6 +11,7 @@ from mcp import types
 from forkback import create_deep_agent
 from forkback.integrations.mcp.content import from_mcp
 from forkback.meta import Budget
+from forkback.meta.recording import spent_on
 from forkback.models import ModelError
 from forkback.repo.steps import remarks
 from forkback.testing import ScriptedModel
@@ -25,7 +25,7 @@ from forkback.trace.messages import (
 )
 from tests.models.fake_provider import Failure, Reply
 from tests.models.streams import INPUT_TOKENS
-from tests.models.talk import PDF, ask, model_for, picture, user
+from tests.models.talk import PDF, ask, model_for, noise, picture, user
 from tests.support.langchain import Script, script
 
 DAMAGED = Image("image/png", picture(3000, 50).data[:60])
@@ -62,12 +62,21 @@ def test_an_unusable_reply_counts_in_the_usage_and_the_budget(server, stop, requ
     assert (step.message.usage.cost, step.usage.cost) == (1, 2)
 
 
-def test_a_refusal_counts_in_the_budget(server, wire):
+def test_a_refusal_counts_in_the_budget_and_in_a_step_that_no_model_sees(server, wire, repo, main):
     server.replies = [Reply("No", stop="refusal")]
-    budget = Budget()
+    agent = create_deep_agent(model_for(wire), middleware=[budget := Budget()])
     with pytest.raises(ModelError, match="refused") as caught:
-        create_deep_agent(model_for(wire), middleware=[budget]).run("Hi")
-    assert budget.usage.input_tokens == caught.value.usage.input_tokens == INPUT_TOKENS
+        agent.run("Hi", branch=main)
+    assert budget.usage == caught.value.usage == main.head.event.usage
+    assert agent.run(branch=main).output == "ok"
+    assert server.requests[0] == server.requests[1]
+    assert spent_on(repo, main.log()[::-1]).usage.input_tokens == 2 * INPUT_TOKENS
+
+
+def test_the_log_shows_what_a_refusal_cost(server, cli):
+    server.replies = [Reply("No", stop="refusal")]
+    cli("run", "-b", "main", "-m", "openai-chat:gpt-4.1", "Hi", status=1)
+    assert "no usable reply from the model (1,000" in cli("log", "main").stdout
 
 
 @pytest.mark.parametrize("stop", ["SAFETY", "MALFORMED_FUNCTION_CALL"])
@@ -102,15 +111,12 @@ def test_boto3_adds_no_retries_of_its_own(server, status):
 
 
 def test_a_large_image_from_a_file_or_an_mcp_server_is_scaled():
-    noise = PIL.Image.frombytes("RGB", (1200, 1100), random.Random(0).randbytes(1200 * 1100 * 3))
-    noise.save(file := BytesIO(), "PNG", compress_level=0)
+    large = noise().data
     read = {"name": "read_file", "args": {"file_path": "/a.png"}}
     agent = create_deep_agent(ScriptedModel([{"tool_calls": [read]}, {"text": "Noise."}]))
-    from_file = agent.run("Look", files={"/a.png": file.getvalue()}).messages[2]
-    block = types.ImageContent(
-        data=base64.b64encode(file.getvalue()).decode(), mime_type="image/png"
-    )
+    from_file = agent.run("Look", files={"/a.png": large}).messages[2]
+    block = types.ImageContent(data=base64.b64encode(large).decode(), mime_type="image/png")
     for result in from_file, from_mcp(types.CallToolResult(content=[block])):
         (image,) = result.parts
-        assert len(image.data) <= 3_750_000 < file.tell()
-        assert PIL.Image.open(BytesIO(image.data)).size == noise.size
+        assert len(image.data) <= 3_750_000 < len(large)
+        assert PIL.Image.open(BytesIO(image.data)).size == (1200, 1200)

@@ -21,7 +21,18 @@ from forkback.trace.messages import (
 )
 from tests.models import rules
 from tests.models.fake_provider import MODELS, Failure, Reply
-from tests.models.talk import ADD, PDF, STOP, ask, history_of, model_for, picture, results, user
+from tests.models.talk import (
+    ADD,
+    PDF,
+    STOP,
+    ask,
+    history_of,
+    model_for,
+    noise,
+    picture,
+    results,
+    user,
+)
 
 BROKEN = Image("image/png", b"no pixels")
 TEXT = {"type": "string"}
@@ -194,9 +205,7 @@ def test_images_of_other_or_misnamed_formats_are_made_right(server, any_wire):
 
 
 def test_an_image_of_too_many_bytes_is_made_smaller(server):
-    noise = PIL.Image.frombytes("RGB", (1200, 1200), random.Random(0).randbytes(1200 * 1200 * 3))
-    noise.save(file := BytesIO(), "PNG", compress_level=0)
-    ask(model_for("anthropic"), UserMessage((Image("image/png", file.getvalue()),)))
+    ask(model_for("anthropic"), UserMessage((noise(),)))
     assert sizes_of_images(server.requests[0]) == [(1200, 1200)]
 
 

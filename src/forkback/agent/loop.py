@@ -24,7 +24,13 @@ from forkback.models.protocol import ModelError
 from forkback.notices import Notices
 from forkback.repo.repo import Branch
 from forkback.threads import call, cancel, to_the_end
-from forkback.trace.conversation import Configured, Decided, HistoryGiven, UserSaid
+from forkback.trace.conversation import (
+    Configured,
+    Decided,
+    HistoryGiven,
+    RepliesDiscarded,
+    UserSaid,
+)
 from forkback.trace.messages import AssistantMessage, Text, ToolCall, Usage
 
 Status = Literal["done", "paused", "limit"]
@@ -93,6 +99,9 @@ class Loop(Run):
         finally:
             current_run.reset(outer)
             await cancel(list(self.background.values()))
+            if self._discarded != Usage():
+                unused = RepliesDiscarded(usage=self._discarded, notices=self._unrecorded)
+                self.announce("discarded", self.conversation.record(unused))
 
     async def _loop(self, last_turn: int) -> Status:
         stream = self.options.stream

@@ -10,6 +10,7 @@ from forkback.trace.conversation import (
     SUBAGENTS,
     Compacted,
     ModelSaid,
+    RepliesDiscarded,
     StateChange,
     SubagentStarted,
     ToolIntent,
@@ -86,6 +87,8 @@ def spent_on(repo: Repo, line: list[Commit]) -> Spent:
             total += Spent(seconds=max(commit.time - repo.resolve(commit.parents[0]).time, 0))
         if isinstance(event, ModelSaid | Compacted):
             total += Spent(1, event.usage)
+        elif isinstance(event, RepliesDiscarded):
+            total += Spent(0, event.usage)
     for name in {name for commit in line for name in subagents_named(commit).values()}:
         total += replace(spent_on(repo, subagent_commits(repo, name)), seconds=0)
     return total

@@ -148,6 +148,15 @@ class ModelSaid(Noticed, frozen=True, kw_only=True, tag="model"):
         return "\n".join(filter(None, [self.message.text, *calls]))
 
 
+class RepliesDiscarded(Noticed, frozen=True, kw_only=True, tag="discarded"):
+    """A run ended after replies that could not be used, with no later turn to record their cost."""
+
+    usage: Usage = Usage()
+
+    def summary(self) -> str:
+        return f"no usable reply from the model ({describe_usage(self.usage)})"
+
+
 class ToolIntent(Intent, frozen=True, kw_only=True, tag="tool_intent"):
     call_id: str
     name: str
@@ -289,6 +298,7 @@ ConversationEvent = (
     | UserSaid
     | HistoryGiven
     | ModelSaid
+    | RepliesDiscarded
     | ToolIntent
     | ToolOutcome
     | Updated

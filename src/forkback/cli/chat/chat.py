@@ -178,7 +178,6 @@ class Chat:
         try:
             result = await self.converse(prompt, self.branch)
         except ModelError as error:
-            self.status.usage += error.usage
             raise ModelError(f"{error}\n/continue tries again, and /model picks another.") from None
         if result.status == "done":
             await self.apply_if_asked()

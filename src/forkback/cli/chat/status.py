@@ -8,7 +8,7 @@ from rich.text import Text
 from forkback.cli.chat.drawing import styled
 from forkback.repo.report import count
 from forkback.trace.commit import Commit
-from forkback.trace.conversation import Compacted, ModelSaid
+from forkback.trace.conversation import Compacted, ModelSaid, RepliesDiscarded
 from forkback.trace.messages import Usage
 
 
@@ -27,7 +27,7 @@ class Status:
     """The total since the chat began, with subagents and summaries. No rewind lowers it."""
 
     def spend(self, commit: Commit) -> None:
-        if isinstance(commit.event, ModelSaid | Compacted):
+        if isinstance(commit.event, ModelSaid | Compacted | RepliesDiscarded):
             self.usage += commit.event.usage
 
     def picture(self) -> RenderableType:
