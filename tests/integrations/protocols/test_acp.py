@@ -14,6 +14,8 @@ import pytest
 from forkback import ForkbackError
 from forkback.integrations.acp import AgentServerACP, run_acp
 from forkback.trace.messages import Image
+from tests.models.fake_provider import MODELS, FakeProvider
+from tests.models.talk import noise, picture
 from tests.support.agents import DONE, call, steps, turn, use
 from tests.support.mcp import define, npm_server
 from tests.support.programs import needs
@@ -336,6 +338,23 @@ def test_a_projects_server_is_skipped_unless_trusted(start, script, workspace, t
     assert not (tmp_path / "started").exists()
     start("-m", script(DONE), "--trust-project-mcp").new()
     assert (tmp_path / "started").exists()
+
+
+def test_a_large_image_is_scaled_and_the_editor_hears_once_of_what_is_not_sent(start, monkeypatch):
+    large, damaged = noise(), picture(3000, 50).data[:60]
+    images = [
+        {"type": "image", "mimeType": "image/png", "data": base64.b64encode(data).decode()}
+        for data in (large.data, damaged)
+    ]
+    with FakeProvider() as server:
+        server.direct_here(monkeypatch)
+        editor = start("-m", MODELS["anthropic"])
+        session = editor.new()
+        assert editor.say(session, "Look", *images) == "end_turn"
+        assert editor.words().count("> Left out 1 of the images, which cannot be read.") == 1
+        assert editor.say(session, "Again") == "end_turn"
+        assert editor.words() == "ok"
+    assert json.dumps(server.requests[-1]).count('"image/jpeg"') == 1
 
 
 def test_misuse_is_explained(start, cli):

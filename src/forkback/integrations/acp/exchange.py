@@ -12,11 +12,12 @@ from forkback.agent.decisions import Command
 from forkback.agent.run import MAX_STEPS
 from forkback.agent.stream import Chunk, follow
 from forkback.errors import ConflictError, ForkbackError
+from forkback.integrations.acp.content import from_prompt
 from forkback.integrations.acp.session import Session
 from forkback.integrations.acp.view import notice, words
 from forkback.repo.repo import Branch
 from forkback.repo.report import count
-from forkback.threads import to_the_end
+from forkback.threads import in_thread, to_the_end
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Interrupt
 from forkback.trace.messages import UserMessage
@@ -42,8 +43,9 @@ class Exchange:
         self._session = session
         self._view = session.view
 
-    async def take(self, message: UserMessage) -> Literal["end_turn", "max_turn_requests"]:
+    async def take(self, blocks: Iterable[object]) -> Literal["end_turn", "max_turn_requests"]:
         session = self._session
+        message = await in_thread(lambda: from_prompt(blocks))  # Scaling an image takes a while.
         branch = await to_the_end(session.branch)
         await self._tell(session.take_notices())
         try:

@@ -14,7 +14,6 @@ from acp import PROTOCOL_VERSION, Client, RequestError, schema
 
 from forkback.agent.agent import Agent
 from forkback.errors import ForkbackError, UsageError
-from forkback.integrations.acp.content import from_prompt
 from forkback.integrations.acp.exchange import Exchange
 from forkback.integrations.acp.session import MODEL, Session
 from forkback.integrations.acp.setup import Setup
@@ -130,12 +129,11 @@ class Server:
     ) -> schema.PromptResponse:
         with _told():
             exchange = Exchange(self._editor, self._session(session_id))
-            message = from_prompt(prompt)
             while (earlier := self._exchanges.get(session_id)) and not earlier.done():
                 if not earlier.cancelling():
                     raise UsageError("The agent is still at work here. Wait for it, or cancel.")
                 await asyncio.wait([earlier])
-            async with alongside(exchange.take(message)) as task:
+            async with alongside(exchange.take(prompt)) as task:
                 self._exchanges[session_id] = task
                 await asyncio.wait([task])
             if task.cancelled():
