@@ -1,14 +1,20 @@
 """Servers on the official Python SDK, served on the loopback from a thread."""
 
+import json
 import secrets
 import socket
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import uvicorn
 from mcp.server.auth import provider
 from mcp.shared.auth import OAuthToken
+
+from forkback.defaults import config_folder
+from tests.support.mcp import define
+from tests.support.programs import needs
 
 
 @contextmanager
@@ -69,3 +75,13 @@ class Issuer:
         self.access[access] = provider.AccessToken(token=access, **grant)
         self.refresh[refresh] = provider.RefreshToken(token=refresh, **grant)
         return OAuthToken(access_token=access, refresh_token=refresh, expires_in=3600)
+
+
+def listed(name, **more):
+    return {"name": name, "inputSchema": {"type": "object"}, **more}
+
+
+def define_changing(*tools):
+    """Define the server `s`, which starts with these tools and offers whichever it is told to."""
+    args = [str(Path(__file__).with_name("changing.mjs")), needs("protocols"), json.dumps(tools)]
+    return define(config_folder(), s={"command": needs("node"), "args": args})

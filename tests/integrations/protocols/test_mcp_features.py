@@ -1,9 +1,7 @@
 """All that a server offers beside plain tools, on the official SDKs. Only the model is scripted."""
 
 import asyncio
-import json
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 from mcp.server.mcpserver import Context, MCPServer
@@ -15,28 +13,16 @@ from forkback.defaults import Defaults, config_folder
 from forkback.errors import UsageError
 from forkback.integrations.mcp import load_mcp_tools
 from forkback.integrations.mcp.client import McpServers
-from tests.integrations.protocols.hosting import hosted
-from tests.models.fake_provider import ALL_MODELS, FakeProvider, Reply
-from tests.models.talk import model_for
+from tests.integrations.protocols.hosting import define_changing, hosted, listed
 from tests.support.agents import DONE, Recording, results, use
 from tests.support.mcp import define, npm_server
-from tests.support.programs import needs
 from tests.support.waiting import wait_until
 
 gains_a_tool = pytest.mark.prefix_moves("a server adds a tool")
 
 
-def listed(name, **more):
-    return {"name": name, "inputSchema": {"type": "object"}, **more}
-
-
 def offer(*tools):
     return use("mcp__s__offer", tools=list(tools))
-
-
-def define_changing(*tools):
-    args = [str(Path(__file__).with_name("changing.mjs")), needs("protocols"), json.dumps(tools)]
-    return define(config_folder(), s={"command": needs("node"), "args": args})
 
 
 def run(tools, *turns, **options):
@@ -227,27 +213,3 @@ def test_instructions_resources_and_prompts_of_the_reference_server(workspace):
     assert "Resource 1" in text
     assert "Resource 2" in blob
     assert absent.startswith("Error: The MCP server 'all' failed")
-
-
-@gains_a_tool
-def test_one_conversation_with_servers_moves_through_every_wire_format(workspace, monkeypatch):
-    """The strict stand-in for the providers fails the test on any request that they refuse."""
-    union = {"anyOf": [{"properties": {"a": {"type": "array"}}}, {"required": ["b"]}]}
-    servers = json.loads(define_changing().read_text())["mcpServers"]
-    define(config_folder(), **servers, all=npm_server("everything"))
-    branch, added = None, []
-    with FakeProvider() as provider, load_mcp_tools(workspace) as tools:
-        for name, value in provider.environment().items():
-            monkeypatch.setenv(name, value)
-        for number, wire in enumerate(ALL_MODELS):
-            added.append(listed(f"new{number}", inputSchema=union))
-            offering = ("mcp__s__offer", json.dumps({"tools": added}))
-            provider.replies = [
-                Reply(calls=[offering, ("mcp__all__get-tiny-image", "{}")]),
-                Reply(calls=[(f"mcp__s__new{number}", '{"a": []}')]),
-            ]
-            result = create_deep_agent(model_for(wire), tools).run("go", branch=branch)
-            assert result.status == "done"
-            assert f"new{number} ran" in results(result)[-1]
-            assert f"mcp__s__new{number}" in json.dumps(provider.requests[-2])  # Before its call.
-            branch = result.branch
