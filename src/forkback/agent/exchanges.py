@@ -1,4 +1,4 @@
-"""What a model was really sent and really answered, as middleware may have changed either.
+"""What a model was really sent and really answered, which middleware and repairs may change.
 
 A turn stores only how that differs from its conversation, so a trace grows in step with it.
 """
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from forkback.agent.replies import follow_up
 from forkback.agent.state import State
 from forkback.agent.transcript import storable
+from forkback.models.delivery import Delivery, as_delivered, as_spelled
 from forkback.models.protocol import ModelRequest, ToolSchema
 from forkback.trace.conversation import ModelSaid, Sent
 from forkback.trace.messages import AssistantMessage, Message, Tokens, Usage
@@ -25,6 +26,7 @@ class Recorder:
         self._tools = tools
         self._heard: list[tuple[ModelRequest, AssistantMessage]] = []
         self._last_ids: tuple[int, ...] = ()
+        self._last_schemas: str | None = None
 
     def hear(self, request: ModelRequest, answer: AssistantMessage) -> None:
         self._heard.append((request, answer))
@@ -43,7 +45,10 @@ class Recorder:
             answer=None if answer == reply else _bare(answer),
         )
         event = ModelSaid(
-            message=_bare(reply), sent=None if sent == Sent() else sent, follow_up=follow_up(reply)
+            message=_bare(reply),
+            sent=None if sent == Sent() else sent,
+            delivery=answer.delivery and self._shortened(answer.delivery),
+            follow_up=follow_up(reply),
         )
         if not (tokens := answer.tokens):
             return event
@@ -56,6 +61,11 @@ class Recorder:
             shared_ids=(shared, _checksum(last[:shared])) if shared else None,
         )
 
+    def _shortened(self, packed: bytes) -> bytes:
+        delivery = Delivery.unpack(packed)
+        last, self._last_schemas = self._last_schemas, delivery.schemas
+        return replace(delivery, schemas=None).pack() if delivery.schemas == last else packed
+
 
 class Exchange(NamedTuple):
     system: str
@@ -64,6 +74,10 @@ class Exchange(NamedTuple):
     """None in a trace that is older than this record."""
     answer: AssistantMessage
     tokens: Tokens
+    is_exact: bool | None = None
+    """Whether it matches the digest that was taken of the request, if one was."""
+    is_altered: bool = False
+    """Whether it differs from the conversation."""
 
 
 class Reader:
@@ -71,6 +85,7 @@ class Reader:
 
     def __init__(self) -> None:
         self._last_ids: tuple[int, ...] = ()
+        self._last_schemas: str | None = None
 
     def exchange(self, state: State, event: ModelSaid) -> Exchange | None:
         """`state` is that before the turn. None means that no model was asked."""
@@ -89,22 +104,48 @@ class Reader:
         for each in sent.messages or ():
             messages += state.messages[each[0] : each[1]] if isinstance(each, tuple) else [each]
         tools = sent.tools or (state.configured and state.configured.schemas)
-        return Exchange(
+        exchange = Exchange(
             state.system if sent.system is None else sent.system,
             state.messages if sent.messages is None else messages,
             msgspec.json.decode(tools) if tools else None,
             sent.answer or event.message,
             tokens,
+            is_altered=event.sent is not None,
         )
+        if not event.delivery:
+            return exchange
+        delivery = Delivery.unpack(event.delivery)
+        self._last_schemas = delivery.schemas or self._last_schemas
+        return _as_delivered(exchange, replace(delivery, schemas=self._last_schemas))
 
 
 def as_json(tools: Sequence[ToolSchema]) -> str:
     return msgspec.json.encode(tuple(tools)).decode()
 
 
+def _as_delivered(exchange: Exchange, delivery: Delivery) -> Exchange:
+    tools = msgspec.convert(exchange.tools or (), tuple[ToolSchema, ...])
+    given = ModelRequest(exchange.system, exchange.messages, tools)
+    request, is_exact = as_delivered(given, delivery)
+    answer = as_spelled(exchange.answer, delivery)
+    is_repaired = (
+        request.tools != tools
+        or answer != exchange.answer
+        or list(request.messages) != list(given.messages)
+    )
+    return exchange._replace(
+        system=request.system,
+        messages=request.messages,
+        tools=msgspec.to_builtins(list(request.tools)),
+        answer=answer,
+        is_exact=is_exact,
+        is_altered=exchange.is_altered or is_repaired or not is_exact,
+    )
+
+
 def _bare(reply: AssistantMessage) -> AssistantMessage:
     """The conversation holds only what was said. The rest goes to the turn's event."""
-    return replace(reply, tokens=None, discarded=Usage(), notices=())
+    return replace(reply, tokens=None, discarded=Usage(), notices=(), delivery=b"")
 
 
 def _checksum(ids: tuple[int, ...]) -> int:

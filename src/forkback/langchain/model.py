@@ -20,6 +20,7 @@ from forkback.models.endpoint import Endpoint
 from forkback.models.history import Repair
 from forkback.models.omissions import Omissions
 from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest, ToolSchema
+from forkback.models.repairs import repairs_for
 from forkback.threads import in_thread
 from forkback.trace.messages import AssistantMessage, Message, Opaque
 
@@ -49,6 +50,7 @@ class ChatModel:
         label = label if isinstance(label, str) else type(chat).__name__
         self._endpoint = Endpoint("langchain", label, None, "", "", "")
         self.name = self._endpoint.name
+        self._repairs = replace(repairs_for(self._endpoint, "", frozenset()), text_results=False)
         self._omissions = Omissions()
         profile = getattr(chat, "profile", None) or {}
         self.context_window: int | None = profile.get("max_input_tokens")
@@ -66,7 +68,7 @@ class ChatModel:
         run, loop, over = current_run.get(None), asyncio.get_running_loop(), threading.Event()
         # As in LangGraph, the model streams only if someone reads its tokens.
         streams = run and run.options.stream and run.options.stream.wants("messages")
-        prefix, repair = _prefix(request), Repair(self._endpoint, frozenset(), set())
+        prefix, repair = _prefix(request), Repair(self._repairs, set())
 
         def ask() -> their.AIMessage:
             chat, messages = self._with_tools(request), self._messages(request, prefix, repair)

@@ -132,7 +132,7 @@ class _Trajectory:
         step["metrics"] |= _present(**token_fields(exchange.tokens))
         if exchange.answer.truncated:
             step["extra"]["truncated"] = True
-        if event.sent:  # The earlier steps are then not what the model was sent.
+        if exchange.is_altered:  # The earlier steps are then not what the model was sent.
             step["extra"]["exchange"] = as_chat(exchange)
 
     def _turn(self, reply: AssistantMessage) -> Json:

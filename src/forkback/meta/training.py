@@ -68,6 +68,7 @@ def as_chat(exchange: Exchange) -> dict[str, Any]:
         "prompt": prompt,
         "completion": [_chat(exchange.answer) | _reasoning(exchange.answer)],
         "tools": None if exchange.tools is None else _functions(exchange.tools),
+        "exact": exchange.is_exact,
     }
 
 

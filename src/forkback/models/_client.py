@@ -20,9 +20,16 @@ from forkback.models._prefix import Outgoing, Prefixes
 from forkback.models._quirks import ChatStream
 from forkback.models._refusals import find_omission
 from forkback.models._tokens import TokenTap
-from forkback.models._translate import from_library, to_library, to_parameters, usage_of
+from forkback.models._translate import (
+    from_library,
+    rewritten_schemas,
+    to_library,
+    to_parameters,
+    usage_of,
+)
 from forkback.models._window import Window, ask_server
-from forkback.models.endpoint import Options
+from forkback.models.delivery import Delivery
+from forkback.models.endpoint import RESPONSES_API, Options
 from forkback.models.omissions import Omissions
 from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest
 from forkback.trace.messages import AssistantMessage, Attachment, Text, Usage, UserMessage
@@ -31,9 +38,8 @@ RESTART_NOTICE = "\n[The answer was cut off, and starts again.]\n"
 _log = logging.getLogger("forkback.models")
 _SMALL_WINDOW = 16_000
 _MAX_PAUSES = 10
-_RESPONSES_API = ("openai", "azure-responses")
 _TAKE_NO_RETRY_SETTING = ("bedrock", "google-interactions", "huggingface", "xai")
-_TAKE_A_CACHE_KEY = (*_RESPONSES_API, "openai-chat", "azure")
+_TAKE_A_CACHE_KEY = (*RESPONSES_API, "openai-chat", "azure")
 
 
 class Client:
@@ -43,7 +49,7 @@ class Client:
         self._name = options.endpoint.name
         self._provider_tools = options.provider_tools
         self._connections = Connections(options)
-        self._prefixes = Prefixes(options.endpoint)
+        self._prefixes = Prefixes(options.endpoint, options.provider_tools)
         self._window: Window | None = None
         self._left_out: frozenset[str] = frozenset()
         self._omissions = Omissions()
@@ -93,9 +99,15 @@ class Client:
         self._left_out |= outgoing.left_out
         self._prefixes.remember(outgoing)
         prefix = outgoing.digest if self._endpoint.is_claude else None
-        message = outgoing.toolset.restore(from_library(response, self._name, prefix))
+        said = from_library(response, self._name, prefix)
+        toolset = outgoing.toolset
+        message = toolset.restore(said)
+        calls = () if said == message else tuple(said.tool_calls)
+        if toolset.rewritten is None:
+            toolset.rewritten = rewritten_schemas(await self._connections.model(), toolset.schemas)
         return replace(
             message,
+            delivery=Delivery(outgoing.repairs, outgoing.digest, calls, toolset.rewritten).pack(),
             tokens=listener.tap.tokens() or message.tokens,
             discarded=listener.discarded,
             notices=self._omissions.notices(omissions, outgoing.unreadable),
@@ -131,11 +143,10 @@ class Client:
 
     async def _prepare(self, request: ModelRequest, left_out: frozenset[str]) -> Outgoing:
         outgoing = self._prefixes.split(request, left_out)
-        seed = self._name + "".join(map(repr, self._provider_tools))
         if any(isinstance(part, Attachment) for each in outgoing.new for part in each.parts):
-            await asyncio.to_thread(outgoing.prepare, seed)  # Scaling an image takes a while.
+            await asyncio.to_thread(outgoing.prepare)  # Scaling an image takes a while.
         else:
-            outgoing.prepare(seed)
+            outgoing.prepare()
         return outgoing
 
     async def _refuses(
@@ -222,7 +233,7 @@ class Client:
     def _settings_for(self, request: ModelRequest) -> ModelSettings:
         provider = self._endpoint.provider
         settings: dict[str, Any] = {"cache": True, "framing_announcement": "never"}
-        if provider in _RESPONSES_API:
+        if provider in RESPONSES_API:
             settings["openai_store"] = False
         if provider in _TAKE_A_CACHE_KEY and request.cache_key:
             settings["openai_prompt_cache_key"] = request.cache_key[:64]

@@ -15,9 +15,11 @@ from msgspec import Raw
 
 from forkback.models._digest import digest
 from forkback.models._schemas import Toolset
+from forkback.models.delivery import opening_digest
 from forkback.models.endpoint import PROVIDERS, Endpoint
 from forkback.models.history import Repair, is_empty
 from forkback.models.protocol import ModelRequest, ToolSchema
+from forkback.models.repairs import Repairs, repairs_for
 from forkback.trace.messages import AssistantMessage, Message, Text, UserMessage
 
 _PLACEHOLDER = "forkback-5d1c0e7a-earlier-messages"
@@ -46,12 +48,13 @@ class Outgoing:
         self,
         request: ModelRequest,
         endpoint: Endpoint,
-        left_out: frozenset[str],
+        repairs: Repairs,
         key: str,
         earlier: _Sent | None,
     ) -> None:
         self.request = request
-        self.left_out = left_out
+        self.repairs = repairs
+        self.left_out = repairs.left_out
         """The digests of what the server has refused."""
         self._endpoint = endpoint
         self._key = key
@@ -59,7 +62,7 @@ class Outgoing:
         self.earlier = earlier
         self.sent: _Sent | None = None
         self.new = self._messages[len(earlier.messages) if earlier else 0 :]
-        self.toolset = earlier.toolset if earlier else Toolset(request.tools, endpoint, left_out)
+        self.toolset = earlier.toolset if earlier else Toolset(request.tools, repairs)
         self.tools = self.toolset.schemas[:1] if earlier else self.toolset.schemas
         """The tools that the SDK is to be given."""
         has_calls = (isinstance(each, AssistantMessage) and each.tool_calls for each in self.new)
@@ -70,26 +73,24 @@ class Outgoing:
         """A digest of the tools, the system prompt and all the messages, as they are sent."""
         self.shared = ""
         """The digest of the request before this one, which its forks have in common."""
-        self.to_convert: list[tuple[Message, str]] = []
-        """The messages for the SDK, each with the digest of all that precedes it."""
+        self.to_convert: list[Message] = []
+        """The messages for the SDK."""
         self.unreadable: set[str] = set()
 
-    def prepare(self, seed: object) -> None:
-        """Fill in `to_convert` and the digests. `seed` is whatever else the prefix starts with."""
-        repair = Repair(self._endpoint, self.left_out, self._call_ids)
+    def prepare(self) -> None:
+        """Fill in `to_convert` and the digests."""
+        repair = Repair(self.repairs, self._call_ids)
         if self.earlier:
-            placeholder, *messages = repair.of([UserMessage((Text(_PLACEHOLDER),)), *self.new])
-            self.to_convert.append((placeholder, ""))
+            self.to_convert.append(UserMessage((Text(_PLACEHOLDER),)))
             self.digest = self.earlier.digest
         else:
-            messages = list(repair.of(self.new))
-            self.digest = digest(seed, self.request.system, self.toolset.schemas)
+            self.digest = opening_digest(self.repairs, self.request.system, self.toolset)
         self.shared, self.unreadable = self.digest, repair.unreadable
-        for message in messages:
+        for message, through in repair.after(self.digest, self.new, follows=bool(self.earlier)):
             if isinstance(message, AssistantMessage) and message.model:
                 self.shared = self.digest
-            self.to_convert.append((message, self.digest))
-            self.digest = digest(self.digest, message)
+            self.to_convert.append(message)
+            self.digest = through
 
     def complete(self, body: bytes) -> bytes:
         """Turn the SDK's JSON for `to_convert` into that for the whole request."""
@@ -123,8 +124,9 @@ class Outgoing:
 class Prefixes:
     """The latest request of each recent conversation with one model."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, provider_tools: Sequence[object]) -> None:
         self._endpoint = endpoint
+        self._provider_tools = "".join(map(repr, provider_tools))
         self._sent: list[_Sent] = []
         self._lock = threading.Lock()
 
@@ -134,7 +136,8 @@ class Prefixes:
         with self._lock:
             usable = (s for s in self._sent if s.key == key and _extends(messages, s.messages))
             earlier = next(usable, None)
-        return Outgoing(request, self._endpoint, left_out, key, earlier)
+        repairs = repairs_for(self._endpoint, self._provider_tools, left_out)
+        return Outgoing(request, self._endpoint, repairs, key, earlier)
 
     def remember(self, outgoing: Outgoing) -> None:
         if sent := outgoing.sent:

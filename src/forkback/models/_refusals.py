@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from forkback.models._digest import digest
 from forkback.models._prefix import Outgoing
-from forkback.models.history import ADJACENT_TURNS
 from forkback.models.protocol import ToolSchema
+from forkback.models.repairs import ADJACENT_TURNS
 from forkback.trace.messages import Attachment, Document, Image, Message, Opaque
 
 Probe = Callable[[Sequence[Attachment]], Awaitable[bool]]

@@ -11,8 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from forkback.models._digest import digest
-from forkback.models.endpoint import Endpoint
 from forkback.models.protocol import ToolSchema
+from forkback.models.repairs import Repairs
 from forkback.trace.messages import AssistantMessage, ToolCall
 
 Schema = dict[str, Any]
@@ -38,11 +38,12 @@ _KINDS = {
 class Toolset:
     """The tools of a request as the model is shown them, and the way back from its calls."""
 
-    def __init__(
-        self, tools: Sequence[ToolSchema], endpoint: Endpoint, left_out: frozenset[str]
-    ) -> None:
+    def __init__(self, tools: Sequence[ToolSchema], repairs: Repairs) -> None:
+        left_out = repairs.left_out
         self.offered = [tool for tool in tools if not (left_out and digest(tool) in left_out)]
-        self.schemas = tuple(_reshaped(tool, endpoint.is_claude) for tool in self.offered)
+        self.schemas = tuple(_reshaped(tool, repairs.limits_keys) for tool in self.offered)
+        self.rewritten: str | None = None
+        """What `Delivery.schemas` holds, once a request with these tools has been answered."""
 
     def restore(self, answer: AssistantMessage) -> AssistantMessage:
         """The answer, with the names that the tools and their arguments really have."""

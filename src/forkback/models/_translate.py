@@ -5,14 +5,14 @@ result of a tool that the provider ran, or the ids and signatures that go with t
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import msgspec
 from pydantic import TypeAdapter
 from pydantic_ai import messages as library
-from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.tools import ToolDefinition
 
@@ -50,12 +50,22 @@ def to_parameters(
     )
 
 
-def to_library(messages: Iterable[tuple[Message, str]], model: str) -> list[library.ModelMessage]:
-    """Each message comes with the digest of what precedes it."""
+def rewritten_schemas(model: Model, schemas: Sequence[ToolSchema]) -> str:
+    """The library changes schemas to suit each model, as by inlining their references."""
+    sent = model.customize_request_parameters(to_parameters("", schemas, ())).function_tools
+    changed = {
+        given.name: tool.parameters_json_schema
+        for given, tool in zip(schemas, sent, strict=True)
+        if tool.parameters_json_schema != given.parameters
+    }
+    return json.dumps(changed)
+
+
+def to_library(messages: Iterable[Message], model: str) -> list[library.ModelMessage]:
     converted: list[library.ModelMessage] = []
-    for message, prefix in messages:
+    for message in messages:
         if isinstance(message, AssistantMessage):
-            converted.append(_to_response(message, model, prefix))
+            converted.append(_to_response(message, model))
         elif converted and isinstance(last := converted[-1], library.ModelRequest):
             last.parts = [*last.parts, _to_request_part(message)]
         else:
@@ -77,9 +87,9 @@ def from_library(
 
 
 def _to_request_part(message: UserMessage | ToolMessage) -> library.ModelRequestPart:
-    content: Any = message.text if message.text.strip() else "(empty)"
+    content: Any = message.text
     if not all(isinstance(part, Text) for part in message.parts):
-        content = [item for part in message.parts if (item := _to_content(part))]
+        content = [*map(_to_content, message.parts)]
     if isinstance(message, UserMessage):
         return library.UserPromptPart(content)
     return library.ToolReturnPart(
@@ -87,27 +97,24 @@ def _to_request_part(message: UserMessage | ToolMessage) -> library.ModelRequest
     )
 
 
-def _to_content(part: Text | Attachment) -> str | library.BinaryContent | None:
+def _to_content(part: Text | Attachment) -> str | library.BinaryContent:
     if isinstance(part, Text):
-        return part.text if part.text.strip() else None
+        return part.text
     return library.BinaryContent(part.data, media_type=part.media_type)
 
 
-def _to_response(message: AssistantMessage, model: str, prefix: str) -> library.ModelResponse:
+def _to_response(message: AssistantMessage, model: str) -> library.ModelResponse:
     parts: list[library.ModelResponsePart] = []
     provider = None
     extra: dict[str, Any] = {}
     for part in message.parts:
-        if isinstance(part, Text) and part.text.strip():  # Claude rejects a blank block.
+        if isinstance(part, Text):
             parts.append(library.TextPart(part.text, **extra))
         elif isinstance(part, ToolCall):
             parts.append(library.ToolCallPart(part.name, part.args, part.id, **extra))
         extra = {}
-        # Another model cannot read these, and Claude rejects them once their prefix has changed.
-        if isinstance(part, Opaque) and message.model == model:
+        if isinstance(part, Opaque):
             data, provider = part.data, part.provider
-            if data.get("prefix", prefix) != prefix:
-                continue
             if "provider_tool" in data:
                 parts.append(_part_adapter().validate_json(json.dumps(data["provider_tool"])))
                 continue
@@ -120,8 +127,6 @@ def _to_response(message: AssistantMessage, model: str, prefix: str) -> library.
                 signature = data.get("signature")
                 parts.append(library.ThinkingPart(data["thinking"], signature=signature, **extra))
                 extra = {}
-    while parts and isinstance(parts[-1], library.ThinkingPart):  # No turn may end in thinking.
-        parts.pop()
     return library.ModelResponse(parts, provider_name=provider, model_name=model.partition(":")[2])
 
 

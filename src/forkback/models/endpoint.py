@@ -40,6 +40,8 @@ PROVIDERS = {
 }
 """Any other provider is looked up in pydantic-ai, which takes a second to import."""
 
+RESPONSES_API = ("openai", "azure-responses")
+
 ALIASES = {
     "anthropic_bedrock": "bedrock",
     "azure_openai": "azure",

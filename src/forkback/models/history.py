@@ -2,18 +2,21 @@
 
 A conversation may come from other models, from middleware or from a caller. Each repair depends
 only on the messages up to the next answer, so a longer conversation extends a shorter one and the
-prompt cache holds. A message that needs no repair stays equal to the stored one.
+prompt cache holds. It depends on nothing else but `Repairs`, so an export can make it again.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import filterfalse, islice
 
+import msgspec
 from msgspec.structs import replace
 
 from forkback.models._digest import digest
 from forkback.models._schemas import plain_key, plain_name
-from forkback.models.endpoint import Endpoint
 from forkback.models.images import fit_image
+from forkback.models.repairs import Repairs
+from forkback.notices import as_text
 from forkback.trace.messages import (
     AssistantMessage,
     Attachment,
@@ -25,9 +28,6 @@ from forkback.trace.messages import (
     ToolMessage,
     UserMessage,
 )
-
-ADJACENT_TURNS = "adjacent turns"
-"""Stands among what is left out once a server has asked for roles that alternate."""
 
 _GO_ON = UserMessage((Text("Go on."),))
 _ACKNOWLEDGEMENT = AssistantMessage((Text("I have the results."),))
@@ -43,15 +43,25 @@ def is_empty(answer: AssistantMessage) -> bool:
 
 
 class Repair:
-    def __init__(self, endpoint: Endpoint, left_out: frozenset[str], call_ids: set[str]) -> None:
+    def __init__(self, repairs: Repairs, call_ids: set[str]) -> None:
         """`call_ids` are those of the earlier messages. The new ones are added to them."""
-        self._endpoint = endpoint
-        self._left_out = left_out
+        self._repairs = repairs
         self._call_ids = call_ids
-        # Many chat templates insist on turns that alternate, and a server does not say so ahead.
-        self._alternates = endpoint.has_open_weights or ADJACENT_TURNS in left_out
         self.unreadable: set[str] = set()
         """The digests of the images that were too damaged to send."""
+
+    def after(
+        self, prefix: str, messages: Iterable[Message], *, follows: bool = False
+    ) -> Iterator[tuple[Message, str]]:
+        """Each message to send, with the digest of the request up to its end.
+
+        `prefix` is the digest of all that precedes the messages. If they follow an earlier
+        request's, the user's turn that would open them is skipped.
+        """
+        for message in islice(self.of(messages), int(follows), None):
+            sent = self._pruned(message, prefix)
+            prefix = digest(prefix, message)
+            yield sent, prefix
 
     def of(self, messages: Iterable[Message]) -> Iterator[Message]:
         answer: AssistantMessage | None = None
@@ -79,14 +89,14 @@ class Repair:
         attached: list[UserMessage] = []
         for result in results:
             # Chat Completions takes only text as a result, and so does Claude for an error.
-            if (self._alternates or result.is_error) and (files := _attachments(result)):
+            if (self._repairs.text_results or result.is_error) and (files := _attachments(result)):
                 attached.append(UserMessage((Text(f"From {result.name}:"), *files)))
                 result = replace(result, parts=(Text((result.text + _MOVED).lstrip()),))
             yield result
         said = attached + said
         if not results and not said:
             yield _GO_ON
-        elif said and self._alternates:
+        elif said and self._repairs.alternates:
             if results:
                 yield _ACKNOWLEDGEMENT
             yield _joined(said)
@@ -94,7 +104,7 @@ class Repair:
             yield from said
 
     def _answer(self, answer: AssistantMessage) -> AssistantMessage:
-        is_own = answer.model == self._endpoint.name
+        is_own = answer.model == self._repairs.model
         parts = (
             self._call(part, is_own) if isinstance(part, ToolCall) else part
             for part in answer.parts
@@ -110,7 +120,7 @@ class Repair:
         self._call_ids.add(call_id)
         # Servers parse the arguments of past calls, and fail on any that are no JSON object.
         args = {"unparsed": call.args} if isinstance(call.args, str) else call.args
-        if self._endpoint.is_claude:
+        if self._repairs.limits_keys:
             args = {plain_key(key): value for key, value in args.items()}
         return ToolCall(call_id, plain_name(call.name), args)
 
@@ -127,7 +137,44 @@ class Repair:
         return fitted
 
     def _is_left_out(self, part: Attachment | Opaque) -> bool:
-        return bool(self._left_out) and digest(part) in self._left_out
+        return bool(self._repairs.left_out) and digest(part) in self._repairs.left_out
+
+    def _pruned(self, message: Message, prefix: str) -> Message:
+        """Claude rejects a blank block, and thinking whose prefix has changed."""
+        if isinstance(message, AssistantMessage):
+            is_own = message.model == self._repairs.model
+            return replace(message, parts=_pruned_answer(message, prefix, is_own))
+        if _attachments(message):
+            return replace(message, parts=tuple(filterfalse(_is_blank, message.parts)))
+        text = message.text if message.text.strip() else "(empty)"
+        if isinstance(message, ToolMessage) and message.is_error and not self._repairs.flags_errors:
+            text = msgspec.json.encode({"error": text}, enc_hook=as_text).decode()
+            message = replace(message, is_error=False)
+        return replace(message, parts=(Text(text),))
+
+
+def _pruned_answer(
+    answer: AssistantMessage, prefix: str, is_own: bool
+) -> tuple[Text | ToolCall | Opaque, ...]:
+    """A model cannot read another's opaque parts, and no turn may end in thinking."""
+    parts: list[Text | ToolCall | Opaque] = []
+    for part in answer.parts:
+        if _is_blank(part):
+            if parts and _describes_the_next(parts[-1]):
+                parts.pop()
+        elif not isinstance(part, Opaque) or (is_own and part.data.get("prefix", prefix) == prefix):
+            parts.append(part)
+    while isinstance(last := parts[-1], Opaque) and "provider_tool" not in last.data:
+        parts.pop()
+    return tuple(parts)
+
+
+def _describes_the_next(part: object) -> bool:
+    return isinstance(part, Opaque) and not part.data.keys() & {"thinking", "provider_tool"}
+
+
+def _is_blank(part: object) -> bool:
+    return isinstance(part, Text) and not part.text.strip()
 
 
 def _take_result(messages: list[UserMessage | ToolMessage], call: ToolCall) -> ToolMessage:
@@ -145,7 +192,7 @@ def _as_user_message(message: UserMessage | ToolMessage) -> UserMessage:
     return UserMessage((Text(f"An earlier call of {message.name} gave:\n"), *message.parts))
 
 
-def _attachments(message: ToolMessage) -> list[Attachment]:
+def _attachments(message: UserMessage | ToolMessage) -> list[Attachment]:
     return [part for part in message.parts if not isinstance(part, Text)]
 
 

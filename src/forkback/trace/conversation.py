@@ -124,6 +124,7 @@ class Sent(Record, frozen=True):
 class ModelSaid(Noticed, frozen=True, kw_only=True, tag="model"):
     message: AssistantMessage
     sent: Sent | None = None
+    delivery: bytes = b""
     tokens: Tokens | None = None
     shared_ids: tuple[int, int] | None = None
     """How many of the last prompt's ids come before those in `tokens`, and their checksum."""

@@ -112,6 +112,8 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
     """What the unusable replies before this one cost. `usage` also tells the prompt's size."""
     notices: Notices = ()
     """What was left out of the request."""
+    delivery: bytes = b""
+    """The model's own record of how it changed the request, which an export reads."""
 
     @property
     def reasoning(self) -> str:

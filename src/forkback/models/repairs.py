@@ -1,0 +1,41 @@
+"""All that decides how a request is changed so that its provider takes it."""
+
+from forkback.models.endpoint import RESPONSES_API, Endpoint
+from forkback.trace.events import Record
+
+ADJACENT_TURNS = "adjacent turns"
+"""Stands among what is left out once a server has asked for roles that alternate."""
+_FLAG_ERRORS = ("anthropic", "bedrock", "google")
+
+
+class Repairs(Record, frozen=True):
+    """It is stored with each model turn, so a new field needs a default that changes nothing."""
+
+    model: str
+    provider_tools: str = ""
+    limits_keys: bool = False
+    """Whether the names of a tool's arguments must be plain."""
+    alternates: bool = False
+    """Whether the user and the model must take turns."""
+    text_results: bool = False
+    """Whether a tool's result can hold nothing but text."""
+    flags_errors: bool = False
+    """Whether a result has a field to say that it is an error."""
+    left_out: frozenset[str] = frozenset()
+    """The digests of what the server has refused."""
+
+
+def repairs_for(endpoint: Endpoint, provider_tools: str, left_out: frozenset[str]) -> Repairs:
+    provider = endpoint.provider.removeprefix("gateway/")
+    flags_errors = provider.startswith(_FLAG_ERRORS) and provider != "bedrock-mantle"
+    # Many chat templates insist on turns that alternate, and a server does not say so ahead.
+    alternates = endpoint.has_open_weights or ADJACENT_TURNS in left_out
+    return Repairs(
+        endpoint.name,
+        provider_tools,
+        limits_keys=endpoint.is_claude,
+        alternates=alternates,
+        text_results=alternates or not (flags_errors or provider in RESPONSES_API),
+        flags_errors=flags_errors,
+        left_out=left_out,
+    )
