@@ -162,6 +162,12 @@ def test_a_program_that_overwrites_its_arguments_is_restarted_too(no_criu, repo,
     sh(repo.fork(main, "fork"), when_listening(7001))
 
 
+def test_a_program_keeps_the_name_of_a_link_that_is_gone(no_criu, repo, main):
+    link = 'ln -s "$(command -v sleep)" nap; ./nap 600 &'
+    sh(main, f"{link} until pgrep -fx './nap 600'; do sleep 0.01; done; rm nap")
+    assert sh(repo.fork(main, "fork"), "pgrep -cfx './nap 600'") == "1\n"
+
+
 def test_a_background_loop_is_not_run_again_and_that_is_said(no_criu, repo, main):
     sh(main, "echo once >> began; while :; do sleep 600; done &")
     fork = repo.fork(main, "fork")

@@ -19,11 +19,17 @@ _WATCHED_SECONDS = 10.0
 """Some servers retry for a while before they give up, as nginx does when its port is taken."""
 _NAME_LENGTH = 80
 _OUTPUT_TOLD = 400
-_BY_NAME_OR_EXECUTABLE = b'command -v -- "$1" >/dev/null || { shift; set -- "$0" "$@"; }; exec "$@"'
-_UNDER_ITS_NAME = b'exec -a "$1" "$0" "${@:2}"'
-_TEMPORARY_LINKS = (b"codex-linux-sandbox",)
-"""The name of such a link tells its program what to do, and the link is gone by the restart."""
+_BY_NAME_OR_EXECUTABLE = b"""command -v -- "$1" >/dev/null && exec "$@"
+name=$1; shift
+case ${0##*/} in *"${name##*/}"*) exec "$0" "$@"; esac
+[ -x /bin/bash ] && exec /bin/bash -c 'exec -a "$0" "$@"' "$name" "$0" "$@"
+exec "$0" "$@"
+"""
+"""If a program's name no longer leads to it, its executable, `$0`, is run instead.
 
+A name that is no part of the executable's own may tell it what to do, as with BusyBox, so that is
+kept, which only bash can do. Any other is replaced, as programs find their files by their name.
+"""
 
 Launch = Callable[[ProcessRecord], tuple[int, Output]]
 """Starts a process in the background, and returns its new id, or 0, and its output."""
@@ -164,8 +170,6 @@ def command_for(
             [b"--userspec=%d:%d" % (user.uid, user.gid), b"--groups=" + groups] if user else []
         )
         argv = [b"/usr/sbin/chroot", *as_user, translate(process.root), *argv]
-    elif os.path.basename(argv[0]) in _TEMPORARY_LINKS:
-        argv = [b"/bin/bash", b"-c", _UNDER_ITS_NAME, translate(process.executable), *argv]
     else:
         argv = [b"/bin/sh", b"-c", _BY_NAME_OR_EXECUTABLE, translate(process.executable), *argv]
     pairs = (os.fsencode(f"{name}={value}") for name, value in variables.items())
