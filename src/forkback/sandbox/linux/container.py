@@ -22,7 +22,7 @@ from forkback.sandbox.linux.images.layout import ImageLayout
 from forkback.sandbox.linux.images.tools import IMAGE_LIBRARY
 from forkback.sandbox.linux.init import REQUESTS, Init
 from forkback.sandbox.linux.mounts import plan, rename
-from forkback.sandbox.linux.mounts.host import OverlayRefusedError, not_yet_told
+from forkback.sandbox.linux.mounts.host import OverlayRefusedError
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.network.names import Names
@@ -140,7 +140,7 @@ class Container:
         permissions = snapshot.permissions
         self.binds = self._layout.confinement(permissions).binds
         self._is_altered = bool(self.binds or permissions.processes)
-        self.notices = not_yet_told(self.mount_notices)
+        self.notices = ()
         if self.binds:
             missing = self.ask(Init.apply_rules, self.binds, path)
             self.notices += tuple(

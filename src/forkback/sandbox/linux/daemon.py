@@ -15,6 +15,7 @@ from forkback.sandbox.daemon.wire import Wire
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.pool import Pool
 from forkback.sandbox.linux.sandbox import LinuxSandbox
+from forkback.sandbox.linux.spare import Spare
 from forkback.sandbox.protocol import Check
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry
@@ -49,6 +50,7 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
         super().__init__(store)
         self._pool = Pool(store, workspace, init_parent)
         self._checkpoints = CheckpointCache(store)
+        self._spare = Spare(self._pool, self._checkpoints)
         self._history = History(store.database)
         self._unchanged: list[LinuxSandbox] = []
 
@@ -56,6 +58,7 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
         return self._pool.trees_in_use()
 
     def _trim(self, keep: Collection[bytes]) -> None:
+        self._spare.drop()
         self._checkpoints.trim()
         self._pool.trim(keep)
 
@@ -65,9 +68,10 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
         return diagnose(self._pool, self._checkpoints, context)
 
     def _new_sandbox(self, name: str) -> LinuxSandbox:
-        return LinuxSandbox(name, self._pool, self._checkpoints)
+        return LinuxSandbox(name, self._pool, self._checkpoints, self._spare)
 
     def _close(self) -> None:
+        self._spare.drop()
         for sandbox in list(self._sandboxes.values()):
             if running := sandbox.running:
                 running.background.wait()
@@ -75,10 +79,12 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
         self._pool.close()
 
     def _rest(self) -> None:
+        self._spare.drop()
         self._pool.empty()  # A container would hold the host's mounts in use.
 
     def _tick(self) -> None:
         super()._tick()
+        self._spare.tend()
         self._pool.shrink()
         self._pool.tidy(self._heads)
 
@@ -88,6 +94,8 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
             return
         if isinstance(request, SandboxRequest):
             self._restock(self._sandboxes[request.sandbox])
+        if not isinstance(request, Spawn | Wake):
+            self._spare.prepare()
         self._pool.refill()
         self._pool.tidy(self._heads)
 

@@ -12,6 +12,7 @@ from forkback.sandbox.linux.checkpoints.criu import HOW_TO_GET
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.pool import Pool
 from forkback.sandbox.linux.sandbox import LinuxSandbox
+from forkback.sandbox.linux.spare import Spare
 from forkback.sandbox.protocol import Check, Job
 from forkback.snapshot.snapshot import Snapshot
 
@@ -44,9 +45,10 @@ _NEW_WORK = {
 
 
 def diagnose(pool: Pool, checkpoints: CheckpointCache, context: Context) -> list[Check]:
+    unused = Spare(pool, checkpoints)
     original, fork = (
-        LinuxSandbox("~doctor", pool, checkpoints),
-        LinuxSandbox("~doctor's fork", pool, checkpoints),
+        LinuxSandbox("~doctor", pool, checkpoints, unused),
+        LinuxSandbox("~doctor's fork", pool, checkpoints, unused),
     )
     try:
         with pool.store.pinned(queue=False):

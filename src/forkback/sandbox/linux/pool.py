@@ -94,6 +94,10 @@ class Pool:
         self.later(tidy_work_directory, container.overlays.by_mount_point[WORKSPACE].upper.path)
         return container
 
+    def is_current(self, container: Container, snapshot: Snapshot) -> bool:
+        """Whether `take` would still lay out a container for that snapshot as this one is."""
+        return container.fits(self._layout_for(snapshot), snapshot)
+
     def refill(self) -> None:
         if self._wanted and len(self._ready) < _FEWEST:
             self._builder.submit(self._refill)

@@ -14,10 +14,10 @@ from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.daemon.writers import replaced_notices
 from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
-from forkback.sandbox.linux.container import Container
 from forkback.sandbox.linux.files.layers import WORKSPACE
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.mounts import rename
+from forkback.sandbox.linux.pool import Pool
 from forkback.sandbox.linux.processes.accounts import account_in
 from forkback.sandbox.linux.processes.background import BackgroundProcesses
 from forkback.sandbox.linux.processes.file_server import FileServer
@@ -28,9 +28,8 @@ from forkback.sandbox.protocol import SCRATCH, Job
 from forkback.sandbox.upstream import Upstream
 from forkback.snapshot import files, owners, refusals, snapshot
 from forkback.snapshot.checkout import patch_directory
-from forkback.snapshot.checkpoints import KEY_SIZE
+from forkback.snapshot.checkpoints import KEY_SIZE, NoCheckpointError
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot, User
-from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, node_of
 
 _CATCH_UP_WEIGHT = 64
@@ -41,14 +40,11 @@ _OF_A_TERMINAL = ("TERM", "COLORTERM")
 
 class Running:
     def __init__(
-        self,
-        container: Container,
-        store: Store,
-        checkpoints: CheckpointCache,
-        at: bytes,
-        context: Context,
+        self, pool: Pool, checkpoints: CheckpointCache, at: bytes, context: Context
     ) -> None:
-        self._store = store
+        self._store = store = pool.store
+        pool.host.show_programs(context.variables.get("PATH", ""))
+        container = pool.take(store.snapshot(at))
         self.is_touched = False
         """Whether a job has run since the last capture."""
         self.container, self.proxy, self.table = container, container.network.proxy, container.table
@@ -221,3 +217,20 @@ class Running:
         with self._store.pinned(queue=False), overlays.editing() as editor:
             now = overlays.read(editor, table.writers(table.tasks()))
         return now != (self.snapshot.workspace, self.snapshot.system)
+
+
+def restored(
+    pool: Pool, checkpoints: CheckpointCache, at: bytes, context: Context, strict: bool
+) -> Running:
+    """A container with a snapshot's files and its processes, which stay frozen until a `thaw`."""
+    with checkpoints.schedule.restoring():
+        running = Running(pool, checkpoints, at, context)
+        try:
+            pool.criu = running.background.restore(running.snapshot, context, strict)
+        except BaseException as error:
+            running.close()
+            pool.discard(running.container)
+            if isinstance(error, OSError):
+                raise NoCheckpointError(str(error)) from error
+            raise
+    return running

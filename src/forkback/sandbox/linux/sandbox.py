@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 
 from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
@@ -10,9 +11,11 @@ from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.restart import leaders, names_of
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
+from forkback.sandbox.linux.mounts.host import not_yet_told
 from forkback.sandbox.linux.pool import Pool
 from forkback.sandbox.linux.processes.console import Console
-from forkback.sandbox.linux.running import Running
+from forkback.sandbox.linux.running import Running, restored
+from forkback.sandbox.linux.spare import Spare
 from forkback.sandbox.protocol import Captured
 from forkback.snapshot.checkpoints import NoCheckpointError
 
@@ -24,10 +27,11 @@ _SEAL_WEIGHT = 24
 class LinuxSandbox(ManagedSandbox[Running]):
     empty_seconds = 2.0
 
-    def __init__(self, name: str, pool: Pool, checkpoints: CheckpointCache) -> None:
+    def __init__(self, name: str, pool: Pool, checkpoints: CheckpointCache, spare: Spare) -> None:
         super().__init__(name, pool.store)
         self._pool = pool
         self._checkpoints = checkpoints
+        self._spare = spare
 
     @property
     def head(self) -> bytes:
@@ -50,6 +54,7 @@ class LinuxSandbox(ManagedSandbox[Running]):
             if self.running:
                 return tuple(self._notices)
             processes = self._start(at, context, strict).snapshot.processes
+            self._spare.expect(at, context)
             if self._notices or not processes:
                 return tuple(self._notices)
             programs = leaders(processes) or processes
@@ -65,6 +70,7 @@ class LinuxSandbox(ManagedSandbox[Running]):
             reason = self._checkpoints.why_not_stored(checkpoint) if checkpoint else None
             if self.running and not reason:
                 reason = self.running.background.left_out.reason
+            self._spare.drop()
             self._drop()
         if not reason:
             return ()
@@ -108,29 +114,33 @@ class LinuxSandbox(ManagedSandbox[Running]):
             self.running.use(context)
             return self.running
         left_over = self._left_over(at)
-        running = self._mount(left_over.snapshot, context)
-        self._notices += (*left_over.notices, *running.container.notices)
-        if (snapshot := running.snapshot).processes:
-            try:
-                self._pool.criu = running.background.restore(snapshot, context, strict)
-                self._notices += running.background.restart_left_out(snapshot)
-            except (NoCheckpointError, OSError) as error:
-                running.close()
-                self._pool.discard(running.container)
-                if strict or context.strict:
-                    raise not_restored(error) from error
-                running = self._mount(left_over.snapshot, context)
-                self._notices.append(running.background.restart(snapshot.processes, str(error)))
+        running, restarts = self._bring_up(left_over.snapshot, context, strict)
+        container = running.container
+        self._notices += left_over.notices + not_yet_told(container.mount_notices)
+        self._notices += container.notices + restarts
         running.proxy.record(left_over.connections)
         self.running, self._known = running, {at}
         return running
 
-    def _mount(self, at: bytes, context: Context) -> Running:
-        self._pool.host.show_programs(context.variables.get("PATH", ""))
-        container = self._pool.take(self._store.snapshot(at))
-        return Running(container, self._store, self._checkpoints, at, context)
+    def _bring_up(self, at: bytes, context: Context, strict: bool) -> tuple[Running, Notices]:
+        """A container at a snapshot, and the notices of any processes that had to be restarted."""
+        mount = partial(Running, self._pool, self._checkpoints, at, context)
+        if not (processes := self._store.snapshot(at).processes):
+            return mount(), ()
+        try:
+            running = self._spare.take(at, context)
+            running = running or restored(self._pool, self._checkpoints, at, context, strict)
+        except NoCheckpointError as error:
+            if strict or context.strict:
+                raise not_restored(error) from error
+            running = mount()
+            return running, (running.background.restart(processes, str(error)),)
+        running.background.thaw()
+        return running, running.background.restart_left_out(running.snapshot)
 
     def _deliver(self, running: Running) -> Captured:
+        if len(self._known) > 1:  # Otherwise it is a fork of its head, and not the origin.
+            self._spare.follow(self._head, running.snapshot_id)
         captured = super()._deliver(running)
         is_quiet = not (self._children or running.snapshot.processes)
         if is_quiet and running.container.overlays.weight > _SEAL_WEIGHT:

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from forkback.errors import ForkbackError
+from forkback.sandbox.linux.checkpoints.schedule import Schedule
 from forkback.snapshot import files
 from forkback.snapshot.checkpoints import Checkpoints, NoCheckpointError
 from forkback.snapshot.store import Store
@@ -16,7 +17,6 @@ from forkback.trace.history import History
 CHECKPOINTS = "checkpoints"
 _READY_BYTES = 256 << 20
 """Beyond this, only the checkpoint that was last used stays unpacked."""
-_LONGEST_QUEUE = 3
 
 
 class CheckpointCache:
@@ -29,7 +29,7 @@ class CheckpointCache:
         self._arriving: set[bytes] = set()
         self._users: Counter[bytes] = Counter()
         self._saver = ThreadPoolExecutor(1)
-        self._queue = threading.Semaphore(_LONGEST_QUEUE)
+        self.schedule = Schedule()
         self._saves: dict[bytes, Future[None]] = {}
         self._stored_bytes: int | None = None
         os.makedirs(CHECKPOINTS, exist_ok=True)
@@ -37,17 +37,18 @@ class CheckpointCache:
             if entry.name.endswith(".part"):
                 files.remove(entry.path)
             else:
-                self._ready[bytes.fromhex(entry.name)] = _size_of(entry.path)
+                self._ready[bytes.fromhex(entry.name)] = size_of(entry.path)
 
     def expect(self, key: bytes) -> None:
         """Make whoever needs this checkpoint wait until `receiving` has ended."""
+        self.schedule.join(key)
         with self._changed:
             self._arriving.add(key)
 
     @contextmanager
     def receiving(self, key: bytes, budget: float) -> Iterator[str]:
         """A directory for a new checkpoint. If the block fails, its error is kept as the reason."""
-        self._queue.acquire()
+        self.schedule.wait_for_turn(key)
         try:
             with self._filling(key) as directory:
                 try:
@@ -57,12 +58,13 @@ class CheckpointCache:
                     raise NoCheckpointError(_reason(error)) from error
                 self._use(key, 1)
         except BaseException:
-            self._queue.release()
+            self.schedule.leave()
             raise
         self._saves[key] = self._saver.submit(self._save, key, budget)
 
     @contextmanager
     def unpacked(self, key: bytes) -> Iterator[str]:
+        self.schedule.hurry(key)
         with self._changed:
             self._changed.wait_for(lambda: key not in self._arriving)
             self._use(key, 1)
@@ -105,7 +107,7 @@ class CheckpointCache:
             yield unfinished
             os.rename(unfinished, _path(key))
             with self._changed:
-                self._ready[key] = _size_of(_path(key))
+                self._ready[key] = size_of(_path(key))
         finally:
             files.remove(unfinished)
             with self._changed:
@@ -127,7 +129,7 @@ class CheckpointCache:
         except OSError as error:
             self._checkpoints.mark_lost(key, _reason(error))
         finally:
-            self._queue.release()
+            self.schedule.leave()
             self._use(key, -1)
             self._saves.pop(key, None)
             self._evict(keep_bytes=min(_READY_BYTES, budget), keep_count=1)
@@ -166,7 +168,7 @@ def _path(key: bytes) -> str:
     return f"{CHECKPOINTS}/{key.hex()}"
 
 
-def _size_of(directory: str) -> int:
+def size_of(directory: str) -> int:
     return sum(entry.stat().st_size for entry in os.scandir(directory))
 
 

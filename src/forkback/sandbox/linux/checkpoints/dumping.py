@@ -109,7 +109,8 @@ def dump(
         criu.dump(container, directory)
 
 
-def restore(criu: Criu, container: Container, directory: str) -> None:
+def restore(criu: Criu, container: Container, directory: str) -> list[int]:
+    """The processes come back stopped. This gives the ones to thaw."""
     data = Path(directory, _SURROUNDINGS).read_bytes()
     surroundings = msgspec.msgpack.decode(data, type=_Surroundings)
     if surroundings.kernel != os.uname().release:
@@ -139,7 +140,7 @@ def restore(criu: Criu, container: Container, directory: str) -> None:
     for pid, records in surroundings.databases.items():
         databases.update_records(table, pid, records)
     container.watched_paths = list(map(os.fsdecode, surroundings.watched_paths))
-    table.thaw(surroundings.frozen)
+    return surroundings.frozen
 
 
 def _prepare(container: Container, descriptors: dict[int, dict[int, bytes]]) -> None:

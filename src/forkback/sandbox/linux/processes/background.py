@@ -40,7 +40,7 @@ class BackgroundProcesses:
         self._table = container.table
         self._store = store
         self._checkpoints = checkpoints
-        self._dumping: threading.Thread | None = None
+        self._dumping: tuple[bytes, threading.Thread] | None = None
         self._at_rest: tuple[object, object] | None = None
         """Their activity and open files at the last dump. While those hold, it can be reused."""
         self._frozen: list[int] | None = None
@@ -63,7 +63,9 @@ class BackgroundProcesses:
     def wait(self) -> None:
         """Wait until any dump that is under way has ended, and the processes run again."""
         if self._dumping:
-            self._dumping.join()
+            key, thread = self._dumping
+            self._checkpoints.schedule.hurry(key)
+            thread.join()
             self._dumping = None
 
     def are_as_captured(self, tasks: dict[int, Task]) -> bool:
@@ -118,8 +120,9 @@ class BackgroundProcesses:
             return
         self._checkpoints.expect(snapshot.checkpoint)
         arguments = (criu, snapshot.checkpoint, snapshot.processes, context, files_differ)
-        self._dumping = threading.Thread(target=self._dump, args=arguments, daemon=True)
-        self._dumping.start()
+        thread = threading.Thread(target=self._dump, args=arguments, daemon=True)
+        self._dumping = snapshot.checkpoint, thread
+        thread.start()
 
     def take_notices(self, problem_before: str) -> Notices:
         """Say once, not at every step, that memory is not being kept."""
@@ -135,6 +138,7 @@ class BackgroundProcesses:
         return (Notice("memory-not-captured", notice),)
 
     def restore(self, snapshot: Snapshot, context: Context, strict: bool) -> Criu:
+        """Bring the processes back frozen, for `thaw`."""
         if not snapshot.checkpoint:
             raise NoCheckpointError(
                 "the branch's permissions were narrowed, or another driver ran them"
@@ -145,7 +149,7 @@ class BackgroundProcesses:
                 raise NoCheckpointError(self.left_out.reason)
             criu = dumping.choose_criu(context, self._store, snapshot)
             try:
-                dumping.restore(criu, self._container, directory)
+                self._frozen = dumping.restore(criu, self._container, directory)
             except NoCheckpointError as error:
                 if culprit := blamed_by_criu(self._container, snapshot.processes):
                     raise NoCheckpointError(f"{error}, for {names_of([culprit])}") from error
