@@ -255,12 +255,17 @@ class _Assembly:
         ]
 
     def _toolkits(self, tools: list[Tool], middleware: list[Middleware]) -> list[Middleware]:
-        """The built-in tools, but for those whose names the user's own have taken."""
+        """The built-in tools that were asked for, but for those whose names the user's own have."""
         brought = (tool for each in middleware for tool in checked_middleware(each).tools)
         taken = {as_tool(tool).name for tool in [*tools, *brought]}
-        toolkits = _toolkits(self.builtin_tools if self.is_bare else None)
+        toolkits = [Planning(), Files(), Shell(), Processes()]
+        known = [*(as_tool(tool).name for each in toolkits for tool in each.tools), _TASK]
+        if unknown := [name for name in self.builtin_tools if name not in known]:
+            names = ", ".join(known)
+            raise UsageError(f"There is no built-in tool {unknown[0]!r:.80}. Use: {names}.")
+        wanted = set(self.builtin_tools if self.is_bare else known) - taken
         for each in toolkits:
-            each.tools = [tool for tool in each.tools if as_tool(tool).name not in taken]
+            each.tools = [tool for tool in each.tools if as_tool(tool).name in wanted]
         return toolkits
 
     def _silent(self, toolkits: list[Middleware]) -> list[Middleware]:
@@ -308,19 +313,6 @@ class _Assembly:
         if agent and whole.work() and agent.arguments["interrupt_on"]:
             raise UsageError("No approval reaches an executor. Give it interrupt_on={}.")
         return agent
-
-
-def _toolkits(names: list[str] | None) -> list[Middleware]:
-    """The middleware that brings the built-in tools, with only the named ones left in it."""
-    toolkits = [Planning(), Files(), Shell(), Processes()]
-    if names is None:
-        return toolkits
-    known = [*(as_tool(tool).name for each in toolkits for tool in each.tools), _TASK]
-    if unknown := [name for name in names if name not in known]:
-        raise UsageError(f"There is no built-in tool {unknown[0]!r:.80}. Use: {', '.join(known)}.")
-    for each in toolkits:
-        each.tools = [tool for tool in each.tools if as_tool(tool).name in names]
-    return toolkits
 
 
 def _async_subagents(

@@ -1,4 +1,7 @@
-"""The file tools, written once for every backend. Each returns what the model is told."""
+"""The file tools, written once for every backend.
+
+Each returns what the model is told, and its docstring is the description that the model reads.
+"""
 
 import errno
 import posixpath
@@ -44,6 +47,7 @@ def listing_if_any(files: Files, path: str) -> list[Entry]:
 
 
 def ls(files: Files, path: str = ".") -> str:
+    """List a directory."""
     lines = (
         f"{entry.path}/" if entry.is_dir else f"{entry.path} ({entry.size} bytes)"
         for entry in listing(files, path)
@@ -51,10 +55,11 @@ def ls(files: Files, path: str = ".") -> str:
     return _results(lines) or "The directory is empty."
 
 
-def glob(files: Files, pattern: str, path: str = ".", include_ignored: bool = False) -> str:
+def glob(files: Files, pattern: str, path: str | None = None, include_ignored: bool = False) -> str:
+    """Find files under `path` by a pattern such as `**/*.py`. It skips what Git ignores."""
     fixed, rest = split_fixed(pattern)
     matches, below = matcher(rest), []
-    with _at(files, fixed if _is_at_home(fixed) else posixpath.join(path, fixed)) as top:
+    with _at(files, fixed if _is_at_home(fixed) else posixpath.join(path or ".", fixed)) as top:
         try:
             below = files.walk(top)
         except FileNotFoundError:
@@ -72,11 +77,12 @@ def glob(files: Files, pattern: str, path: str = ".", include_ignored: bool = Fa
 def grep(
     files: Files,
     pattern: str,
-    path: str = ".",
+    path: str | None = None,
     glob: str | None = None,
     output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches",
     include_ignored: bool = False,
 ) -> str:
+    """Find literal text, not a regex, in files that Git does not ignore. `glob` filters names."""
     if not pattern or "\n" in pattern:
         raise FileError("The pattern must be some text within one line.")
     matches = matcher("**/" + (glob or "*").removeprefix("./").lstrip("/"))
@@ -90,7 +96,7 @@ def grep(
             return hits
         return [f"{file}:{len(hits)}" if output_mode == "count" else file]
 
-    with _at(files, path) as top:
+    with _at(files, path or ".") as top:
         scan = files.scan if include_ignored else partial(scan_unignored, files, skipped=skipped)
         candidates = scan(top, matches, spellings(pattern))
         if found := _results(line for candidate in candidates for line in report(*candidate)):
@@ -119,6 +125,7 @@ def write_bytes(files: Files, path: str, data: bytes) -> None:
 def read_file(
     files: Files, file_path: str, offset: int = 0, limit: int = PAGE_LINES
 ) -> str | Attachment:
+    """Read up to `limit` numbered lines of a file, after skipping `offset`, or an image or PDF."""
     if offset < 0 or limit < 1:
         raise FileError("offset counts lines from 0, and limit must be at least 1.")
     with _at(files, file_path) as file:
@@ -127,25 +134,26 @@ def read_file(
 
 
 def write_file(files: Files, file_path: str, content: str) -> str:
-    """A file that is replaced keeps its encoding and its line ends."""
+    """Create or replace a whole file, and any directories above it."""
     with _at(files, file_path) as file:
         old = Document("")
-        with suppress(OSError):
+        with suppress(OSError):  # A file that is replaced keeps its encoding and its line ends.
             old = decode(files.read(file)) or old
         if old.newline == "\r\n":
             content = _with_newline(content, "\r\n")
         try:
-            data, note = old.encode(content), ""
+            data, remark = old.encode(content), ""
         except UnicodeEncodeError:
             data = content.encode(errors="replace")
-            note = f" It is now UTF-8, as {old.encoding} cannot hold the text."
+            remark = f" It is now UTF-8, as {old.encoding} cannot hold the text."
         files.write(file, data)
-    return printable(f"Wrote {file}.{note}")
+    return printable(f"Wrote {file}.{remark}")
 
 
 def edit_file(
     files: Files, file_path: str, old_string: str, new_string: str, replace_all: bool = False
 ) -> str:
+    """Replace exact text, given without line numbers. It must occur once, unless `replace_all`."""
     if not old_string:
         raise FileError("old_string is empty. To write a whole file, use write_file.")
     if old_string == new_string:
@@ -172,6 +180,7 @@ def edit_file(
 
 
 def delete(files: Files, file_path: str) -> str:
+    """Delete one file."""
     with _at(files, file_path) as file:
         files.delete(file)
     return printable(f"Deleted {file}.")

@@ -1,16 +1,15 @@
 """One branch's sandbox as the backend of many conversations."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from functools import partial
 
-from forkback.backends.branch import BranchBackend
-from forkback.backends.protocol import Files, Scope, home_of
+from forkback.backends.branch import SandboxFiles
+from forkback.backends.protocol import Files, Scope
 from forkback.errors import UsageError
 from forkback.repo.execute import execute
 from forkback.repo.repo import Branch, core_of, writer_of
 from forkback.repo.report import readable
 from forkback.repo.writer import Writer
-from forkback.sandbox.files import Entry
 from forkback.sandbox.process import Completed
 from forkback.sandbox.protocol import Job
 from forkback.trace.conversation import ToolOutcome
@@ -18,7 +17,7 @@ from forkback.trace.messages import Text, ToolMessage
 
 
 class SharedBackend:
-    """Calls take turns, and each change is a step on that branch, not on the conversation's."""
+    """Calls run one at a time. Each change is a step on that branch, not the conversation's."""
 
     def __init__(self, branch: Branch) -> None:
         if not isinstance(branch, Branch) or core_of(branch).driver is None:
@@ -43,51 +42,24 @@ def record_change(writer: Writer, tool: str, subject: str, problem: str = "") ->
     writer.settle(ToolOutcome(message=message, label=f"{tool} {readable(subject)}"))
 
 
-class _SharedFiles(Files):
+class _SharedFiles(SandboxFiles):
     def __init__(self, branch: Branch, scope: Scope) -> None:
+        super().__init__(partial(writer_of, branch, wait=True), branch.workdir)
         self._branch = branch
         self._scope = scope
-        self.cwd = branch.workdir
-        self.run_shell = self._execute
-
-    def home(self) -> str:
-        with self._turn() as (_, files):
-            return home_of(files)
-
-    def read(self, path: str) -> bytes:
-        with self._turn() as (_, files):
-            return files.read(path)
-
-    def write(self, path: str, data: bytes) -> None:
-        self._change("write_file", path, lambda files: files.write(path, data))
-
-    def delete(self, path: str) -> None:
-        self._change("delete", path, lambda files: files.delete(path))
-
-    def entries(self, path: str) -> list[Entry]:
-        with self._turn() as (_, files):
-            return files.entries(path)
-
-    def walk(self, path: str) -> list[str]:
-        with self._turn() as (_, files):
-            return files.walk(path)
 
     def scan(
         self, path: str, wanted: Callable[[str], bool], hints: Sequence[bytes]
     ) -> Iterator[tuple[str, bytes]]:
-        with self._turn() as (_, files):  # All at once, or a slow reader would keep the turn.
-            return iter(list(files.scan(path, wanted, hints)))
+        """It reads all at once, or a slow reader would keep the others waiting."""
+        return iter(list(super().scan(path, wanted, hints)))
 
-    @contextmanager
-    def _turn(self) -> Iterator[tuple[Writer, Files]]:
-        with writer_of(self._branch, wait=True) as writer:
-            yield writer, BranchBackend().bind(Scope(writer, self.cwd))
-
-    def _change(self, tool: str, path: str, make: Callable[[Files], None]) -> None:
+    def _put(self, path: str, data: bytes | None) -> None:
         self._scope.effect = "irreversible"  # Reverting the conversation leaves it in place.
-        with self._turn() as (writer, files):
+        tool = "delete" if data is None else "write_file"
+        with self._writer() as writer:
             try:
-                make(files)
+                writer.put_file(path, data)
             except OSError as error:
                 record_change(writer, tool, path, str(error))
                 raise
@@ -95,7 +67,7 @@ class _SharedFiles(Files):
 
     def _execute(self, command: str, timeout: float | None) -> Completed:
         self._scope.effect = "irreversible"
-        with self._turn() as (writer, _), self._scope.interrupted_by(self._branch.interrupt):
+        with self._writer() as writer, self._scope.interrupted_by(self._branch.interrupt):
             done, cut_short = execute(writer, Job(command, timeout=timeout), None)
         if cut_short:
             raise cut_short

@@ -26,7 +26,7 @@ from forkback.meta.recording import ancestry
 from forkback.notices import Notice, Notices
 from forkback.repo.effects import reaches_outside
 from forkback.repo.repo import Revision
-from forkback.threads import blocking, to_the_end, together
+from forkback.threads import blocking, in_thread, to_the_end, together
 from forkback.wrap.headless import split_command
 
 
@@ -86,9 +86,8 @@ async def abest_of(
     notices = await to_the_end(_keep, branch, head, best, attempts)
     losers = [each for each in attempts if each is not best]
     crowded = (CROWDED for each in losers if CROWDED in each.notices)
-    told = dict.fromkeys(
-        [*parked, *best.notices, *crowded, *notices, *effects_left(repo, origin, losers)]
-    )
+    left = await in_thread(lambda: [*effects_left(repo, origin, losers)])
+    told = dict.fromkeys([*parked, *best.notices, *crowded, *notices, *left])
     return BestOf(best, attempts, tuple(told))
 
 
@@ -139,10 +138,8 @@ def effects_left(repo: Repo, start: Commit, losers: list[Attempt]) -> Iterator[N
     made = {each.name: each for each in repo.branches()}
     for name in (each.branch for each in losers):
         if name in made and reaches_outside(ancestry(repo, made[name].head, after=start)):
-            yield (
-                Notice(
-                    "effect-not-undone",
-                    f"{name} was not kept, but it acted outside its sandbox. `forkback revert "
-                    f"{name} {start.short_id}` undoes what can be undone, and lists the rest.",
-                )
+            yield Notice(
+                "effect-not-undone",
+                f"{name} was not kept, but it acted outside its sandbox. `forkback revert "
+                f"{name} {start.short_id}` undoes what can be undone, and lists the rest.",
             )

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from forkback import Commit, Repo
+from forkback.agent.folds import line_of
 from forkback.agent.state import State, fold, origin
 from forkback.errors import UsageError
 from forkback.trace.conversation import (
@@ -12,7 +14,6 @@ from forkback.trace.conversation import (
     ModelSaid,
     RepliesDiscarded,
     StateChange,
-    SubagentStarted,
     ToolIntent,
     Updated,
 )
@@ -39,18 +40,14 @@ class Spent:
         return Spent(calls, self.usage + other.usage, seconds)
 
 
-def ancestry(repo: Repo, head: Commit, after: Commit | None = None) -> Iterator[Commit]:
-    """The commits of one conversation, newest first, whether they are steps or not."""
-    while head != after:
-        yield head
-        if not head.parents or isinstance(head.event, SubagentStarted):
-            return
-        head = repo.resolve(head.parents[0])
+def ancestry(repo: Repo, head: Commit, after: Commit) -> Iterator[Commit]:
+    """The commits of one conversation since another, newest first, steps or not."""
+    return takewhile(lambda commit: commit != after, line_of(repo, head))
 
 
 def commits(repo: Repo, head: Commit) -> list[Commit]:
     """All the commits of one conversation, oldest first."""
-    return [*ancestry(repo, head)][::-1]
+    return [*line_of(repo, head)][::-1]
 
 
 def with_states(line: Iterable[Commit]) -> Iterator[tuple[State, Commit]]:

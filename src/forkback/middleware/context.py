@@ -17,7 +17,7 @@ from forkback.middleware.skills import is_skill_read
 from forkback.models.protocol import ContextOverflowError, ModelError
 from forkback.models.provider import ProviderModel
 from forkback.threads import cancel, in_thread
-from forkback.trace.conversation import Carried, Compacted
+from forkback.trace.conversation import Carried, Compacted, spelled_out
 from forkback.trace.messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage
 
 _ASK = """\
@@ -208,9 +208,5 @@ def _without_skills(kept: Sequence[Message]) -> Iterator[Message]:
 
 
 def _render(messages: Sequence[Message]) -> str:
-    lines = []
-    for message in messages:
-        lines += [f"## {message.role}", message.text]
-        for call in message.tool_calls if isinstance(message, AssistantMessage) else ():
-            lines.append(f"{call.name} {json.dumps(call.args, ensure_ascii=False)}")
+    lines = (line for each in messages for line in (f"## {each.role}", spelled_out(each)))
     return "\n".join(filter(None, lines))

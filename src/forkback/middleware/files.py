@@ -1,78 +1,34 @@
 """The file tools, on whichever backend the agent has."""
 
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from forkback.agent.middleware import Middleware
 from forkback.agent.runtime import Runtime, ToolRuntime
-from forkback.agent.tools import built_in
-from forkback.backends import operations
+from forkback.agent.tools import Order, Tool, built_in
 from forkback.backends.composite import goes_with_the_branch, routes_of, unrouted
+from forkback.backends.operations import delete, edit_file, glob, grep, ls, read_file, write_file
 from forkback.errors import UsageError
-from forkback.trace.messages import Attachment
 from forkback.trace.permissions import Permissions
 
 
-@built_in("reads")
-def ls(runtime: ToolRuntime[Any], path: str = ".") -> str:
-    """List a directory."""
-    return operations.ls(runtime.files, path)
+def _tool(order: Order, operation: Callable[..., object]) -> Tool:
+    """The model sees all of an operation's parameters but the first, which takes the files."""
 
+    def run(runtime: ToolRuntime[Any], **arguments: Any) -> object:
+        return operation(runtime.files, **arguments)
 
-@built_in("reads")
-def glob(
-    runtime: ToolRuntime[Any], pattern: str, path: str | None = None, include_ignored: bool = False
-) -> str:
-    """Find files under `path` by a pattern such as `**/*.py`. It skips what Git ignores."""
-    return operations.glob(runtime.files, pattern, path or ".", include_ignored)
-
-
-@built_in("reads")
-def grep(
-    runtime: ToolRuntime[Any],
-    pattern: str,
-    path: str | None = None,
-    glob: str | None = None,
-    output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches",
-    include_ignored: bool = False,
-) -> str:
-    """Find literal text, not a regex, in files that Git does not ignore. `glob` filters names."""
-    return operations.grep(runtime.files, pattern, path or ".", glob, output_mode, include_ignored)
-
-
-@built_in("reads")
-def read_file(
-    runtime: ToolRuntime[Any], file_path: str, offset: int = 0, limit: int = operations.PAGE_LINES
-) -> str | Attachment:
-    """Read up to `limit` numbered lines of a file, after skipping `offset`, or an image or PDF."""
-    return operations.read_file(runtime.files, file_path, offset, limit)
-
-
-@built_in("writes")
-def write_file(runtime: ToolRuntime[Any], file_path: str, content: str) -> str:
-    """Create or replace a whole file, and any directories above it."""
-    return operations.write_file(runtime.files, file_path, content)
-
-
-@built_in("writes")
-def edit_file(
-    runtime: ToolRuntime[Any],
-    file_path: str,
-    old_string: str,
-    new_string: str,
-    replace_all: bool = False,
-) -> str:
-    """Replace exact text, given without line numbers. It must occur once, unless `replace_all`."""
-    return operations.edit_file(runtime.files, file_path, old_string, new_string, replace_all)
-
-
-@built_in("writes")
-def delete(runtime: ToolRuntime[Any], file_path: str) -> str:
-    """Delete one file."""
-    return operations.delete(runtime.files, file_path)
+    described = built_in(order)(partial(operation, None))
+    return replace(described, function=run, runtime_parameter="runtime")
 
 
 class Files(Middleware):
-    tools = (ls, glob, grep, read_file, write_file, edit_file, delete)
+    tools: Sequence[Tool] = (
+        *(_tool("reads", each) for each in (ls, glob, grep, read_file)),
+        *(_tool("writes", each) for each in (write_file, edit_file, delete)),
+    )
 
     async def before_agent(self, runtime: Runtime[Any]) -> None:
         backend, permissions = unrouted(runtime.run.backend), runtime.branch.permissions

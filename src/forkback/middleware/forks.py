@@ -9,6 +9,7 @@ from forkback.errors import ConflictError
 from forkback.notices import Notices
 from forkback.repo.merge import merge
 from forkback.snapshot import lines
+from forkback.threads import in_thread
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import Updated
 
@@ -21,14 +22,14 @@ async def merge_back(home: Conversation, head: Commit, label: str, since: str | 
     `since` is the last of the subagent's commits that was merged, if any.
     """
     folds = Folds(home.branch.repo, {})
-    theirs = folds.state_at(head)
-    base = folds.state_at(home.core.resolve(since or theirs.root))
+    theirs = await in_thread(folds.state_at, head)
+    base = await in_thread(folds.state_at, home.core.resolve(since or theirs.root))
     notices: Notices = ()
     async with home.changing:
         files = _merged_files(base.files, home.state.files, theirs.files)
         if home.writer.sandbox:
-            sides = (home.core, home.writer, head, label)
-            notices = (await home.write(partial(merge, *sides, logged=False), slow=True)).notices
+            work = partial(merge, home.core, head, home.writer, label=label, logged=False)
+            notices = (await home.write(work, slow=True)).notices
         if files:
             await home.write(partial(home.record, Updated(files=files)))
     return notices

@@ -238,8 +238,7 @@ def _leaving_out(
 ) -> Entry:
     """The new tree without its changes to these paths and their databases."""
     left_out = {*paths, *_database_parts(merge, paths)}
-    with store.edit() as editor:
-        return editor.edit_paths(new, {path: editor.find(base, path) for path in left_out})
+    return store.edited(new, {path: store.trees.find(base, path) for path in left_out})
 
 
 def _in_use_error(label: str, busy: dict[bytes, str], remedy: str) -> ConflictError:
@@ -292,8 +291,7 @@ def _outside(store: Store, snapshot: Snapshot) -> Iterator[Notice]:
     """Name each place by the deepest directory that holds all that was written there."""
     system, own, places = snapshot.system, os.fsencode(TEMPORARY[1:]), []
     if system and store.trees.find(system, own):
-        with store.edit() as editor:
-            system = editor.edit_paths(system, {own: None})
+        system = store.edited(system, {own: None})
     for name, entry in sorted(store.trees.listing(node_of(system)).items()):
         path = b"/" + name
         while len(below := store.trees.listing(node_of(entry))) == 1:

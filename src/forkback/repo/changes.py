@@ -9,7 +9,7 @@ from forkback.notices import Notice
 from forkback.repo.core import Core, Revision
 from forkback.repo.over_image import if_present
 from forkback.repo.report import listed
-from forkback.repo.workspace import Rewrite, changed_paths
+from forkback.repo.workspace import Rewrite, changed_paths, counted_changes
 from forkback.snapshot.tree import Change, Entry
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -50,11 +50,7 @@ class Changes:
         self.paths = changed_paths(self.store.trees, self.old, self.new)
 
     def __iter__(self) -> Iterator[Change]:
-        return map(self.at, self.paths)
-
-    def at(self, path: bytes) -> Change:
-        find = self.store.trees.find
-        return Change(path, find(self.old, path), find(self.new, path))
+        return counted_changes(self.store.trees, self.old, self.new)
 
     def patch(self, change: Change) -> bytes:
         from forkback.snapshot.patch import patch  # `exec` loads this module, and shows no patch.

@@ -5,13 +5,7 @@ The order of the locks is under "Locks" in docs/internals/architecture.md.
 
 import os
 from collections.abc import Iterator
-from contextlib import (
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import NamedTuple, Protocol, Self
 
 from forkback.errors import BusyError, UsageError
@@ -70,7 +64,8 @@ class Core:
         self.workspace = Workspace(store, path, on_progress)
         self.closing = ExitStack()
         """Whatever must stop using the store before it closes adds a callback here."""
-        self._locks = BranchLocks(store, self.exists)
+        locks = BranchLocks(store, self.exists)
+        self.locked, self.locked_briefly = locks.hold, locks.hold_briefly
 
     @classmethod
     @explained()
@@ -147,22 +142,6 @@ class Core:
             name = label.partition("~")[0]
         tip = self.history.tip(name) or self.history.tip(name := author)
         return Located(commit, label, name, tip.applied if tip else None)
-
-    @contextmanager
-    def locked(self, branch: str, *, wait: bool = False) -> Iterator[BranchLock]:
-        """Hold a branch's lock, or raise `BusyError`. The branch need not exist yet.
-
-        Threads of this process that all pass `wait` take turns, and do not refuse one another.
-        """
-        with self._locks.queue(branch) if wait else nullcontext(), self._locks.hold(branch) as lock:
-            yield lock
-
-    @contextmanager
-    def locked_briefly(self, branch: str, *, wait: bool = False) -> Iterator[BranchLock]:
-        """As `locked`, but others wait for this holder. So it must not lock the workspace."""
-        queue = self._locks.queue(branch) if wait else nullcontext()
-        with queue, self._locks.hold_briefly(branch) as lock:
-            yield lock
 
     @contextmanager
     def writer(self, branch: str | BranchLock, *, wait: bool = False) -> Iterator[Writer]:

@@ -12,11 +12,10 @@ from forkback.repo.changes import Changes, Paths, kind
 from forkback.repo.core import Core, Revision
 from forkback.repo.over_image import over_image
 from forkback.repo.report import decoded, explained, listed
-from forkback.repo.workspace import changed_paths
+from forkback.repo.workspace import changed_paths, counted_changes
 from forkback.snapshot.ignore import is_git
 from forkback.snapshot.lines import invisible_changes
 from forkback.snapshot.merge import real_changes
-from forkback.snapshot.tree import Change
 from forkback.trace.commit import Commit
 
 
@@ -51,7 +50,8 @@ def _invisible(core: Core, found: Changes, sections: dict[bytes, bytes]) -> Iter
     alike = defaultdict(list)
     for path, section in sections.items():
         if b"\r" in section or BOM_UTF8 in section:
-            sides = [entry for entry in found.at(path)[1:] if entry and entry.is_file]
+            entries = (core.store.trees.find(tree, path) for tree in (found.old, found.new))
+            sides = [entry for entry in entries if entry and entry.is_file]
             if len(sides) == 2:
                 texts = (core.store.objects.content(side.content, side.size) for side in sides)
                 alike[" ".join(invisible_changes(*texts))].append(path)
@@ -86,9 +86,5 @@ def changed_by(core: Core, commit: Commit) -> dict[str, str]:
         return {}
     parent = core.history.commit(commit.parents[0])
     old, new = (core.snapshot(side).workspace for side in (parent, commit))
-    trees = core.store.trees
-    return {
-        os.fsdecode(path): kind(Change(path, trees.find(old, path), trees.find(new, path)))
-        for path in changed_paths(trees, old, new)
-        if not is_git(path)
-    }
+    changes = counted_changes(core.store.trees, old, new)
+    return {os.fsdecode(each.path): kind(each) for each in changes if not is_git(each.path)}

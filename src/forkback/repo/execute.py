@@ -55,18 +55,19 @@ def execute(
             with suppress(ForkbackError):  # If this fails too, the next writer closes the intent.
                 _close(writer, replace(failure(job, error), intent=intent.id), writer.settle)
             raise
-        interrupted = watch.finish()
-        commit = writer.settle(
-            ExecOutcome(
-                intent=intent.id,
-                command=job.line,
-                exit_code=done.exit_code,
-                output=done.text,
-                timed_out=done.timed_out,
-                interrupted=interrupted,
-            )
-        )
+        outcome = outcome_of(job, done, interrupted=watch.finish())
+        commit = writer.settle(replace(outcome, intent=intent.id))
     return result_of(done, commit), watch.cause
+
+
+def outcome_of(job: Job, done: Completed, *, interrupted: bool) -> ExecOutcome:
+    return ExecOutcome(
+        command=job.line,
+        exit_code=done.exit_code,
+        output=done.text,
+        timed_out=done.timed_out,
+        interrupted=interrupted,
+    )
 
 
 def failure(job: Job, error: ForkbackError) -> ExecOutcome:

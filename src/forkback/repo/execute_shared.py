@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from forkback.errors import ForkbackError
 from forkback.notices import Notice
 from forkback.repo.core import Core
-from forkback.repo.execute import ExecResult, Watch, failure, result_of
+from forkback.repo.execute import ExecResult, Watch, failure, outcome_of, result_of
 from forkback.repo.report import explained
 from forkback.repo.shared_writer import JobEndedError, SharedWriter
 from forkback.repo.writer import action_of, run_and_digest
@@ -95,17 +95,10 @@ def _execute(
 
 def _outcome(job: Job, done: Completed, digest: bytes, *, interrupted: bool) -> ExecOutcome:
     """Typed input may be a password, and is not recorded. So its command has no action."""
-    output, actions = done.text, [action_of(job, done, digest, streamed=True)]
+    outcome = replace(outcome_of(job, done, interrupted=interrupted), notices=done.notices)
     if job.terminal:
         from forkback.sandbox.screen import plain_text  # A plain `exec` has no use for it.
 
-        output = plain_text(done.output)
-    return ExecOutcome(
-        command=job.line,
-        exit_code=done.exit_code,
-        output=output,
-        timed_out=done.timed_out,
-        interrupted=interrupted,
-        actions=() if job.terminal or job.interactive else tuple(actions),
-        notices=done.notices,
-    )
+        return replace(outcome, output=plain_text(done.output))
+    actions = () if job.interactive else (action_of(job, done, digest, streamed=True),)
+    return replace(outcome, actions=actions)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -27,15 +27,14 @@ class BranchLocks:
         self._held: set[str] = set()
         self._queues: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
-    def queue(self, name: str) -> threading.Lock:
-        """The lock at which this process's threads queue for a branch."""
-        with self._guard:
-            return self._queues.setdefault(name, threading.Lock())
-
     @contextmanager
-    def hold(self, name: str) -> Iterator[BranchLock]:
-        """Raise `BusyError` if the branch has a writer, but wait for one who holds it briefly."""
-        with ExitStack() as stack:
+    def hold(self, name: str, *, wait: bool = False) -> Iterator[BranchLock]:
+        """Raise `BusyError` if the branch has a writer, but wait for one who holds it briefly.
+
+        The branch need not exist yet. Threads of this process that all pass `wait` queue for it,
+        and do not refuse one another.
+        """
+        with self._queue(name, wait), ExitStack() as stack:
             try:
                 lock = stack.enter_context(self._try(name))
             except BusyError:
@@ -44,10 +43,17 @@ class BranchLocks:
             yield lock
 
     @contextmanager
-    def hold_briefly(self, name: str) -> Iterator[BranchLock]:
-        """Lock a branch just to record a step, which must never make another writer fail."""
-        with self._briefly(name), self._try(name) as lock:
+    def hold_briefly(self, name: str, *, wait: bool = False) -> Iterator[BranchLock]:
+        """Lock a branch just to record a step, which must never make another writer fail.
+
+        Others wait for this holder, so it must not lock the workspace.
+        """
+        with self._queue(name, wait), self._briefly(name), self._try(name) as lock:
             yield lock
+
+    def _queue(self, name: str, wait: bool) -> AbstractContextManager[object]:
+        with self._guard:
+            return self._queues.setdefault(name, threading.Lock()) if wait else nullcontext()
 
     @contextmanager
     def _briefly(self, name: str) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from msgspec.structs import replace
 
@@ -37,53 +37,30 @@ from forkback.snapshot.resolution import OnConflict, Resolution, resolution_for
 from forkback.snapshot.snapshot import BaseImage, Origin, Snapshot
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry, join, node_of
-from forkback.trace.commit import Commit
 from forkback.trace.events import Merged, Outcome, Synced
 
 _WORKSPACE = "the workspace"
 _SHARED_MEMORY = b"dev/shm"
 
 
-def merge_revision(
-    core: Core,
-    revision: Revision,
-    into: str,
-    *,
-    logged: bool,
-    on_conflict: OnConflict | None = None,
-    review: Review | None = None,
-) -> Report:
-    saved = core.save_background(revision)
-    source = core.locate(revision)
-    with core.writer(into) as writer:
-        report = merge(
-            core,
-            writer,
-            source.commit,
-            source.label,
-            logged=logged,
-            on_conflict=on_conflict,
-            review=review,
-        )
-    return replace(report, notices=saved + report.notices)
-
-
 def merge(
     core: Core,
-    writer: Writer,
-    source: Commit,
-    label: str,
+    revision: Revision,
+    into: str | Writer,
     *,
+    label: str = "",
     logged: bool = True,
     on_conflict: OnConflict | None = None,
     review: Review | None = None,
 ) -> Report:
-    """Merge into a writer's branch as one step, which is also an operation if it is `logged`."""
-    store = core.store
-    with writer.up_to_date(), store.pinned():
+    """Merge into a branch, or its writer, as one step. That is an operation too, if `logged`."""
+    store, saved = core.store, core.save_background(revision)
+    source, label = core.resolve(revision), label or core.locate(revision).label
+    held = core.writer(into) if isinstance(into, str) else nullcontext(into)
+    with held as writer, writer.up_to_date(), store.pinned():
         ancestor = core.history.common_ancestor(writer.head, source)
         if ancestor and ancestor.id == source.id:
-            return Report(f"Nothing to merge: {writer.name} already has {label}.")
+            return Report(f"Nothing to merge: {writer.name} already has {label}.", (), saved)
         ours, theirs = core.snapshot(writer.head), core.snapshot(source)
         images.check_mergeable(ours, theirs)
         behind, ahead = sorted((ours, theirs), key=lambda side: side.origin.time)
@@ -106,7 +83,7 @@ def merge(
             review(Proposal(ours.workspace, own, notices))
         paths, notices = _commit(core, writer, title, outcome, target, source.id)
     summary = f"Merged {label} into {writer.name}: {count(len(paths), 'file')} changed."
-    return Report(summary, paths, notices)
+    return Report(summary, paths, saved + notices)
 
 
 def sync(core: Core, writer: Writer, on_conflict: OnConflict | None = None) -> Report:
@@ -157,8 +134,7 @@ def _without_changing_databases(core: Core, origin: Origin, base: Entry) -> tupl
     if not changing:
         return origin, ()
     as_before = {path: trees.find(base, path) for paths in changing for path in paths}
-    with core.store.edit() as editor:
-        origin = replace(origin, tree=editor.edit_paths(origin.tree, as_before))
+    origin = replace(origin, tree=core.store.edited(origin.tree, as_before))
     names = listed([paths[0] for paths in changing])
     text = f"Left out, as a program was writing to them: {names}. Stop it, and sync again."
     return origin, (Notice("database-in-use", text),)
@@ -325,8 +301,7 @@ def _without(store: Store, origin: Origin, refused: list[bytes], earlier: Entry)
         for path in refused
         if not is_git(path) and find(origin.tree, path)
     }
-    with store.edit() as editor:
-        return replace(origin, tree=editor.edit_paths(origin.tree, held)) if held else origin
+    return replace(origin, tree=store.edited(origin.tree, held)) if held else origin
 
 
 def _with_origin(core: Core, target: Snapshot, origin: Origin, behind: Snapshot) -> Snapshot:

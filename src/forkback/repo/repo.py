@@ -416,10 +416,10 @@ class Repo:
 
         A conflict raises `ConflictError`, unless `on_conflict` settles it. "ours" is `into`.
         """
-        from forkback.repo.merge import merge_revision
+        from forkback.repo.merge import merge
 
         name = existing(self, into).name
-        return merge_revision(self._core, revision, name, logged=logged, on_conflict=on_conflict)
+        return merge(self._core, revision, name, logged=logged, on_conflict=on_conflict)
 
     @explained()
     def discard(self, branch: Branch | str, *, logged: bool = True) -> Report:

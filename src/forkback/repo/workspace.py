@@ -28,7 +28,7 @@ from forkback.snapshot.scan import (
 )
 from forkback.snapshot.snapshot import BaseImage, Origin
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import EMPTY, Entry, Trees
+from forkback.snapshot.tree import EMPTY, Change, Entry, Trees
 from forkback.store.tables import Variable
 from forkback.trace.events import Record
 
@@ -65,13 +65,16 @@ class Rewrite(Record, frozen=True):
     """The Git repositories that move along with the files."""
 
 
-def changed_paths(trees: Trees, old: Entry, new: Entry) -> list[bytes]:
+def counted_changes(trees: Trees, old: Entry, new: Entry) -> Iterator[Change]:
     """The changes as people count them: a directory only if it is empty, or its mode changed."""
-    return [
-        path
-        for path, was, now in real_changes(trees, old, new)
-        if (was and now) or not any(e and e.is_dir and e.content != EMPTY for e in (was, now))
-    ]
+    for change in real_changes(trees, old, new):
+        sides = change.old, change.new
+        if all(sides) or not any(e and e.is_dir and e.content != EMPTY for e in sides):
+            yield change
+
+
+def changed_paths(trees: Trees, old: Entry, new: Entry) -> list[bytes]:
+    return [change.path for change in counted_changes(trees, old, new)]
 
 
 class Workspace:
@@ -302,5 +305,4 @@ class Workspace:
             found = store.trees.find(present, path)
             if found and old and new and is_torn(store.objects, found, old, new):
                 torn[path] = replace(new, content=found.content, size=found.size)
-        with store.edit() as editor:
-            return editor.edit_paths(unfinished.after, torn)
+        return store.edited(unfinished.after, torn)

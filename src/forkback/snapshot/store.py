@@ -1,14 +1,14 @@
 """The directory that holds everything recorded for one workspace."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 
 from forkback.errors import ForkbackError
 from forkback.snapshot import snapshot
 from forkback.snapshot.snapshot import Snapshot
-from forkback.snapshot.tree import TreeEditor, Trees
+from forkback.snapshot.tree import Entry, TreeEditor, Trees
 from forkback.store.database import MEMORY, Database
 from forkback.store.location import database_path
 from forkback.store.locks import DAEMON, GC_QUEUE, OPENING, Locks
@@ -44,6 +44,11 @@ class Store:
         """Make trees and contents, which are stored when the block ends."""
         with self.objects.batch() as batch:
             yield self.trees.editor(batch)
+
+    def edited(self, root: Entry, changes: Mapping[bytes, Entry | None]) -> Entry:
+        """Store a tree that has whole entries set or removed by path."""
+        with self.edit() as editor:
+            return editor.edit_paths(root, changes)
 
     def put_record(self, record: Record) -> bytes:
         with self.objects.batch() as batch:

@@ -1,7 +1,11 @@
 """A commit: an event, its parents and a snapshot id, named by the hash of these."""
 
+from functools import reduce
 from hashlib import sha256
 from itertools import chain, repeat
+from operator import or_
+from types import ModuleType
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -9,26 +13,18 @@ from msgspec.structs import replace
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.notices import UNKNOWN, Notice, as_text
-from forkback.trace import events
-from forkback.trace.conversation import ConversationEvent
+from forkback.trace import conversation, events, wrapped
 from forkback.trace.events import Event
-from forkback.trace.wrapped import WrappedEvent
 
-_AnyEvent = (
-    events.Started
-    | events.ExecIntent
-    | events.ExecOutcome
-    | events.Written
-    | events.Background
-    | events.Idled
-    | events.Merged
-    | events.Synced
-    | events.Restricted
-    | events.Allowed
-    | events.Noted
-    | ConversationEvent
-    | WrappedEvent
-)
+
+def _events_in(module: ModuleType) -> list[type[Event]]:
+    """Those that state a tag. The others are only bases, whose tag is their class's name."""
+    classes = (each for each in vars(module).values() if isinstance(each, type))
+    kinds = (each for each in classes if issubclass(each, Event))
+    return [each for each in kinds if each.__struct_config__.tag != each.__name__]
+
+
+_AnyEvent: Any = reduce(or_, chain(*map(_events_in, (events, conversation, wrapped))))
 _decoder = msgspec.msgpack.Decoder(tuple[_AnyEvent, tuple[bytes, ...], bytes, float])
 _encoder = msgspec.msgpack.Encoder(enc_hook=as_text)
 

@@ -22,7 +22,14 @@ SUBAGENTS = "_subagents"
 def describe_call(name: str, args: dict[str, Any] | str) -> str:
     """A call in brief: its name and its first argument."""
     first = next(iter(args.values()), "") if isinstance(args, dict) else args
-    return f"{name} {first if isinstance(first, str) else _json(first)}".rstrip()
+    return f"{name} {first if isinstance(first, str) else json_text(first)}".rstrip()
+
+
+def spelled_out(message: Message) -> str:
+    """Its text, and then a line for each of its calls."""
+    calls = message.tool_calls if isinstance(message, AssistantMessage) else ()
+    lines = [message.text, *(f"{call.name} {json_text(call.args)}" for call in calls)]
+    return "\n".join(filter(None, lines))
 
 
 def describe_usage(usage: Usage) -> str:
@@ -33,7 +40,7 @@ def describe_usage(usage: Usage) -> str:
     )
 
 
-def _json(value: object) -> str:
+def json_text(value: object) -> str:
     import json  # It is slow to import, and `exec` has no need of it.
 
     return json.dumps(value, ensure_ascii=False, default=repr)
@@ -145,8 +152,7 @@ class ModelSaid(Noticed, frozen=True, kw_only=True, tag="model"):
         return f"model{figures}{' (truncated)' if message.truncated else ''}: {gist}"
 
     def details(self) -> str:
-        calls = [f"{call.name} {_json(call.args)}" for call in self.message.tool_calls]
-        return "\n".join(filter(None, [self.message.text, *calls]))
+        return spelled_out(self.message)
 
 
 class RepliesDiscarded(Noticed, frozen=True, kw_only=True, tag="discarded"):
@@ -219,7 +225,9 @@ class Paused(Event, frozen=True, kw_only=True, tag="pause"):
         )
 
     def details(self) -> str:
-        return "\n".join(f"{each.id} {each.name} {_json(each.args)}" for each in self.interrupts)
+        return "\n".join(
+            f"{each.id} {each.name} {json_text(each.args)}" for each in self.interrupts
+        )
 
 
 class Decided(Event, frozen=True, kw_only=True, tag="decision"):
@@ -230,10 +238,11 @@ class Decided(Event, frozen=True, kw_only=True, tag="decision"):
         return "decision: " + ", ".join(each.type for each in self.decisions.values())
 
     def details(self) -> str:
-        return "\n".join(
-            f"{key} {each.type} {each.message if each.args is None else _json(each.args)}".rstrip()
+        lines = (
+            f"{key} {each.type} {each.message if each.args is None else json_text(each.args)}"
             for key, each in self.decisions.items()
         )
+        return "\n".join(map(str.rstrip, lines))
 
 
 class Carried(Record, frozen=True):
@@ -292,20 +301,3 @@ def paused_subagents(event: Event) -> list[str]:
 
 def label(call: ToolCall) -> str:
     return describe_call(call.name, call.args)
-
-
-ConversationEvent = (
-    Configured
-    | UserSaid
-    | HistoryGiven
-    | ModelSaid
-    | RepliesDiscarded
-    | ToolIntent
-    | ToolOutcome
-    | Updated
-    | Paused
-    | Decided
-    | Compacted
-    | SubagentStarted
-    | SubagentActed
-)

@@ -1,9 +1,8 @@
 """The events of a wrapped agent: another program, such as Claude Code, at work in a branch."""
 
-import json
 from typing import Any, ClassVar
 
-from forkback.trace.conversation import describe_call
+from forkback.trace.conversation import describe_call, json_text
 from forkback.trace.events import Outcome, Record
 from forkback.trace.messages import (
     AssistantMessage,
@@ -62,7 +61,7 @@ class Called(Wrapped, frozen=True, kw_only=True, tag="wrap_tool"):
 
     def details(self) -> str:
         rest = dict(list(self.args.items())[1:])  # The first argument is in the summary.
-        return f"{json.dumps(rest, ensure_ascii=False)}\n{self.result}" if rest else self.result
+        return f"{json_text(rest)}\n{self.result}" if rest else self.result
 
     def messages(self) -> tuple[Message, ...]:
         return (
@@ -97,6 +96,3 @@ class Transcribed(Wrapped, frozen=True, kw_only=True, tag="wrap_transcript"):
     """What an agent wrote for itself after its last step: lines of its transcript, and caches."""
 
     is_step: ClassVar[bool] = False
-
-
-WrappedEvent = Prompted | Called | Replied | Changed | Transcribed

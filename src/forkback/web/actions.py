@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from forkback.errors import ForkbackError
 from forkback.repo.apply import apply as apply_revision
-from forkback.repo.merge import merge_revision
+from forkback.repo.merge import merge as merge_revision
 from forkback.repo.repo import Repo, core_of, existing
 from forkback.repo.report import Report
 from forkback.repo.steps import step_at
@@ -73,7 +73,7 @@ def merge(
     confirmed: frozenset[str] | None = None,
 ) -> Done | Preview:
     core = core_of(repo)
-    write = partial(merge_revision, core, revision, existing(repo, into).name, logged=True)
+    write = partial(merge_revision, core, revision, existing(repo, into).name)
     run = partial(reviewed_with_conflicts, core, write, on_conflict, confirmed)
     return _offering_undo(repo, run)
 

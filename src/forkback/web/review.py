@@ -16,7 +16,7 @@ from forkback.errors import ConflictError, ForkbackError
 from forkback.notices import Notices
 from forkback.repo.core import Core
 from forkback.repo.report import Proposal, Report, listed
-from forkback.repo.workspace import changed_paths
+from forkback.repo.workspace import counted_changes
 from forkback.snapshot.resolution import OnConflict
 from forkback.snapshot.tree import Change
 from forkback.web.files import File, describe, tree_side
@@ -45,11 +45,8 @@ def reviewed(
     """With nothing confirmed, stop the operation where it would begin to write files."""
 
     def review(proposal: Proposal) -> None:
-        trees, before, after = core.store.trees, proposal.before, proposal.after
-        changes = (
-            Change(path, trees.find(before, path), trees.find(after, path))
-            for path in changed_paths(trees, before, after)
-        )
+        before, after = proposal.before, proposal.after
+        changes = counted_changes(core.store.trees, before, after)
         files = {_digest(change): describe(change) for change in changes}
         if confirmed is None:
             raise _StopError(Preview(tree_side(before), tree_side(after), files, proposal.notices))

@@ -1,7 +1,6 @@
 """Keeping one worker at work: it reports to the supervisor's queue, and takes orders."""
 
 import asyncio
-import json
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -15,6 +14,7 @@ from forkback.meta.supervision.overlap import Place
 from forkback.meta.supervision.situation import Order, Situation
 from forkback.meta.supervision.worker import Worker, changed_by_both
 from forkback.threads import cancel, in_thread, to_the_end
+from forkback.trace.conversation import json_text
 from forkback.trace.events import Merged
 from forkback.trace.messages import Text, Usage
 
@@ -91,7 +91,7 @@ class WorkerRunner(Middleware):
             return ForkbackError("Not run: the supervisor stepped in first.")
         if request.name in self.team.skip:
             return await handler(request)
-        call = f"{request.name} {json.dumps(request.args, ensure_ascii=False, default=repr)}"
+        call = f"{request.name} {json_text(request.args)}"
         for order in await self._ask(
             "intent", call, tool=request.name, args=deepcopy(request.args)
         ):
@@ -99,7 +99,7 @@ class WorkerRunner(Middleware):
                 return ForkbackError(f"The supervisor denied this call. {order.text}")
             if order.verb == "edit":
                 result = await handler(request.override(args=order.data["args"]))
-                edited = json.dumps(order.data["args"], ensure_ascii=False)
+                edited = json_text(order.data["args"])
                 remark = Text(f"\n[The supervisor changed the arguments to {edited}]")
                 return replace(result, parts=(*result.parts, remark))
         return await handler(request)

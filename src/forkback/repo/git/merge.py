@@ -86,8 +86,7 @@ class Repositories:
 
     def _merged(self, path: bytes, base: Entry | None, ours: Entry, theirs: Entry) -> Entry:
         """Each side may have packed or pruned objects that the other needs, so all are kept."""
-        with self._store.edit() as editor:
-            ours = editor.edit_paths(ours, object_files(self._trees, ours, theirs))
+        ours = self._store.edited(ours, object_files(self._trees, ours, theirs))
         place = os.path.join(self._workspace, path)
         host = Git(place if os.path.isdir(place) else os.path.dirname(place))
         with scratches(self._store, ours, host) as made:
@@ -96,8 +95,7 @@ class Repositories:
             merge = RepositoryMerge(self._context, path, sides, host, is_working_file)
             edits = merge.run()
         self.notices += merge.notices
-        with self._store.edit() as editor:
-            return editor.edit_paths(ours, edits)
+        return self._store.edited(ours, edits)
 
     def _parts(self, repository: Entry | None, ours: Entry, theirs: Entry) -> Iterator[bytes]:
         """What Git has merged. Settings, hooks and the like stay merged as files."""
@@ -121,8 +119,7 @@ class Repositories:
 
     def _correct(self, edits: dict[bytes, Entry | None]) -> None:
         self._corrected += edits
-        with self._store.edit() as editor:
-            self.tree = editor.edit_paths(self.tree, edits)
+        self.tree = self._store.edited(self.tree, edits)
 
 
 def _top(path: bytes, repository: Scratch) -> bytes:

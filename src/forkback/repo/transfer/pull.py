@@ -113,12 +113,10 @@ def _notices(core: Core, ref: Ref, trust: bool) -> Iterator[Notice]:
         there, here = readable(recorded.origin.path), core.workspace.path
         yield Notice("workspace-moved", f"{name} was at {there}, and is now at {here}.")
     if not trust and exceeds_defaults(recorded.permissions):
-        yield (
-            Notice(
-                "permissions-narrowed",
-                f"The permissions of {name} were narrowed to the defaults. --trust would keep "
-                f"them: {recorded.permissions.describe()}.",
-            )
+        yield Notice(
+            "permissions-narrowed",
+            f"The permissions of {name} were narrowed to the defaults. --trust would keep "
+            f"them: {recorded.permissions.describe()}.",
         )
     if recorded.disk != view.disk:
         text = f"{name} names the disk {recorded.disk[:80]}, which only --trust would use."
@@ -137,14 +135,12 @@ def _synced_elsewhere(core: Core, ref: Ref, before: str) -> Iterator[Notice]:
     heads = map(core.history.commit, (before, ref.head))
     old, new = (core.snapshot(head).origin for head in heads)
     if old.tree != new.tree:
-        yield (
-            Notice(
-                "synced-elsewhere",
-                f"{ref.name} was synced with another copy of the workspace, so `apply` leaves out "
-                "what that copy had by then, even if this one lacks it, and `sync` would remove "
-                f"that from {ref.name}. To have it here, run `forkback apply {before[:10]}`, and "
-                f"give `forkback diff {before[:10]} {ref.name}` to `git apply`.",
-            )
+        yield Notice(
+            "synced-elsewhere",
+            f"{ref.name} was synced with another copy of the workspace, so `apply` leaves out "
+            "what that copy had by then, even if this one lacks it, and `sync` would remove "
+            f"that from {ref.name}. To have it here, run `forkback apply {before[:10]}`, and "
+            f"give `forkback diff {before[:10]} {ref.name}` to `git apply`.",
         )
 
 
