@@ -10,6 +10,9 @@ import threading
 import pytest
 
 from forkback import StateBackend, create_deep_agent, wrap_tool_call
+from forkback.agent.folds import Folds
+from forkback.repo.locks import BranchLocks
+from forkback.repo.transaction import Transaction
 from forkback.repo.writer import Writer
 from forkback.testing import ScriptedModel
 
@@ -101,3 +104,26 @@ async def test_a_call_that_begins_during_a_capture_does_not_stop_the_loop(main, 
     await begun.wait()
     await capture.lift_after_another_run()
     assert (await run).output == "Done." and not capture.gave_up
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(BranchLocks, "_try"), (Folds, "state_at"), (Transaction, "append")],
+    ids=["the lock", "the history", "a subagent's branch"],
+)
+async def test_a_run_that_is_slow_to_open_does_not_stop_the_loop(main, monkeypatch, owner, name):
+    obstacle, usual = Obstacle(), getattr(owner, name)
+
+    def slow_once(*args):
+        monkeypatch.setattr(owner, name, usual)
+        return obstacle.before(usual)(*args)
+
+    monkeypatch.setattr(owner, name, slow_once)
+    helper = {"name": "a", "description": "b", "system_prompt": "c"}
+    helper["model"] = ScriptedModel([{"text": "Found."}])
+    task = {"name": "task", "args": {"description": "Look.", "subagent_type": "a"}}
+    run = start([task], main, subagents=[helper])
+    await obstacle.wait()
+    await obstacle.lift_after_another_run()
+    assert (await run).output == "Done." and not obstacle.gave_up

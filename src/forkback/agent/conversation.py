@@ -22,6 +22,11 @@ from forkback.trace.events import Event
 T = TypeVar("T")
 
 
+async def beside_loop(branch: Branch, work: Callable[[], T]) -> T:
+    """Run work that may wait for another process or read a long history, as none in memory does."""
+    return await to_the_end(work) if branch.repo.workspace else work()
+
+
 class Conversation:
     """A subagent's conversation has a `parent`, whose files it uses unless it is `isolated`."""
 

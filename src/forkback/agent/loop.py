@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from hashlib import sha256
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from forkback.agent.calls import Call, run_calls
-from forkback.agent.conversation import Conversation
+from forkback.agent.conversation import Conversation, beside_loop
 from forkback.agent.definition import Definition
 from forkback.agent.exchanges import Recorder, as_json
 from forkback.agent.middleware import ModelCallRequest, chain
@@ -45,7 +45,9 @@ async def open_loop(
     isolated: bool = False,
 ) -> AsyncIterator["Loop"]:
     """A run that holds the branch until the block ends. Nothing happens until it is told to."""
-    with Conversation.open(branch, agent.reducers, parent, isolated) as conversation:
+    with ExitStack() as stack:
+        opening = Conversation.open(branch, agent.reducers, parent, isolated)
+        conversation = await beside_loop(branch, lambda: stack.enter_context(opening))
         try:
             yield Loop(agent, conversation, options)
         finally:
@@ -179,9 +181,9 @@ class Loop(Run):
             try:
                 answer = checked_reply(request, await work)
             except ModelError as error:
-                self._note(error.usage)
+                self._count(error.usage)
                 raise
-            self._note(answer.discarded, answer.notices)
+            self._count(answer.discarded, answer.notices)
             if is_turn:
                 self._recorder.hear(request, answer)
             return answer
@@ -190,7 +192,7 @@ class Loop(Run):
         reply: AssistantMessage = await ask(request)
         return reply
 
-    def _note(self, discarded: Usage, notices: Notices = ()) -> None:
+    def _count(self, discarded: Usage, notices: Notices = ()) -> None:
         """Add these to the run's totals, and keep them for the next turn to record."""
         self.usage += discarded
         self._discarded += discarded

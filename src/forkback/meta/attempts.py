@@ -185,7 +185,7 @@ async def perform(assignment: Assignment, work: Work) -> Attempt:
             attempt, repo, branch.head, assignment.check, assignment.check_timeout
         )
     facts = {"status": attempt.status, "score": attempt.score, "check": attempt.check_output}
-    branch.note(str(attempt), by="attempt", data=facts)
+    await to_the_end(branch.note, str(attempt), by="attempt", data=facts)
     return attempt
 
 

@@ -83,7 +83,7 @@ async def acounterfactual(
     )
     if not (changes or replace):
         raise UsageError("Nothing is changed. Pass replace=, or an argument such as model=.")
-    replay = Replayer(assignment, changes, replace, since)
+    replay = await in_thread(Replayer, assignment, changes, replace, since)
     return await replay.compare(await recorded(run, check, check_timeout))
 
 
@@ -92,8 +92,9 @@ counterfactual = blocking(acounterfactual)
 
 async def recorded(run: Branch, check: Check, timeout: float) -> Attempt:
     """How a run went, in the form of an attempt."""
-    line = commits(run.repo, run.head)
-    state, spent = Folds(run.repo, {}).state_at(line[-1]), spent_on(run.repo, line)
+    line = await in_thread(commits, run.repo, run.head)
+    state = await in_thread(Folds(run.repo, {}).state_at, line[-1])
+    spent = await in_thread(spent_on, run.repo, line)
     attempt = Attempt(run.name, "paused" if state.interrupts else "limit", spent=spent)
     if state.answer is not None:
         attempt = Attempt(run.name, "done", state.answer, spent=spent)
@@ -141,7 +142,7 @@ class Replayer:
     async def compare(self, original: Attempt) -> Comparison:
         split = self._split
         replay = await perform(self._assignment, partial(self._work, original))
-        saved = spent_on(self._repo, split.shared + split.copied)
+        saved = await in_thread(spent_on, self._repo, split.shared + split.copied)
         return Comparison(original, replay, split.step, saved)
 
     def _index(self, revision: Revision) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from forkback.agent.conversation import beside_loop
 from forkback.agent.definition import Definition
 from forkback.agent.loop import open_loop
 from forkback.agent.middleware import Middleware
@@ -85,7 +86,7 @@ class _Task:
     async def run(self, description: str) -> str:
         parent, isolated = self.parent, self.subagent.isolated
         definition = self.subagent.definition.plus(parent.added)
-        branch = self._branch()
+        branch = await beside_loop(self.runtime.branch, self._branch)
         self._remember({"branch": branch.name})
         await self.runtime.step.save()
         namespace = (*parent.options.namespace, f"tools:{self.runtime.tool_call_id}")

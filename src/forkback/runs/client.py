@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from functools import partial
 from typing import Any, NamedTuple
 
 import httpx2
@@ -11,6 +12,7 @@ from forkback.errors import ForkbackError
 from forkback.runs.routes import OPERATIONS, Operation, parameters
 from forkback.runs.service import RunService
 from forkback.runs.shapes import Problem, RefusedError, Run
+from forkback.threads import in_thread
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _PATIENCE = httpx2.Timeout(90, connect=5)
@@ -46,12 +48,14 @@ class Remote(NamedTuple):
                 given[parameter.place][parameter.name] = value
         method, path = _ROUTES[operation]
         body = msgspec.json.encode(given["body"]["body"]) if given["body"] else None
-        async with httpx2.AsyncClient(
+        client = partial(
+            httpx2.AsyncClient,
             base_url=self.url,
             headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
             timeout=_PATIENCE,
             trust_env=httpx2.URL(self.url).host not in LOOPBACK,  # No proxy can reach loopback.
-        ) as http:
+        )
+        async with await in_thread(client) as http:  # Making one reads every certificate.
             path, query = path.format(**given["path"]), given["query"]
             try:
                 return await http.request(

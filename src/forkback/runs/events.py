@@ -15,6 +15,7 @@ from forkback.notices import as_text, shortened
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.steps import remarks
 from forkback.runs.record import mark_in, status_of
+from forkback.threads import in_thread
 from forkback.trace.commit import Commit
 from forkback.trace.conversation import ModelSaid, Paused, ToolOutcome, UserSaid
 
@@ -66,7 +67,7 @@ class Followers:
 
         with self._following(branch.name) as follower:
             is_over = status_of(branch) != "running"
-            due: list[Commit | bytes] = [*up_to(branch.head)]
+            due: list[Commit | bytes] = [*await in_thread(up_to, branch.head)]
             while True:
                 for each in due:
                     if frame := each if isinstance(each, bytes) else _recorded(branch, each):

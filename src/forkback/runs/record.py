@@ -26,6 +26,8 @@ from forkback.trace.events import Noted, Record
 
 BY = "run"
 _CANCEL_PATIENCE = 60
+_searched: dict[str, tuple[Commit, Commit]] = {}
+"""For each run with steps since its latest mark: the head at the last search, and what it found."""
 
 
 class Mark(Record, frozen=True, kw_only=True):
@@ -56,10 +58,24 @@ def marks(branch: Branch) -> Iterator[Mark]:
     A pulled mark never counts as running, because anyone may have written its request.
     """
     core = core_of(branch)
-    for commit in line_of(branch.repo, branch.head) if core.exists(branch.name) else ():
+    for commit in line_of(branch.repo, _last_marked(branch)) if core.exists(branch.name) else ():
         if (mark := mark_in(commit)) and mark.branch == branch.name:
             is_elsewhere = mark.status == "running" and core.history.is_pulled(commit)
             yield replace(mark, status="cancelled") if is_elsewhere else mark
+
+
+def _last_marked(branch: Branch) -> Commit:
+    """Clients ask for a status often, so a search reads only the steps since the one before it."""
+    head, (searched, found) = branch.head, _searched.pop(branch.name, (None, None))
+    for commit in line_of(branch.repo, head):
+        if found and commit == searched:
+            commit = found
+            break
+        if mark_in(commit):
+            break
+    if commit is not head:
+        _searched[branch.name] = head, commit
+    return commit
 
 
 def status_of(branch: Branch) -> Status | None:

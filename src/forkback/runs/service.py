@@ -73,7 +73,7 @@ class RunService:
     ) -> AsyncIterator[bytes]:
         """Follow a run until it stops, from its beginning or from after the last event seen."""
         branch = await self._find(run)
-        after = _commit_of(branch, last_event_id) if last_event_id else None
+        after = await _commit_of(branch, last_event_id) if last_event_id else None
         return self._runner.followers.follow(branch, after)
 
     async def diff(
@@ -81,8 +81,8 @@ class RunService:
     ) -> bytes:
         """Get what a run changed, for `git apply`: all of it, or from one event to another."""
         branch = await self._find(run)
-        new = _commit_of(branch, at) if at else branch.head
-        old = _commit_of(branch, since or self._state(new).root)
+        new = await _commit_of(branch, at) if at else branch.head
+        old = await _commit_of(branch, since or self._state(new).root)
         before, after = self._state(old).files, self._state(new).files
         in_trace = (
             patch_of_contents(path.lstrip("/").encode(), before.get(path), after.get(path))
@@ -127,7 +127,7 @@ class RunService:
     async def fork(self, run: RunId, body: shapes.Fork, idempotency_key: Key | None = None) -> Run:
         """Start a run with the conversation, files and processes that another had at an event."""
         origin = await self._find(run)
-        commit = _commit_of(origin, body.at) if body.at else origin.head
+        commit = await _commit_of(origin, body.at) if body.at else origin.head
         if not (body.prompt or self._state(commit).messages):
             raise RefusedError(409, "The run had no conversation yet at that point. Add a prompt.")
         make = partial(self._repo.fork, commit, logged=False)
@@ -177,6 +177,7 @@ class RunService:
         exists = shapes.is_run_id(run) and self._core.exists(self._prefix + run)
         if not (exists and record.status_of(branch := self._branch(run))):
             raise RefusedError(404, "You have no such run. GET /runs lists yours.")
+        await in_thread(self._state, branch.head)  # Only the first fold of a run reads all of it.
         await self._runner.revive(branch, self._context)
         return branch
 
@@ -195,9 +196,9 @@ class RunService:
         )
 
 
-def _commit_of(branch: Branch, commit_id: str) -> Commit:
+async def _commit_of(branch: Branch, commit_id: str) -> Commit:
     """Look only among the run's own commits, as the store also holds those of other users."""
-    for commit in line_of(branch.repo, branch.head):
-        if commit.id == commit_id:
-            return commit
-    raise RefusedError(404, f"This run has no event {commit_id}.")
+    found = (commit for commit in line_of(branch.repo, branch.head) if commit.id == commit_id)
+    if not (commit := await in_thread(lambda: next(found, None))):
+        raise RefusedError(404, f"This run has no event {commit_id}.")
+    return commit

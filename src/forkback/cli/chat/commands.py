@@ -103,9 +103,10 @@ async def _branches(chat: Chat, name: str | None) -> None:
     if not name:
         names = conversations(chat.repo)
         width = max(map(len, names))
+        topics = await in_thread(lambda: {each: _topic(chat.repo, each) for each in names})
         labels = [
-            f"{'*' if each == chat.branch.name else ' '} {each:{width}}  {_topic(chat.repo, each)}"
-            for each in names
+            f"{'*' if each == chat.branch.name else ' '} {each:{width}}  {topic}"
+            for each, topic in topics.items()
         ]
         if (index := await chat.screen.choose("Go to which branch?", labels)) is None:
             return
