@@ -127,6 +127,11 @@ class Pool:
     def discard(self, container: Container) -> None:
         self.later(self._dispose, container)
 
+    def replace(self, container: Container) -> None:
+        """Discard a container that cannot be used again, and build one for the next burst."""
+        self.discard(container)
+        self.later(self._builder.submit, self._add_one, _MOST)
+
     def give_back(self, container: Container) -> None:
         """Offer a container whose changes are all captured for reuse, which is far cheaper."""
         self.later(self._reuse, container)
@@ -226,15 +231,22 @@ class Pool:
             self._ready[container] = time.monotonic()
 
     def _refill(self) -> None:
-        while (wanted := self._wanted) and len(self._ready) < _FEWEST:
-            with self._building():
-                container = self._build(self._layout_for(wanted), wanted)
-            with suppress(NoCheckpointError, OSError):
-                if wanted.checkpoint and self.criu:
-                    self.criu.stand_by(container, CHECKPOINTS)
-                else:
-                    container.shell.stand_by()
-            self._add_ready(container)
+        while self._add_one(_FEWEST):
+            pass
+
+    def _add_one(self, limit: int) -> bool:
+        """Build a ready container, unless there are that many. Return whether one was built."""
+        if not (wanted := self._wanted) or len(self._ready) >= limit:
+            return False
+        with self._building():
+            container = self._build(self._layout_for(wanted), wanted)
+        with suppress(NoCheckpointError, OSError):
+            if wanted.checkpoint and self.criu:
+                self.criu.stand_by(container, CHECKPOINTS)
+            else:
+                container.shell.stand_by()
+        self._add_ready(container)
+        return True
 
     def _build(self, layout: Layout | ImageLayout, snapshot: Snapshot) -> Container:
         directory = f"containers/{next(self._numbers)}"

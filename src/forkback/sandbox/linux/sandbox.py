@@ -174,7 +174,9 @@ class LinuxSandbox(ManagedSandbox[Running]):
             with suppress(OSError):  # Layers are only a cache.
                 if seal:
                     self._pool.seal(container)
-            if running.is_touched or running.snapshot.processes:
+            if running.snapshot.processes and self._spare.expects_forks:
+                self._pool.replace(container)
+            elif running.is_touched or running.snapshot.processes:
                 self._pool.discard(container)
             else:
                 self._pool.give_back(container)

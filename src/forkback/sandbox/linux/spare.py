@@ -44,6 +44,10 @@ class Spare:
         self._forked_at = 0.0
         self._made: tuple[_Fork, Future[Running | None]] | None = None
 
+    @property
+    def expects_forks(self) -> bool:
+        return self._expected is not None
+
     def expect(self, at: bytes, context: Context) -> None:
         """Take note of a fork, as another of the same snapshot often follows."""
         with self._lock:

@@ -1,4 +1,4 @@
-"""Decides when a dump may begin. Someone waits for every restore, but seldom for a dump."""
+"""Decides when restores and dumps begin. Someone waits for every restore, but seldom for a dump."""
 
 import os
 import threading
@@ -6,18 +6,22 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_PROCESSORS = os.cpu_count() or 1
+_MOST_RESTORES = 2 * _PROCESSORS
+"""More at once would end no sooner, and would hold up the forks that are ready to run."""
 _MOST_UNSAVED = 3
 _LONGEST_DELAY_SECONDS = 2.0
-"""The processes stay frozen until their dump, so it gives way to restores for only so long."""
+"""How long anything gives way to restores. Until their dump, the processes stay frozen."""
 _LULL_SECONDS = 0.03
 """A restore counts for this much longer, which bridges the gap to the next of a series."""
-_RESTORES_THAT_FILL_THE_MACHINE = (os.cpu_count() or 1) / 2
+_RESTORES_THAT_FILL_THE_MACHINE = _PROCESSORS / 2
 """A restore keeps two processors busy, as the next container is built meanwhile."""
 
 
 class Schedule:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._places = threading.Semaphore(_MOST_RESTORES)
         self._restores = self._unsaved = 0
         self._deadlines: dict[bytes, float] = {}
         """For each dump that has not had its turn, the time until which it gives way."""
@@ -27,9 +31,12 @@ class Schedule:
     def restoring(self) -> Iterator[None]:
         with self._changing():
             self._restores += 1
+        has_place = self._places.acquire(timeout=_LONGEST_DELAY_SECONDS)
         try:
             yield
         finally:
+            if has_place:
+                self._places.release()
             threading.Timer(_LULL_SECONDS, self._end_restore).start()
 
     def join(self, key: bytes) -> None:

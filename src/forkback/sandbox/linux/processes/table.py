@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 
 from forkback.sandbox.daemon.sighting import Sighting, sight
 from forkback.sandbox.daemon.tasks import BaseTable, Task, descendants, wait_until
@@ -18,6 +19,7 @@ _LISTENING = re.compile(rb"\d+: \w+:(\w+) \S+ 0A(?: +\S+){5} +(\d+)")
 _CPUS = re.compile(rb"Cpus_allowed:.*")
 _PENDING_SIGNALS = re.compile(rb"(?:Sig|Shd)Pnd:\s+(\w+)")
 _FORKED_WITHOUT_EXEC = 0x40
+_READ_SIZE = 1 << 14
 _AT_REST = frozenset("TtZX")
 
 
@@ -43,8 +45,11 @@ class ProcessTable(BaseTable):
     def read(self, pid: int, name: str) -> bytes:
         """Read one of a process's files in /proc. It is empty if the process has ended."""
         try:
-            with open(os.open(f"{pid}/{name}", os.O_RDONLY, dir_fd=self._proc), "rb", 0) as file:
-                return file.readall()
+            descriptor = os.open(f"{pid}/{name}", os.O_RDONLY, dir_fd=self._proc)
+            try:  # A file object would make twice as many system calls.
+                return b"".join(iter(partial(os.read, descriptor, _READ_SIZE), b""))
+            finally:
+                os.close(descriptor)
         except OSError:
             return b""
 
