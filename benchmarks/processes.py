@@ -248,10 +248,14 @@ def many_live_forks(bench: Bench) -> Iterator[Row]:
             for name in names:
                 repo.discard(name)
 
-        ours = Series(sample(trial, bench.count(3), pause=1))
+        trial(first := Stopwatch())
+        later = Stopwatch(lambda: time.sleep(1))
+        for _ in range(bench.count(3)):
+            trial(later)
     samples = peers.containers("podman-fork", bench.folder(), bench.workspace(100), 1, MANY)
     work, podman = f"{MANY} live forks, to all first replies", Series(samples, name="Podman")
-    yield Row(work, ours, podman, Better(12), is_headline=True)
+    yield Row(work, Series(later.samples), podman, Better(12), is_headline=True)
+    yield Row("The same, with no batch before", Series(first.samples), podman)
 
 
 BENCHMARKS = (

@@ -32,6 +32,8 @@ class ProcessRegistry:
         self._sight = sight
         self._objects = objects
         self._known = {process.pid: process for process in known}
+        self.sightings: dict[int, Sighting] = {}
+        """How each process looked at the last `take`."""
         self._line = ""
         self._variables: dict[str, str] = {}
         self._names: Collection[str] = ()
@@ -51,22 +53,29 @@ class ProcessRegistry:
 
     def take(self, tasks: dict[int, Task], batch: Batch) -> tuple[ProcessRecord, ...]:
         """Describe the processes, and forget those that have ended."""
-        processes = self._describe_all(tasks, batch)
+        self.sightings = self._look_at(tasks)
+        processes = self._describe_all(tasks, self.sightings, batch)
         self._known = {process.pid: process for process in processes}
         return processes
 
     def live(self) -> tuple[ProcessRecord, ...]:
+        tasks = self.table.tasks()
         with self._objects.batch() as batch:
-            return self._describe_all(self.table.tasks(), batch)
+            return self._describe_all(tasks, self._look_at(tasks), batch)
 
-    def _describe_all(self, tasks: dict[int, Task], batch: Batch) -> tuple[ProcessRecord, ...]:
-        tasks = self.table.background(tasks)
+    def _look_at(self, tasks: dict[int, Task]) -> dict[int, Sighting]:
+        return {pid: self._sight(pid) for pid in self.table.background(tasks)}
+
+    def _describe_all(
+        self, tasks: dict[int, Task], sightings: dict[int, Sighting], batch: Batch
+    ) -> tuple[ProcessRecord, ...]:
         found: dict[int, ProcessRecord] = {}
-        for pid, task in tasks.items():
+        for pid, seen in sightings.items():
+            task = tasks[pid]
             relative = self._known.get(pid) or found.get(task.parent)
             relative = relative or self._known.get(task.session)
-            process = self._describe(self._sight(pid), task, batch)
-            parent = task.parent if task.parent in tasks else 0
+            process = self._describe(seen, task, batch)
+            parent = task.parent if task.parent in sightings else 0
             found[pid] = replace(
                 process, parent=parent, restarted=relative.restarted if relative else ""
             )

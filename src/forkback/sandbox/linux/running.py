@@ -147,7 +147,7 @@ class Running:
                 key = os.urandom(KEY_SIZE) if self.table.background(tasks) else None
                 self._record(template, tasks, key)
                 background.capture(
-                    self.snapshot, self.context, None if stay_frozen else self._files_differ
+                    self.snapshot, tasks, self.context, None if stay_frozen else self._files_differ
                 )
             except BaseException:
                 background.thaw()

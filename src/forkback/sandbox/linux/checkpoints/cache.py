@@ -26,6 +26,8 @@ class CheckpointCache:
         self._changed = threading.Condition()
         self._ready: dict[bytes, int] = {}
         """The size of each unpacked checkpoint, the longest unused first."""
+        self._last_restored = b""
+        """It is evicted last, or the dumps of many forks would push out their own origin."""
         self._arriving: set[bytes] = set()
         self._users: Counter[bytes] = Counter()
         self._saver = ThreadPoolExecutor(1)
@@ -68,6 +70,7 @@ class CheckpointCache:
         with self._changed:
             self._changed.wait_for(lambda: key not in self._arriving)
             self._use(key, 1)
+            self._last_restored = key
             if is_ready := key in self._ready:
                 self._ready[key] = self._ready.pop(key)
             else:
@@ -149,8 +152,10 @@ class CheckpointCache:
     def _evict(self, keep_bytes: float, keep_count: int) -> None:
         with self._changed:
             total, surplus = 0, []
-            for count, (key, size) in enumerate(reversed(self._ready.items())):
-                total += size
+            newest = list(reversed(self._ready))
+            by_worth = newest[:1] + sorted(newest[1:], key=lambda key: key != self._last_restored)
+            for count, key in enumerate(by_worth):
+                total += self._ready[key]
                 if count >= keep_count and total > keep_bytes:
                     surplus.append(key)
         self._drop_ready(surplus)

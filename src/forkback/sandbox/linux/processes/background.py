@@ -90,7 +90,11 @@ class BackgroundProcesses:
             self._table.thaw(frozen)
 
     def capture(
-        self, snapshot: Snapshot, context: Context, files_differ: Callable[[], bool] | None
+        self,
+        snapshot: Snapshot,
+        tasks: dict[int, Task],
+        context: Context,
+        files_differ: Callable[[], bool] | None,
     ) -> None:
         """Dump the frozen processes under a snapshot's checkpoint key, then thaw them.
 
@@ -101,12 +105,12 @@ class BackgroundProcesses:
             self.thaw()
             return
         try:
-            tasks = self._table.tasks()
             background = self._table.background(tasks)
             dumping.check_dumpable(self._container, background, context.checkpoint_budget)
             criu = dumping.choose_criu(context, self._store, snapshot)
             for process in snapshot.processes:
-                if why := obstacle(self._table, process.pid):
+                seen = self.registry.sightings[process.pid]
+                if why := obstacle(self._table, process.pid, seen):
                     self.left_out.add(self._container, snapshot.processes, process, why)
             on_terminal = tied_to_the_user(self._table, tasks)
             for process in snapshot.processes:

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from forkback.sandbox.daemon.restart import names_of
+from forkback.sandbox.daemon.sighting import Sighting
 from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.environment import without_withheld
 from forkback.sandbox.linux.container import Container
@@ -60,7 +61,7 @@ class LeftOut(msgspec.Struct):
         return msgspec.msgpack.decode(path.read_bytes(), type=cls) if path.exists() else cls()
 
 
-def obstacle(table: ProcessTable, pid: int) -> str:
+def obstacle(table: ProcessTable, pid: int, seen: Sighting) -> str:
     """Why a process is sure not to come back from a dump, in words that follow its name."""
     if b"anon_inode:[io_uring]" in table.open_files(pid):
         return "uses io_uring, which CRIU cannot capture"
@@ -68,7 +69,7 @@ def obstacle(table: ProcessTable, pid: int) -> str:
         return "uses Linux's native AIO, which CRIU cannot capture without root"
     if _TRACER.search(table.read(pid, "status")):
         return "is being traced, so CRIU cannot capture it"
-    environment = table.sight(pid).environment or b""
+    environment = seen.environment or b""
     if without_withheld(environment) != environment:
         return "holds the agent's key, which must not be stored"
     return ""
