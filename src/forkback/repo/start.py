@@ -34,7 +34,7 @@ def start(
         if core.exists(name):
             return None
         store.check_quota()
-        origin, unread = workspace.scan()
+        origin, unread = workspace.scan(core.driver.warm_up if core.driver else None)
         if base:
             images.keep(store, base)
             origin = replace(origin, tree=over_image(store, base, origin.tree))

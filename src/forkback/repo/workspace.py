@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 
@@ -87,12 +87,17 @@ class Workspace:
         self._directory = Directory(store, path)
         self._journal = Variable(store.database, "journal", Rewrite)
 
-    def scan(self) -> tuple[Origin, Notices]:
-        """Read all of it as it is now, with notices of what could not be read."""
+    def scan(self, if_long: Callable[[], None] | None = None) -> tuple[Origin, Notices]:
+        """Read all of it as it is now, with notices of what could not be read.
+
+        `if_long` is called before a first scan that will take a while.
+        """
         if not self.path:
             return Origin(), ()
         started = time.time()
-        tree, notices = scan_workspace(self._store, self.path, self._on_progress, for_branch=True)
+        tree, notices = scan_workspace(
+            self._store, self.path, self._on_progress, for_branch=True, if_long=if_long
+        )
         return self.origin(tree, started), tuple(notices)
 
     def origin(self, tree: Entry, read_at: float) -> Origin:

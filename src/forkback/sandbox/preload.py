@@ -1,27 +1,47 @@
-"""Builds the small C libraries that are preloaded into commands, and names them in LD_PRELOAD."""
+"""Builds the small C libraries, loads the daemon's own, and names the others in LD_PRELOAD."""
 
+import ctypes
 import os
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
 from forkback.snapshot.store import Store
 
 _OUR_NAMES = ("rename.so", "rename-2.so", "image.so", "start.so")
+_SHARED = ("-shared", "-fPIC")
 
 
 def compile_library(store: Store, sources: Sequence[Path], *options: str) -> bytes | None:
     """The library, built once for all of a user's stores, or None if there is no C compiler."""
-    return _compile(store, sources, ".so", "-shared", "-fPIC", *options)
+    return _read(_compile(store, sources, ".so", *_SHARED, *options))
 
 
 def compile_program(store: Store, source: Path, *options: str) -> bytes | None:
-    return _compile(store, [source], ".bin", *options)
+    return _read(_compile(store, [source], ".bin", *options))
 
 
-def _compile(store: Store, sources: Sequence[Path], suffix: str, *options: str) -> bytes | None:
+@cache
+def load_library(store: Store, source: Path) -> ctypes.CDLL | None:
+    """A library that only saves this process time, or None if it cannot be built or loaded."""
+    # On a Mac without Xcode, running `cc` would open a dialog.
+    if sys.platform == "linux" and (built := _compile(store, [source], ".so", *_SHARED, "-O")):
+        with suppress(OSError):  # It may be on a mount with `noexec`.
+            return ctypes.CDLL(str(built))
+    return None
+
+
+def _read(built: Path | None) -> bytes | None:
+    with suppress(OSError):
+        return built.read_bytes() if built else None
+    return None
+
+
+def _compile(store: Store, sources: Sequence[Path], suffix: str, *options: str) -> Path | None:
     recipe = b"".join([*map(Path.read_bytes, sources), *map(str.encode, options)])
     version = sha256(recipe).hexdigest()[:16]
     built = Path(store.stores).with_name(f"{sources[0].stem}-{version}{suffix}")
@@ -33,7 +53,7 @@ def _compile(store: Store, sources: Sequence[Path], suffix: str, *options: str) 
             with unfinished.open("rb") as file:
                 os.fsync(file.fileno())
             unfinished.rename(built)
-        return built.read_bytes()
+        return built
     return None
 
 

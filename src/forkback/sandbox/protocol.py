@@ -267,6 +267,9 @@ class Driver(Protocol):
 
     def sandbox(self, name: str) -> Sandbox: ...
 
+    def warm_up(self) -> None:
+        """Begin what the first sandbox will need, if that costs nothing, and return at once."""
+
     def running(self) -> dict[str, tuple[ProcessRecord, ...]]:
         """The live processes of each sandbox that has any."""
 

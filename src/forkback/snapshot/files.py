@@ -119,11 +119,23 @@ def read_entry(batch: Batch, parent: int, name: bytes, status: os.stat_result) -
         os.close(descriptor)
 
 
-def write_entry(objects: Objects, parent: int, name: bytes, entry: Entry) -> None:
-    """Create a file, symlink or special file. The name must not exist yet."""
+def write_entry(
+    objects: Objects, parent: int, name: bytes, entry: Entry, data: bytes | None = None
+) -> None:
+    """Create a file, symlink or special file. The name must not exist yet.
+
+    A file gets `data`, if that is given, in place of its stored content.
+    """
     if entry.is_file:
-        with created(name, parent, entry) as descriptor:
-            write_content(objects, descriptor, entry.content, entry.size)
+        descriptor = os.open(name, _CREATE, 0o600, dir_fd=parent)
+        try:
+            if data is None:
+                write_content(objects, descriptor, entry.content, entry.size)
+            else:
+                write_all(descriptor, data)
+            set_attributes(descriptor, entry)
+        finally:
+            os.close(descriptor)
         return
     if entry.is_link:
         os.symlink(entry.content, name, dir_fd=parent)
@@ -164,13 +176,18 @@ def set_attributes(descriptor: int, entry: Entry) -> None:
         attributes = tuple(each for each in attributes if each[0] != owners.XATTR)
     elif owners.are_real() and owners.recorded(os.stat(descriptor)):
         os.chown(descriptor, *_OWNER)
-    elif _CAN_CHOWN and (entry.uid, entry.gid) != _OWNER:
+    elif owner := owner_to_give(entry):
         with suppress(OSError):  # The root of a user namespace may not know that owner.
-            os.chown(descriptor, entry.uid, entry.gid)
+            os.chown(descriptor, *owner)
     for name in xattrs.write(descriptor, attributes):
         refusals.record(repr(name.decode(errors="replace")))
     os.chmod(descriptor, stat.S_IMODE(entry.mode))
     os.utime(descriptor, ns=(entry.mtime, entry.mtime))
+
+
+def owner_to_give(entry: Entry) -> tuple[int, int] | None:
+    """An entry's owner, if a new file would not have it and this process may give it."""
+    return (entry.uid, entry.gid) if _CAN_CHOWN and (entry.uid, entry.gid) != _OWNER else None
 
 
 def _subordinate_owner(entry: Entry) -> tuple[int, int] | None:

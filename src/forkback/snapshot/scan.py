@@ -17,16 +17,23 @@ from forkback.store.tables import Table, Variable
 Progress = Callable[[int, int], None]
 """Takes the number of files and of bytes read so far."""
 
-_Marks = dict[bytes, files.Fingerprint | None]
-decode_record = msgspec.msgpack.Decoder(tuple[bytes, _Marks]).decode
+Marks = dict[bytes, files.Fingerprint | None]
+decode_record = msgspec.msgpack.Decoder(tuple[bytes, Marks]).decode
 """Gives a directory's node id, and the fingerprint that each file had when it was read."""
-_encode = msgspec.msgpack.Encoder().encode
+encode_record = msgspec.msgpack.Encoder().encode
+_split_record = msgspec.msgpack.Decoder(tuple[bytes, msgspec.Raw]).decode
 SMALL_WORKSPACE = 10_000
 """A scan of up to this many entries is quick, even if they must be read from the disk."""
+_LONG_SCAN = 1000
 
 
 def scan_workspace(
-    store: Store, path: str, progress: Progress | None = None, *, for_branch: bool = False
+    store: Store,
+    path: str,
+    progress: Progress | None = None,
+    *,
+    for_branch: bool = False,
+    if_long: Callable[[], None] | None = None,
 ) -> tuple[Entry, Notices]:
     """The workspace as it is now, and notices of what was left out. The caller holds a pin.
 
@@ -35,8 +42,8 @@ def scan_workspace(
     records = workspace_records(store)
     known = records.all()
     quota = _Quota(path)
-    if not known:
-        quota.check_ahead(store.stores)
+    if not known and quota.check_ahead(store.stores) > _LONG_SCAN and if_long:
+        if_long()
     with store.edit() as editor:
         scan = Scan(editor, known, os.stat(store.stores), quota, progress)
         with files.directory(path) as root:
@@ -65,7 +72,11 @@ def scanned_size(store: Store) -> Variable[int]:
 
 def cached_nodes(store: Store) -> list[bytes]:
     """The directories that the next scan may reuse without reading them."""
-    return [decode_record(record)[0] for record in workspace_records(store).all().values()]
+    return [recorded_node(record) for record in workspace_records(store).all().values()]
+
+
+def recorded_node(record: bytes) -> bytes:
+    return _split_record(record)[0]
 
 
 def describe_skipped(skipped: dict[bytes, str]) -> Notices:
@@ -92,8 +103,8 @@ class _Quota:
         if self.bytes > self._max_bytes:
             raise self._refusal(f"{self._max_bytes:,.0f} bytes", MAX_BYTES.name)
 
-    def check_ahead(self, stores: str) -> None:
-        """Count before copying, so that a refusal is quick and leaves nothing behind."""
+    def check_ahead(self, stores: str) -> int:
+        """Count the entries before copying, so that a refusal is quick and leaves nothing."""
         pending = [self._path]
         while pending:
             try:
@@ -104,7 +115,8 @@ class _Quota:
             except OSError:
                 continue  # The scan itself reports what cannot be read.
             self.charge(len(entries), size)
-        self.files = self.bytes = 0
+        count, self.files, self.bytes = self.files, 0, 0
+        return count
 
     def _refusal(self, limit: str, setting: str) -> ForkbackError:
         return ForkbackError(
@@ -150,11 +162,14 @@ class Scan:
     def directory(self, descriptor: int, path: bytes = b"") -> bytes:
         """The id of the node for an open directory, with each hard link as a separate file."""
         record = self._known.pop(path, None)
+        suspects = self._suspects(descriptor, record) if record else None
+        if record and suspects == []:
+            return recorded_node(record)
         node_id, old_marks = decode_record(record) if record else (EMPTY, {})
-        marks: _Marks = {}
+        marks = dict(old_marks) if suspects else {}
         changes: dict[bytes, Entry | None] = {}
         size = 0
-        for name in self._names_in(descriptor):
+        for name in suspects or self._names_in(descriptor):
             try:
                 status = os.lstat(name, dir_fd=descriptor)
                 mark = files.fingerprint(status)
@@ -169,22 +184,28 @@ class Scan:
                     marks[name] = None
                 elif stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
                     self.skipped[join(path, name)] = "a device"
+                    marks.pop(name, None)
                 else:
                     self._advance(1, status.st_size)
                     changes[name], settled = self._file(descriptor, name, join(path, name), status)
                     marks[name] = mark if settled else None
             except FileNotFoundError:
-                continue
+                marks.pop(name, None)
             except PermissionError:
                 self.skipped[join(path, name)] = "permission denied"
+                marks.pop(name, None)
         self._advance(len(marks) - len(changes), size)
         if b".git" in marks and path[:1] != b"/":
             self.git_tops.append(path)
         changes |= dict.fromkeys(old_marks.keys() - marks.keys())
         new_id = self._editor.edit(node_id, changes)
         if new_id != node_id or marks != old_marks or not record:
-            self.learned[path] = _encode((new_id, marks))
+            self.learned[path] = encode_record((new_id, marks))
         return new_id
+
+    def _suspects(self, descriptor: int, record: bytes) -> list[bytes] | None:
+        """Given a quick way to tell, the only names that may differ from the record."""
+        return None
 
     def _names_in(self, descriptor: int) -> list[bytes]:
         """A large workspace may be out of the kernel's cache, so it is read in the disk's order."""

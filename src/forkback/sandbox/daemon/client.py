@@ -45,11 +45,21 @@ class DaemonDriver:
         self._workspace = workspace
         self._idle: list[Wire] = []
         self._sandboxes: dict[str, DaemonSandbox] = {}
+        self._warming: threading.Thread | None = None
 
     def sandbox(self, name: str) -> "DaemonSandbox":
         return self._sandboxes.get(name) or self._sandboxes.setdefault(
             name, DaemonSandbox(self, name)
         )
+
+    def warm_up(self) -> None:
+        def start() -> None:
+            with suppress(ForkbackError, OSError):  # The first request will meet the same fault.
+                self._idle.append(self._start())
+
+        if not (self._idle or self._warming):
+            self._warming = threading.Thread(target=start)
+            self._warming.start()
 
     def running(self) -> dict[str, tuple[ProcessRecord, ...]]:
         return self.ask_if_up(messages.ListRunning()) or {}
@@ -72,6 +82,8 @@ class DaemonDriver:
         shut_down(self.store.path)
 
     def close(self) -> None:
+        if self._warming:
+            self._warming.join()
         while self._idle:
             self._idle.pop().socket.close()
 

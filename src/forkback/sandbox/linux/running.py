@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from forkback.errors import UsageError
 from forkback.notices import Notice, Notices
+from forkback.sandbox.checkout import patch_directory
 from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.tasks import Task
@@ -27,7 +28,6 @@ from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import SCRATCH, Job
 from forkback.sandbox.upstream import Upstream
 from forkback.snapshot import files, owners, refusals, snapshot
-from forkback.snapshot.checkout import patch_directory
 from forkback.snapshot.checkpoints import KEY_SIZE, NoCheckpointError
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot, User
 from forkback.snapshot.tree import Entry, node_of

@@ -35,16 +35,17 @@ class Donor:
         self._path = os.fsencode(path)
         self._records = records
         self._record = lru_cache(maxsize=64)(self._decode)
-        self._can_clone = True
+        self.can_clone = True
 
     def give(self, parent: int, name: bytes, path: bytes, entry: Entry) -> bool:
         """Create a file as a clone, if the one at that path here has the same content."""
-        if not self._can_clone:
+        if not self.can_clone:
             return False
         directory, marks = self._record(os.path.dirname(path))
         own = self._trees.child(directory, name)
         if not (own and own.is_file and own.content == entry.content and marks.get(name)):
             return False
+        files.remove(name, parent)
         try:
             with files.opened(self._path + b"/" + path) as source:
                 clone(source, parent, name)
@@ -54,7 +55,7 @@ class Donor:
                     files.set_attributes(made, entry)
                 return True
         except OSError as error:
-            self._can_clone = error.errno not in _UNSUPPORTED
+            self.can_clone = error.errno not in _UNSUPPORTED
         files.remove(name, parent)
         return False
 

@@ -2,23 +2,26 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from forkback.sandbox.checkout import patch_directory
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.portable.clone import Donor
 from forkback.sandbox.portable.paths import LARGEST_TEXT, Paths, is_text, ties_to_its_place
+from forkback.sandbox.portable.sieve import sift
 from forkback.snapshot import files, refusals
-from forkback.snapshot.checkout import patch_directory
-from forkback.snapshot.scan import Scan, decode_record
+from forkback.snapshot.scan import Marks, Scan, encode_record, recorded_node
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, TreeEditor
+from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, Listing, TreeEditor, join
 
 _ATTEMPTS = 3
+_WORTH_SIFTING = 20_000
+"""In bytes of records, which is about 500 files. For fewer, the sieve is not even compiled."""
 
 
 class Index(Struct):
@@ -48,56 +51,103 @@ class Mirror:
             return
         os.chmod(self.path, stat.S_IRWXU)
         with refusals.collecting(self.refused), files.directory(self.path) as root:
-            shortcut = partial(self._create, donors)
+            shortcut = partial(self._create_some, donors)
             patch_directory(self._store, root, old.content, tree.content, shortcut=shortcut)
+            if old.content == EMPTY:
+                known = Index(tree)
+                with self._store.edit() as editor:
+                    _index(known, editor, root, b"", tree.content)
+                self.known = known
             files.set_attributes(root, tree)
         self.known.shown = tree
-        if old.content == EMPTY:
-            self.read(Writers(), just_written=tree)
 
-    def read(self, writers: Writers, *, just_written: Entry | None = None) -> Entry:
+    def read(self, writers: Writers) -> Entry:
         """Store the directory as a tree. Each file costs a `stat`, and changed ones are read."""
         for _ in range(_ATTEMPTS - 1):
             try:
-                return self._read(writers, just_written)
+                return self._read(writers)
             except OSError:  # A running process may have put one kind of file in another's place.
                 continue
-        return self._read(writers, just_written)
+        return self._read(writers)
 
     def trees(self) -> tuple[Entry, Entry]:
         """The trees that it refers to. The records have their own, which lacks the hard links."""
         record = self.known.records.get(b"")
-        return self.known.shown, Entry(stat.S_IFDIR, decode_record(record)[0] if record else EMPTY)
+        return self.known.shown, Entry(stat.S_IFDIR, recorded_node(record) if record else EMPTY)
 
-    def _read(self, writers: Writers, just_written: Entry | None) -> Entry:
+    def _read(self, writers: Writers) -> Entry:
         unvisited = dict(self.known.records)
         status = os.lstat(self.path)
+        is_large = sum(map(len, unvisited.values())) > _WORTH_SIFTING
+        sieve = partial(sift, self._store) if is_large else None
         with (
             self._store.edit() as editor,
             _readable(None, os.fsencode(self.path), status),
             files.directory(self.path) as root,
         ):
-            scan = _Scan(editor, unvisited, self._paths, writers, just_written)
+            scan = _Scan(editor, unvisited, self._paths, writers, sieve)
             tree = scan.tree(root, status)
         kept = {path: each for path, each in self.known.records.items() if path not in unvisited}
         self.known, self.skipped = Index(tree, kept | scan.learned, scan.size), scan.skipped
         return tree
 
-    def _create(
-        self, donors: Sequence[Donor], parent: int, name: bytes, path: bytes, entry: Entry
-    ) -> bool:
+    def _create_some(
+        self, donors: Sequence[Donor], parent: int, path: bytes, entries: Listing
+    ) -> Listing:
+        """Create the entries that need their paths translated, and those that can be cloned."""
         objects, inward = self._store.objects, self._paths.inward
-        if entry.is_link:
-            files.write_entry(objects, parent, name, replace(entry, content=inward(entry.content)))
-            return True
-        if not (entry.is_file and entry.size):
-            return False
-        if entry.size <= LARGEST_TEXT and ties_to_its_place(path):
-            data = objects.content(entry.content, entry.size)
-            with files.created(name, parent, entry) as descriptor:
-                files.write_all(descriptor, inward(data) if is_text(data) else data)
-            return True
-        return any(donor.give(parent, name, path, entry) for donor in donors)
+        donors = [donor for donor in donors if donor.can_clone]
+        rest = {}
+        for name, entry in entries.items():
+            place = join(path, name)
+            if entry.is_link:
+                rest[name] = replace(entry, content=inward(entry.content))
+            elif not (entry.is_file and entry.size):
+                rest[name] = entry
+            elif entry.size <= LARGEST_TEXT and ties_to_its_place(place):
+                data = objects.content(entry.content, entry.size)
+                real = inward(data) if is_text(data) else data
+                files.remove(name, parent)
+                files.write_entry(objects, parent, name, entry, real)
+            elif not (donors and any(each.give(parent, name, place, entry) for each in donors)):
+                rest[name] = entry
+        return rest
+
+
+def _index(known: Index, editor: TreeEditor, directory: int, path: bytes, node_id: bytes) -> bytes:
+    """Learn what a scan would of a directory that was just written, without reading its files.
+
+    Return the id of its node in the records, where each hard link is a separate file.
+    """
+    listing, writers = editor.listing(node_id), Writers()
+    # The sieve wants the directory's own order. The next scan drops any name that was refused.
+    marks: Marks = dict.fromkeys([*files.names_in(directory), *listing])
+    changes = {}
+    for name, entry in listing.items():
+        place = join(path, name)
+        try:
+            status = os.lstat(name, dir_fd=directory)
+        except FileNotFoundError:
+            continue
+        if entry.is_dir:
+            with _readable(directory, name, status), files.directory(name, directory) as inner:
+                below = _index(known, editor, inner, place, entry.content)
+            if below != entry.content:
+                changes[name] = replace(entry, content=below)
+            continue
+        known.size += status.st_size
+        if entry.hard_link:
+            changes[name] = replace(entry, hard_link=b"")
+        if _is_reliable(writers, directory, name, status) and not ties_to_its_place(place):
+            marks[name] = files.fingerprint(status)
+    node_id = editor.edit(node_id, changes)
+    known.records[path] = encode_record((node_id, marks))
+    return node_id
+
+
+def _is_reliable(writers: Writers, parent: int, name: bytes, status: os.stat_result) -> bool:
+    """Whether any write to a file from now on would change its fingerprint."""
+    return files.is_settled(status) and not writers.may_change_unseen(parent, name, status)
 
 
 class _Scan(Scan):
@@ -109,13 +159,20 @@ class _Scan(Scan):
         known: dict[bytes, bytes],
         paths: Paths,
         writers: Writers,
-        written: Entry | None,
+        sieve: Callable[[int, bytes], tuple[list[bytes], int] | None] | None,
     ) -> None:
         super().__init__(editor, known)
         self._outward = paths.outward
         self._writers = writers
-        self._written = written
+        self._sieve = sieve
         self.size = 0
+
+    def _suspects(self, descriptor: int, record: bytes) -> list[bytes] | None:
+        if not (found := self._sieve and self._sieve(descriptor, record)):
+            return None
+        names, size_of_others = found
+        self.size += size_of_others
+        return names
 
     def _advance(self, count: int, size: int) -> None:
         self.size += size
@@ -123,10 +180,7 @@ class _Scan(Scan):
     def _file(
         self, parent: int, name: bytes, path: bytes, status: os.stat_result
     ) -> tuple[Entry, bool]:
-        settled = files.is_settled(status)
-        settled &= not self._writers.may_change_unseen(parent, name, status)
-        if not ties_to_its_place(path) and (entry := self._editor.find(self._written, path)):
-            return replace(entry, hard_link=b""), settled
+        settled = _is_reliable(self._writers, parent, name, status)
         with _readable(parent, name, status):
             if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_TEXT:
                 entry, _ = super()._file(parent, name, path, status)

@@ -46,8 +46,8 @@ class WorkDirPool:
 
     def take(self, owner: str, snapshot: Snapshot) -> WorkDir:
         """A directory that shows a snapshot's files."""
-        if not any(each.owner == owner for each in list(self._idle)):
-            self._spare.wait()
+        if not any(each.owner == owner or self._is_orphan(each) for each in list(self._idle)):
+            self._spare.claim()
         with self.store.pinned(queue=False):
             with self._lock:
                 work_dir = self._choose(owner)

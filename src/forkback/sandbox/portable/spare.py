@@ -26,6 +26,7 @@ class Spare:
         self._lock = lock
         self._process: subprocess.Popen[bytes] | None = None
         self._waiter: threading.Thread | None = None
+        self._claimed = threading.Lock()
 
     @property
     def is_filling(self) -> bool:
@@ -48,14 +49,20 @@ class Spare:
         waiter.start()
         self._waiter = waiter
 
-    def wait(self) -> None:
-        if self._waiter:
-            self._waiter.join()
+    def claim(self) -> None:
+        """Wait until it is filled, unless another fork is waiting for it already."""
+        if self._claimed.acquire(blocking=False):
+            self._wait()
+            self._claimed.release()
 
     def cancel(self) -> None:
         if self._process:
             self._process.kill()
-        self.wait()
+        self._wait()
+
+    def _wait(self) -> None:
+        if self._waiter:
+            self._waiter.join()
 
 
 def main() -> None:

@@ -50,6 +50,9 @@ class RemoteDriver:
     def sandbox(self, name: str) -> RemoteSandbox:
         return self._sandboxes.setdefault(name, RemoteSandbox(self._site))
 
+    def warm_up(self) -> None:
+        """A machine costs money, so none is rented ahead."""
+
     def running(self) -> dict[str, tuple[ProcessRecord, ...]]:
         found = {
             name: sandbox.processes(rental.at)

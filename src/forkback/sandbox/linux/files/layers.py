@@ -7,16 +7,18 @@ import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
+from forkback.sandbox.checkout import Linker
+from forkback.sandbox.filler import Filler, filling
 from forkback.sandbox.linux.files import stamps
-from forkback.sandbox.linux.files.usage import LARGE, Usage, is_large, measure, weigh
+from forkback.sandbox.linux.files.usage import Usage, is_large, measure, weigh
 from forkback.sandbox.linux.kernel import OVERLAY_OPAQUE
 from forkback.snapshot import files
-from forkback.snapshot.checkout import Linker
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, join, node_of
+from forkback.snapshot.tree import EMPTY, WHITEOUT, Entry, Listing, join, node_of
 from forkback.store.objects import DamagedError
 
 WORKSPACE = ""
@@ -28,7 +30,6 @@ they record every deletion, and fit any image."""
 # A branch merges layers sooner than a fork must, so that a fork seldom waits for a merge.
 _DEPTH_FOR_BRANCHES, _DEPTH_FOR_FORKS = 12, 24
 _FEWEST_TO_MERGE = 6
-_FILES_PER_READ = 128
 _PATIENCE_SECONDS = 5.0
 _JOURNAL = "layers/journal"
 _decode_line = msgspec.json.Decoder(
@@ -203,9 +204,9 @@ class Layers:
         try:
             old, _ = self._with_holes(below.node, below.holes) if below else (EMPTY, None)
             new, made = self._with_holes(node, holes)
-            with files.directory(path) as root:
+            with files.directory(path) as root, filling(self._store) as filler:
                 host = os.fsencode(mount_point) if mount_point != WORKSPACE else None
-                weight = sum(self._fill(root, old, new, host))
+                weight = _Writer(self._store, filler, Linker(root)).directory(root, old, new, host)
         except BaseException as error:
             files.remove(path)
             # `gc` may have taken the tree that the layers below show.
@@ -227,65 +228,6 @@ class Layers:
                 hole = Entry(stat.S_IFREG, editor.batch.put(b""), mtime=-1)
                 tree = editor.edit_paths(tree, dict.fromkeys(holes, hole))
         return tree.content, holes
-
-    def _fill(
-        self,
-        parent: int,
-        old_id: bytes,
-        new_id: bytes,
-        host: bytes | None,
-        path: bytes = b"",
-        linker: Linker | None = None,
-    ) -> Iterator[int]:
-        """Write the difference of two nodes, and yield the weight of each entry.
-
-        `host` is the host's directory that shows through `parent`, if one does.
-        """
-        linker = linker or Linker(parent)
-        is_over_image = bool(host and not os.path.isabs(host))
-        for name, old, new, content in self._changes(old_id, new_id):
-            beneath = host and join(host, name)
-            uncovers = new is None or (_hides(old) and not _hides(new))
-            if uncovers and beneath and (is_over_image or os.path.lexists(beneath)):
-                raise _UncoversHostError
-            if new is None or new == WHITEOUT:
-                os.mknod(name, stat.S_IFCHR, dir_fd=parent)
-            elif new.is_dir:
-                os.mkdir(name, dir_fd=parent)
-                with files.directory(name, parent) as child:
-                    afresh = new.opaque != bool(old and old.opaque)
-                    if afresh:
-                        os.setxattr(child, OVERLAY_OPAQUE, b"y")
-                    shown = None if new.opaque else beneath
-                    below = EMPTY if afresh else node_of(old)
-                    yield from self._fill(
-                        child, below, new.content, shown, join(path, name), linker
-                    )
-                    files.set_attributes(child, new)
-            elif not linker.link(parent, name, join(path, name), new):
-                if content is None:
-                    files.write_entry(self._store.objects, parent, name, new)
-                else:
-                    with files.created(name, parent, new) as descriptor:
-                        files.write_all(descriptor, content)
-                if new.hard_link:
-                    stamps.put(parent, name, new)
-            yield weigh(new.size if new else 0)
-
-    def _changes(
-        self, old_id: bytes, new_id: bytes
-    ) -> Iterator[tuple[bytes, Entry | None, Entry | None, bytes | None]]:
-        """What differs between two nodes, with the content of small files read in batches."""
-        changes = iter(self._store.trees.differing(old_id, new_id))
-        while batch := list(itertools.islice(changes, _FILES_PER_READ)):
-            small = {
-                name: new.content
-                for name, _, new in batch
-                if new and new.is_file and new.size < LARGE
-            }
-            contents = self._store.objects.get_many(small.values()) if small else {}
-            for name, old, new in batch:
-                yield name, old, new, contents.get(small.get(name, b""))
 
     def _record(self, layer: Layer) -> None:
         with self._lock:
@@ -320,6 +262,64 @@ class Layers:
             self.save()
         for name in set(os.listdir("layers")) - {"empty", "journal", *map(str, self._all)}:
             files.remove(f"layers/{name}")
+
+
+@dataclass
+class _Writer:
+    """Writes the difference of two trees as one layer."""
+
+    store: Store
+    filler: Filler
+    linker: Linker
+
+    def directory(
+        self,
+        parent: int,
+        old_id: bytes,
+        new_id: bytes,
+        host: bytes | None,
+        path: bytes = b"",
+        own: Entry | None = None,
+    ) -> int:
+        """Write the difference of two nodes, and return its weight.
+
+        `host` is the host's directory that shows through `parent`, if one does. `own` has the
+        attributes that `parent` gets once it is filled.
+        """
+        is_over_image = bool(host and not os.path.isabs(host))
+        entries: Listing = {}
+        weight = 0
+        for name, old, new in self.store.trees.differing(old_id, new_id):
+            weight += weigh(new.size if new else 0)
+            beneath = host and join(host, name)
+            uncovers = new is None or (_hides(old) and not _hides(new))
+            if uncovers and beneath and (is_over_image or os.path.lexists(beneath)):
+                raise _UncoversHostError
+            if new is None or new == WHITEOUT:
+                os.mknod(name, stat.S_IFCHR, dir_fd=parent)
+            elif new.is_dir:
+                os.mkdir(name, dir_fd=parent)
+                with files.directory(name, parent) as child:
+                    afresh = new.opaque != bool(old and old.opaque)
+                    if afresh:
+                        os.setxattr(child, OVERLAY_OPAQUE, b"y")
+                    shown = None if new.opaque else beneath
+                    below = EMPTY if afresh else node_of(old)
+                    weight += self.directory(
+                        child, below, new.content, shown, join(path, name), new
+                    )
+            elif not new.hard_link:
+                entries[name] = new
+            elif not self.linker.link(parent, name, join(path, name), new):
+                files.write_entry(self.store.objects, parent, name, new)
+                stamps.put(parent, name, new)
+        self.filler.fill(parent, entries, partial(_give_attributes, own))
+        return weight
+
+
+def _give_attributes(entry: Entry | None, directory: int) -> None:
+    if entry:
+        files.set_attributes(directory, entry)
 
 
 def _shallow(top: Layer | None) -> Layer | None:

@@ -15,10 +15,10 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from forkback.sandbox.checkout import Linker
 from forkback.sandbox.daemon.writers import is_open_for_writing
 from forkback.sandbox.linux.files import stamps
 from forkback.snapshot import files, hardlinks
-from forkback.snapshot.checkout import Linker
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry, TreeEditor, Trees, join
 
