@@ -23,10 +23,12 @@ from benchmarks import (
     network,
     peers,
     plain_user,
+    portable,
     processes,
     report,
     server,
     viewer,
+    workspaces,
     wrap,
 )
 from benchmarks.bench import Bench
@@ -36,6 +38,8 @@ BENCHMARKS = {
     benchmark.__name__.replace("_", "-"): benchmark
     for module in (
         files,
+        workspaces,
+        portable,
         confined,
         commands,
         processes,
@@ -53,7 +57,7 @@ BENCHMARKS = {
 HEADLINES = (
     *("step-and-fork", "fork-and-revert", "live-fork", "capture-overhead", "agent-steps"),
     *("hook-step", "bulk-download", "image-branch", "image-fork", "image-attempts"),
-    *("one-turn", "command-line", "importing", "portable"),
+    *("one-turn", "command-line", "importing", "portable-fork"),
 )
 """The benchmarks that have a row in the manual."""
 

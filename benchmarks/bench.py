@@ -74,6 +74,16 @@ class Bench:
             trial(cold)
         return Series(warm, cold.samples)
 
+    def stat_of_each(self, workspace: Path) -> Series:
+        paths = [str(path) for path in workspace.rglob("*.py")]
+
+        def stat_all(stopwatch: Stopwatch) -> None:
+            with stopwatch:
+                for path in paths:
+                    os.lstat(path)
+
+        return Series(sample(stat_all, self.count(15)), name="`stat` of each")
+
     @cached_property
     def docker(self) -> dict[str, Series]:
         """`commit` + `run` + `exec`, through the "cli" and through the "api"."""

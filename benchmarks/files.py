@@ -1,11 +1,8 @@
 """Forks, reverts and steps where no process is alive."""
 
 import os
-import shlex
 import shutil
 import sqlite3
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cache
@@ -137,41 +134,6 @@ def step_after_install(bench: Bench) -> Iterator[Row]:
         yield Row("Step after 30,000 new files", bench.series(repo, trial, 40), fresh, Within(2))
 
 
-def _stat_of_each(bench: Bench, workspace: Path) -> Series:
-    paths = [str(path) for path in workspace.rglob("*.py")]
-
-    def stat_all(stopwatch: Stopwatch) -> None:
-        with stopwatch:
-            for path in paths:
-                os.lstat(path)
-
-    return Series(sample(stat_all, bench.count(15)), name="`stat` of each")
-
-
-def importing(bench: Bench) -> Iterator[Row]:
-    """The first import and a new branch of 10,000 files, against `cp -a` and `stat`."""
-    workspace = bench.workspace(10_000)
-    copies, imports = Stopwatch(os.sync), Stopwatch()
-    for _ in range(bench.count(5)):
-        with copies:
-            subprocess.run(["cp", "-a", workspace, bench.folder()], check=True)
-        os.sync()
-        with bench.home(), imports, Repo.open(workspace) as repo:
-            run(repo.branch(), "true")
-    copy = Series(copies.samples, name="`cp -a`")
-    work = "First import, 10,000 files"
-    yield Row(work, Series(imports.samples), copy, Within(2), is_headline=True)
-
-    def new_branch(stopwatch: Stopwatch) -> None:
-        with stopwatch:
-            run(repo.branch(unique()), "true")
-
-    with bench.repo(workspace) as repo:
-        run(repo.branch(), "true")
-        stat = _stat_of_each(bench, workspace)
-        yield Row("New branch, 10,000 files", bench.series(repo, new_branch, 15), stat, Within(3))
-
-
 def fork_disk(bench: Bench) -> Iterator[Row]:
     """The disk taken by a fork that ran a command and changed nothing."""
     with bench.repo(bench.workspace(10_000)) as repo:
@@ -193,71 +155,11 @@ def fork_disk(bench: Bench) -> Iterator[Row]:
     yield Row("Disk for an unchanged fork", ours, limit, Within(1), unit="B")
 
 
-def portable(bench: Bench) -> Iterator[Row]:
-    """The portable driver's step, and its fork after a 1 s wait, against `stat` of 10,000 files."""
-    workspace = bench.workspace(10_000)
-    with bench.repo(workspace, FORKBACK_DRIVER="portable") as repo:
-        main = repo.branch()
-
-        def step(stopwatch: Stopwatch) -> None:
-            with stopwatch:
-                write_step(main)
-
-        def fork(stopwatch: Stopwatch) -> None:
-            time_fork_of_new_step(main, stopwatch)
-
-        steps, stat = Series(sample(step, bench.count(15))), _stat_of_each(bench, workspace)
-        first = Stopwatch()
-        fork(first)
-        forks = Series(sample(fork, bench.count(6), pause=1), first.samples)
-    yield Row("Portable step, 10,000 files", steps, stat, Within(1.3))
-    work = "Portable fork after a 1 s wait, 10,000 files"
-    yield Row(work, forks, stat, Within(4), is_headline=True)
-
-
-def large_database(bench: Bench) -> Iterator[Row]:
-    """A step that changes one row of a 1 GB SQLite file, against `openssl sha256` of it."""
-    if not shutil.which("openssl"):
-        raise peers.UnavailableError("openssl was not found")
-    megabytes, path = bench.count(1000), bench.folder() / "data.sqlite"
-    with closing(sqlite3.connect(path)) as database, database:
-        database.execute("CREATE TABLE rows (data)")
-        database.executemany(
-            "INSERT INTO rows VALUES (randomblob(?))", [[100_000]] * megabytes * 10
-        )
-    change = (
-        "import sqlite3; database = sqlite3.connect('data.sqlite'); "
-        "database.execute('UPDATE rows SET data = randomblob(100000) WHERE rowid = 5'); "
-        "database.commit()"
-    )
-
-    def digest(stopwatch: Stopwatch) -> None:
-        with stopwatch:
-            subprocess.run(["openssl", "sha256", path], check=True, capture_output=True)
-
-    with bench.repo(path.parent) as repo:
-        main = repo.branch()
-
-        def step(stopwatch: Stopwatch) -> None:
-            before = main.head
-            with stopwatch:
-                run(main, shlex.join([os.path.realpath(sys.executable), "-Sc", change]))
-            expect(main.head.snapshot != before.snapshot, True)
-
-        ours = Series(sample(step, 3, pause=1))
-    baseline = Series(sample(digest, 3), name="`openssl sha256`")
-    path.unlink()
-    yield Row(f"One row of a {megabytes:,} MB SQLite file", ours, baseline, Within(1.5))
-
-
 BENCHMARKS = (
     step_and_fork,
     fork_and_revert,
     many_files,
     long_history,
     step_after_install,
-    importing,
     fork_disk,
-    portable,
-    large_database,
 )
