@@ -5,99 +5,105 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from typing import NamedTuple
 
-from forkback.backends.flat import as_prefix
 from forkback.backends.protocol import Files
 from forkback.snapshot import patterns
 from forkback.snapshot.git import personal_ignores
+from forkback.snapshot.ignore import is_within
+from forkback.snapshot.ignore_rules import RuleFinder, Scope
 from forkback.snapshot.index import indexed_paths
-from forkback.snapshot.patterns import Rules
+from forkback.snapshot.patterns import Pattern, Rules
+from forkback.snapshot.tree import join
 
 
 class _Repository:
-    def __init__(self, top: str, index: bytes, config: bytes) -> None:
-        self._top = as_prefix(top)
+    """Git cannot be run on a backend's files, so its index and settings are read directly."""
+
+    def __init__(self, index: bytes = b"", config: bytes = b"") -> None:
         self._index = index
         self._hash_size = 32 if re.search(rb"(?i)objectformat\s*=\s*sha256", config) else 20
-        self.ignores_case = bool(re.search(rb"(?i)ignorecase\s*=\s*true", config))
+        self._ignores_case = bool(re.search(rb"(?i)ignorecase\s*=\s*true", config))
 
     @cached_property
-    def tracked(self) -> set[str]:
-        names = indexed_paths(self._index, self._hash_size)
-        return {self._top + os.fsdecode(name) for name in names}
+    def tracked(self) -> set[bytes]:
+        return set(indexed_paths(self._index, self._hash_size))
+
+    def parse(self, text: bytes) -> list[Pattern]:
+        return patterns.parse(text, ignore_case=self._ignores_case)
 
 
-class _Folder(NamedTuple):
-    repository: _Repository | None = None
-    rules: Rules = Rules()
-
-
-class Ignored:
+class Ignored(RuleFinder):
     """Judges the files at or below `top`, which are all in `found`."""
 
     def __init__(self, files: Files, top: str, found: Iterable[str]) -> None:
+        super().__init__()
         self._files = files
-        self._top = top
-        self._marked = {
-            posixpath.dirname(file) for file in found if file.endswith(("/.gitignore", "/.git"))
-        }
-        self._folder = cache(self._find_folder)
+        self._top, self._cwd = _relative(top), _relative(files.cwd)
+        marks = (file for file in found if file.endswith(("/.gitignore", "/.git")))
+        self._marked = {_relative(posixpath.dirname(file)) for file in marks}
+        self._repositories: dict[bytes | None, _Repository] = {}
+        self._rules_in = cache(lambda directory: self.scope(_relative(directory)).rules)
 
     def __call__(self, file: str) -> bool:
         directory, name = posixpath.split(file)
-        return self._is_left_out(file, self._folder(directory).rules.exclude(os.fsencode(name)))
+        return self._rules_in(directory).exclude(os.fsencode(name)) and self._may_leave_out(file)
 
     def by_its_folder(self, file: str) -> bool:
         """A quick first test. After it, judging the same file reads nothing more."""
-        return self._is_left_out(file, self._folder(posixpath.dirname(file)).rules.all_excluded)
+        return self._rules_in(posixpath.dirname(file)).all_excluded and self._may_leave_out(file)
 
-    def _is_left_out(self, file: str, is_excluded: bool) -> bool:
+    def _may_leave_out(self, file: str) -> bool:
         # Whoever names an ignored file or folder has asked for it.
-        if not is_excluded or file == self._top or self._folder(self._top).rules.all_excluded:
-            return False
-        repository = self._folder(posixpath.dirname(file)).repository
-        return not (repository and file in repository.tracked)
+        is_named = (path := _relative(file)) == self._top or self.scope(
+            self._top
+        ).rules.all_excluded
+        return not (is_named or self.is_tracked(path))
 
-    def _find_folder(self, directory: str) -> _Folder:
-        parent, name = posixpath.split(directory)
-        folder = _Folder()
-        if name:
-            outer = self._folder(parent)
-            folder = outer._replace(rules=outer.rules.inside(os.fsencode(name)))
-        if folder.rules.all_excluded and directory == self._files.cwd:
-            folder = _Folder()  # A repository further up, such as one of dotfiles, disowns it.
-        is_on_the_way = as_prefix(self._top).startswith(as_prefix(directory))
-        if folder.rules.all_excluded or not (is_on_the_way or directory in self._marked):
-            return folder
-        repository, rules = self._repository_at(directory) or folder
-        is_above = as_prefix(self._files.cwd).startswith(as_prefix(directory))
-        if not repository and is_above and directory != self._files.cwd:
-            return folder  # With no repository, the project begins at the working directory.
-        text = self._read(posixpath.join(directory, ".gitignore"))
-        own = patterns.parse(text, ignore_case=bool(repository and repository.ignores_case))
-        return _Folder(repository, rules.plus(own))
+    def _outer_rules(self, directory: bytes, inherited: Scope) -> Rules | None:
+        # A repository further up, such as one of dotfiles, may disown the project.
+        is_disowned = inherited.rules.all_excluded and directory == self._cwd
+        if not is_disowned and not self._is_worth_reading(directory, inherited):
+            return None
+        rules = self._repository_at(directory)
+        return Rules() if rules is None and is_disowned else rules
 
-    def _repository_at(self, directory: str) -> _Folder | None:
-        git = shared = posixpath.join(directory, ".git")
+    def _own_patterns(self, directory: bytes, scope: Scope) -> list[Pattern]:
+        # With no repository, the project begins at the working directory.
+        is_outside = (
+            scope.top is None and is_within(self._cwd, directory) and directory != self._cwd
+        )
+        if is_outside or not self._is_worth_reading(directory, scope):
+            return []
+        repository = self._repositories.get(scope.top) or _Repository()
+        return repository.parse(self._read(join(directory, b".gitignore")))
+
+    def _tracks(self, top: bytes, path: bytes) -> bool:
+        return top in self._repositories and path in self._repositories[top].tracked
+
+    def _is_worth_reading(self, directory: bytes, scope: Scope) -> bool:
+        """Each read may be a request to a sandbox, so most directories must cost none."""
+        is_known = directory in self._marked or is_within(self._top, directory)
+        return is_known and not scope.rules.all_excluded
+
+    def _repository_at(self, directory: bytes) -> Rules | None:
+        git = shared = join(directory, b".git")
         try:
-            link = self._files.read(git)
+            link = self._files.read("/" + os.fsdecode(git))
         except IsADirectoryError:
             pass
         except OSError:
             return None
         else:  # In a submodule or a worktree, this file names the real folder.
             git = _followed(directory, link.removeprefix(b"gitdir:"))
-            shared = _followed(git, self._read(f"{git}/commondir"))
-        index, config = self._read(f"{git}/index"), self._read(f"{shared}/config")
-        repository, rules = _Repository(directory, index, config), Rules()
-        for text in (personal_ignores(), self._read(f"{shared}/info/exclude")):
-            rules = rules.plus(patterns.parse(text, ignore_case=repository.ignores_case))
-        return _Folder(repository, rules)
+            shared = _followed(git, self._read(join(git, b"commondir")))
+        index, config = self._read(join(git, b"index")), self._read(join(shared, b"config"))
+        parse = self._repositories.setdefault(directory, _Repository(index, config)).parse
+        exclude = self._read(join(shared, b"info/exclude"))
+        return Rules().plus(parse(personal_ignores())).plus(parse(exclude))
 
-    def _read(self, path: str) -> bytes:
+    def _read(self, path: bytes) -> bytes:
         try:
-            return self._files.read(path)
+            return self._files.read("/" + os.fsdecode(path))
         except OSError:
             return b""
 
@@ -127,6 +133,10 @@ def scan_unignored(
             yield file, data
 
 
-def _followed(directory: str, link: bytes) -> str:
-    target = os.fsdecode(link[:4096].partition(b"\0")[0].strip())
-    return posixpath.normpath(posixpath.join(directory, target))
+def _relative(path: str) -> bytes:
+    return os.fsencode(path).lstrip(b"/")
+
+
+def _followed(directory: bytes, link: bytes) -> bytes:
+    target = link[:4096].partition(b"\0")[0].strip()
+    return posixpath.normpath(posixpath.join(b"/", directory, target)).lstrip(b"/")

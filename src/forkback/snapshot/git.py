@@ -87,6 +87,7 @@ class Worktree:
         self._directory = directory
         self._git = Git(directory)
         self.tracked = cache(self._tracked)
+        self.parse = cache(self._parse)
 
     @cached_property
     def outer_patterns(self) -> list[tuple[bytes, list[Pattern]]]:
@@ -101,7 +102,7 @@ class Worktree:
             prefix = prefix.partition(b"/")[2]
         return [(way, self.parse(self.read(name))) for way, name in files]
 
-    def parse(self, text: bytes) -> list[Pattern]:
+    def _parse(self, text: bytes) -> list[Pattern]:
         return patterns.parse(text, ignore_case=self._ignores_case) if text else []
 
     @cached_property

@@ -2,16 +2,16 @@
 
 import os
 import stat
-from collections.abc import Collection
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from functools import cache, partial
 
 from msgspec.structs import replace
 
 from forkback.snapshot import databases
 from forkback.snapshot.git import Worktree
+from forkback.snapshot.ignore_rules import RuleFinder, Scope
 from forkback.snapshot.merge import same
-from forkback.snapshot.patterns import Rules
+from forkback.snapshot.patterns import Pattern, Rules
 from forkback.snapshot.snapshot import Origin
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, join, node_of
@@ -26,14 +26,6 @@ def is_within(path: bytes, directory: bytes) -> bool:
     return not directory or (path + b"/").startswith(directory + b"/")
 
 
-class _Scope(NamedTuple):
-    """What holds for the entries of one directory."""
-
-    top: bytes
-    """The repository that it is in."""
-    rules: Rules
-
-
 class Ignores:
     """Git's rules for the trees of one workspace. Each tree brings its own `.gitignore` files.
 
@@ -41,58 +33,73 @@ class Ignores:
     """
 
     def __init__(self, store: Store, workspace: str) -> None:
-        self._store = store
-        self._workspace = os.fsencode(workspace)
-        self._worktree = cache(lambda top: Worktree(os.path.join(self._workspace, top)))
-        self._scope = cache(self._find_scope)
-        self._parse = cache(lambda top, text: self._worktree(top).parse(text))
-        self._directory = cache(self._store.trees.find)
+        worktree = cache(lambda top: Worktree(os.path.join(os.fsencode(workspace), top)))
+        self._in = cache(partial(_InTree, store, os.fsencode(workspace), worktree))
         self._latest: tuple[object, bool] = (None, False)
-        self._index = cache(lambda root, top: root and self._read(root, join(top, b".git/index")))
 
     def ignored(self, root: Entry | None, path: bytes) -> bool:
         """Whether Git ignores a path of this tree. A directory with a tracked file is not."""
         directory, _, name = path.rpartition(b"/")
-        rules = self._scope(root, directory).rules
-        question = (rules, name, stat.S_ISDIR(self.mode(root, path)))
+        tree = self._in(root)
+        question = (tree.scope(directory).rules, name, stat.S_ISDIR(tree.mode(path)))
         # A path is judged in several trees in turn, and they mostly have the same rules.
         if question != self._latest[0]:
             self._latest = (question, Rules.exclude(*question))
-        return self._latest[1] and not self.tracked(root, path)
+        return self._latest[1] and not tree.is_tracked(path)
 
     def tracked(self, root: Entry | None, path: bytes) -> bool:
         """Whether a path is in the user's index, or in this tree's."""
-        top = self._scope(root, os.path.dirname(path)).top
-        inside = path[len(top) :].lstrip(b"/")
-        indexes = (None, self._index(root, top))
-        return any(inside in self._worktree(top).tracked(index) for index in indexes)
+        return self._in(root).is_tracked(path)
 
     def mode(self, root: Entry | None, path: bytes) -> int:
         """The type and permissions of a path, or 0 if there is no such path."""
-        if root:
+        return self._in(root).mode(path)
+
+
+class _InTree(RuleFinder):
+    """It asks the host's Git for all but the `.gitignore` files and the tree's own index."""
+
+    def __init__(
+        self,
+        store: Store,
+        workspace: bytes,
+        worktree: Callable[[bytes], Worktree],
+        root: Entry | None,
+    ) -> None:
+        super().__init__()
+        self._store = store
+        self._workspace = workspace
+        self._worktree = worktree
+        self._root = root
+        self._directory = cache(partial(store.trees.find, root))
+        self._index = cache(lambda top: root and self._read(join(top, b".git/index")))
+
+    def mode(self, path: bytes) -> int:
+        if self._root:
             directory, _, name = path.rpartition(b"/")
-            entry = self._store.trees.child(self._directory(root, directory), name)
+            entry = self._store.trees.child(self._directory(directory), name)
             return entry.mode if entry else 0
         try:
             return os.lstat(join(self._workspace, path)).st_mode
         except OSError:
             return 0
 
-    def _find_scope(self, root: Entry | None, directory: bytes) -> _Scope:
-        scope = None
-        if directory:
-            parent, _, name = directory.rpartition(b"/")
-            outer = self._scope(root, parent)
-            scope = _Scope(outer.top, outer.rules.inside(name))
-        if scope is None or self.mode(root, join(directory, b".git")):
-            scope = _Scope(directory, Rules(tuple(self._worktree(directory).outer_patterns)))
-        own = self._parse(scope.top, self._read(root, join(directory, b".gitignore")) or b"")
-        return scope._replace(rules=scope.rules.plus(own))
-
-    def _read(self, root: Entry | None, path: bytes) -> bytes | None:
-        if not stat.S_ISREG(self.mode(root, path)):
+    def _outer_rules(self, directory: bytes, inherited: Scope) -> Rules | None:
+        if directory and not self.mode(join(directory, b".git")):
             return None
-        if entry := self._store.trees.find(root, path):
+        return Rules(tuple(self._worktree(directory).outer_patterns))
+
+    def _own_patterns(self, directory: bytes, scope: Scope) -> list[Pattern]:
+        text = self._read(join(directory, b".gitignore"))
+        return self._worktree(scope.top or b"").parse(text or b"")
+
+    def _tracks(self, top: bytes, path: bytes) -> bool:
+        return any(path in self._worktree(top).tracked(index) for index in (None, self._index(top)))
+
+    def _read(self, path: bytes) -> bytes | None:
+        if not stat.S_ISREG(self.mode(path)):
+            return None
+        if entry := self._store.trees.find(self._root, path):
             return self._store.objects.content(entry.content, entry.size)
         return self._worktree(b"").read(path)
 
