@@ -152,6 +152,13 @@ class ProcessTable(BaseTable):
         """
         stopped: dict[int, None] = {}
         self._frozen = stopped
+        resting: set[int] = set()
+
+        def rests(task: Task) -> bool:
+            """It may have hundreds of threads, so they are read only once it has stopped."""
+            if task.pid in resting and task.state == "T":
+                return True
+            return task.state in _AT_REST and self.is_at_rest(task.pid)
 
         def stop(pids: Iterable[int]) -> None:
             ours = [pid for pid in pids if not self._was_told_to_stop(pid)]
@@ -160,7 +167,9 @@ class ProcessTable(BaseTable):
 
         def all_at_rest() -> bool:
             tasks = self.tasks()
-            moving = [pid for pid in tasks if not self.is_at_rest(pid)]
+            moving = [pid for pid, task in tasks.items() if not rests(task)]
+            resting.clear()
+            resting.update(tasks.keys() - moving)
             stop(pid for pid in moving if tasks[pid].parent not in moving)
             return not moving
 
