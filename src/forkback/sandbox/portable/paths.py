@@ -64,6 +64,8 @@ class Paths:
         self.files, self.temporary, self.cache = (
             f"{root}/{each}" for each in (f"files/{name}", "tmp", "cache")
         )
+        self.scratch = f"{self.cache}/scratch"
+        """It may hold a wrapped agent's login, so it lasts no longer than its sandbox."""
         self.shortcut = shortcut
         plain = root if re.fullmatch(r"[\w./-]+", root, re.ASCII) else shortcut
         files = f"{plain}/files/{name}"

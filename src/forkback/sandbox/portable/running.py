@@ -33,6 +33,7 @@ from forkback.sandbox.preload import with_libraries
 from forkback.sandbox.protocol import SCRATCH, Job
 from forkback.sandbox.proxy import Proxy, proxy_variables
 from forkback.sandbox.upstream import Upstream
+from forkback.snapshot import files
 from forkback.snapshot.checkpoints import Checkpoints
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.snapshot.tree import Entry
@@ -80,6 +81,7 @@ class Running:
     def close(self) -> None:
         self.work_dir.is_touched |= bool(self.snapshot.processes or self.table.tasks())
         self.spawner.close()
+        files.remove(self.work_dir.paths.scratch)
         self.shell.forget_ended()
         with suppress(OSError):  # This wakes `_accept` on Linux, and closing does on macOS.
             self._listener.shutdown(socket.SHUT_RDWR)
@@ -95,7 +97,8 @@ class Running:
         given = {name: inward.text(value) for name, value in self.context.variables.items()}
         own = {name: inward.text(value) for name, value in job.variables.items()}
         if job.scratch:
-            own[SCRATCH] = f"{self.work_dir.paths.shortcut}/cache"
+            os.makedirs(self.work_dir.paths.scratch, exist_ok=True)
+            own[SCRATCH] = f"{self.work_dir.paths.shortcut}/cache/scratch"
         cwd = inward(os.fsencode(os.path.join(self._workspace, job.cwd or "")))
         if not job.serves_files:
             self._registry.record_job(job.line, self.context.variables | job.variables)
