@@ -271,6 +271,11 @@ def test_a_link_that_took_a_directorys_place_is_not_followed(repo, main, workspa
     assert state(tmp_path / "elsewhere") == before
 
 
+def test_the_mount_points_of_an_agent_s_sandbox_are_left_out_while_empty(repo, main):
+    sh(main, "mkdir .aws src/.codex .agents empty; touch .agents/skill")
+    assert repo.apply(main).paths == (".agents", ".agents/skill", "empty")
+
+
 def test_a_link_that_the_branch_made_a_directory_is_replaced(repo, workspace, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (workspace / "out").symlink_to(tmp_path / "elsewhere")

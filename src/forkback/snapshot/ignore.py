@@ -16,6 +16,9 @@ from forkback.snapshot.snapshot import Origin
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, join, node_of
 
+_MOUNT_POINTS = (b".agents", b".aws", b".codex")
+"""Codex's sandbox makes these to mount over them. While they are empty, they are no one's work."""
+
 
 def is_git(path: bytes) -> bool:
     return b".git" in path.lower().split(b"/")
@@ -185,8 +188,9 @@ class Selection:
             return old
         below = self._children(editor, path, old, new, key_file)
         if new and new.is_dir:
-            holds_only_skipped = below == EMPTY != new.content
-            return None if holds_only_skipped and old is None else replace(new, content=below)
+            is_left_over = new.content != EMPTY or os.path.basename(path) in _MOUNT_POINTS
+            is_wanted = old or below != EMPTY or not is_left_over
+            return replace(new, content=below) if is_wanted else None
         if old and below != EMPTY:
             if new is None:
                 return replace(old, content=below)
