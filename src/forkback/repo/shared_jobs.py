@@ -19,6 +19,8 @@ class SharedJob(Struct, frozen=True):
     command: str = ""
     ended: Ending | None = None
     """What was done to the branch, if that ended the job. It may then record nothing more."""
+    agent: str = ""
+    """The name of the wrapped agent that it runs, if any."""
 
 
 class SharedJobs(Table[str, SharedJob]):

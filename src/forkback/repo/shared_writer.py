@@ -43,11 +43,14 @@ class SharedWriter:
     branch ends them, and records what they wrote. To go on after that, make a new one.
     """
 
-    def __init__(self, core: Core, name: str, notify: Callable[[Notices], None]) -> None:
-        """`notify` hears when a step has to wait for another writer."""
+    def __init__(
+        self, core: Core, name: str, notify: Callable[[Notices], None], agent: str = ""
+    ) -> None:
+        """`notify` hears when a step has to wait for another writer. `agent` is a wrapped one."""
         self.name = name
         self._core = core
         self._notify = notify
+        self._agent = agent
         self._jobs = SharedJobs(core.store, name)
         self._guard = threading.RLock()
         self._held = ExitStack()
@@ -97,7 +100,7 @@ class SharedWriter:
             if as_step:
                 self._begin(writer, job.line)
             elif self._key not in self._jobs:
-                self._jobs.update({self._key: SharedJob()})
+                self._jobs.update({self._key: SharedJob(agent=self._agent)})
             process, notices = writer.spawn(replace(job, concurrent=True))
             self._notices += notices
             return process

@@ -31,6 +31,7 @@ from forkback.snapshot.store import Store
 from forkback.trace.commit import Commit
 from forkback.trace.events import Action, Background, Event, ExecOutcome, Idled, Intent, Outcome
 from forkback.trace.history import History
+from forkback.trace.wrapped import Changed, Transcribed, Wrapped
 
 if TYPE_CHECKING:
     from forkback.sandbox.files import Files
@@ -207,7 +208,8 @@ class Writer:
             actions = tuple(self._with_stdin(action, stdin) for action in outcome.actions)
             outcome, captured = replace(outcome, actions=actions), self._capture()
             with self._store.database.transaction():
-                self.shared_jobs.update({key: SharedJob(ended=ended)})
+                agent = outcome.agent if isinstance(outcome, Wrapped) else ""
+                self.shared_jobs.update({key: SharedJob(ended=ended, agent=agent)})
                 return self.commit_capture(outcome, captured)
 
     def end_shared_jobs(self, ending: Ending = "moved") -> Notices:
@@ -219,7 +221,7 @@ class Writer:
         notices: Notices = ()
         for key, job in jobs.items():
             if not job.intent:
-                self.shared_jobs.update({key: SharedJob(ended=ending)})
+                self.shared_jobs.update({key: replace(job, ended=ending)})
                 continue
             outcome = ExecOutcome(
                 intent=job.intent, command=job.command, exit_code=KILLED_STATUS, interrupted=True
@@ -235,10 +237,7 @@ class Writer:
         with self.reserved(), self._lock, self._store.pinned():
             captured = self._capture()
             if captured.snapshot != self.head.snapshot or captured.connections:
-                old, new = map(self._store.snapshot, (self.head.snapshot, captured.snapshot))
-                same_files = (old.workspace, old.system) == (new.workspace, new.system)
-                is_idle = same_files and not captured.connections
-                self.commit_capture(outcome or (Idled() if is_idle else Background()), captured)
+                self.commit_capture(outcome or self._unreported(captured), captured)
             return captured.notices
 
     def end_sandbox(self) -> Notices:
@@ -275,6 +274,15 @@ class Writer:
                     self._notices += check_enforced(self._unchecked, permissions)
                 self._unchecked = None
             yield sandbox, at
+
+    def _unreported(self, captured: Captured) -> Outcome:
+        """The event for changes that no step has reported."""
+        old, new = map(self._store.snapshot, (self.head.snapshot, captured.snapshot))
+        is_work = captured.connections or old.workspace != new.workspace
+        if agent := next((job.agent for job in self.shared_jobs.all().values() if job.agent), ""):
+            # An agent writes its caches and logs at any time, and those are worth no step.
+            return Changed(agent=agent) if is_work else Transcribed(agent=agent)
+        return Background() if is_work or old.system != new.system else Idled()
 
     def _check_open(self) -> None:
         if self._closed:
