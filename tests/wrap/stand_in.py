@@ -88,13 +88,7 @@ def work(prompt):
     write("assistant", [{"type": "text", "text": reply}])
 
 
-def suspend(*_):
-    print("Suspended", flush=True)
-    os.kill(os.getpid(), signal.SIGSTOP)
-    print("Continued\nready> ", end="", flush=True)
-
-
-signal.signal(signal.SIGTSTP, suspend)
+signal.signal(signal.SIGWINCH, lambda *_: print("Drawn again\nready> ", end="", flush=True))
 hook("SessionStart")
 if given.p:
     work(given.prompt or sys.stdin.read())

@@ -12,7 +12,7 @@ import pytest
 from forkback.meta import best_of
 from forkback.trace.wrapped import Called
 from tests.support.files import stored_bytes
-from tests.support.waiting import wait_until
+from tests.support.waiting import host_processes, unique_sleep, wait_until
 
 KEY, TOKEN, RENEWED = "sk-made-up-key-1", "made-up-token-1", "made-up-token-2"
 BOTH_DRIVERS = pytest.mark.parametrize("driver", ["linux", "portable"])
@@ -142,7 +142,7 @@ def test_ctrl_z_gives_the_terminal_to_the_users_shell(terminal, repo, workspace,
     terminal.send("echo one ;; echo two", "I remember [one two]", "ready>")
     terminal.press("C-z")
     terminal.see("Stopped")
-    terminal.send("fg", "Continued", "ready>")
+    terminal.send("fg", "Drawn again\nready>")
     terminal.send("echo three", "I remember [one two three]", "ready>")
 
     terminal.press("C-z")
@@ -160,6 +160,18 @@ def test_a_notice_outlasts_the_agent_s_full_screen(terminal):
     assert terminal.text.startswith("forkback: The hooks")
     terminal.send("quit", "exit status 0")
     assert "hooks of claude are not firing" in terminal.text
+
+
+def test_what_an_agent_caches_is_no_step_whoever_saves_it(cli, repo):
+    prompt = f"echo one ;; echo cached > ~/cache; {(waiting := unique_sleep())}"
+    thread = threading.Thread(target=lambda: cli("wrap", "--", "claude", "-p", prompt, status=None))
+    thread.start()
+    wait_until(lambda: host_processes(waiting))
+    cli("sync", "main")
+    cli("stop")
+    thread.join()
+    assert summaries(repo)[1:] == ["Bash echo one"]
+    assert repo.branch().exec("cat ~/cache").output == "cached\n"
 
 
 def test_a_conflict_names_the_command_that_settles_it(cli, main, workspace):

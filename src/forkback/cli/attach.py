@@ -7,10 +7,11 @@ import signal
 import subprocess
 import termios
 import threading
+import time
 import tty
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Self
+from typing import NamedTuple, Self
 
 from forkback.cli.terminal import safe
 from forkback.errors import ForkbackError
@@ -19,13 +20,20 @@ from forkback.sandbox.process import Exit, Process, Size
 
 _DEFAULT_SIZE = Size(24, 80)
 _LONGEST_SEQUENCE = 32
+CLEAR_SCREEN = b"\x1b[H\x1b[2J"
+_TO_THE_BOTTOM = b"\x1b[999B\r\n"
 _BANNER = "\x1b7\x1b[H\x1b[0;7m{}\x1b[m\x1b[K\x1b8"
 """It is drawn over the top of the screen, and leaves the cursor where the program has it."""
-_MODE = re.compile(rb"\x1b\[\?([\d;]+)([hl])|\x1b\[([<>])\d*u")
+_BANNER_STAYS, _QUIET = 15.0, 0.02
+_MODE = re.compile(rb"\x1b\[(?:\?([\d;]+)([hl])|([<>])\d*u|>4(?:;(\d))?m)")
+_SECOND_SCREEN = b"1049"
 _ON_BY_DEFAULT = (b"7", b"25")
 """Wrapping, and showing the cursor."""
-_OFF_BY_DEFAULT = (b"1", b"1000", b"1002", b"1003", b"1004", b"1006", b"1049", b"2004", b"2026")
-"""Cursor keys, mouse and focus reports, the second screen, bracketed paste and held drawing."""
+_OFF_BY_DEFAULT = (
+    *(b"1", b"1000", b"1002", b"1003", b"1006", b"1004", b"2031"),
+    *(_SECOND_SCREEN, b"2004", b"2026"),
+)
+"""Cursor keys; mouse, focus and theme reports; bracketed paste; and held drawing."""
 
 # It reads what would reset the terminal, and acts when its input closes, which means that Forkback
 # was killed. The user's own shell may have set the terminal up by then, but never with -isig.
@@ -36,18 +44,26 @@ printf %s "$reset"
 case $(stty -a <&3) in *-isig*) stty sane <&3 ;; esac"""
 
 
+class _Change(NamedTuple):
+    """The sequence that changed a mode from its default, and the one that changes it back."""
+
+    make: bytes
+    undo: bytes
+
+
 class UserTerminal:
     """While in use, every key goes to the sandbox. However that ends, the terminal is left sane."""
 
     def __init__(self) -> None:
         self._undo = ExitStack()
         self._guard: subprocess.Popen[bytes] | None = None
-        self._resets: dict[bytes, bytes] = {}
-        """For each mode that a program has changed, what changes it back."""
+        self._changes: dict[bytes, _Change] = {}
+        """The modes that a program has changed, in the order in which it did."""
         self._tail = b""
         self._is_raw = False
         self._overdrawn: list[str] = []
         """Notices on a program's full screen, which it may draw over before they are read."""
+        self._banner, self._banner_until = b"", 0.0
 
     def __enter__(self) -> Self:
         if os.isatty(1):
@@ -76,16 +92,14 @@ class UserTerminal:
             self._guard = None
 
     def suspend(self) -> None:
-        """Stop, as Ctrl-Z stops any program, and take the terminal again after `fg`."""
+        """Stop, as Ctrl-Z stops any program. After `fg` the modes are back, on an empty screen."""
+        below = b"" if _SECOND_SCREEN in self._changes else _TO_THE_BOTTOM
+        _write(1, self._reset_sequence() + below)
         self._restore()
         os.killpg(0, signal.SIGTSTP)
         with suppress(termios.error):  # The terminal may have been closed.
             self._make_raw()
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the program has taken back every mode that it set, as it does before it stops."""
-        return not any(self._resets.values())
+        _write(1, b"".join(change.make for change in self._changes.values()) + CLEAR_SCREEN)
 
     @property
     def size(self) -> Size:
@@ -99,11 +113,15 @@ class UserTerminal:
     def run(self, process: Process, on_output: Callable[[bytes], None] | None = None) -> Exit:
         """Give the terminal to a process until it exits, and close the process."""
         with closing(process), attached(process, self):
-            while not isinstance(event := process.read(), Exit):
+            patience = None
+            while not isinstance(event := process.read(patience), Exit):
                 if event:
                     self.show(event.data)
                     if on_output:
                         on_output(event.data)
+                elif patience:  # The program has paused, so it is not within an escape sequence.
+                    _write(2, self._banner)
+                patience = _QUIET if event and time.monotonic() < self._banner_until else None
         return event
 
     def show(self, data: bytes) -> None:
@@ -115,17 +133,15 @@ class UserTerminal:
         """Take note of the modes that this output sets."""
         if not (self._guard and self._guard.stdin):
             return
-        before, text = dict(self._resets), self._tail + data
+        before, seen, text = dict(self._changes), len(self._tail), self._tail + data
         self._tail = text[-_LONGEST_SEQUENCE:]  # A sequence may be split between two reads.
-        for numbers, switch, keyboard in _MODE.findall(text):
-            if keyboard:
-                self._resets[b"keyboard"] = b"\x1b[<u" * (keyboard == b">")
-            for number in numbers.split(b";"):
-                if number in _ON_BY_DEFAULT:
-                    self._resets[number] = b"\x1b[?%sh" % number * (switch == b"l")
-                elif number in _OFF_BY_DEFAULT:
-                    self._resets[number] = b"\x1b[?%sl" % number * (switch == b"h")
-        if self._resets != before:
+        for found in _MODE.finditer(text):
+            for mode, change in self._modes_in(found) if found.end() > seen else ():
+                if change:
+                    self._changes[mode] = change
+                else:
+                    self._changes.pop(mode, None)
+        if self._changes != before:
             with suppress(OSError):
                 self._guard.stdin.write(self._reset_sequence() + b"\n")
 
@@ -133,22 +149,41 @@ class UserTerminal:
         """Undo what a program that was killed has left set, such as vim's full screen."""
         if self._guard:
             self.show(self._reset_sequence())
-            overdrawn, self._overdrawn = self._overdrawn, []
+            overdrawn, self._overdrawn, self._banner_until = self._overdrawn, [], 0.0
             self.notify(overdrawn)
 
     def notify(self, notices: Iterable[str]) -> None:
-        """Under a full-screen program they are shown at its top, and again after it has ended."""
+        """Under a full-screen program they stay at its top a while, and are repeated at its end."""
         newline = "\r\n" if self._is_raw else "\n"
         for notice in notices:
             text = f"forkback: {safe(notice)}".replace("\n", newline)
-            if self._resets.get(b"1049") and os.isatty(2):
+            if _SECOND_SCREEN in self._changes and os.isatty(2):
                 self._overdrawn.append(notice)
-                _write(2, _BANNER.format(text).encode())
+                self._banner = _BANNER.format(text).encode()
+                self._banner_until = time.monotonic() + _BANNER_STAYS
+                _write(2, self._banner)
             else:
                 _write(2, (text + newline).encode())
 
+    def _modes_in(self, sequence: re.Match[bytes]) -> Iterator[tuple[bytes, _Change | None]]:
+        """Each mode that a sequence sets, with None if it is set to its default."""
+        numbers, switch, keyboard, level = sequence.groups()
+        if keyboard:  # Each screen has a setting of its own for kitty's encoding of keys.
+            mode = b"kitty %d" % (_SECOND_SCREEN in self._changes)
+            yield mode, _Change(sequence[0], b"\x1b[<u") if keyboard == b">" else None
+        elif not numbers:
+            is_on = level not in (None, b"0")
+            yield b"xterm keys", _Change(sequence[0], b"\x1b[>4m") if is_on else None
+        else:
+            for number in numbers.split(b";"):
+                on, off = b"\x1b[?%sh" % number, b"\x1b[?%sl" % number
+                if number in _ON_BY_DEFAULT:
+                    yield number, _Change(off, on) if switch == b"l" else None
+                elif number in _OFF_BY_DEFAULT:
+                    yield number, _Change(on, off) if switch == b"h" else None
+
     def _reset_sequence(self) -> bytes:
-        return b"".join(self._resets.values()) + b"\x1b[m"
+        return b"".join(change.undo for change in reversed(self._changes.values())) + b"\x1b[m"
 
     def _make_raw(self) -> None:
         tty.setraw(0, termios.TCSADRAIN)  # The default would discard what was typed ahead.

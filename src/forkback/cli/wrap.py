@@ -5,12 +5,11 @@ import re
 import shlex
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from forkback.cli.attach import UserTerminal, attached
+from forkback.cli.attach import CLEAR_SCREEN, UserTerminal, attached
 from forkback.cli.execute import callers_directory
 from forkback.cli.terminal import notify
 from forkback.errors import ConflictError, ForkbackError
@@ -23,12 +22,10 @@ from forkback.sandbox.process import Chunk, Exit, Process, Size
 from forkback.wrap.recorder import Listener
 from forkback.wrap.run import Ended, WrappedProgram
 
-_CLEAR_SCREEN = b"\x1b[H\x1b[2J"
-"""An agent draws its conversation again, and the abandoned steps should not stand above it."""
 _REWIND_KEY = re.compile(rb"\x1d|\x1b\[93;5(?::1)?u|\x1b\[27;5;93~")
 """Ctrl-], also as it is sent to programs that have asked for one of the newer key encodings."""
 _SUSPEND_KEY = re.compile(rb"\x1a|\x1b\[122;5(?::1)?u|\x1b\[27;5;122~")
-_SUSPENDS_WITHIN, _QUIET = 5.0, 0.2
+_PAUSE = 0.1
 
 
 def run_wrapped(branch: Branch, command: Sequence[str], *, applies: bool) -> int:
@@ -76,11 +73,12 @@ class _User:
     def sync(self, shared: SharedWriter) -> list[str]:
         try:
             with shared.writer(1, briefly=False) as writer:
+                saved = writer.save_background()  # The sync would drop these notices.
                 report = merge.sync(core_of(self._branch), writer)
         except ConflictError as error:
             return [f"Your edits were not brought in. {self._remedy(error, 'sync')}"]
         brought = [f"Brought in your edits of {listed(report.paths)}."] if report.paths else []
-        return [*brought, *report.notices]
+        return [*saved, *brought, *report.notices]
 
     def apply(self) -> list[str]:
         if not (self._applies and _unapplied(self._branch)):
@@ -110,11 +108,10 @@ class _User:
             return program.run(_on_pipes)
         pressed = threading.Event()
 
-        def suspend() -> bool:
-            if is_ready := terminal.is_plain:
-                with program.paused():
-                    terminal.suspend()
-            return is_ready
+        def suspend() -> Size:
+            with program.paused():
+                terminal.suspend()
+            return terminal.size
 
         def on_terminal(process: Process) -> Exit:
             # An unknown program may need the keys, and could not resume after the picker.
@@ -127,7 +124,8 @@ class _User:
             ended = program.run(on_terminal, terminal.size)
             self._terminal = None
         if ended.ending == "moved" or pressed.is_set():
-            terminal.show(_CLEAR_SCREEN if program.adapter else b"\r\n")
+            # An agent draws its conversation again, and the abandoned steps should not show.
+            terminal.show(CLEAR_SCREEN if program.adapter else b"\r\n")
         if ended.ending or not pressed.is_set():
             return ended
         from forkback.cli.rewind import pick_and_rewind
@@ -164,37 +162,41 @@ def _pass_on(chunk: Chunk) -> bool:
 class _WithKeys(Process):
     """Ctrl-] ends the agent, so that the picker can have the terminal.
 
-    Ctrl-Z is the agent's own key. If it then gives up the terminal to wait for `fg`, Forkback must
-    stop in its place, as it is the job that the user's shell knows.
+    Ctrl-Z stops the agent from outside, and then Forkback, which is the job that the user's shell
+    knows. An agent that stopped itself would be woken by the end of any capture.
     """
 
     def __init__(
-        self, process: Process, pressed: threading.Event, suspend: Callable[[], bool]
+        self, process: Process, pressed: threading.Event, suspend: Callable[[], Size]
     ) -> None:
-        """`suspend` returns after `fg`, or with False if the agent still has the terminal."""
+        """`suspend` returns the terminal's size after `fg`."""
         self._process = process
         self._pressed = pressed
         self._suspend = suspend
-        self._may_suspend_until = 0.0
+        self._is_stopped = False
+        self._size: Size | None = None
 
     def write(self, data: bytes) -> None:
         if _REWIND_KEY.fullmatch(data):
             self._pressed.set()
             self._process.kill()
-            return
-        if _SUSPEND_KEY.fullmatch(data):
-            self._may_suspend_until = time.monotonic() + _SUSPENDS_WITHIN
-        self._process.write(data)
+        elif _SUSPEND_KEY.fullmatch(data):
+            self._process.signal(signal.SIGSTOP)
+            self._is_stopped = True
+        else:
+            self._process.write(data)
 
     def read(self, timeout: float | None = None) -> Chunk | Exit | None:
-        if time.monotonic() > self._may_suspend_until:
-            return self._process.read(timeout)
-        if not (event := self._process.read(_QUIET)) and self._suspend():
-            self._may_suspend_until = 0.0
+        event = self._process.read(timeout or _PAUSE)
+        if self._is_stopped and not event:
+            self._is_stopped, size = False, self._suspend()
+            # Only a change of width makes every agent draw its whole screen again.
+            self.resize(size if size != self._size else Size(size.rows, size.columns - 1))
             self._process.signal(signal.SIGCONT)
         return event
 
     def resize(self, size: Size) -> None:
+        self._size = size
         self._process.resize(size)
 
     def signal(self, number: int) -> None:

@@ -5,7 +5,7 @@ No snapshot holds it, as agents put keys in their settings, backups and logs.
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -113,9 +113,6 @@ class AgentHome:
             if data := login.newer_on_host():
                 self._secrets.learn(data.decode(errors="replace"))
                 self._folder.write({name: File(data)})
-
-    def remove_if_empty(self, folders: Iterable[str]) -> None:
-        self._folder.run(shlex.join(["rmdir", *map(self.inward, folders)]))
 
     def _take(self, name: str) -> None:
         data = self._folder.run(f"head -c {_LARGEST_COPY} {shlex.quote(name)}")

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from math import inf
 
 from msgspec.structs import replace
 
@@ -83,8 +82,8 @@ class FileRecorder:
         with self._reporting_failure(self._listener.tell):
             self._listener.tell(notices + self._save_the_rest())
 
-    def _save_the_rest(self, patience: float = inf) -> Notices:
-        with self._shared.writer(patience) as writer, writer.reserved() as at:
+    def _save_the_rest(self) -> Notices:
+        with self._shared.writer() as writer, writer.reserved() as at:
             if not writer.require_sandbox().peek(at):
                 return writer.save_background(self._outside_the_workspace())
         return self._record_change()
@@ -149,6 +148,7 @@ class HookRecorder(FileRecorder):
         self._lacks_prompt = False
         """Whether the transcript has yet to show this turn's prompt."""
         self._calls: dict[str, Entry] = {}
+        """Those that the transcript shows as begun, and without a result yet."""
         self._finished: set[str] = set()
         self.prompts: list[Prompted] = []
         self.reply = ""
@@ -176,7 +176,6 @@ class HookRecorder(FileRecorder):
         with self._reporting_failure(self._listener.tell):
             self._listener.tell(self._untold + self._catch_up())
             self._save_transcript()
-            self._remove_placeholders()
         self._began -= _HOOKS_DUE
         super().finish(notices)
 
@@ -197,6 +196,7 @@ class HookRecorder(FileRecorder):
             self.prompts.append(step)
             told += self._sync()
         elif isinstance(step, Called):
+            step = self._adapter.amended(step, self._calls)
             if step.call_id in self._finished:
                 return told  # Codex reports a long command again when it ends.
             self._finished |= {step.call_id} - {""}
@@ -236,6 +236,8 @@ class HookRecorder(FileRecorder):
                 if entry.call_id not in self._finished:
                     self._finished.add(entry.call_id)
                     told += self._record(self._step_of(call, entry), len(lines) - index - 1)
+            elif entry.is_error and entry.call_id in self._calls:
+                self._calls[entry.call_id] = self._calls[entry.call_id]._replace(is_error=True)
         return told
 
     def _step_of(self, call: Entry, result: Entry) -> Called:
@@ -246,7 +248,7 @@ class HookRecorder(FileRecorder):
             name=call.name,
             args=call.args or {},
             result=shortened(result.text),
-            is_error=result.is_error,
+            is_error=call.is_error or result.is_error,
         )
 
     def _record(self, step: Wrapped, later_lines: int = 0) -> Notices:
@@ -276,20 +278,13 @@ class HookRecorder(FileRecorder):
     def _outside_the_workspace(self) -> Wrapped:
         return Transcribed(agent=self._name)
 
-    def _remove_placeholders(self) -> None:
-        """A server that still runs may be in the agent's sandbox, which has mounts on them."""
-        if self._adapter.placeholders and not self._running():
-            self._home.remove_if_empty(self._adapter.placeholders)
-
     def _running(self) -> set[int]:
         with self._shared.writer() as writer, writer.reserved() as at:
             return {process.pid for process in writer.require_sandbox().processes(at)}
 
     def _sync(self) -> Iterable[str]:
         try:
-            # The sync would save these too, but as the work of background processes.
-            notices = self._save_the_rest(patience=1)
-            return [*notices, *self._listener.before_prompt(self._shared)]
+            return self._listener.before_prompt(self._shared)
         except BusyError as error:
             return [f"Your edits were not brought in. {error}"]
 

@@ -78,7 +78,8 @@ class WrappedProgram:
 
     def run(self, attend: Callable[[Process], Exit], terminal: Size | None = None) -> Ended:
         """`attend` serves the program's input and output until it exits, and closes it."""
-        with SharedWriter(self._core, self._branch.name, self._listener.tell) as shared:
+        agent = self.adapter.name if self.adapter else ""
+        with SharedWriter(self._core, self._branch.name, self._listener.tell, agent) as shared:
             with ExitStack() as stack:
                 if self.adapter and self._home:
                     line, recorder = self._prepare(self.adapter, self._home, shared, stack)

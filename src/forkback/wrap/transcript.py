@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 
 from forkback.trace.commit import Commit
 from forkback.trace.history import History
-from forkback.trace.wrapped import Called, Prompted, Replied, TranscriptChange, Wrapped
+from forkback.trace.wrapped import Called, Changed, Prompted, Replied, TranscriptChange, Wrapped
 from forkback.wrap.adapters.protocol import Adapter, Entry, Json, Saved
 from forkback.wrap.hooks import read_object
 
@@ -155,6 +155,8 @@ class Conversation:
         """The last steps, if they are calls whose results never reached the transcript."""
         calls = []
         for step in reversed(self.steps):
+            if isinstance(step, Changed):
+                continue
             if not isinstance(step, Called) or step.call_id in finished:
                 break
             if not step.by_subagent:

@@ -99,10 +99,10 @@ class ClaudeCode(Adapter):
     def start(self, places: Places, saved: Saved | None, *, again: bool) -> Start:
         hooks = dict(self._given.get("hooks", {}))
         for event in _HOOKS:
-            command = shlex.join(["/bin/sh", places.ask])
+            command = shlex.join(["exec", "/bin/sh", places.ask])
             if event == "SessionStart" and places.withheld:
                 # Claude Code runs the lines of this file before each command.
-                command += f'; echo unset {" ".join(places.withheld)} >>"$CLAUDE_ENV_FILE"'
+                command = f'echo unset {" ".join(places.withheld)} >>"$CLAUDE_ENV_FILE"; {command}'
             ours = {"hooks": [{"type": "command", "command": command}]}
             hooks[event] = [*hooks.get(event, ()), ours]
         arguments = ["--settings", f"{places.home}/settings.json"] * self._is_chat

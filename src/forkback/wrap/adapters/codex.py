@@ -4,12 +4,14 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+from msgspec.structs import replace
 
 from forkback.trace.wrapped import Called
 from forkback.wrap.adapters.arguments import has_option, operands, options, parse, words_of
@@ -43,6 +45,12 @@ _SUBCOMMANDS = (
     *("resume", "fork", "review", "login", "logout", "mcp", "mcp-server", "app-server", "plugin"),
     *("completion", "sandbox", "debug", "apply", "cloud", "features", "doctor", "update", "help"),
 )
+_URL_VARIABLES = ("OPENAI_BASE_URL", "CODEX_OSS_BASE_URL", "CODEX_REFRESH_TOKEN_URL_OVERRIDE")
+_FAILURE = re.compile(
+    r"[\w ]*\b(failed|rejected|aborted|unsupported)\b"
+    r"|(Chunk ID.*\n)?(Wall time.*\n)?(Process exited with code|Exit code:) -?[1-9]"
+)
+"""How the result of a failed call begins. No field of its line tells."""
 _UUID_LENGTH = 36
 
 
@@ -65,8 +73,6 @@ class Codex(Adapter):
         self._head, self._tail = words_of(rest[:split]), rest[split:]
         self.picks_conversation = next(iter(operands(self._tail)), "") in _SUBCOMMANDS
 
-        guarded = (f"{directory}/{name}" for name in (".git", ".codex", ".agents", ".aws"))
-        self.placeholders = [path for path in guarded if not os.path.lexists(path)]
         self._own = own = folder_named_by("CODEX_HOME", "~/.codex")
         self.folders = {".codex": own, ".codex/skills": own / "skills"}
         self.settings = {".codex/config.toml": own / "config.toml"}
@@ -78,7 +84,7 @@ class Codex(Adapter):
         named = [*self.named_keys, *re.findall(r"\w+", " ".join(lists))]
         self.variables = variables_like(r"(OPENAI|CODEX)_\w+", named)
         urls = re.findall(r"""base_url\s*=\s*["']?([^"'\s,}]+)""", text)
-        urls += (os.environ.get(name, "") for name in ("OPENAI_BASE_URL", "CODEX_OSS_BASE_URL"))
+        urls += (os.environ.get(name, "") for name in _URL_VARIABLES)
         urls += (f"https://{host}" for host in ("api.openai.com", "auth.openai.com", "chatgpt.com"))
         if has_option(parsed, ["--oss"]):
             urls += ("http://localhost:11434", "http://localhost:1234")
@@ -111,10 +117,13 @@ class Codex(Adapter):
             shown = item.get("item", {})  # The interface draws its history from these.
             if shown.get("type") in ("AgentMessage", "Reasoning"):
                 return Entry("model", turn)
-            is_tool = shown.get("type") in ("CommandExecution", "FileChange", "McpToolCall")
-            return Entry("other", turn, shown["id"] if is_tool else "")
+            if shown.get("type") in ("CommandExecution", "FileChange", "McpToolCall"):
+                return Entry("other", turn, shown["id"], is_error=shown["status"] != "completed")
+            return Entry("other", turn)
         if kind.endswith("_output"):
-            return Entry("result", turn, item["call_id"], text=text_of(item.get("output", "")))
+            text = text_of(item.get("output", ""))
+            failed = bool(_FAILURE.match(text))
+            return Entry("result", turn, item["call_id"], text=text, is_error=failed)
         if "call_id" in item:
             return Entry("call", turn, item["call_id"], item.get("name", kind), _arguments(item))
         if item.get("role") in ("user", "developer"):
@@ -132,6 +141,14 @@ class Codex(Adapter):
             {"timestamp": now, "type": "response_item", "payload": item}
             for item in (made, result)[has_call:]
         ]
+
+    def amended(self, call: Called, begun: Mapping[str, Entry]) -> Called:
+        """A hook gives no exit status, and gives a patch from the shell an id of its own."""
+        if call.name == "apply_patch" and call.call_id not in begun:
+            patch = str(call.args.get("command")).strip()
+            shells = (key for key in begun if patch in str((begun[key].args or {}).get("cmd")))
+            call = replace(call, call_id=next(shells, call.call_id))
+        return replace(call, is_error=begun.get(call.call_id, Entry()).is_error)
 
     def mended(self, lines: list[Json]) -> list[Json]:
         if not (lines and "ordinal" in lines[0]):

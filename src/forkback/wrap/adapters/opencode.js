@@ -66,7 +66,8 @@ export const Forkback = async ({ client }) => {
     },
     async "tool.execute.after"({ tool, sessionID, callID, args }, result) {
       const call = { tool_name: tool, tool_use_id: callID, tool_input: args };
-      ask("PostToolUse", sessionID, { ...call, tool_response: result?.output ?? result });
+      const field = result?.metadata?.exit ? "error" : "tool_response";
+      ask("PostToolUse", sessionID, { ...call, [field]: result?.output ?? result });
     },
     async "shell.env"(_, { env }) {
       Object.assign(env, FORKBACK.variables);

@@ -44,7 +44,7 @@ _PROVIDERS = (
     *("opencode.ai", "api.anthropic.com", "api.openai.com", "auth.openai.com", "chatgpt.com"),
     *("generativelanguage.googleapis.com", "openrouter.ai", "api.githubcopilot.com", "api.x.ai"),
     *("api.groq.com", "api.mistral.ai", "api.deepseek.com", "api.together.xyz", "api.cerebras.ai"),
-    *("api.fireworks.ai", "api.moonshot.ai", "models.dev"),
+    *("api.fireworks.ai", "api.moonshot.ai", "auth.x.ai", "models.dev"),
 )
 
 

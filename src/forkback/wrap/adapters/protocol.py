@@ -3,7 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -91,8 +91,6 @@ class Adapter(ABC):
     """Whether the command line names a conversation, or is for something other than a chat."""
     named_keys: Sequence[str] = ()
     """Variables that its settings name as holding keys, whatever they are called."""
-    placeholders: Sequence[str] = ()
-    """The empty folders that its sandbox makes, and leaves behind when a command is killed."""
 
     def __init__(self, program: Sequence[str], arguments: Sequence[str], directory: str) -> None:
         self.program = list(program)
@@ -117,6 +115,10 @@ class Adapter(ABC):
     @abstractmethod
     def lines_for(self, call: Called, earlier: list[Json], *, has_call: bool) -> list[Json]:
         """The lines for a finished call that the agent was ended too soon to write down."""
+
+    def amended(self, call: Called, begun: Mapping[str, Entry]) -> Called:
+        """Add to a hook's report what the transcript knows, whose open calls are `begun`."""
+        return call
 
     def mended(self, lines: list[Json]) -> list[Json]:
         """Make a transcript whole again, after it was cut and calls were taken out of it."""
