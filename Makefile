@@ -59,8 +59,11 @@ endif
 
 # Other people's agents run only where they can reach nothing but the tests' scripted model.
 test-agents: install
-	scripts/get-tools criu node tmux agents
+	scripts/get-tools criu node tmux chromium bwrap socat agents
+	$(WITH_TOOLS) scripts/offline $(PYTEST) tests/agents
+ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/offline scripts/as-plain-user $(PYTEST) tests/agents
+endif
 
 # Users and owners work in three ways: for root, with subordinate ids, and with one id.
 IMAGES := $(or $(ARGS),tests/images tests/sandbox/test_images.py)

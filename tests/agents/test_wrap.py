@@ -3,68 +3,44 @@
 import json
 import os
 import re
-import subprocess
-import time
-from hashlib import sha256
-from pathlib import Path
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from forkback import Repo
-from tests.agents.conftest import KEY, write
+from forkback.meta import best_of
 from tests.agents.model import Call
+from tests.agents.programs import KEY, write
+from tests.agents.user import DELETION, SERVER, assert_extends, only, say, steps, turn
 from tests.support.files import stored_bytes
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(300)
 
-SERVER = "sh -c 'echo $$ > pid; exec python3 -m http.server 8123'"
-DELETION = "rm -r docs; echo wiped-out"
+
+def in_a_shell(terminal, workspace):
+    terminal.tmux("new-session", "-d", "-x", "110", "-y", "40", "-c", workspace, "bash --norc")
+    return terminal
 
 
-def only(*names):
-    return pytest.mark.parametrize("agent", names, indirect=True)
+def assert_sane(terminal):
+    """The user's shell has the terminal, with no mode that an agent has set."""
+    modes = "#{alternate_on} #{mouse_any_flag} #{cursor_flag} #{wrap_flag}"
+    wait_until(lambda: terminal.tmux("display", "-p", modes) == "0 0 1 1\n")
+    terminal.send("clear; stty -a | grep -Eo -- '-?\\b(isig|icanon|opost)' | xargs")
+    terminal.see("opost isig icanon")
 
 
-def steps(cli, branch="main"):
-    return json.loads(cli("log", branch, "--json").stdout)[::-1]
-
-
-def blocks(request):
-    """A request's messages in pieces, without the marks that move with the prompt cache."""
-    found = []
-    for message in request.messages:
-        content = message.get("content")
-        if isinstance(content, str):
-            content = [{"type": "text", "text": content}]
-        rest = {key: value for key, value in message.items() if key != "content"}
-        for block in content or [{}]:
-            found.append(rest | {key: block[key] for key in block if key != "cache_control"})
-    return found
-
-
-def assert_extends(later, earlier):
-    for new, old in zip(blocks(later), blocks(earlier), strict=False):
-        assert json.dumps(new, sort_keys=True) == json.dumps(old, sort_keys=True)
-    assert len(blocks(later)) > len(blocks(earlier))
-
-
-def say(terminal, prompt):
-    """An interface drops keys as it starts, and takes an Enter that comes too soon as pasted."""
-
-    def typed():
-        terminal.type(prompt)
-        time.sleep(1)
-        return prompt in terminal.text
-
-    wait_until(typed, 20)
-    terminal.press("Enter")
-
-
-def test_one_rewind_brings_back_the_folder_and_the_server(agent, model, terminal, cli, workspace):
+def test_one_rewind_brings_back_the_folder_and_the_server(
+    agent, driver, model, terminal, cli, workspace
+):
+    with socket.create_server(("127.0.0.1", 0)) as free:  # Portable branches share their ports.
+        guide = f"localhost:{(port := free.getsockname()[1])}/docs/guide.md"
     model.script(
-        agent.serve(SERVER),
-        agent.create(workspace / "notes.txt", "An edit"),
+        agent.serve(SERVER.format(port)),
+        agent.create("notes.txt", "An edit"),
         agent.shell(f"{DELETION}; xargs kill < pid"),
         "Tidied away",
     )
@@ -74,8 +50,7 @@ def test_one_rewind_brings_back_the_folder_and_the_server(agent, model, terminal
     wait_until(lambda: steps(cli)[-1]["type"] == "wrap_reply")
     recorded = [step for step in steps(cli) if step["type"].startswith("wrap_")]
     kinds = [step["type"] for step in recorded]
-    patches = agent.name == "codex"  # It reports a patch from its shell as a call of its own too.
-    assert kinds == ["wrap_prompt", *["wrap_tool"] * (3 + patches), "wrap_reply"]
+    assert kinds == ["wrap_prompt", *["wrap_tool"] * 3, "wrap_reply"]
     assert not any(step["event"].get("connections") for step in recorded)
     edit, deletion = (step["id"] for step in recorded[-3:-1])
     assert "-The only copy." in cli("diff", edit, deletion).stdout
@@ -88,7 +63,7 @@ def test_one_rewind_brings_back_the_folder_and_the_server(agent, model, terminal
         wait_until(lambda: re.search(b"Tid|Went", terminal.raw[seen:].partition(start)[2]), 90)
 
     restarted_by(lambda: cli("rewind", edit))
-    model.script(agent.shell("curl -s localhost:8123/docs/guide.md; cat notes.txt"), "Went on")
+    model.script(agent.shell(f"curl -s {guide}; cat notes.txt"), "Went on")
     say(terminal, "Look again")
     terminal.see("Went on")
     after_edit, resumed, last = (model.requests[index] for index in (2, 4, 5))
@@ -107,12 +82,10 @@ def test_one_rewind_brings_back_the_folder_and_the_server(agent, model, terminal
 
     terminal.press("C-]")
     terminal.see("Rewind to just after which step?")
-    terminal.type(recorded[2]["id"][:10])  # Of Codex's two steps, the first holds the change.
+    terminal.type(recorded[2]["id"][:10])
     terminal.see("+An edit")
     restarted_by(lambda: terminal.press("Enter"))
-    assert (
-        cli("exec", "--", "curl", "-s", "localhost:8123/docs/guide.md").stdout == "The only copy.\n"
-    )
+    assert cli("exec", "--", "curl", "-s", guide).stdout == "The only copy.\n"
     assert KEY in model.requests[0].headers and not (workspace / "notes.txt").exists()
     assert "renderer" not in terminal.text and "shell-snapshots" not in terminal.text
     cli("stop")
@@ -120,27 +93,26 @@ def test_one_rewind_brings_back_the_folder_and_the_server(agent, model, terminal
         assert KEY.encode() not in stored_bytes(repo)
 
 
-@pytest.mark.parametrize("driver", ["linux", "portable"])
 def test_a_fork_in_mid_turn_goes_on_headless(agent, model, cli, home, workspace, driver):
-    env = {"FORKBACK_DRIVER": driver}
     before = {path: path.read_bytes() for path in home.rglob("*") if path.is_file()}
     both = [agent.shell("echo one > a"), agent.shell("echo two > b")]
     leak = agent.shell(f"echo {KEY}; false")
     model.script(both, agent.shell(DELETION), leak, "Finished")
-    done = cli("wrap", "--", *agent.headless, "Do it", env=env, timeout=120)
+    done = cli("wrap", "--", *agent.headless, "Do it", timeout=120)
     assert "Finished" in done.stdout and "Not applied to your files: a, b, docs" in done.stderr
     calls = [step for step in steps(cli) if step["type"] == "wrap_tool"]
     assert len(calls) == 4 and "[redacted]" in calls[3]["event"]["result"]
+    assert [step["event"].get("is_error", False) for step in calls] == [False, False, False, True]
 
-    cli("fork", calls[1]["id"], "retry", env=env)
+    cli("fork", calls[1]["id"], "retry")
     model.script(agent.shell("cat a b docs/guide.md > seen"), "Retried")
-    cli("wrap", "-b", "retry", "--apply", "--", *agent.headless, "Again", env=env, timeout=120)
+    cli("wrap", "-b", "retry", "--apply", "--", *agent.headless, "Again", timeout=120)
     if driver == "linux":  # Under the other, a fork is in another directory, which requests name.
         assert_extends(model.requests[4], model.requests[1])
     assert "echo two" in model.requests[4].text and "wiped-out" not in model.requests[4].text
     assert (workspace / "seen").read_text() == "one\ntwo\nThe only copy.\n"
     assert before == {path: path.read_bytes() for path in home.rglob("*") if path.is_file()}
-    cli("stop", env=env)
+    cli("stop")
     with Repo.open(workspace) as repo:
         assert KEY.encode() not in stored_bytes(repo)
 
@@ -162,111 +134,181 @@ def test_a_call_that_the_transcript_lacks_is_still_resumed(agent, model, cli, wo
     assert "Last-words" not in model.requests[-1].text
 
 
-@only("claude", "opencode")
-def test_ctrl_z_and_fg(agent, model, terminal, cli, workspace):
-    terminal.tmux("new-session", "-d", "-x", "110", "-y", "40", "-c", workspace, "bash --norc")
-    terminal.send(f"forkback wrap -- {agent.name}", agent.ready)
-    model.script("First-reply", "Second-reply")
-    say(terminal, "Before")
-    terminal.see("First-reply")
-    wait_until(lambda: steps(cli)[-1]["type"] == "wrap_reply")  # A capture would wake the agent.
-    terminal.press("C-z")
+def test_a_headless_agent_follows_a_rewind(agent, model, cli):
+    model.script(agent.shell("echo first-output"), agent.shell(DELETION))
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(cli, "wrap", "--", *agent.headless, "Do it", timeout=200)
+        wait_until(lambda: len(model.requests) == 3, 90)
+        model.abandon_waiting()
+        model.script(agent.shell("cat docs/guide.md"), "Finished")
+        cli("rewind", "~1")
+        assert "Finished" in running.result().stdout
+    assert_extends(model.requests[3], model.requests[1])
+    assert "The only copy." in model.requests[4].text and "wiped" not in model.requests[4].text
+
+
+def test_ctrl_z_and_fg(agent, model, terminal, workspace):
+    in_a_shell(terminal, workspace).send(f"forkback wrap -- {agent.name}", agent.ready)
+    turn(terminal, model, "Before", agent.serve(SERVER.format(8123)))
+    terminal.press("C-z")  # The turn's last step is being captured about now.
     terminal.see("Stopped")
-    terminal.send("fg", "First-reply")
-    say(terminal, "After")
-    terminal.see("Second-reply")
+    assert_sane(terminal)
+    terminal.send("forkback exec touch meanwhile; echo status $?", "status 0")
+    terminal.send("fg", "Reply-0-given")
+    assert "meanwhile" in turn(terminal, model, "After", agent.shell("ls")).text
 
 
-@only("claude")
-def test_claude_keeps_its_approvals_hooks_and_login(agent, model, cli, home, monkeypatch):
-    token = "sk-ant-oat01-made-up-0123456789"
-    login = {"accessToken": token, "expiresAt": 1 << 42, "scopes": ["user:inference"]}
-    write(home / ".claude/.credentials.json", {"claudeAiOauth": login})
-    monkeypatch.delenv("ANTHROPIC_API_KEY")
-    hooks = {"Stop": [{"hooks": [{"type": "command", "command": "echo ran >> hooked"}]}]}
-    write(home / ".claude/settings.json", {"hooks": hooks, "permissions": {"deny": ["Bash(rm *)"]}})
-    model.script(agent.shell("rm -r docs"), "Refused")
-    given = json.dumps({"hooks": {"UserPromptSubmit": hooks["Stop"]}})
-    cli("wrap", "--", "claude", "--settings", given, "-p", "Do it", timeout=120)
-    assert token in model.requests[0].headers
-    assert (
-        cli("exec", "--", "cat", "hooked", "docs/guide.md").stdout == "ran\nran\nThe only copy.\n"
+@pytest.mark.parametrize("ending", ["agent killed", "wrap killed", "terminal closed"])
+def test_a_sudden_end_keeps_every_finished_step(agent, model, terminal, cli, workspace, ending):
+    last = "kill -9 $PPID" if ending == "agent killed" else "sleep 600"
+    model.script(agent.shell("echo first-output | tee kept"), agent.shell(f"touch half; {last}"))
+    line = f"sh -c 'echo $$ > ../wrap.pid; exec forkback wrap -- {agent.name}'"
+    in_a_shell(terminal, workspace).send(line, agent.ready)
+    pid = int((workspace.parent / "wrap.pid").read_text())
+    say(terminal, "Begin")
+    wait_until(lambda: not cli("exec", "--", "test", "-e", "half", status=None).returncode, 60)
+    if ending == "terminal closed":
+        terminal.tmux("kill-server")
+    elif ending == "wrap killed":
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not os.path.exists(f"/proc/{pid}/cwd"))
+    if ending != "terminal closed":
+        assert_sane(terminal)
+
+    model.script(agent.shell("ls; ps -e | grep -c sleep"), "Finished")
+    cli("wrap", "--", *agent.headless, "Go on", timeout=120)
+    assert_extends(model.requests[2], model.requests[1])
+    calls = [step["event"] for step in steps(cli) if step["type"] == "wrap_tool"]
+    assert calls[0]["result"].strip() == "first-output"
+    assert calls[-1]["result"].split() == ["README.md", "docs", "half", "kept", "src", "0"]
+
+
+def test_two_at_once_each_have_their_own_server_on_one_port(
+    agent, model, new_terminal, cli, workspace
+):
+    write(workspace / ".gitignore", ".env\nnode_modules/\n")
+    write(workspace / ".env", "of-the-user\n")
+    cli("exec", "sh", "-c", "mkdir node_modules; echo installed > node_modules/package")
+    first, second = new_terminal().start("wrap", "--", agent.name), new_terminal()
+    first.see(agent.ready)
+    turn(first, model, "Said-to-both")
+    wait_until(lambda: steps(cli)[-1]["type"] == "wrap_reply")
+    cli("fork", "main", "retry")
+    second.start("wrap", "-b", "retry", "--", agent.name).see("Said-to-both")
+    both = {"main": first, "retry": second}
+    for name, terminal in both.items():
+        page = agent.shell("echo $FORKBACK_BRANCH | cat - .env node_modules/package | xargs > page")
+        turn(terminal, model, f"Serve-{name}", page, agent.serve(SERVER.format(8123)))
+    for name, terminal in both.items():
+        asked = turn(terminal, model, "Fetch", agent.shell("curl -s localhost:8123/page")).text
+        assert f"{name} of-the-user installed" in asked and "Said-to-both" in asked
+        assert set(re.findall(r"Serve-(\w+)", asked)) == {name}
+
+
+def test_edits_go_both_ways_at_each_turn(agent, driver, model, terminal, cli, workspace):
+    terminal.start("wrap", "--apply", "--", agent.name).see(agent.ready)
+    copy = workspace / "copy"
+    for text in ("first edit", "second edit"):
+        write(workspace / "mine", text)
+        turn(terminal, model, f"Copy the {text}", agent.shell("cp mine copy"))
+        wait_until(lambda text=text: copy.exists() and copy.read_text() == text)
+    one_turn = ["sync", "wrap_prompt", "wrap_tool", "wrap_reply"]
+    assert [step["type"] for step in steps(cli)] == ["start", *one_turn * 2]
+    terminal.see("Applied main")
+    say(terminal, "/exit")
+    terminal.see("To go on with this conversation", "exit status 0")
+    assert "Not applied" not in terminal.text
+
+
+def test_silent_hooks_are_said_and_the_files_are_watched(agent, model, terminal, cli):
+    def changes():
+        return [step["id"] for step in steps(cli) if step["type"] == "wrap_change"]
+
+    terminal.start("wrap", "--", agent.name, *agent.without_hooks).see(agent.ready)
+    turn(terminal, model, "First-prompt", agent.shell("touch made"))
+    terminal.see(notice := f"The hooks of {agent.name} are not firing")
+    (made,) = wait_until(changes)
+    turn(terminal, model, "Second-prompt", agent.shell(DELETION))
+    wait_until(lambda: len(changes()) == 2)
+    terminal.see(notice)  # The agent has drawn its whole screen since.
+
+    seen = len(terminal.raw)
+    cli("rewind", made)
+    wait_until(
+        lambda: agent.ready.split()[0].encode() in terminal.raw[seen:].partition(b"Starting")[2], 90
     )
-    assert "Bash rm -r docs (error)" in cli("log").stdout
+    asked = turn(terminal, model, "Third-prompt", agent.shell("cat docs/guide.md")).text
+    assert "The only copy." in asked and "Second-prompt" not in asked
+    assert ("First-prompt" in asked) == (agent.name != "opencode")  # Its plugin is its transcript.
 
 
-@only("codex")
-def test_codex_keeps_its_sandbox_and_trusts_no_further_hook(agent, model, cli, home, workspace):
-    def hook(name):
-        return {"type": "command", "command": f"touch {name}", "timeout": 5, "async": False}
-
-    identity = {"event_name": "stop", "hooks": [hook("trusted")]}
-    digest = sha256(json.dumps(identity, sort_keys=True, separators=(",", ":")).encode())
-    write(home / ".codex/hooks.json", {"hooks": {"Stop": [{"hooks": [hook("trusted")]}]}})
-    write(workspace / ".codex/hooks.json", {"hooks": {"Stop": [{"hooks": [hook("untrusted")]}]}})
-    with (home / ".codex/config.toml").open("a") as config:
-        config.write(f'[hooks.state."{home}/.codex/hooks.json:stop:0:0"]\n')
-        config.write(f'trusted_hash = "sha256:{digest.hexdigest()}"\n')
-    model.script(
-        agent.shell("touch inside /var/tmp/outside; echo key=$GATEWAY_LOGIN."),
-        Call("exec_command", {"cmd": "sleep 60", "yield_time_ms": 1000}),
-        "Finished",
-    )
-    cli("wrap", "--apply", "--", "codex", "exec", "-s", "workspace-write", "Do it", timeout=120)
-    assert "Read-only file system" in model.requests[1].text and "key=." in model.requests[1].text
-    assert set(os.listdir(workspace)) - {".git", ".gitignore", ".codex", "README.md"} == {
-        *("src", "docs", "inside", "trusted")
-    }
+def test_the_steps_serve_the_other_commands(agent, model, cli):
+    model.script(agent.shell("touch fine"), agent.shell(DELETION), agent.shell("ls"), "Finished")
+    cli("wrap", "--", *agent.headless, "Do it", timeout=120)
+    assert "rm -r docs" in cli("log").stdout
+    assert "rm -r docs" in cli("bisect", "main", "--", "test", "-d", "docs").stdout
+    calling = [
+        each for each in json.loads(cli("export", "main").stdout)["steps"] if "tool_calls" in each
+    ]
+    assert len(calling) == 3 and DELETION in calling[1]["tool_calls"][0]["arguments"].values()
+    assert calling[1]["observation"]["results"][0]["content"].strip() == "wiped-out"
 
 
-@only("codex")
-def test_a_server_comes_back_inside_the_sandbox_of_codex(agent, model, cli, workspace):
-    model.script(
-        agent.serve("touch /var/tmp/outside; python3 -m http.server 8123"),
-        agent.shell(DELETION),
-        "Finished",
-    )
-    sandbox = ("-s", "workspace-write", "-c", "sandbox_workspace_write.network_access=true")
-    cli("wrap", "--", "codex", "exec", *sandbox, "Do it", timeout=120)
-    (served, _) = (step["id"] for step in steps(cli) if step["type"] == "wrap_tool")
-    assert "not restored: `python3 -m http.server 8123`" in cli("rewind", served).stderr
-    fetch = "curl -s --retry 9 --retry-connrefused localhost:8123/docs/guide.md"
-    assert cli("exec", "--", *fetch.split()).stdout == "The only copy.\n"
-    cli("exec", "--", "test", "!", "-e", "/var/tmp/outside")
+def test_a_new_conversation_is_followed_and_can_be_left_again(agent, model, terminal, cli):
+    terminal.start("wrap", "--", agent.name).see(agent.ready)
+    turn(terminal, model, "Old-topic", agent.shell("touch old"))
+    say(terminal, "/clear")
+    wait_until(lambda: "Old-topic" not in terminal.tmux("capture-pane", "-p"))
+    turn(terminal, model, "New-topic")
+    wait_until(lambda: [step["type"] for step in steps(cli)].count("wrap_reply") == 2)
+    cli("stop")
+    for name, back, topic in (("new", 0, "New-topic"), ("old", 2, "Old-topic")):
+        cli("fork", f"main~{back}", name)
+        model.script("Finished")
+        cli("wrap", "-b", name, "--", *agent.headless, "Go on", timeout=120)
+        assert set(re.findall(r"\w+-topic", model.requests[-1].text)) == {topic}
 
 
-@only("claude")
-def test_best_of_takes_a_command(agent, model, cli):
+def test_steps_on_either_side_of_a_compaction_resume(agent, model, terminal, cli):
+    terminal.start("wrap", "--", agent.name).see(agent.ready)
+    turn(terminal, model, "Old-topic", agent.shell("echo long-output"))
+    before = model.requests[-1]
+    model.script(*["A title"] * (agent.name == "claude"))  # The others offer no tools for it.
+    say(terminal, "/compact")
+    wait_until(lambda: re.search("[Cc]ompact(ed|ion)", terminal.text), 60)
+    after = turn(terminal, model, "New-topic")
+    wait_until(lambda: [step["type"] for step in steps(cli)].count("wrap_reply") == 2)
+    cli("stop")
+    for name, back, earlier in (("after", 0, after), ("before", 2, before)):
+        cli("fork", f"main~{back}", name)
+        model.script("Finished")
+        cli("wrap", "-b", name, "--", *agent.headless, "Go on", timeout=120)
+        assert_extends(model.requests[-1], earlier)
+    assert "A title" in after.text and "A title" not in model.requests[-1].text
+
+
+@only("claude", "opencode")
+def test_a_rewind_into_a_subagent_resumes_before_it(agent, model, cli):
+    tool, kind = ("Agent", "general-purpose") if agent.name == "claude" else ("task", "general")
+    task = {"description": "Help", "prompt": "Inner-task", "subagent_type": kind}
+    task["run_in_background"] = False
+    model.script(Call(tool, task), agent.shell("touch inner"), "Inner-reply", "Finished")
+    cli("wrap", "--", *agent.headless, "Outer-task", timeout=120)
+    inner, outer = (step for step in steps(cli) if step["type"] == "wrap_tool")
+    assert inner["event"]["by_subagent"] and "Inner-reply" in outer["event"]["result"]
+    cli("rewind", inner["id"])
+    model.script("Resumed")
+    cli("wrap", "--", *agent.headless, "Go on", timeout=120)
+    assert_extends(model.requests[-1], model.requests[0])
+    assert "Inner" not in model.requests[-1].text
+
+
+def test_best_of_takes_a_command(agent, model, cli, main):
     model.script(agent.shell("touch solved"), "One", "Two")
     options = ("--best-of", "2", "--check", "test -e solved")
-    cli("run", *options, "Solve it", "--", "claude", timeout=120)
-    assert "Solve it" in model.requests[0].text
-    cli("exec", "--", "test", "-e", "solved")
+    cli("run", *options, "Solve it", "--", agent.name, timeout=120)
+    assert "Solve it" in model.requests[0].text and main.exec("test -e solved").exit_code == 0
 
-
-@only("claude")
-def test_the_mcp_recipe_for_claude(agent, model, cli, workspace):
-    server = {"command": "forkback", "args": ["mcp", "-b", "claude"], "alwaysLoad": True}
-    run("claude", "mcp", "add-json", "forkback", json.dumps(server), cwd=workspace)
-    model.script(Call("mcp__forkback__execute", {"command": "touch made"}), "Finished")
-    run("claude", "-p", "Do it", "--tools", "", "--allowedTools", "mcp__forkback", cwd=workspace)
-    cli("exec", "-b", "claude", "--", "test", "-e", "made")
-    assert not (workspace / "made").exists()
-
-
-@only("codex")
-def test_the_mcp_recipe_for_codex(agent, model, cli, home, workspace):
-    manual = Path(__file__).parents[2] / "docs/guides/mcp.md"
-    (recipe,) = re.findall(
-        r"```toml\n(\[mcp_servers.forkback\].*?)```", manual.read_text(), re.DOTALL
-    )
-    with (home / ".codex/config.toml").open("a") as config:
-        config.write(recipe)
-    model.script(Call("execute", {"command": "touch made"}, "mcp__forkback"), "Finished")
-    run("codex", "exec", "--sandbox", "read-only", "Do it", cwd=workspace)
-    cli("exec", "-b", "codex", "--", "test", "-e", "made")
-    assert not (workspace / "made").exists()
-
-
-def run(*command, cwd):
-    subprocess.run(command, cwd=cwd, stdin=subprocess.DEVNULL, check=True, timeout=120)
+    model.script(agent.shell("touch polished"), "Polished")
+    found = best_of(agent.name, "Polish it", branch=main, n=1, check="test -e polished")
+    assert found.best.output == "Polished" and "touch solved" in model.requests[-1].text

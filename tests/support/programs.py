@@ -57,6 +57,7 @@ _FINDERS: dict[str, Callable[[], str | None]] = {
     "protocols": lambda: _node_modules("FORKBACK_TEST_PROTOCOLS", "@agentclientprotocol"),
     "redis": lambda: shutil.which("redis-server"),
     "skopeo": lambda: shutil.which("docker-registry") and shutil.which("skopeo"),
+    "socat": lambda: shutil.which("socat"),
     "strace": lambda: shutil.which("strace"),
     "temporal": lambda: shutil.which("temporal"),
     "tiny": lambda: _cached("tiny/usr/include") and _cached("tiny"),
