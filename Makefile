@@ -118,7 +118,7 @@ demo: install
 	@$(WITH_TOOLS) "$(BIN)/forkback" demo $(ARGS)
 
 bench: install
-	@scripts/get-tools criu chromium temporal weed debian
+	@scripts/get-tools criu chromium temporal weed debian node agents
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ARGS)
 
 acceptance: install

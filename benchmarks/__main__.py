@@ -57,7 +57,7 @@ BENCHMARKS = {
 HEADLINES = (
     *("step-and-fork", "fork-and-revert", "live-fork", "capture-overhead", "agent-steps"),
     *("hook-step", "bulk-download", "image-branch", "image-fork", "image-attempts"),
-    *("one-turn", "command-line", "importing", "portable-fork"),
+    *("one-turn", "next-turn", "chat-start", "command-line", "importing", "portable-fork"),
 )
 """The benchmarks that have a row in the manual."""
 

@@ -91,6 +91,12 @@ class Bench:
         return {way: Series(samples[way], name=f"Docker {way.upper()}") for way in samples}
 
     @cached_property
+    def codex(self) -> Series:
+        """`codex exec` for one turn with a loopback model."""
+        samples = peers.codex(self.workspace(100), self.folder(), self.count(10))
+        return Series(samples, name="`codex exec`")
+
+    @cached_property
     def podman(self) -> Series:
         """`commit` + `run` + `exec`, which forks files only."""
         workspace = self.workspace(100)

@@ -32,6 +32,8 @@ PROJECT = {
 def pytest_configure():
     # A shell starts a background job deaf to Ctrl-C, and the tests of Ctrl-C would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Each test has a home of its own, so a standby would seldom be ready before the test ends.
+    os.environ["FORKBACK_STANDBY"] = "0"
 
 
 @pytest.fixture(autouse=True)

@@ -62,6 +62,14 @@ def containers(engine: str, scratch: Path, *args: object):
     return isolated(*program, engine, unpacked, scratch, *args)
 
 
+def codex(*args: object):
+    program = ROOT / ".cache" / "agents" / "bin" / "codex"
+    if not (program.exists() and shutil.which("node")):
+        raise UnavailableError("Codex is missing: `scripts/get-tools node agents` gets it")
+    timer = (sys.executable, "-m", "benchmarks.peers.codex_run")
+    return measure(ROOT / "scripts" / "offline", *timer, program, *args)
+
+
 def _set_up(peer: str, *command: object) -> None:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:

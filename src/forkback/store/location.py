@@ -1,7 +1,6 @@
 """Where Forkback keeps its data."""
 
 import os
-from hashlib import sha256
 
 
 def forkback_home() -> str:
@@ -17,6 +16,8 @@ def database_path(store: str) -> str:
 
 def store_path(workspace: str) -> str:
     """Where the store of a workspace is, or would be."""
+    from hashlib import sha256  # It is slow to load, and a standby's caller needs only the home.
+
     name = "".join(
         char for char in os.path.basename(workspace) if char.isascii() and char.isalnum()
     )

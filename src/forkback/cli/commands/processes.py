@@ -22,6 +22,7 @@ from forkback.cli.options import (
     permission_options,
     workspace_options,
 )
+from forkback.cli.standby.control import stop_standbys
 from forkback.cli.terminal import notify, one_line, print_json, print_table
 from forkback.errors import BusyError, UsageError
 from forkback.repo.repo import Branch, existing
@@ -114,6 +115,8 @@ def ps(as_json: bool) -> None:
 @click.argument("branch", required=False)
 def stop(branch: str | None) -> Report:
     """Park the processes of BRANCH, or of all, until its next command."""
+    if branch is None:
+        stop_standbys()
     return open_repo().stop(branch)
 
 

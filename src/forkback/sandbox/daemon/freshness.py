@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from hashlib import sha256
 
 from forkback.sandbox.apparmor import python_command
@@ -23,7 +22,7 @@ def origin() -> bytes:
 
     The folders on PATH count, since a daemon looks for programs such as `cc` only once.
     """
-    programs = _versions(os.environ.get("PATH", "").split(":"))
+    programs = versions(os.environ.get("PATH", "").split(":"))
     namespaces = [os.readlink(path) for path in _NAMESPACES if os.path.islink(path)]
     facts = (__file__, python_command(), daemon_variables(), programs, namespaces, os.getgroups())
     return sha256(ascii(facts).encode()).digest()[:ORIGIN_SIZE]
@@ -35,15 +34,18 @@ class LoadedCode:
     def __init__(self) -> None:
         ours = (each for name, each in sys.modules.copy().items() if name.startswith("forkback"))
         self._paths = [module.__file__ for module in ours if module.__file__]
-        self._versions = _versions(self._paths)
+        self._versions = versions(self._paths)
 
     def has_changed(self) -> bool:
-        return _versions(self._paths) != self._versions
+        return versions(self._paths) != self._versions
 
 
-def _versions(paths: Iterable[str]) -> dict[str, int]:
+def versions(paths: Iterable[str]) -> dict[str, int]:
+    """When each of these that exists was last changed."""
     found = {}
     for path in paths:
-        with suppress(OSError):
+        try:  # noqa: SIM105 (`suppress` would double the time for thousands of files)
             found[path] = os.stat(path).st_ctime_ns
+        except OSError:
+            pass
     return found

@@ -1,0 +1,97 @@
+"""Starting and stopping standbys."""
+
+import fcntl
+import marshal
+import os
+import signal
+import struct
+import sys
+import time
+from contextlib import suppress
+
+from forkback.cli.standby.likeness import (
+    IMPORT_PATH,
+    KEY,
+    PYTHON,
+    standby_folder,
+    start_up_variables,
+    terminal_session,
+)
+from forkback.errors import UsageError
+from forkback.settings import STANDBY
+
+LOCK = "lock"
+ALIVE, LOADING = 0, 1
+"""Bytes of the lock file. Every standby shares the first, and one at a time holds the second."""
+
+_LAUNCH = (
+    "import marshal, sys; "
+    "sys.orig_argv, sys.path[:], *given = marshal.load(sys.stdin.buffer); "
+    "from forkback.cli.standby.server import main; main(*given)"
+)
+_LIBRARIES = {
+    *("forkback", "pydantic", "pydantic_ai", "genai_prices", "openai", "anthropic", "google"),
+    *("mcp", "httpcore2", "anyio", "rich", "prompt_toolkit"),
+}
+"""No other package is loaded ahead, as a user's own code may read keys when it is imported."""
+_FILE_LOCK = struct.Struct("hhqqi")
+
+
+def time_to_keep() -> float:
+    """The seconds for which a standby waits for a command."""
+    try:
+        return STANDBY.read()
+    except UsageError as error:
+        sys.stderr.write(f"forkback: {error}\n")
+        sys.exit(2)
+
+
+def library_modules() -> list[str]:
+    """Those that this process has loaded."""
+    return [name for name in list(sys.modules) if name.partition(".")[0] in _LIBRARIES]
+
+
+def start_standby(kind: str) -> None:
+    """It loads what this process has loaded, and then takes over from any that is like it."""
+    with suppress(OSError):  # Commands work without one.
+        if terminal_session("self") == os.getpid():
+            return  # The terminal closes when we exit.
+        with suppress(FileExistsError):
+            os.mkdir(folder := standby_folder(), 0o700)
+        with open(f"{folder}/start-{os.getpid()}", "w+b", 0) as given:
+            os.unlink(given.name)
+            arguments = (folder, kind, time.time_ns(), library_modules())
+            marshal.dump(([*PYTHON, "forkback"], IMPORT_PATH, *arguments), given)
+            given.seek(0)
+            os.posix_spawn(
+                PYTHON[0],
+                [*PYTHON, "-c", _LAUNCH],
+                start_up_variables("self") | {KEY: os.urandom(16).hex().encode()},
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, given.fileno(), 0),
+                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+                    (os.POSIX_SPAWN_DUP2, 1, 2),
+                ],
+                setpgroup=0,
+            )
+
+
+def stop_standbys() -> None:
+    """Commands that they have started go on."""
+    from shutil import rmtree
+
+    folder = standby_folder()
+    with suppress(FileNotFoundError), open(f"{folder}/{LOCK}", "r+b") as lock:
+        while pid := _holder(lock.fileno()):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            os.sched_yield()
+    # This ends those that are just starting, and those whose process ids we cannot see.
+    rmtree(folder, ignore_errors=True)
+
+
+def _holder(lock: int) -> int:
+    """A process that holds the lock of the living, or 0."""
+    question = _FILE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, ALIVE, 1, 0)
+    kind, *_, pid = _FILE_LOCK.unpack(fcntl.fcntl(lock, fcntl.F_GETLK, question))
+    return 0 if kind == fcntl.F_UNLCK else max(int(pid), 0)
