@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.measure import Stopwatch, expect, sample
 from benchmarks.programs.agent_task import PROMPT
-from tests.agents.conftest import Codex
 from tests.agents.model import Model
+from tests.agents.programs import Codex
 
 codex, workspace, home, count = sys.argv[1:]
 expect([name for _, name in socket.if_nameindex()], ["lo"])
