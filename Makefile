@@ -14,7 +14,7 @@ PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/store tests/drivers/porta
 SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server tests/web \
 	tests/cli/chat tests/benchmarks
 # Each of these has a target of its own.
-APART := tests/programs tests/agents tests/images tests/adapters
+APART := tests/programs tests/agents tests/images tests/adapters tests/providers
 ADAPTERS := harbor inspect_ai minisweagent pydantic_ai
 ADAPTERS_PYTEST := .cache/adapters/bin/pytest -p anyio -ra --timeout 600 tests/adapters $(ARGS)
 
@@ -27,7 +27,7 @@ ON_KERNEL := tests/drivers/test_contract.py $(addprefix tests/sandbox/test_live_
 	'listening_unix_socket[home]' system_v_objects_are_shared_with_later_commands \
 	protection_keys_stay_allocated_and_in_force)
 
-.PHONY: test test-plain test-services test-programs test-agents test-images test-adapters test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
+.PHONY: test test-plain test-services test-programs test-agents test-images test-adapters test-providers test-newest test-old-kernel test-model lint pytest coverage proofs trials demo bench acceptance format tools install clean
 
 # The tools download while the linters work.
 test: install
@@ -84,6 +84,10 @@ test-adapters: install
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON=.cache/adapters/bin/python SUBORDINATE_IDS=1 scripts/offline scripts/as-plain-user $(ADAPTERS_PYTEST)
 endif
+
+test-providers: install
+	scripts/get-tools providers
+	$(WITH_TOOLS) scripts/offline .cache/providers/bin/pytest $(PYTEST_FLAGS) tests/providers
 
 test-newest: tools
 	scripts/get-tools python

@@ -4,11 +4,14 @@ It refuses what the real one would. A test fails if that happens, unless it take
 """
 
 import json
+import ssl
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
+from pathlib import Path
 
 from tests.models import rules, streams
 from tests.models.streams import CLOSING, Reply, signature_of
@@ -34,7 +37,9 @@ _WIRES = {
     "/chat/completions": "chat",
     "/responses": "responses",
     ":streamGenerateContent": "google",
-    "/converse-stream": "bedrock",
+    "/converse": "bedrock",
+    "/v2/chat": "cohere",
+    "/interactions": "interactions",
 }
 _BEDROCK_ERRORS = {400: "ValidationException", 429: "ThrottlingException"}
 
@@ -65,6 +70,7 @@ class FakeProvider(ThreadingHTTPServer):
         """What the server says at its other paths, such as those that tell of its models."""
         self.closing = threading.Event()
         self.numbers = count()
+        self._tls: ssl.SSLContext | None = None
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def __enter__(self) -> "FakeProvider":
@@ -82,7 +88,19 @@ class FakeProvider(ThreadingHTTPServer):
         return taken
 
     def handle_error(self, request, client_address) -> None:
-        """Clients hang up on purpose in these tests."""
+        """Clients hang up on purpose in these tests, but any other error is the server's own."""
+        if not isinstance(sys.exception(), OSError):
+            super().handle_error(request, client_address)
+
+    def use_tls(self, certificate: Path) -> None:
+        """The file holds the key too."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate)
+        self._tls, self.url = context, self.url.replace("http:", "https:")
+
+    def finish_request(self, request, client_address) -> None:
+        with self._tls.wrap_socket(request, server_side=True) if self._tls else request as stream:
+            super().finish_request(stream, client_address)
 
     def direct_here(self, monkeypatch) -> None:
         for name, value in self.environment().items():
@@ -127,14 +145,17 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(404 if page is None else 200, page or {"error": "Not found"})
 
     def do_POST(self) -> None:
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
+        server, data = self.server, self.rfile.read(int(self.headers["content-length"]))
         wire = next((name for mark, name in _WIRES.items() if mark in self.path), None)
         if not wire:
             return self.do_GET()
-        server.requests.append(body)
+        server.requests.append(body := json.loads(data))
         server.paths.append(self.path)
         server.headers.append({name.lower(): value for name, value in self.headers.items()})
-        check = getattr(rules, wire)
+        if too_large := rules.too_large(self.path, len(data)):
+            server.refusals.append(too_large[1])
+            return self._fail(Failure(*too_large, "request_too_large"), wire)
+        check = getattr(rules, wire, lambda body: iter(()))
         if fault := next(check(body, server.signed) if wire == "anthropic" else check(body), None):
             server.refusals.append(fault)
             code = "INVALID_ARGUMENT" if wire == "google" else "invalid_request_error"
@@ -144,6 +165,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._fail(answer, wire)
         if wire == "anthropic" and answer.thinking:
             server.signed.add((signature_of(answer.thinking), rules.claude_prefixes(body)[-1]))
+        if self.path.endswith("/converse"):
+            return self._send(200, streams.bedrock_at_once(answer, next(server.numbers)))
         named_in_path = self.path.rpartition("/")[2].partition(":")[0]
         return self._stream(answer, wire, body.get("model") or named_in_path)
 

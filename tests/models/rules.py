@@ -1,8 +1,13 @@
 """What each provider refuses, in its own words. Each function yields the faults of one request.
 
 The rules come from the providers' documentation and SDKs, and from the errors that their users
-have reported. Claude's limits on images are those in Anthropic's guide to vision for a model with
-a window of 200,000 tokens, which are the strictest. Prefill is refused from Claude 4.6 on.
+have reported. Where a limit depends on the model or the platform, this has the strictest:
+
+- Anthropic's guide to vision allows 100 images with a window of 200,000 tokens, and else 600. It
+  allows 5 MB of base64 for each on Bedrock and Vertex AI, and 10 MB on Anthropic's own API.
+- Its page on errors has prefill refused from Claude 4.6 on.
+- botocore's description of Converse allows a message 20 images and 5 documents, but the error that
+  users report counts the documents of the whole request.
 """
 
 import base64
@@ -22,7 +27,19 @@ _NO_PREFILL = (
     "This model does not support assistant message prefill. "
     "The conversation must end with a user message."
 )
+_TOO_LARGE = (413, "Request exceeds the maximum allowed number of bytes.")
 _checked: dict[str, bool] = {}
+
+
+def too_large(path: str, size: int) -> tuple[int, str] | None:
+    """The limits are those in the overview of Anthropic's API. Bedrock's words mislead."""
+    limits = {
+        "/messages": (32, _TOO_LARGE),
+        ":streamRawPredict": (30, _TOO_LARGE),
+        "/converse": (20, (400, "Input is too long for requested model.")),
+    }
+    passed = (fault for mark, (most, fault) in limits.items() if mark in path and size > most * 1e6)
+    return next(passed, None)
 
 
 def _nodes(value) -> list[dict]:
@@ -212,6 +229,8 @@ def chat(body: dict) -> Faults:
             due = [call["id"] for call in message.get("tool_calls") or ()]
             if message["role"] == "assistant" and not (due or message.get("content")):
                 yield "Invalid value for 'content': expected a string, got null."
+        elif "claude" not in body["model"] and _urls(message, r"\w+"):
+            yield "Image URLs are only allowed for messages with role 'user'."
         elif message["tool_call_id"] in due:
             due.remove(message["tool_call_id"])
         else:
@@ -266,9 +285,15 @@ def responses(body: dict) -> Faults:
 def _gemini_schema(function: dict) -> dict:
     """It is either JSON Schema, or Google's own form, whose types are in capitals."""
     if "parameters" not in function:
-        return function.get("parameters_json_schema") or function["parametersJsonSchema"]
+        given = function.get("parameters_json_schema") or function.get("parametersJsonSchema")
+        return given or {"type": "object"}
     text = json.dumps(function["parameters"])
     return json.loads(re.sub(r'"type": "[A-Z]+"', lambda found: found[0].lower(), text))
+
+
+def _is_prompt(content: dict) -> bool:
+    """Gemini checks signatures only in the current turn, which begins at the last such content."""
+    return content["role"] == "user" and all("functionResponse" not in p for p in content["parts"])
 
 
 def google(body: dict) -> Faults:
@@ -292,16 +317,33 @@ def google(body: dict) -> Faults:
         if not (_is_pdf if media_type.endswith("pdf") else _picture)(blob["data"]):
             yield "Unable to process input image or document."
     edge = {"role": None, "parts": []}
-    for before, content in pairwise([edge, *contents, edge]):
+    prompts = [n for n, each in enumerate(contents) if _is_prompt(each)]
+    for index, (before, content) in enumerate(pairwise([edge, *contents, edge])):
         calls = [part for part in before["parts"] if "functionCall" in part]
         if len(calls) != sum("functionResponse" in part for part in content["parts"]):
             yield "Please ensure that the number of function response parts is equal to the calls."
-        if calls and "thoughtSignature" not in calls[0]:
+        if calls and index > max(prompts, default=0) and "thoughtSignature" not in calls[0]:
             yield "Function call is missing a thought_signature in functionCall parts."
         if before["role"] != "user" and any("functionCall" in part for part in content["parts"]):
             yield "Please ensure that function call turn comes immediately after a user turn."
     if not all(content["parts"] for content in contents):
         yield "Unable to submit request because it must include at least one parts field."
+
+
+def _bedrock_files(messages: list[dict]) -> Faults:
+    documents = [block["document"] for block in _nodes(messages) if "document" in block]
+    if len(documents) > 5:
+        yield "You can't include more than 5 documents in a request."
+    if len({each["name"] for each in documents}) < len(documents):
+        yield "Messages can't contain duplicate document names."
+    if any(len(each["source"]["bytes"]) > 6e6 for each in documents):
+        yield "The maximum document size is 4.5 MB."
+    for content in (message["content"] for message in messages):
+        if (images := sum("image" in block for block in _nodes(content))) > 20:
+            yield f"too many images and documents: {images} + 0 > 20"
+        kinds = {kind for block in content for kind in block}
+        if "document" in kinds and "text" not in kinds:
+            yield "A text block must be included when using documents."
 
 
 def bedrock(body: dict) -> Faults:
@@ -312,11 +354,14 @@ def bedrock(body: dict) -> Faults:
     )
     yield from _breakpoints(body, "cachePoint")
     messages = body["messages"]
+    yield from _bedrock_files(messages)
     blocks = _nodes(messages)
     calls = [block["toolUse"] for block in blocks if "toolUse" in block]
     yield from _claude_ids([call["toolUseId"] for call in calls])
     if not all(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", call["name"]) for call in calls):
         yield "Value at 'toolUse.name' failed to satisfy constraint"
+    if any(len(call["toolUseId"]) > 64 for call in calls):
+        yield "Value at 'toolUse.toolUseId' failed to satisfy constraint"
     images = [block["image"] for block in blocks if "image" in block]
     yield from _claude_images([(f"image/{i['format']}", i["source"]["bytes"]) for i in images])
     if calls and not specs:

@@ -15,6 +15,8 @@ STOP_REASONS = {
         "anthropic": "max_tokens",
         "bedrock": "max_tokens",
         "chat": "length",
+        "cohere": "MAX_TOKENS",
+        "interactions": "incomplete",
         "google": "MAX_TOKENS",
         "responses": "max_output_tokens",
     },
@@ -158,7 +160,7 @@ def chat(reply: Reply, model: str, number: int) -> Iterator[dict | str]:
         "completion_tokens": OUTPUT_TOKENS,
         "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
     }
-    yield head | {"choices": [], "usage": usage}
+    yield head | {"choices": [], "usage": usage, "x_groq": {"usage": usage}}
     yield "[DONE]"
 
 
@@ -252,6 +254,60 @@ def bedrock(reply: Reply, model: str, number: int) -> Iterator[dict]:
     usage = {"inputTokens": INPUT_TOKENS - CACHED_TOKENS, "cacheReadInputTokens": CACHED_TOKENS}
     usage |= {"outputTokens": OUTPUT_TOKENS, "totalTokens": INPUT_TOKENS + OUTPUT_TOKENS}
     yield {"metadata": {"usage": usage, "metrics": {"latencyMs": 1}}}
+
+
+def bedrock_at_once(reply: Reply, number: int) -> dict:
+    """The whole response of a call of Converse that does not stream."""
+    thought = {"text": reply.thinking, "signature": signature_of(reply.thinking)}
+    content = [{"reasoningContent": {"reasoningText": thought}}] if reply.thinking else []
+    content += [{"text": reply.text}] if reply.text else []
+    for index, (name, args) in enumerate(reply.calls):
+        call = {"toolUseId": f"tooluse_{number}_{index}", "name": name, "input": json.loads(args)}
+        content.append({"toolUse": call})
+    *_, stop, metadata = bedrock(reply, "", number)
+    message = {"role": "assistant", "content": content}
+    return {"output": {"message": message}} | stop["messageStop"] | metadata["metadata"]
+
+
+def cohere(reply: Reply, model: str, number: int) -> Iterator[dict]:
+    def event(kind: str, index: int = 0, **message) -> dict:
+        return {"type": kind, "index": index, "delta": {"message": message}}
+
+    yield event("message-start", role="assistant") | {"id": f"chat_{number}"}
+    if reply.thinking:
+        yield event("tool-plan-delta", tool_plan=reply.thinking)
+    yield from (event("content-delta", content={"text": half}) for half in _halves(reply.text))
+    for index, (name, args) in enumerate(reply.calls):
+        function = {"name": name, "arguments": ""}
+        call = {"id": f"{name}_{number}_{index}", "type": "function", "function": function}
+        yield event("tool-call-start", index, tool_calls=call)
+        for half in _halves(args):
+            yield event("tool-call-delta", index, tool_calls={"function": {"arguments": half}})
+    yield CLOSING
+    tokens = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS}
+    reason = reply.reason("cohere") or ("TOOL_CALL" if reply.calls else "COMPLETE")
+    yield {"type": "message-end", "delta": {"finish_reason": reason, "usage": {"tokens": tokens}}}
+
+
+def interactions(reply: Reply, model: str, number: int) -> Iterator[dict]:
+    """Google's Interactions API."""
+    head = {"id": f"int_{number}", "model": model}
+    yield {"event_type": "interaction.created", "interaction": head | {"status": "in_progress"}}
+    steps = []
+    if reply.text:
+        deltas = [{"type": "text", "text": half} for half in _halves(reply.text)]
+        steps.append(({"type": "model_output"}, deltas))
+    for index, (name, args) in enumerate(reply.calls):
+        call = {"id": f"call_{number}_{index}", "name": name, "arguments": json.loads(args)}
+        steps.append(({"type": "function_call", **call}, []))
+    for index, (step, deltas) in enumerate(steps):
+        yield {"event_type": "step.start", "index": index, "step": step}
+        yield from ({"event_type": "step.delta", "index": index, "delta": each} for each in deltas)
+        yield {"event_type": "step.stop", "index": index}
+    yield CLOSING
+    head["usage"] = {"total_input_tokens": INPUT_TOKENS, "total_output_tokens": OUTPUT_TOKENS}
+    head["status"] = reply.reason("interactions") or "completed"
+    yield {"event_type": "interaction.completed", "interaction": head}
 
 
 def as_aws_event(event: dict) -> bytes:

@@ -209,24 +209,6 @@ def test_each_cloud_is_asked_at_its_own_path_with_its_own_credentials(server, wi
     assert usage.cost and model.context_window
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize(
-    "provider",
-    [
-        *("alibaba", "azure-responses", "cerebras", "crusoe", "deepseek", "fireworks", "heroku"),
-        *("gateway/anthropic", "gateway/openai", "github-copilot", "litellm", "meta", "moonshotai"),
-        *("nebius", "otari", "ovhcloud", "sambanova", "stav", "together", "vercel", "zai"),
-    ],
-)
-def test_the_librarys_other_providers_call_tools(server, provider):
-    model = ProviderModel(f"{provider}:maker/mine", base_url=f"{server.url}/v1", api_key="my-key")
-    server.replies = [Reply(calls=[("add", '{"n": 1}')])]
-    answer = ask(model)
-    assert answer.tool_calls[0].args == {"n": 1}
-    assert ask(model, user("Hi"), answer, *results(answer), user("And?")).text == "ok"
-    assert "my-key" in json.dumps(server.headers[1])
-
-
 def test_another_provider_reads_its_own_variables(server, monkeypatch):
     with pytest.raises(ModelError, match=r"needs a key\. Set DEEPSEEK_API_KEY"):
         resolve_model("deepseek:deepseek-chat")

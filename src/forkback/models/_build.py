@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx2
 import pydantic_ai
@@ -17,7 +18,7 @@ _OWN_TRANSPORT = ("bedrock", "cohere", "groq", "huggingface", "xai")
 """The providers whose SDKs cannot use Forkback's HTTP client."""
 _SIGNS_IN = ("bedrock", "bedrock-mantle", "google-cloud")
 """The providers that use their cloud's credentials if they are given no key."""
-_ADDRESS_ARGUMENTS = ("base_url", "azure_endpoint", "api_base", "api_host")
+_ADDRESS_ARGUMENTS = ("base_url", "azure_endpoint", "api_base")
 
 
 def build_model(options: Options, http: httpx2.AsyncClient) -> Model:
@@ -45,15 +46,23 @@ def _provider(options: Options, http: httpx2.AsyncClient) -> Provider[Any]:
         through: Callable[..., Provider[Any]] = gateway_provider
         return through(upstream, api_key=key, base_url=endpoint.url, http_client=shared)
     make: Callable[..., Provider[Any]] = infer_provider_class(name)
+    if name == "openai-chatgpt":  # The library takes only a whole sign-in, or a client of the SDK.
+        from openai import AsyncOpenAI
+
+        client = AsyncOpenAI(api_key=endpoint.key, base_url=endpoint.url, http_client=http)
+        return make(openai_client=client)
     taken = inspect.signature(make).parameters
     # A server of the user's own may need no key, but the SDKs insist on one.
     if not key and endpoint.url and name not in _SIGNS_IN:
         key = "none"
     arguments = {
         next((each for each in _ADDRESS_ARGUMENTS if each in taken), ""): endpoint.url,
+        "api_host": urlsplit(endpoint.url or "").netloc,  # xAI speaks gRPC, which has no paths.
         "token" if "token" in taken else "api_key": key,
         "http_client": None if name in _OWN_TRANSPORT else http,
         "aws_read_timeout": options.timeout,
+        # This part of Google's SDK would repeat each of Forkback's own attempts.
+        "retry_options": {"attempts": 1} if name == "google-interactions" else None,
     }
     return make(**{each: value for each, value in arguments.items() if value and each in taken})
 

@@ -47,6 +47,7 @@ ALIASES = {
     "azure_openai": "azure",
     "bedrock_converse": "bedrock",
     "bedrock_mantle_openai": "bedrock-mantle",
+    "gateway/converse": "gateway/bedrock",
     "google_anthropic_vertex": "anthropic-vertex",
     "google_genai": "google",
     "google_vertexai": "google-cloud",
@@ -54,6 +55,15 @@ ALIASES = {
     "openai-responses": "openai",
 }
 """The names that programs written for Deep Agents or pydantic-ai use."""
+
+_UNDECLARED_KEYS = {
+    "cloudflare": "CLOUDFLARE_API_TOKEN",
+    "openai-chatgpt": "OPENAI_CHATGPT_TOKEN",
+    "snowflake": "SNOWFLAKE_TOKEN",
+}
+"""The providers whose classes in pydantic-ai do not say where their keys are."""
+_NO_CHAT = ("elevenlabs", "github", "sentence-transformers", "system-one", "typesafe", "voyageai")
+"""These serve speech, embeddings or decisions, except for GitHub Models, which has closed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +154,8 @@ def find_endpoint(spec: str, url: str | None, key: str | None) -> Endpoint:
 
 
 def _library_provider(name: str) -> Provider | None:
+    if name in _NO_CHAT or name.endswith("-decisions"):
+        raise UsageError(f"{name} has no chat models, so it cannot run an agent. Name another.")
     from pydantic_ai.providers import infer_provider_class
 
     try:
@@ -154,6 +166,8 @@ def _library_provider(name: str) -> Provider | None:
         return None
     if name.startswith("gateway/"):
         return Provider(("PYDANTIC_AI_GATEWAY_API_KEY",), "PYDANTIC_AI_GATEWAY_BASE_URL")
+    if name in _UNDECLARED_KEYS:
+        variables = (_UNDECLARED_KEYS[name],)
     url_variable = f"{name.upper().replace('-', '_')}_BASE_URL"
     return Provider(variables, url_variable, needs_key=bool(variables))
 
