@@ -9,6 +9,7 @@ import PIL.Image
 import pytest
 
 from forkback import FilesystemBackend, create_deep_agent
+from forkback.meta import export
 from forkback.models import ModelError, ProviderModel, ToolSchema
 from forkback.trace.messages import (
     AssistantMessage,
@@ -225,6 +226,27 @@ def test_past_the_limit_on_their_number_the_oldest_images_go(server):
     ask(model, question, ask(model, question), UserMessage((picture(101),)))
     assert len(server.take_refusals()) == 1
     assert [width for width, _ in sizes_of_images(server.requests[-1])] == [*range(52, 102)]
+
+
+def test_bedrock_gets_the_latest_documents_and_one_that_is_read_again(server, main):
+    papers = [Document("application/pdf", b"%%PDF-%d %%%%EOF" % n) for n in range(6)]
+    agent = create_deep_agent(model_for("bedrock"), builtin_tools=[])
+    runs = [agent.run(UserMessage((each,)), branch=main) for each in [*papers, papers[0]]]
+    assert [len(run.notices) for run in runs] == [0, 0, 0, 0, 0, 1, 0]
+    assert "Left out the oldest 3 of the images and documents" in runs[5].notices[0]
+    sent = json.dumps(server.requests[-1])
+    are_sent = [base64.b64encode(each.data).decode() in sent for each in papers]
+    assert are_sent == [True, False, False, True, True, True]
+    export(main.repo, main, file := BytesIO(), format="jsonl")
+    assert [json.loads(line)["exact"] for line in file.getvalue().splitlines()] == [True] * 7
+
+
+def test_too_many_copies_of_an_image_cost_only_some_and_only_in_their_conversation(server):
+    model = model_for("bedrock")
+    ask(model, UserMessage((picture(),) * 21))
+    assert len(server.take_refusals()) == 1
+    ask(model, *[UserMessage((picture(),) * 11), said(Text("Seen"))] * 2, cache_key="another")
+    assert [json.dumps(body).count('"png"') for body in server.requests] == [21, 10, 22]
 
 
 def test_an_image_is_not_given_up_for_a_refusal_that_had_another_cause(server):

@@ -65,7 +65,9 @@ def from_reply(message: their.AIMessage, model: str = "", prefix: str = "") -> A
         "response_metadata": message.response_metadata,
     }
     if rest := {key: value for key, value in rest.items() if value}:
-        parts.append(Opaque(PROVIDER, {"fields": as_plain_data(rest), "prefix": prefix}))
+        ids = [part.id for part in parts if isinstance(part, ToolCall)]
+        saved = {"fields": as_plain_data(rest), "prefix": prefix, "call_ids": ids}
+        parts.insert(0, Opaque(PROVIDER, saved))
     return AssistantMessage(tuple(parts), model, _usage(message.usage_metadata or {}))
 
 
@@ -89,18 +91,19 @@ def to_reply(message: AssistantMessage, **fields: Any) -> their.AIMessage:
         {"id": call.id, "name": call.name, "args": call.args if isinstance(call.args, dict) else {}}
         for call in message.tool_calls
     ]
-    saved = saved_with(message).get("fields", {})
+    saved, ids = _saved_with(message), [call.id for call in message.tool_calls]
     reply = their.AIMessage(
-        **deepcopy({"content": message.text, **saved, "tool_calls": calls}),
+        **deepcopy({"content": message.text, **saved.get("fields", {}), "tool_calls": calls}),
         usage_metadata=_usage_metadata(message.usage),
         **fields,
     )
-    if reply.text != message.text:  # Middleware has changed the text since.
+    # Middleware or a repair may since have changed what the saved blocks hold.
+    if reply.text.strip() != message.text.strip() or saved.get("call_ids", ids) != ids:
         reply.content = message.text
     return reply
 
 
-def saved_with(message: AssistantMessage) -> Mapping[str, Any]:
+def _saved_with(message: AssistantMessage) -> Mapping[str, Any]:
     parts = (part for part in message.parts if isinstance(part, Opaque))
     return next((part.data for part in parts if part.provider == PROVIDER), {})
 

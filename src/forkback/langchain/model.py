@@ -1,10 +1,11 @@
 """A LangChain chat model as a Forkback model."""
 
 import asyncio
+import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from hashlib import sha256
+from functools import partial
 from typing import Any, Self
 
 from langchain_core import exceptions
@@ -15,20 +16,29 @@ from msgspec.structs import replace
 from forkback.agent.run import current_run
 from forkback.agent.transcript import describe_error
 from forkback.errors import UsageError
-from forkback.langchain.messages import from_reply, saved_with, to_langchain
+from forkback.langchain.messages import from_reply, to_langchain
 from forkback.models.endpoint import Endpoint
-from forkback.models.history import Repair
-from forkback.models.omissions import Omissions
+from forkback.models.negotiation import Negotiator
+from forkback.models.prefix import Outgoing
 from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest, ToolSchema
-from forkback.models.repairs import repairs_for
+from forkback.models.refusals import Refusal, one_line, tells_of_overflow
 from forkback.threads import in_thread
-from forkback.trace.messages import AssistantMessage, Message, Opaque
+from forkback.trace.messages import AssistantMessage, Usage
 
 _CUT_SHORT = {"length", "max_tokens", "max_output_tokens"}
 _REFUSED = {
     *("refusal", "content_filter", "content_filtered", "guardrail_intervened"),
     *("safety", "recitation", "blocklist", "prohibited_content", "spii"),
 }
+_NO_REFUSALS = (
+    ModelError,
+    exceptions.ModelAuthenticationError,
+    exceptions.ModelConnectionError,
+    exceptions.ModelNotFoundError,
+    exceptions.ModelPermissionDeniedError,
+    exceptions.ModelRateLimitError,
+    exceptions.ModelTimeoutError,
+)
 
 
 class ChatModel:
@@ -46,12 +56,11 @@ class ChatModel:
             )
         self._chat = chat
         self._provider_tools = provider_tools
-        label = getattr(chat, "model_name", None) or getattr(chat, "model", None)
-        label = label if isinstance(label, str) else type(chat).__name__
+        labels = (getattr(chat, field, None) for field in ("model_name", "model", "model_id"))
+        label = next((each for each in labels if isinstance(each, str)), type(chat).__name__)
         self._endpoint = Endpoint("langchain", label, None, "", "", "")
         self.name = self._endpoint.name
-        self._repairs = replace(repairs_for(self._endpoint, "", frozenset()), text_results=False)
-        self._omissions = Omissions()
+        self._negotiator = Negotiator(self._endpoint, provider_tools, _refusal_in)
         profile = getattr(chat, "profile", None) or {}
         self.context_window: int | None = profile.get("max_input_tokens")
         # Claude caches a prompt only when it is asked to.
@@ -68,30 +77,52 @@ class ChatModel:
         run, loop, over = current_run.get(None), asyncio.get_running_loop(), threading.Event()
         # As in LangGraph, the model streams only if someone reads its tokens.
         streams = run and run.options.stream and run.options.stream.wants("messages")
-        prefix, repair = _prefix(request), Repair(self._repairs, set())
+        discarded = Usage()
 
-        def ask() -> their.AIMessage:
-            chat, messages = self._with_tools(request), self._messages(request, prefix, repair)
-            if streams:
-                chunks = chat.stream(messages, **self._options)
-                return _gather(chunks, lambda text: loop.call_soon_threadsafe(on_text, text), over)
-            reply: their.AIMessage = chat.invoke(messages, **self._options)
-            return reply
+        def show(text: str) -> None:
+            loop.call_soon_threadsafe(on_text, text)
+
+        async def send(outgoing: Outgoing) -> AssistantMessage:
+            gather = partial(_gather, show=show, over=over) if streams else None
+            reply = await in_thread(self._ask, outgoing, gather)
+            answer = from_reply(reply, self.name, outgoing.digest)
+            if fault := self._fault(reply):
+                fault.usage = answer.usage
+                raise fault
+            return replace(answer, truncated=_stop(reply) in _CUT_SHORT)
+
+        async def probe(outgoing: Outgoing) -> None:
+            nonlocal discarded
+            discarded += from_reply(await in_thread(self._ask, outgoing, None)).usage
 
         try:
-            reply = await in_thread(ask)
+            answer = await self._negotiator.answer(request, send, probe)
+        except ModelError:
+            raise
         except Exception as error:
-            is_full = isinstance(error, exceptions.ContextOverflowError)
+            is_full = (refusal := _refusal_in(error)) and refusal.is_overflow
             kind = ContextOverflowError if is_full else ModelError
             raise kind(f"{self.name}: {describe_error(error)}") from error
         finally:
             over.set()
-        answer = from_reply(reply, self.name, prefix)
-        if fault := self._fault(reply):
-            fault.usage = answer.usage
-            raise fault
-        notices = self._omissions.notices([], repair.unreadable)
-        return replace(answer, truncated=_stop(reply) in _CUT_SHORT, notices=notices)
+        return replace(answer, discarded=discarded)
+
+    def _ask(
+        self, outgoing: Outgoing, gather: Callable[[Any], their.AIMessage] | None
+    ) -> their.AIMessage:
+        plain = {tool.name: _plain(tool.parameters) for tool in outgoing.tools}
+        outgoing.toolset.rewritten = json.dumps(plain)
+        tools = [_described(tool, plain[tool.name]) for tool in outgoing.tools]
+        tools += self._provider_tools
+        chat = self._chat.bind_tools(tools) if tools else self._chat
+        messages = [*map(to_langchain, outgoing.to_convert)]
+        _name_documents(messages)
+        if outgoing.request.system.strip():
+            messages.insert(0, their.SystemMessage(outgoing.request.system))
+        if gather:
+            return gather(chat.stream(messages, **self._options))
+        reply: their.AIMessage = chat.invoke(messages, **self._options)
+        return reply
 
     def _fault(self, reply: their.AIMessage) -> ModelError | None:
         """Why a reply must not be acted on."""
@@ -107,37 +138,37 @@ class ChatModel:
             return ModelError(f"{self.name} ended with {stop}. Try again, or use another model.")
         return None
 
-    def _with_tools(self, request: ModelRequest) -> Any:
-        tools = [*map(_described, request.tools), *self._provider_tools]
-        return self._chat.bind_tools(tools) if tools else self._chat
 
-    def _messages(
-        self, request: ModelRequest, prefix: str, repair: Repair
-    ) -> list[their.BaseMessage]:
-        system = [their.SystemMessage(request.system)] if request.system else []
-        messages = [self._valid(each, prefix) for each in request.messages]
-        if self._endpoint.is_claude:  # It refuses much that other models write and take.
-            messages = list(repair.of(messages))
-        return [*system, *map(to_langchain, messages)]
-
-    def _valid(self, message: Message, prefix: str) -> Message:
-        """Another model cannot read a reply's own blocks, and Claude rejects them once moved."""
-        if not isinstance(message, AssistantMessage):
-            return message
-        if message.model == self.name and saved_with(message).get("prefix") == prefix:
-            return message
-        parts = tuple(part for part in message.parts if not isinstance(part, Opaque))
-        return replace(message, parts=parts)
+def _refusal_in(error: Exception) -> Refusal | None:
+    """Not every package uses LangChain's classes, so any other error may be a refusal too."""
+    words = describe_error(error)
+    if isinstance(error, _NO_REFUSALS) or "ThrottlingException" in words:
+        return None
+    is_overflow = isinstance(error, exceptions.ContextOverflowError) or tells_of_overflow(words)
+    return Refusal(words, one_line(words), is_overflow)
 
 
-def _described(tool: ToolSchema) -> dict[str, Any]:
-    """Its schema is as plain as LangChain's own, since some models warn of every other keyword."""
-    parameters = dereference_refs(tool.parameters)
-    parameters.pop("$defs", None)
-    if parameters.get("additionalProperties") is False:
-        del parameters["additionalProperties"]
+def _plain(schema: dict[str, Any]) -> dict[str, Any]:
+    """It is made as plain as LangChain's own, since some models warn of every other keyword."""
+    plain = dereference_refs(schema)
+    plain.pop("$defs", None)
+    if plain.get("additionalProperties") is False:
+        del plain["additionalProperties"]
+    return plain
+
+
+def _described(tool: ToolSchema, parameters: dict[str, Any]) -> object:
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def _name_documents(messages: Sequence[their.BaseMessage]) -> None:
+    """OpenAI needs a name for each, and Bedrock refuses two that have the same."""
+    given = (each.content for each in messages if not isinstance(each, their.AIMessage))
+    blocks = (block for content in given if isinstance(content, list) for block in content)
+    files = (block for block in blocks if isinstance(block, dict) and block["type"] == "file")
+    for number, file in enumerate(files, 1):
+        file |= {"filename": f"document-{number}.pdf", "name": f"document-{number}"}
 
 
 def _gather(chunks: Any, show: Callable[[str], object], over: threading.Event) -> their.AIMessage:
@@ -153,12 +184,6 @@ def _gather(chunks: Any, show: Callable[[str], object], over: threading.Event) -
     first, *rest = seen or [their.AIMessage("")]
     whole: their.AIMessage = first + rest if rest else first
     return whole
-
-
-def _prefix(request: ModelRequest) -> str:
-    """A digest of how the request begins, which a compaction or another prompt changes."""
-    first = [each.text for each in request.messages[:1]]
-    return sha256(ascii((request.system, request.tools, first)).encode()).hexdigest()[:16]
 
 
 def _stop(reply: their.AIMessage) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -16,9 +16,7 @@ from pydantic_ai.settings import ModelSettings
 
 from forkback.models import _failures
 from forkback.models._connection import Connections, Rewrites, rewrites
-from forkback.models._prefix import Outgoing, Prefixes
 from forkback.models._quirks import ChatStream
-from forkback.models._refusals import find_omission
 from forkback.models._tokens import TokenTap
 from forkback.models._translate import (
     from_library,
@@ -28,11 +26,12 @@ from forkback.models._translate import (
     usage_of,
 )
 from forkback.models._window import Window, ask_server
-from forkback.models.delivery import Delivery
 from forkback.models.endpoint import RESPONSES_API, Options
-from forkback.models.omissions import Omissions
+from forkback.models.negotiation import Negotiator
+from forkback.models.prefix import Outgoing
 from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest
-from forkback.trace.messages import AssistantMessage, Attachment, Text, Usage, UserMessage
+from forkback.models.refusals import one_line
+from forkback.trace.messages import AssistantMessage, Usage
 
 RESTART_NOTICE = "\n[The answer was cut off, and starts again.]\n"
 _log = logging.getLogger("forkback.models")
@@ -49,10 +48,9 @@ class Client:
         self._name = options.endpoint.name
         self._provider_tools = options.provider_tools
         self._connections = Connections(options)
-        self._prefixes = Prefixes(options.endpoint, options.provider_tools)
+        refusal_in = partial(_failures.refusal, endpoint=options.endpoint)
+        self._negotiator = Negotiator(options.endpoint, options.provider_tools, refusal_in)
         self._window: Window | None = None
-        self._left_out: frozenset[str] = frozenset()
-        self._omissions = Omissions()
         self._filling_cache: dict[str, Future[None]] = {}
 
     def window(self) -> Window:
@@ -90,75 +88,47 @@ class Client:
             )
         listener = _Listener(on_text)
         try:
-            outgoing, response, omissions = await self._persist(request, listener)
-            self._check_ending(response, window, listener)
+            message = await self._persist(request, window, listener)
         except ModelError as error:
             error.usage = listener.discarded
             raise
-        # Only an answer shows that the right things were left out.
-        self._left_out |= outgoing.left_out
-        self._prefixes.remember(outgoing)
-        prefix = outgoing.digest if self._endpoint.is_claude else None
-        said = from_library(response, self._name, prefix)
-        toolset = outgoing.toolset
-        message = toolset.restore(said)
-        calls = () if said == message else tuple(said.tool_calls)
-        if toolset.rewritten is None:
-            toolset.rewritten = rewritten_schemas(await self._connections.model(), toolset.schemas)
-        return replace(
-            message,
-            delivery=Delivery(outgoing.repairs, outgoing.digest, calls, toolset.rewritten).pack(),
-            tokens=listener.tap.tokens() or message.tokens,
-            discarded=listener.discarded,
-            notices=self._omissions.notices(omissions, outgoing.unreadable),
-        )
+        tokens = listener.tap.tokens() or message.tokens
+        return replace(message, tokens=tokens, discarded=listener.discarded)
 
     async def _persist(
-        self, request: ModelRequest, listener: "_Listener"
-    ) -> tuple[Outgoing, library.ModelResponse, list[str]]:
-        """Try until there is an answer, waiting out failures and leaving out what is refused."""
-        left_out, retries = self._left_out, 0
-        omissions: list[str] = []
+        self, request: ModelRequest, window: Window, listener: "_Listener"
+    ) -> AssistantMessage:
+        """Try until there is an answer, waiting out the failures that may pass."""
+        send, probe = partial(self._send, window, listener), partial(self._probe, listener)
+        retries = 0
         while True:
-            listener.restart()
-            outgoing = await self._prepare(request, left_out)
             try:
-                return outgoing, await self._answer(outgoing, listener), omissions
+                return await self._negotiator.answer(request, send, probe)
             except Exception as error:
-                if error is listener.error:
+                if error is listener.error or isinstance(error, ModelError):
                     raise
-                cause = _failures.cause(error, self._endpoint)
-                probe = partial(self._refuses, left_out, listener)
-                if omission := await find_omission(_failures.refusal(error), outgoing, probe):
-                    left_out |= omission.left_out
-                    if omission.what:
-                        omissions.append(f"{omission.what}, which {self._name} refused ({cause})")
-                    continue
                 delay = _failures.retry_delay(error, retries)
                 if delay is None or retries >= self._options.max_retries:
                     raise _failures.explain(error, self._endpoint) from None
                 retries += 1
+                cause = _failures.cause(error, self._endpoint)
                 _log.warning(f"{self._name} failed ({cause}). Trying again in {delay:.0f} s.")
                 await asyncio.sleep(delay)
 
-    async def _prepare(self, request: ModelRequest, left_out: frozenset[str]) -> Outgoing:
-        outgoing = self._prefixes.split(request, left_out)
-        if any(isinstance(part, Attachment) for each in outgoing.new for part in each.parts):
-            await asyncio.to_thread(outgoing.prepare)  # Scaling an image takes a while.
-        else:
-            outgoing.prepare()
-        return outgoing
+    async def _send(
+        self, window: Window, listener: "_Listener", outgoing: Outgoing
+    ) -> AssistantMessage:
+        listener.restart()
+        response = await self._answer(outgoing, listener)
+        self._check_ending(response, window, listener)
+        toolset = outgoing.toolset
+        if toolset.rewritten is None:
+            toolset.rewritten = rewritten_schemas(await self._connections.model(), toolset.schemas)
+        prefix = outgoing.digest if self._endpoint.is_claude else None
+        return from_library(response, self._name, prefix)
 
-    async def _refuses(
-        self, left_out: frozenset[str], listener: "_Listener", attachments: Sequence[Attachment]
-    ) -> bool:
-        request = ModelRequest("", [UserMessage((Text("Reply with OK."), *attachments))])
-        try:
-            outgoing = await self._prepare(request, left_out)
-            listener.discard(await self._answer(outgoing, _Listener(lambda _: None)))
-        except Exception as error:
-            return bool(_failures.refusal(error))
-        return False
+    async def _probe(self, listener: "_Listener", outgoing: Outgoing) -> None:
+        listener.discard(await self._answer(outgoing, _Listener(lambda _: None)))
 
     async def _answer(self, outgoing: Outgoing, listener: "_Listener") -> library.ModelResponse:
         """Claude pauses during long work with its own tools, and goes on if sent its answer."""
@@ -253,7 +223,7 @@ class Client:
         if response.finish_reason == "content_filter":
             listener.discard(response)
             raise ModelError(
-                f"{self._name} refused to answer ({_failures.one_line(str(reason))}). Reword the "
+                f"{self._name} refused to answer ({one_line(str(reason))}). Reword the "
                 "request, go back to an earlier step, or use another model."
             )
         # A local server reports a full window as if the answer had reached its own limit.

@@ -1,24 +1,21 @@
 """What to do about a failed request: wait and try again, or tell the user what to change."""
 
 import random
-import re
 from typing import Any
 
 from pydantic_ai import exceptions as library
 
 from forkback.models.endpoint import Endpoint
 from forkback.models.protocol import ContextOverflowError, ModelError
+from forkback.models.refusals import Refusal, one_line, tells_of_overflow
 
 FIRST_DELAY = 1.0
 _LONGEST_DELAY = 120
 _RETRIES_WITH_NO_ANSWER = 2
 """A server that is down or silent seldom recovers in seconds, and the user is waiting."""
 
-# The library knows the large providers' wording. These cover llama.cpp, vLLM and the like.
-_OVERFLOW = re.compile(
-    r"exceed\w*[ _]\D{0,30}context|context[ _](length|window)|(prompt|input) is too long"
-    r"|too many tokens|maximum prompt length",
-    re.IGNORECASE,
+_GOOGLES_SIGN_IN = (
+    "Check GOOGLE_APPLICATION_CREDENTIALS, or sign in with: gcloud auth application-default login"
 )
 _REFUSALS = (library.ModelRequestRejectedError, library.ModelServerError, library.UserError)
 _PASSING = (
@@ -33,11 +30,14 @@ class MalformedAnswerError(Exception):
     """The server gave up on an answer, as when it could not parse the model's tool call."""
 
 
+_NO_ANSWER = (library.ModelConnectionError, library.UnexpectedModelBehavior, MalformedAnswerError)
+
+
 def retry_delay(error: Exception, retries: int) -> float | None:
     """Seconds to wait after this many retries, or None if another would not help."""
     if _overflowed(error) or isinstance(error, library.ModelQuotaExceededError):
         return None
-    if isinstance(error, library.ModelConnectionError | MalformedAnswerError):
+    if isinstance(error, _NO_ANSWER):
         if retries >= _RETRIES_WITH_NO_ANSWER:
             return None
     elif not isinstance(error, _PASSING):
@@ -48,29 +48,28 @@ def retry_delay(error: Exception, retries: int) -> float | None:
     return min(FIRST_DELAY * 2.0**retries, _LONGEST_DELAY) * random.uniform(0.75, 1.25)
 
 
-def refusal(error: Exception) -> str:
+def refusal(error: Exception, endpoint: Endpoint) -> Refusal | None:
     """What the server or the library found wrong with a request, if that is why it failed.
 
     llama.cpp reports what it cannot take as a server error, and a gateway nests the provider's
     words in its own, so this is the whole body.
     """
-    if not isinstance(error, _REFUSALS) or _overflowed(error) or _is_about_the_key(error):
-        return ""
-    return str(getattr(error, "body", None) or error)
+    is_overflow = _overflowed(error)
+    if not (is_overflow or isinstance(error, _REFUSALS)) or _is_about_the_key(error):
+        return None
+    in_short = cause(error, endpoint)
+    return Refusal(f"{getattr(error, 'body', None) or error}\n{in_short}", in_short, is_overflow)
 
 
 def cause(error: Exception, endpoint: Endpoint) -> str:
     """The failure in one short line, with no key in it."""
     status = f"HTTP {error.status_code}: " if isinstance(error, library.ModelHTTPError) else ""
     said = _server_said(error) or str(error) or type(error).__name__
+    if _is_googles_sign_in(error) and error.args:
+        said = str(error.args[0])
     if len(endpoint.key) > 4:
         said = said.replace(endpoint.key, "[key]")
     return status + one_line(said)
-
-
-def one_line(said: str) -> str:
-    words = "".join(char if char.isprintable() else " " for char in said[:2000]).split()
-    return " ".join(words)[:300].rstrip(".")
 
 
 def explain(error: Exception, endpoint: Endpoint) -> ModelError:
@@ -89,6 +88,8 @@ def explain(error: Exception, endpoint: Endpoint) -> ModelError:
 def _remedy(error: Exception, endpoint: Endpoint) -> str:
     address = endpoint.url_variable
     match error:
+        case _ if _is_googles_sign_in(error):
+            return _GOOGLES_SIGN_IN
         case library.ModelQuotaExceededError():
             return "Check the account's credit and spending limits."
         case library.ModelAPIError(retry_after=seconds) if seconds:
@@ -112,6 +113,11 @@ def _remedy(error: Exception, endpoint: Endpoint) -> str:
     return f"Check that {endpoint} serves this model and speaks the API of {endpoint.provider}."
 
 
+def _is_googles_sign_in(error: Exception) -> bool:
+    """The error is known by its module, so that other providers are spared importing that."""
+    return type(error).__module__ == "google.auth.exceptions"
+
+
 def _is_about_the_key(error: Exception) -> bool:
     """A 403 does not count, as the server knows the key and says what that may not do."""
     status = getattr(error, "status_code", None)
@@ -119,13 +125,13 @@ def _is_about_the_key(error: Exception) -> bool:
 
 
 def _overflowed(error: Exception) -> bool:
+    said = _server_said(error)
+    if isinstance(error, library.ModelRateLimitError):  # gRPC has one code for both.
+        return "message larger than max" in said
     return (
         isinstance(error, library.ModelContextWindowExceededError)
         or getattr(error, "status_code", None) == 413
-        or (
-            not isinstance(error, library.ModelRateLimitError)
-            and bool(_OVERFLOW.search(_server_said(error)))
-        )
+        or tells_of_overflow(said)
     )
 
 

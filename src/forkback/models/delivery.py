@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from forkback.models._digest import digest
 from forkback.models._schemas import Toolset
+from forkback.models.ceilings import thinned
 from forkback.models.history import Repair
 from forkback.models.protocol import ModelRequest, ToolSchema
 from forkback.models.repairs import Repairs
@@ -47,6 +48,7 @@ def opening_digest(repairs: Repairs, system: str, toolset: Toolset) -> str:
 def as_delivered(request: ModelRequest, delivery: Delivery) -> tuple[ModelRequest, bool]:
     """Return the repaired request, and whether it is the very one that was sent."""
     repairs = delivery.repairs
+    request, _ = thinned(request, repairs.ceilings, repairs.left_out)
     toolset = Toolset(request.tools, repairs)
     opening = opening_digest(repairs, request.system, toolset)
     messages, digests = zip(*Repair(repairs, set()).after(opening, request.messages), strict=True)

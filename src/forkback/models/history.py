@@ -20,6 +20,7 @@ from forkback.notices import as_text
 from forkback.trace.messages import (
     AssistantMessage,
     Attachment,
+    Document,
     Image,
     Message,
     Opaque,
@@ -33,6 +34,8 @@ _GO_ON = UserMessage((Text("Go on."),))
 _ACKNOWLEDGEMENT = AssistantMessage((Text("I have the results."),))
 _NO_RESULT = Text("This call has no result. It may not have run.")
 _MOVED = "\n[The attachments follow in the next message.]"
+_WHOLE_BLOCKS = {"thinking", "provider_tool", "fields"}
+"""The keys of the opaque parts that stand by themselves."""
 _ID_LENGTH = 9
 """Mistral's models take nine letters and digits and nothing else. All others take those too."""
 _fitted = lru_cache(maxsize=32)(fit_image)
@@ -145,7 +148,12 @@ class Repair:
             is_own = message.model == self._repairs.model
             return replace(message, parts=_pruned_answer(message, prefix, is_own))
         if _attachments(message):
-            return replace(message, parts=tuple(filterfalse(_is_blank, message.parts)))
+            parts = tuple(filterfalse(_is_blank, message.parts))
+            # Bedrock takes a user's document only beside some text.
+            has_document = any(isinstance(part, Document) for part in parts)
+            if has_document and isinstance(message, UserMessage) and not message.text.strip():
+                parts = (Text("(attached)"), *parts)
+            return replace(message, parts=parts)
         text = message.text if message.text.strip() else "(empty)"
         if isinstance(message, ToolMessage) and message.is_error and not self._repairs.flags_errors:
             text = msgspec.json.encode({"error": text}, enc_hook=as_text).decode()
@@ -170,7 +178,7 @@ def _pruned_answer(
 
 
 def _describes_the_next(part: object) -> bool:
-    return isinstance(part, Opaque) and not part.data.keys() & {"thinking", "provider_tool"}
+    return isinstance(part, Opaque) and not part.data.keys() & _WHOLE_BLOCKS
 
 
 def _is_blank(part: object) -> bool:

@@ -15,11 +15,12 @@ from msgspec import Raw
 
 from forkback.models._digest import digest
 from forkback.models._schemas import Toolset
+from forkback.models.ceilings import thinned
 from forkback.models.delivery import opening_digest
 from forkback.models.endpoint import PROVIDERS, Endpoint
 from forkback.models.history import Repair, is_empty
 from forkback.models.protocol import ModelRequest, ToolSchema
-from forkback.models.repairs import Repairs, repairs_for
+from forkback.models.repairs import Repairs
 from forkback.trace.messages import AssistantMessage, Message, Text, UserMessage
 
 _PLACEHOLDER = "forkback-5d1c0e7a-earlier-messages"
@@ -51,11 +52,14 @@ class Outgoing:
         repairs: Repairs,
         key: str,
         earlier: _Sent | None,
+        crowded_out: int,
     ) -> None:
         self.request = request
         self.repairs = repairs
         self.left_out = repairs.left_out
         """The digests of what the server has refused."""
+        self.crowded_out = crowded_out
+        """How many attachments were taken out of `request`, to keep it under the ceilings."""
         self._endpoint = endpoint
         self._key = key
         self._messages = list(request.messages)
@@ -66,7 +70,7 @@ class Outgoing:
         self.tools = self.toolset.schemas[:1] if earlier else self.toolset.schemas
         """The tools that the SDK is to be given."""
         has_calls = (isinstance(each, AssistantMessage) and each.tool_calls for each in self.new)
-        if endpoint.provider == "bedrock" and not self.tools and any(has_calls):
+        if endpoint.provider.endswith("bedrock") and not self.tools and any(has_calls):
             self.tools = (_STAND_IN,)
         self._call_ids = set(earlier.call_ids if earlier else ())
         self.digest = ""
@@ -124,20 +128,19 @@ class Outgoing:
 class Prefixes:
     """The latest request of each recent conversation with one model."""
 
-    def __init__(self, endpoint: Endpoint, provider_tools: Sequence[object]) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._provider_tools = "".join(map(repr, provider_tools))
         self._sent: list[_Sent] = []
         self._lock = threading.Lock()
 
-    def split(self, request: ModelRequest, left_out: frozenset[str]) -> Outgoing:
-        key = digest(request.system, tuple(request.tools), sorted(left_out))
+    def split(self, request: ModelRequest, repairs: Repairs) -> Outgoing:
+        request, crowded_out = thinned(request, repairs.ceilings, repairs.left_out)
+        key = digest(request.system, tuple(request.tools), sorted(repairs.left_out))
         messages = list(request.messages)
         with self._lock:
             usable = (s for s in self._sent if s.key == key and _extends(messages, s.messages))
             earlier = next(usable, None)
-        repairs = repairs_for(self._endpoint, self._provider_tools, left_out)
-        return Outgoing(request, self._endpoint, repairs, key, earlier)
+        return Outgoing(request, self._endpoint, repairs, key, earlier, crowded_out)
 
     def remember(self, outgoing: Outgoing) -> None:
         if sent := outgoing.sent:
