@@ -69,9 +69,13 @@ def live_fork(bench: Bench) -> Iterator[Row]:
         commit, reply = past_commit(repo.branch())
         repo.stop()
         # Discarding between forks would be a rest.
-        ours = bench.series(repo, partial(time_fork, repo, commit, reply, keep=True), 20, pause=0)
+        trial = partial(time_fork, repo, commit, reply, keep=True)
+        ours = bench.series(repo, trial, 20, pause=0)
+        # Dumps give way to restores for only two seconds, so a long series pays for them too.
+        sustained = Series(sample(trial, bench.count(150), pause=0))
     work = "Live fork of a past commit, back to back"
     yield Row(work, ours, bench.podman, Better(12), is_headline=True)
+    yield Row("Live forks back to back, over 150", sustained, bench.podman, judged_by=mean)
 
 
 def live_head_fork(bench: Bench) -> Iterator[Row]:
@@ -90,7 +94,7 @@ def live_head_fork(bench: Bench) -> Iterator[Row]:
         ours = bench.series(repo, trial, 12, pause=0)
     work = "Live fork of a head after a 1 s model wait"
     yield Row(work, ours, bench.podman, Better(30), is_headline=True)
-    yield Row("The first such fork, with no spare", Series(first.samples), bench.podman)
+    yield Row("Live fork of a head, with no spare", Series(first.samples), bench.podman)
 
 
 def capture_and_fork(bench: Bench) -> Iterator[Row]:
@@ -216,6 +220,7 @@ def compressed_fork(bench: Bench) -> Iterator[Row]:
         repo.stop()
 
         def trial(stopwatch: Stopwatch) -> None:
+            repo.stop("main")  # Ends the spare.
             repo.gc()  # Clears the checkpoints that were ready to restore.
             expect(glob("cache/*/checkpoints/*", root_dir=core_of(repo).store.path), [])
             time_fork(repo, commit, reply, stopwatch)
@@ -230,8 +235,11 @@ def large_servers(bench: Bench) -> Iterator[Row]:
             main = repo.branch()
             reply = int(run(main, f"{server(megabytes)} > /dev/null; {counter.ASK}")) + 1
             repo.stop()
-            samples = sample(partial(time_fork, repo, main.head, reply), bench.count(count))
-        yield Row(f"Live fork, {size} server", Series(samples))
+            stopwatch = Stopwatch(partial(repo.stop, "main"))  # That ends the spare.
+            time_fork(repo, main.head, reply, Stopwatch())
+            for _ in range(bench.count(count)):
+                time_fork(repo, main.head, reply, stopwatch)
+        yield Row(f"Live fork, {size} server", Series(stopwatch.samples))
 
 
 def many_live_forks(bench: Bench) -> Iterator[Row]:
@@ -250,12 +258,12 @@ def many_live_forks(bench: Bench) -> Iterator[Row]:
 
         trial(first := Stopwatch())
         later = Stopwatch(lambda: time.sleep(1))
-        for _ in range(bench.count(3)):
+        for _ in range(bench.count(2)):
             trial(later)
     samples = peers.containers("podman-fork", bench.folder(), bench.workspace(100), 1, MANY)
     work, podman = f"{MANY} live forks, to all first replies", Series(samples, name="Podman")
     yield Row(work, Series(later.samples), podman, Better(12), is_headline=True)
-    yield Row("The same, with no batch before", Series(first.samples), podman)
+    yield Row(f"{MANY} live forks, with no batch before", Series(first.samples), podman)
 
 
 BENCHMARKS = (

@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -77,6 +78,16 @@ def test_stop_ends_the_spare(repo, main):
     spare = Marker(repo, main).spare()
     repo.stop("main")
     assert state(spare) == ""
+
+
+def test_gc_does_not_wait_for_a_spare_that_waits_for_gc(repo, main):
+    start_counter(main)
+    repo.fork(main.head, "first")
+    core = core_of(repo)
+    with core.store.locks.exclusive():
+        time.sleep(0.7)  # The daemon begins a spare within half a second.
+        core.driver.trim(set())
+    assert count(repo.fork(main.head, "second", strict=True), "add") == 1
 
 
 FULL_BACKLOG = """

@@ -71,7 +71,7 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
         return LinuxSandbox(name, self._pool, self._checkpoints, self._spare)
 
     def _close(self) -> None:
-        self._spare.drop()
+        self._spare.end()
         for sandbox in list(self._sandboxes.values()):
             if running := sandbox.running:
                 running.background.wait()

@@ -70,7 +70,7 @@ class LinuxSandbox(ManagedSandbox[Running]):
             reason = self._checkpoints.why_not_stored(checkpoint) if checkpoint else None
             if self.running and not reason:
                 reason = self.running.background.left_out.reason
-            self._spare.drop()
+            self._spare.end()
             self._drop()
         if not reason:
             return ()

@@ -75,13 +75,14 @@ class Spare:
             (_, future), self._made = self._made, None
             if not future.done():  # Forks come faster than restores, so the next cannot wait.
                 self.prepare()
-        if not (running := future.result()):
+        if future.cancel() or not (running := future.result()):
             return None
         is_whole = running.table.tasks().keys() == {each.pid for each in running.snapshot.processes}
         if not (is_whole and self._pool.is_current(running.container, running.snapshot)):
             self._discard(future)
             return None
         running.use(context)
+        running.container.refresh(0)  # So the first job sees the host afresh, as a new caller's.
         return running
 
     def tend(self) -> None:
@@ -91,12 +92,14 @@ class Spare:
             self.prepare()
 
     def drop(self) -> None:
-        """End the spare, and make no other until the next fork."""
+        """End the spare in the background, and make no other until the next fork."""
         with self._lock:
-            if not (self._expected or self._made):
-                return
             self._expected = None
             self._abandon()
+
+    def end(self) -> None:
+        """Drop the spare, and wait until it is gone. `gc` must not, as a restore waits for `gc`."""
+        self.drop()
         self._worker.submit(lambda: None).result()
 
     def _abandon(self) -> None:

@@ -3,12 +3,14 @@
 This reads CRIU's files, which hold Protocol Buffers messages with numbered fields.
 """
 
-import struct
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-_MAGIC_SIZE = 8
+from forkback.snapshot.checkpoints import NoCheckpointError
+
+_MAGIC_SIZE, _LONGEST_NUMBER = 8, 10
 _TASK, _TIMERS, _ALARM, _POSIX_TIMER = 3, 7, 1, 4
 _TIMERFD, _INTERNET_SOCKET, _STATE, _SYN_SENT = 12, 4, 6, 2
 _SECONDS_LEFT = {_ALARM: 3, _POSIX_TIMER: 9, _TIMERFD: 7}
@@ -35,7 +37,7 @@ def has_countdown(directory: str) -> bool:
 def _entries(path: Path) -> Iterator[bytes]:
     data, at = path.read_bytes(), _MAGIC_SIZE
     while at < len(data):
-        (size,) = struct.unpack_from("I", data, at)
+        size = int.from_bytes(data[at : at + 4], sys.byteorder)
         at += 4 + size
         yield data[at - size : at]
 
@@ -61,7 +63,9 @@ def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
     """A number, and where it ends."""
-    if data[at] < 128:
-        return data[at], at + 1
-    higher, end = _varint(data, at + 1)
-    return data[at] & 127 | higher << 7, end
+    number = 0
+    for index, byte in enumerate(data[at : at + _LONGEST_NUMBER]):
+        number |= (byte & 127) << 7 * index
+        if byte < 128:
+            return number, at + index + 1
+    raise NoCheckpointError("their saved memory is damaged")

@@ -123,6 +123,8 @@ class BackgroundProcesses:
             Checkpoints(self._store).mark_lost(snapshot.checkpoint, self._failure)
             return
         self._checkpoints.expect(snapshot.checkpoint)
+        if self._table.jobs or self.hears_from_host:  # Someone is using what is frozen.
+            self._checkpoints.schedule.hurry(snapshot.checkpoint)
         arguments = (criu, snapshot.checkpoint, snapshot.processes, context, files_differ)
         thread = threading.Thread(target=self._dump, args=arguments, daemon=True)
         self._dumping = snapshot.checkpoint, thread
