@@ -110,7 +110,7 @@ class ToolRuntime(Runtime[Context]):
         self._tool_name = call.name
 
     def revert(self, commit: Commit, note: str) -> None:
-        """Once the calls of this turn are done, revert the branch and go on with this note."""
+        """Once the calls of this turn are done, revert the branch and tell the model `note`."""
         if self.run.conversation.parent:
             raise UsageError("A subagent cannot revert. Report what you learned instead.")
         if self.run.revert:
@@ -118,8 +118,8 @@ class ToolRuntime(Runtime[Context]):
         self.run.revert = partial(_revert, self.branch, commit, note, self._tool_name)
 
 
-def _revert(branch: Branch, commit: Commit, note: str, by: str) -> None:
+def _revert(branch: Branch, commit: Commit, lesson: str, by: str) -> None:
     left = branch.head
     report = branch.revert(commit)
-    branch.post("\n".join([note, *report.notices]), by=by)
+    branch.post("\n".join([lesson, *report.notices]), by=by)
     branch.note(report.summary, by=by, data={"left": left.id})

@@ -55,7 +55,7 @@ async def abest_of(
     """Run n attempts from `start`, or the branch's head, and move the branch to the best.
 
     An agent may be a command, such as "claude -p", which runs as under `forkback wrap`.
-    Several agents take turns. Every attempt stays as a branch, with its processes parked.
+    Several agents alternate. Every attempt stays as a branch, with its processes parked.
     """
     validate_executor(executor)
     validate_callback("on_attempt", on_attempt)

@@ -1,4 +1,4 @@
-"""Self-rewind: an agent takes back a dead end, and keeps only a note of what it learned."""
+"""Self-rewind: an agent takes back a dead end, and keeps only what it learned."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def rewind(runtime: ToolRuntime[Any], turn: int, note: str) -> str:
         event = step.event
         if _is_not_the_agents(step):
             break
-        if isinstance(event, UserSaid):  # Earlier lessons and a supervisor's notes still hold.
+        if isinstance(event, UserSaid):  # Earlier lessons and a supervisor's messages still hold.
             sender = "" if event.by == "rewind" else f"From {event.by}: "
             told.insert(0, sender + event.message.text)
         elif isinstance(event, ModelSaid) and reached > turn:

@@ -103,7 +103,7 @@ def mentions(text: str) -> list[str]:
 
 
 def without_comments(text: str) -> str:
-    """An HTML comment on lines of its own is a note for people. One in a code block stays."""
+    """An HTML comment on lines of its own is a remark for people. One in a code block stays."""
     if "<!--" not in text:
         return text
     lines = text.split("\n")

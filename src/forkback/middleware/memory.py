@@ -127,8 +127,8 @@ def was_given(runtime: Runtime[Any], file: MemoryFile) -> bool:
 
 def given_late(messages: Sequence[Message]) -> dict[str, str]:
     """The text of each file that was appended to the conversation, by its path."""
-    notes = (each.text for each in messages if isinstance(each, UserMessage))
-    return {path: text for note in notes if _LATE in note for path, text in _GIVEN.findall(note)}
+    asides = (each.text for each in messages if isinstance(each, UserMessage))
+    return {path: text for told in asides if _LATE in told for path, text in _GIVEN.findall(told)}
 
 
 def _distinct(files: Iterable[MemoryFile]) -> list[MemoryFile]:

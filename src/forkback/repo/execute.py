@@ -122,7 +122,7 @@ class Watch:
             self.stop(error)
 
     def finish(self) -> bool:
-        """Note that the job has ended. Return whether it was interrupted."""
+        """Call it once the job has ended. Return whether it was interrupted."""
         self._finished.set()
         return self.cause is not None
 

@@ -139,7 +139,7 @@ class Branch:
         user: _User = None,
         concurrent: bool = False,
     ) -> ExecResult:
-        """Run a shell line as one step. Calls take turns, but others run beside a `concurrent` one.
+        """Run a shell line as one step. Calls queue, but others run beside a `concurrent` one.
 
         Ctrl-C, or an error from `on_output`, ends the command and is raised once the step is safe.
 

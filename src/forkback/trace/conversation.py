@@ -184,7 +184,7 @@ class StateChange(Outcome, frozen=True, kw_only=True):
     files: dict[str, bytes | None] = {}  # noqa: RUF012
     """Changes to the files that are kept in the trace. None is a deletion."""
     notes: tuple[str, ...] = ()
-    """Messages that are appended for the model to read. No `Noted` event is made of them."""
+    """Asides for the model. The field keeps its stored name, and no note is made of them."""
     answer: str | None = None
     """The agent's final answer, which ends the run."""
 

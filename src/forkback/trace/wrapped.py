@@ -27,7 +27,7 @@ class TranscriptChange(Record, frozen=True):
 class Wrapped(Outcome, frozen=True, kw_only=True):
     agent: str
     turn: str = ""
-    """The agent's id for the prompt that it is working on."""
+    """The agent's id for the round that it is in. Those agents call a round a turn."""
     transcript: TranscriptChange | None = None
 
     def messages(self) -> tuple[Message, ...]:
@@ -71,7 +71,7 @@ class Called(Wrapped, frozen=True, kw_only=True, tag="wrap_tool"):
 
 
 class Replied(Wrapped, frozen=True, kw_only=True, tag="wrap_reply"):
-    """The end of a turn."""
+    """The end of a round."""
 
     text: str
 

@@ -81,35 +81,35 @@ def marks(repo: Repo, steps: str) -> list[dict[Area, Listing]]:
 
 
 def patch(repo: Repo, old: str, new: str, key: str) -> dict[str, object]:
-    """The hunks of a file or the files in a directory, with notes on whatever those do not show."""
+    """The hunks of a file or the files in a directory, with remarks on whatever those do not show."""
     core = core_of(repo)
     with core.store.pinned():
         sides = (_snapshot(core, old), _snapshot(core, new))
         change = change_at(core.store.trees, *sides, unquote_to_bytes(key))
         if change.old == change.new:
             raise UsageError("There is no such change between these steps. Reload the page.")
-        notes = explain(core, change)
+        remarks = explain(core, change)
         if is_directory(change):
             inside = _listing(list(within(core.store.trees, change)), _FILES)
-            return {"inside": inside, "notes": notes or ["It is an empty directory."]}
-        hunks, remarks = _hunks(core, change)
-    return {"lines": hunks, "notes": notes + remarks}
+            return {"inside": inside, "remarks": remarks or ["It is an empty directory."]}
+        hunks, more = _hunks(core, change)
+    return {"lines": hunks, "remarks": remarks + more}
 
 
 def _hunks(core: Core, change: Change) -> tuple[list[str], list[str]]:
     if max(sizes(change)) > LARGEST_TEXT:
         return [], [f"This file is too large to show. {_SEE_ALL}"]
-    text, notes = _patch(core, change)
+    text, remarks = _patch(core, change)
     found = _HEADER.sub("", text).split("\n")[:-1]
     if len(found) > _LINES or any(len(line) > _LINE_LENGTH for line in found):
-        notes.append(f"This diff is cut short. {_SEE_ALL}")
+        remarks.append(f"This diff is cut short. {_SEE_ALL}")
     if change.path.startswith(b"/") and not change.old:
-        notes.append("If the machine has a version of its own, that is not recorded.")
+        remarks.append("If the machine has a version of its own, that is not recorded.")
     if "\nGIT binary patch\n" in text:
-        notes.append("A binary file.")
+        remarks.append("A binary file.")
     elif not any(sizes(change)) and any(entry and entry.is_file for entry in change[1:]):
-        notes.append("It is empty.")
-    return [shortened(line, _LINE_LENGTH) for line in found[:_LINES]], notes
+        remarks.append("It is empty.")
+    return [shortened(line, _LINE_LENGTH) for line in found[:_LINES]], remarks
 
 
 def _patch(core: Core, change: Change) -> tuple[str, list[str]]:

@@ -121,15 +121,15 @@ async def _attempt(chat: Chat, start: Commit, message: UserMessage, total: int) 
     )
     tries = []
     for number in range(1, total + 1):
-        note = aside(_ONE_OF_MANY.format(number=number, total=total))
-        said = UserMessage((*message.parts[:-1], *note.parts, message.parts[-1]))
+        told = aside(_ONE_OF_MANY.format(number=number, total=total))
+        said = UserMessage((*message.parts[:-1], *told.parts, message.parts[-1]))
         tries.append(_Try(chat, replace(task, name=f"{stem}/{number}"), said))
 
     def progress() -> RenderableType:
         lines = (f"○ {n}  {one_line(each.doing, 90)}" for n, each in enumerate(tries, 1))
         return Group(*(styled(line, "dim") for line in lines))
 
-    # Any attempt may start a server, so they take turns where they would share its port.
+    # Any attempt may start a server, so they run one at a time where they would share its port.
     slots = asyncio.Semaphore(1 if shares_ports(chat.repo) else total)
     chat.screen.say(f"Trying it {total} ways, on the branches {stem}/1 to {total}.", "dim")
     with chat.screen.showing(progress):

@@ -20,8 +20,8 @@ COMMAND_LINE = re.compile(r"/([\w:.-]*)(?:\s+(.*))?", re.DOTALL)
 _MOST_FILES = 20
 
 
-async def compose(chat: Chat, line: str, note: str = "") -> UserMessage:
-    """The line itself comes last, where a rewind finds it. `note` is for the model alone."""
+async def compose(chat: Chat, line: str, told: str = "") -> UserMessage:
+    """The line itself comes last, where a rewind finds it. `told` is an aside for the model."""
     await chat.agent()
     await chat.sync()
     parts: list[Text | Attachment] = [] if chat.state.messages else [*latest_commands(chat.branch)]
@@ -38,7 +38,7 @@ async def compose(chat: Chat, line: str, note: str = "") -> UserMessage:
     if paths:
         async with chat.runtime() as runtime:
             parts += await in_thread(lambda: [*_attachments(chat, runtime.files, paths)])
-    parts += aside(note).parts if note else ()
+    parts += aside(told).parts if told else ()
     # Texts that follow each other are joined as they are, for the model and in the viewer.
     apart = (Text(f"{each.text}\n\n") if isinstance(each, Text) else each for each in parts)
     return UserMessage((*apart, Text(line)))

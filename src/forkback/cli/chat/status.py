@@ -38,7 +38,7 @@ class Status:
             else styled("nothing to apply", "green")
         )
         rest = [
-            self.applies and "applies each turn",
+            self.applies and "applies each round",
             self.processes and f"{self.processes} running",
             self.tasks and count(self.tasks, "background task"),
             "script" if self.model.startswith("script:") else self.model,

@@ -23,7 +23,7 @@ from forkback.repo.report import Report
 @click.command(context_settings={"allow_interspersed_args": False})
 @workspace_options
 @branch_option
-@click.option("--apply", is_flag=True, help="Write the changes to the workspace after each turn.")
+@click.option("--apply", is_flag=True, help="Apply the changes each time the agent is done.")
 @permission_options
 @click.argument("command", nargs=-1, required=True, metavar="-- AGENT [ARG]...")
 def wrap(name: str, apply: bool, command: tuple[str, ...]) -> None:

@@ -31,9 +31,9 @@ _APPROVE: _Options = {
 _REJECT: _Options = {"reject": ("Reject", "reject_once")}
 _REVIEW: _Options = {
     "apply": ("Apply", "allow_once"),
-    "always": ("Apply after every turn", "allow_always"),
+    "always": ("Apply after every round", "allow_always"),
     "later": ("Not yet", "reject_once"),
-    "rewind": ("Take back this turn", "reject_once"),
+    "rewind": ("Take back this round", "reject_once"),
 }
 
 

@@ -48,7 +48,7 @@ export function fileRow({ path, key, how }, between, { layout = unified, open = 
 }
 
 export async function content(between, key, layout = unified) {
-  const { lines, inside, notes: said } = await get("patch", { ...between, key });
+  const { lines, inside, remarks: said } = await get("patch", { ...between, key });
   const note = said.length > 0 && el("p.note", said.join(" "));
   if (!inside) return [note, layout(lines)];
   const files = el("details.inside", el("summary", "Its files"), listing(inside, between, layout, () => false));

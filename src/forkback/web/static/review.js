@@ -76,12 +76,12 @@ function review({ route, verb, title, lead, setting, values, sides, inPart, obst
   }
 
   async function read() {
-    const turn = ++asked;
+    const mine = ++asked;
     preview = null;
     updateButton();
     if (obstacle) return el("p", obstacle);
     const found = await post(route, { ...values(), on_conflict: choice });
-    if (turn !== asked || !body.isConnected) return null;
+    if (mine !== asked || !body.isConnected) return null;
     if (found.report) return [el("p", found.report.summary), remarks(found.report.notices)];
     const files = withConflicts(found);
     for (const key of leftOut) if (!files.some((file) => file.key === key)) leftOut.delete(key);
