@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from forkback.cli.agents.options import agent_options, ask_option
-from forkback.cli.options import branch_option, image_options, permission_options, workspace_options
+from forkback.cli.options import branch_option, sandbox_options
 from forkback.cli.terminal import INTERRUPTED, fail
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo.report import explained
@@ -89,9 +89,7 @@ def _completing(command: click.Command) -> click.Command:
 @branch_option
 @agent_options
 @ask_option
-@image_options
-@permission_options
-@workspace_options
+@sandbox_options
 @click.pass_context
 def commands(context: click.Context, /, **options: Any) -> None:
     """Run AI agents so that any step can be forked, reverted or replayed.

@@ -99,8 +99,9 @@ def permission_options(command: _Command) -> _Command:
     return command
 
 
-def image_options(command: _Command) -> _Command:
-    """Adds the flags that `named_image` reads."""
+def sandbox_options(command: _Command) -> _Command:
+    """Adds the workspace's and the permissions' flags, and those that `named_image` reads."""
+    command = permission_options(workspace_options(command))
     remembered: dict[str, Any] = {"expose_value": False, "callback": _remember_image}
     for flag, metavar, text in reversed(_IMAGE_FLAGS):
         command = click.option(flag, metavar=metavar, help=text, **remembered)(command)

@@ -26,7 +26,10 @@ def fork(
     strict: bool,
     logged: bool,
 ) -> Notices:
-    """Make the branch, and return notices of how its processes came back."""
+    """Make the branch, and return notices of how its processes came back.
+
+    They wake before the name is written, so that a fork which fails leaves no branch behind.
+    """
     saved = core.save_background(revision)
     source = core.locate(revision)
     head = source.commit

@@ -95,9 +95,10 @@ class Runner:
     async def revive(self, branch: Branch, context: object) -> None:
         """Take over a run that was left unfinished, unless another process is in charge of it."""
         if self._closed or branch.name in self.tasks or record.status_of(branch) != "running":
-            return None
+            return
         if branch.name in record.cancellations(self.repo):
-            return await in_thread(record.cancel, branch)
+            await in_thread(record.cancel, branch)
+            return
         try:
             with self.admit(branch, is_new=False) as slot:
                 if record.status_of(branch) == "running":  # It may have just ended.
@@ -105,7 +106,6 @@ class Runner:
         except BusyError:
             if self._stands_by and branch.name not in self._awaited:
                 self._awaited[branch.name] = asyncio.create_task(self._stand_by(branch, context))
-        return None
 
     async def close(self) -> None:
         """Stop working, and leave the runs unfinished for whoever comes next."""

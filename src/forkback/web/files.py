@@ -81,7 +81,7 @@ def marks(repo: Repo, steps: str) -> list[dict[Area, Listing]]:
 
 
 def patch(repo: Repo, old: str, new: str, key: str) -> dict[str, object]:
-    """The hunks of a file or the files in a directory, with remarks on whatever those do not show."""
+    """The hunks of a file or the files in a directory, with remarks on what those do not show."""
     core = core_of(repo)
     with core.store.pinned():
         sides = (_snapshot(core, old), _snapshot(core, new))

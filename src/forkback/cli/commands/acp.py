@@ -8,14 +8,7 @@ import click
 
 from forkback.cli.agents.options import ask_option
 from forkback.cli.commands.mcp import open_served, trust_option
-from forkback.cli.options import (
-    image_options,
-    named_directory,
-    named_image,
-    named_permissions,
-    permission_options,
-    workspace_options,
-)
+from forkback.cli.options import named_directory, named_image, named_permissions, sandbox_options
 from forkback.repo.repo import Repo
 
 
@@ -31,9 +24,7 @@ from forkback.repo.repo import Repo
 @click.option("--agent", "custom", metavar="MODULE:NAME", help="An agent of your own to serve.")
 @ask_option
 @trust_option
-@image_options
-@permission_options
-@workspace_options
+@sandbox_options
 def acp(models: Sequence[str], custom: str | None, ask: Sequence[str], trust_project: bool) -> None:
     """Serve an editor over the Agent Client Protocol, on stdio."""
     from forkback.cli.agents.choice import choose_agent, load_agent

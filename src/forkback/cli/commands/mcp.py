@@ -9,12 +9,10 @@ import click
 from forkback.cli.opening import ImageChoice, start_branch
 from forkback.cli.options import (
     branch_option,
-    image_options,
     named_image,
     named_permissions,
     open_repo,
-    permission_options,
-    workspace_options,
+    sandbox_options,
 )
 from forkback.cli.terminal import notify, safe
 from forkback.repo.repo import Branch, Repo, core_of
@@ -34,9 +32,7 @@ trust_option = click.option(
 
 @click.command()
 @branch_option
-@image_options
-@permission_options
-@workspace_options
+@sandbox_options
 def mcp(name: str) -> None:
     """Serve a branch's shell, files and history over MCP, on stdio."""
     from forkback.integrations.mcp.server import serve_branch

@@ -13,13 +13,12 @@ from forkback.cli.execute import execute, variable
 from forkback.cli.opening import open_branch
 from forkback.cli.options import (
     branch_option,
-    image_options,
     json_option,
     named_directory,
     named_image,
     named_permissions,
     open_repo,
-    permission_options,
+    sandbox_options,
     workspace_options,
 )
 from forkback.cli.standby.control import stop_standbys
@@ -39,14 +38,12 @@ _env_option = click.option(
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@workspace_options
 @branch_option
 @click.option("--timeout", type=float, metavar="SECONDS", help="End the command after this long.")
 @click.option("-i", "--interactive", is_flag=True, help="Pass standard input to the command.")
 @click.option("-t", "--tty", is_flag=True, help="Run it on a terminal, which gets your keys.")
 @_env_option
-@image_options
-@permission_options
+@sandbox_options
 @click.argument("command", nargs=-1, required=True, metavar="-- CMD [ARG]...")
 def exec(
     name: str,
@@ -77,11 +74,9 @@ def exec(
 
 
 @click.command()
-@workspace_options
 @branch_option
 @_env_option
-@image_options
-@permission_options
+@sandbox_options
 def shell(name: str, variables: tuple[str, ...]) -> None:
     """Open your shell in a branch. Each command line is a step.
 

@@ -8,13 +8,7 @@ import click
 
 from forkback.cli.agents.options import agent_options, ask_option, budget_options
 from forkback.cli.commands.meta import check_timeout_option, show_best_of
-from forkback.cli.options import (
-    branch_option,
-    image_options,
-    json_option,
-    permission_options,
-    workspace_options,
-)
+from forkback.cli.options import branch_option, json_option, sandbox_options, workspace_options
 from forkback.cli.terminal import notify
 from forkback.errors import UsageError
 from forkback.repo.repo import existing
@@ -41,10 +35,8 @@ class _Run(click.Command):
 @click.option("--best-of", type=click.IntRange(1), metavar="N", help="Try N forks, keep the best.")
 @click.option("--check", metavar="CMD", help="The shell line that a good attempt passes.")
 @check_timeout_option
-@image_options
-@permission_options
 @json_option
-@workspace_options
+@sandbox_options
 def run(
     words: tuple[str, ...],
     name: str,
