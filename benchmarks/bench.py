@@ -75,7 +75,7 @@ class Bench:
         return Series(warm, cold.samples)
 
     def stat_of_each(self, workspace: Path) -> Series:
-        paths = [str(path) for path in workspace.rglob("*.py")]
+        paths = [str(path) for path in workspace.rglob("*") if not path.is_dir()]
 
         def stat_all(stopwatch: Stopwatch) -> None:
             with stopwatch:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from benchmarks import peers
 from benchmarks.bench import Bench, run, unique, write_step
 from benchmarks.files import fork_and_read, time_fork_of_new_step
 from benchmarks.measure import Row, Series, Stopwatch, Within, expect, sample
@@ -53,12 +54,15 @@ def portable_fork(bench: Bench) -> Iterator[Row]:
 
 
 def portable_step(bench: Bench) -> Iterator[Row]:
-    """The portable driver's step with 10,000 files, against a `stat` of each."""
-    workspace, programs = bench.workspace(10_000), bench.folder()
+    """The portable driver's step, against a `stat` of each file."""
+    uniform, programs = bench.workspace(10_000), bench.folder()
+    real = peers.python("deepagents").parents[1]
     (programs / "cc").symlink_to("/usr/bin/false")
-    for work, path, target in (
-        ("Portable step, 10,000 files", os.environ["PATH"], Within(1.3)),
-        ("Portable step with no compiler", f"{programs}:{os.environ['PATH']}", Within()),
+    usual, without_compiler = os.environ["PATH"], f"{programs}:{os.environ['PATH']}"
+    for work, workspace, path, target in (
+        ("Portable step, 10,000 files", uniform, usual, Within(1.3)),
+        ("Portable step, a real `.venv`", real, usual, Within(1.3)),
+        ("Portable step, 10,000 files, no compiler", uniform, without_compiler, Within()),
     ):
         with bench.repo(workspace, FORKBACK_DRIVER="portable", PATH=path) as repo:
             main = repo.branch()

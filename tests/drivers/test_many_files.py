@@ -1,6 +1,7 @@
 """A workspace large enough that threads and compiled code write and scan it."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -10,9 +11,11 @@ import pytest
 from forkback import ForkbackError, Repo
 from forkback.repo.repo import core_of
 from forkback.sandbox.checkout import patch_directory
+from forkback.sandbox.daemon.writers import Writers
+from forkback.sandbox.portable.mirror import Index, Mirror
+from forkback.sandbox.portable.paths import Paths
 from forkback.sandbox.portable.sieve import sift
 from forkback.snapshot import files
-from forkback.snapshot.scan import scan_workspace, workspace_records
 from forkback.snapshot.tree import EMPTY
 from tests.support.files import sh, write
 
@@ -44,7 +47,7 @@ def many_files(workspace):
         write(folder, {"empty": "", "large": os.urandom(100_000), "\udcff é": "x", "in/side": "x"})
         (folder / "symlink").symlink_to("1")
         (folder / "10").chmod(0o444)
-        os.utime(folder / "11", ns=(0, -1_500_000_001 if number % 2 else 1))
+        os.utime(folder / "11", ns=(0, -1_500_000_001 if number in (8, 9) else 1))
         os.setxattr(folder / "12", "user.colour", b"red")
         if os.geteuid() == 0:
             os.chown(folder / "13", 1234, 1234)
@@ -79,18 +82,36 @@ def test_a_branch_and_its_forks_are_exact_with_or_without_a_compiler(
     assert built & {"filler", "sieve"} == libraries
 
 
-def test_the_sieve_names_what_changed_and_gives_up_on_a_record_that_is_cut(repo, workspace):
+def test_the_sieve_passes_only_folders_in_which_nothing_changed_at_any_depth(repo, workspace):
+    store, top = core_of(repo).store, str(workspace)
+    os.utime(workspace / "d8/11")  # The sieve leaves times before 1970 to the scan.
+    write(workspace, {f"d{number}/deep/er/file": "x" for number in range(10)})
+    mirror = Mirror(store, Paths(top, "/nowhere", "/nowhere"), top, Index())
+
+    def passed() -> set[str]:
+        with files.directory(top) as root:
+            found = sift(store, root, mirror.known.records, mirror.known.folders)
+        return {os.fsdecode(path) for path in found if re.fullmatch(rb"d\d", path)}
+
     time.sleep(0.05)
-    scan_workspace(store := core_of(repo).store, repo.workspace)
-    record = workspace_records(store).all()[b"d2"]
-    (workspace / "d2/7").write_text("8\n")
-    size = sum(each.lstat().st_size for each in (workspace / "d2").iterdir() if not each.is_dir())
-    with files.directory(str(workspace / "d2")) as folder:
-        names, size_of_others = sift(store, folder, record)
-        assert (sorted(names), size_of_others) == ([b"7", b"in"], size - 2)
-        assert not any(sift(store, folder, record[:end]) for end in range(0, len(record), 7))
-        (workspace / "d2/7").unlink()
-        assert sift(store, folder, record) is None
+    mirror.read(Writers())
+    assert passed() == {f"d{number}" for number in range(1, 9)}  # The others hold a hard link.
+    changes = """
+        touch -r d1/deep/er/file time; printf y > d1/deep/er/file; touch -r time d1/deep/er/file
+        chmod 700 d2/deep/er; touch d3/deep/er/new; rm d4/deep/er/file; ln d5/deep/er/file link
+        mv d6/deep moved; ln -s ../moved d6/deep
+    """
+    subprocess.run(["sh", "-ec", changes], cwd=workspace, check=True)
+    assert passed() == {"d7", "d8"}
+    time.sleep(0.05)
+    afresh = Mirror(store, Paths(top, "/nowhere", "/nowhere"), top, Index())
+    for each in (mirror, afresh):
+        each.read(Writers())
+    assert mirror.known == afresh.known
+    record = mirror.known.records[b"d7"]
+    for end in range(0, len(record), 101):
+        mirror.known.records[b"d7"] = record[:end]
+        assert "d7" not in passed()
 
 
 def test_a_fault_on_a_thread_is_raised_and_leaves_nothing_open(repo, main, tmp_path):

@@ -21,7 +21,6 @@ Marks = dict[bytes, files.Fingerprint | None]
 decode_record = msgspec.msgpack.Decoder(tuple[bytes, Marks]).decode
 """Gives a directory's node id, and the fingerprint that each file had when it was read."""
 encode_record = msgspec.msgpack.Encoder().encode
-_split_record = msgspec.msgpack.Decoder(tuple[bytes, msgspec.Raw]).decode
 SMALL_WORKSPACE = 10_000
 """A scan of up to this many entries is quick, even if they must be read from the disk."""
 _LONG_SCAN = 1000
@@ -72,11 +71,7 @@ def scanned_size(store: Store) -> Variable[int]:
 
 def cached_nodes(store: Store) -> list[bytes]:
     """The directories that the next scan may reuse without reading them."""
-    return [recorded_node(record) for record in workspace_records(store).all().values()]
-
-
-def recorded_node(record: bytes) -> bytes:
-    return _split_record(record)[0]
+    return [decode_record(record)[0] for record in workspace_records(store).all().values()]
 
 
 def describe_skipped(skipped: dict[bytes, str]) -> Notices:
@@ -162,14 +157,11 @@ class Scan:
     def directory(self, descriptor: int, path: bytes = b"") -> bytes:
         """The id of the node for an open directory, with each hard link as a separate file."""
         record = self._known.pop(path, None)
-        suspects = self._suspects(descriptor, record) if record else None
-        if record and suspects == []:
-            return recorded_node(record)
         node_id, old_marks = decode_record(record) if record else (EMPTY, {})
-        marks = dict(old_marks) if suspects else {}
+        marks: Marks = {}
         changes: dict[bytes, Entry | None] = {}
         size = 0
-        for name in suspects or self._names_in(descriptor):
+        for name in self._names_in(descriptor):
             try:
                 status = os.lstat(name, dir_fd=descriptor)
                 mark = files.fingerprint(status)
@@ -184,16 +176,14 @@ class Scan:
                     marks[name] = None
                 elif stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
                     self.skipped[join(path, name)] = "a device"
-                    marks.pop(name, None)
                 else:
                     self._advance(1, status.st_size)
                     changes[name], settled = self._file(descriptor, name, join(path, name), status)
                     marks[name] = mark if settled else None
             except FileNotFoundError:
-                marks.pop(name, None)
+                continue
             except PermissionError:
                 self.skipped[join(path, name)] = "permission denied"
-                marks.pop(name, None)
         self._advance(len(marks) - len(changes), size)
         if b".git" in marks and path[:1] != b"/":
             self.git_tops.append(path)
@@ -202,10 +192,6 @@ class Scan:
         if new_id != node_id or marks != old_marks or not record:
             self.learned[path] = encode_record((new_id, marks))
         return new_id
-
-    def _suspects(self, descriptor: int, record: bytes) -> list[bytes] | None:
-        """Given a quick way to tell, the only names that may differ from the record."""
-        return None
 
     def _names_in(self, descriptor: int) -> list[bytes]:
         """A large workspace may be out of the kernel's cache, so it is read in the disk's order."""

@@ -189,12 +189,16 @@ class TreeEditor(Trees):
         node = self.node(node_id)
         if isinstance(node, dict):
             flagged = {name: self._flagged(new, node.get(name)) for name, new in changes.items()}
+            if all(node.get(name) == entry for name, entry in flagged.items()):
+                return node_id
             merged = {**node, **flagged}
             return self._build({name: entry for name, entry in merged.items() if entry}, depth)
         buckets = tuple(
             self.edit(bucket, share, depth + 1)
             for bucket, share in zip(node, _deal(changes, depth), strict=True)
         )
+        if buckets == node:
+            return node_id
         if None in changes.values() and (few := self._gather_if_few(buckets)) is not None:
             return self._build(few, depth)
         return self._store(buckets)

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -13,15 +13,13 @@ from forkback.sandbox.checkout import patch_directory
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.portable.clone import Donor
 from forkback.sandbox.portable.paths import LARGEST_TEXT, Paths, is_text, ties_to_its_place
-from forkback.sandbox.portable.sieve import sift
+from forkback.sandbox.portable.sieve import Folder, sift
 from forkback.snapshot import files, refusals
-from forkback.snapshot.scan import Marks, Scan, encode_record, recorded_node
+from forkback.snapshot.scan import Marks, Scan, decode_record, encode_record
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, Listing, TreeEditor, join
 
 _ATTEMPTS = 3
-_WORTH_SIFTING = 20_000
-"""In bytes of records, which is about 500 files. For fewer, the sieve is not even compiled."""
 
 
 class Index(Struct):
@@ -32,6 +30,8 @@ class Index(Struct):
     """For each directory, its node and its files' fingerprints at the last scan."""
     size: int = 0
     """The bytes in its files at that scan."""
+    folders: dict[bytes, Folder] = {}
+    """The directories below the root that would show any change by their fingerprints."""
 
 
 class Mirror:
@@ -73,22 +73,29 @@ class Mirror:
     def trees(self) -> tuple[Entry, Entry]:
         """The trees that it refers to. The records have their own, which lacks the hard links."""
         record = self.known.records.get(b"")
-        return self.known.shown, Entry(stat.S_IFDIR, recorded_node(record) if record else EMPTY)
+        return self.known.shown, Entry(stat.S_IFDIR, decode_record(record)[0] if record else EMPTY)
 
     def _read(self, writers: Writers) -> Entry:
-        unvisited = dict(self.known.records)
+        known, unvisited = self.known, dict(self.known.records)
         status = os.lstat(self.path)
-        is_large = sum(map(len, unvisited.values())) > _WORTH_SIFTING
-        sieve = partial(sift, self._store) if is_large else None
         with (
             self._store.edit() as editor,
             _readable(None, os.fsencode(self.path), status),
             files.directory(self.path) as root,
         ):
-            scan = _Scan(editor, unvisited, self._paths, writers, sieve)
+            sizes = sift(self._store, root, known.records, known.folders)
+            unchanged = {path: known.folders[path] for path in sizes}
+            scan = _Scan(editor, unvisited, self._paths, writers, unchanged)
             tree = scan.tree(root, status)
-        kept = {path: each for path, each in self.known.records.items() if path not in unvisited}
-        self.known, self.skipped = Index(tree, kept | scan.learned, scan.size), scan.skipped
+        for path in sorted(unchanged):  # The scan did not go down into these, and they stay.
+            if path in scan.passed_over or path.rpartition(b"/")[0] in scan.passed_over:
+                scan.passed_over.add(path)
+                scan.folders[path] = unchanged[path]
+                scan.size += sizes[path]
+                del unvisited[path]
+        kept = {path: each for path, each in known.records.items() if path not in unvisited}
+        self.known = Index(tree, kept | scan.learned, scan.size, scan.folders)
+        self.skipped = scan.skipped
         return tree
 
     def _create_some(
@@ -130,10 +137,12 @@ def _index(known: Index, editor: TreeEditor, directory: int, path: bytes, node_i
         except FileNotFoundError:
             continue
         if entry.is_dir:
+            is_settled = files.is_settled(status)
             with _readable(directory, name, status), files.directory(name, directory) as inner:
                 below = _index(known, editor, inner, place, entry.content)
-            if below != entry.content:
-                changes[name] = replace(entry, content=below)
+            changes[name] = replace(entry, content=below)
+            if is_settled:
+                known.folders[place] = Folder(files.fingerprint(status), changes[name])
             continue
         known.size += status.st_size
         if entry.hard_link:
@@ -159,20 +168,15 @@ class _Scan(Scan):
         known: dict[bytes, bytes],
         paths: Paths,
         writers: Writers,
-        sieve: Callable[[int, bytes], tuple[list[bytes], int] | None] | None,
+        unchanged: Mapping[bytes, Folder],
     ) -> None:
         super().__init__(editor, known)
         self._outward = paths.outward
         self._writers = writers
-        self._sieve = sieve
+        self._unchanged = unchanged
+        self.passed_over: set[bytes] = set()
+        self.folders: dict[bytes, Folder] = {}
         self.size = 0
-
-    def _suspects(self, descriptor: int, record: bytes) -> list[bytes] | None:
-        if not (found := self._sieve and self._sieve(descriptor, record)):
-            return None
-        names, size_of_others = found
-        self.size += size_of_others
-        return names
 
     def _advance(self, count: int, size: int) -> None:
         self.size += size
@@ -197,8 +201,16 @@ class _Scan(Scan):
     def _subdirectory(
         self, parent: int, name: bytes, path: bytes, status: os.stat_result
     ) -> Entry | None:
+        mark, is_settled = files.fingerprint(status), files.is_settled(status)
+        if (folder := self._unchanged.get(path)) and folder.mark == mark:
+            self.passed_over.add(path)
+            return folder.entry
+        skipped_before = len(self.skipped)
         with _readable(parent, name, status):
-            return super()._subdirectory(parent, name, path, status)
+            entry = super()._subdirectory(parent, name, path, status)
+        if entry and is_settled and len(self.skipped) == skipped_before:
+            self.folders[path] = Folder(mark, entry)
+        return entry
 
 
 @contextmanager
