@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from tests.programs.catalog import PROGRAMS
+from forkback import ConflictError
+from tests.programs.catalog import PROGRAMS, START_REDIS
 from tests.support.files import sh
 from tests.support.programs import needs
 from tests.support.servers import when_listening
@@ -47,6 +48,31 @@ def test_program_comes_back_with_its_memory(program, repo, start):
     assert {process.state for process in repo.ps()} == {"parked"}
     assert work(program, main) == 3
     assert not any(process.restarted for process in repo.ps())
+
+
+SAVES = {
+    "mariadb": (PROGRAMS["mariadb"], "db"),
+    "redis": (
+        PROGRAMS["redis"]._replace(work="redis-cli incr n; redis-cli save >/dev/null"),
+        "dump.rdb",
+    ),
+    "redis with a log": (
+        PROGRAMS["redis"]._replace(start=START_REDIS.replace("--save", "--appendonly yes --save")),
+        "appendonlydir",
+    ),
+}
+
+
+@pytest.mark.parametrize(("program", "data"), SAVES.values(), ids=SAVES)
+def test_a_merge_leaves_a_running_server_its_files(program, data, repo, start):
+    main = start(program)
+    side = repo.fork(main, "side", strict=True)
+    assert work(program, side) == 1
+    with pytest.raises(ConflictError, match="database open") as raised:
+        repo.merge(side, main, on_conflict="theirs")
+    assert raised.value.paths == (data,)
+    assert repo.merge(side, main, on_conflict="ours").paths == ()
+    assert [work(program, main), work(program, main)] == [1, 2]
 
 
 def test_node_that_has_its_rings_is_restarted_and_works(repo, start):

@@ -101,6 +101,44 @@ def test_a_branch_keeps_its_ignored_database_in_a_sync_and_a_merge(repo, workspa
     assert in_branch(main, "close") == ["first", "agent"]
 
 
+APP = """
+import sqlite3, sys
+db = sqlite3.connect(sys.argv[1], isolation_level=None)
+db.executescript(f"pragma journal_mode={sys.argv[2]}; create table t(x)")
+while True:
+    query = open("/tmp/ask").read()
+    with open("/tmp/answer", "w") as answer:
+        print(*(x for x, in db.execute(query)), file=answer)
+"""
+
+
+@pytest.mark.parametrize("mode", ["wal", "delete"])
+@pytest.mark.parametrize("path", ["dev.db", "/tmp/outside.db"])
+def test_a_merge_never_replaces_a_database_that_the_target_has_open(repo, mode, path):
+    def ask(branch, query):
+        return sh(branch, f"echo {shlex.quote(query)} >/tmp/ask; cat /tmp/answer").split()
+
+    main = repo.branch()
+    sh(
+        main,
+        f"mkfifo /tmp/ask /tmp/answer; {shlex.join([sys.executable, '-c', APP, path, mode])} &",
+    )
+    ask(main, "insert into t values ('first')")
+    side = repo.fork(main, "side")
+    insert = f"import sqlite3; sqlite3.connect('{path}').executescript('insert into t values (2)')"
+    sh(side, f"{shlex.join([sys.executable, '-c', insert])}; touch other")
+    if path == "dev.db":
+        for choice in (None, "theirs"):
+            with pytest.raises(ConflictError, match="Stop what has that database open"):
+                repo.merge(side, main, on_conflict=choice)
+        assert repo.merge(side, main, on_conflict="ours").paths == ("other",)
+    else:
+        assert [notice.code for notice in repo.merge(side, main).notices] == ["database-in-use"]
+    ask(main, "insert into t values ('later')")
+    read = f"import sqlite3; print(*sqlite3.connect('{path}').execute('select * from t'))"
+    assert sh(main, shlex.join([sys.executable, "-c", read])) == "('first',) ('later',)\n"
+
+
 def test_a_sync_leaves_out_a_database_that_is_written_while_it_is_read(
     repo, workspace, monkeypatch
 ):

@@ -220,7 +220,7 @@ def test_a_merge_leaves_a_running_server_its_data_and_shared_memory(empty, image
     right = empty.fork(left, "right", strict=True)
     sh(left, "echo 1 | tee /live/PG_VERSION /idle/PG_VERSION /dev/shm/segment")
     [notice] = empty.merge(left, right).notices
-    assert notice.endswith("right keeps its own: /live.")
+    assert notice.endswith("open, so it keeps its own: /live.")
     assert sh(right, "cat /live/PG_VERSION /dev/shm/segment /idle/PG_VERSION") == "0\n0\n1"
 
 

@@ -29,8 +29,8 @@ from forkback.repo.report import (
 from forkback.repo.writer import Writer
 from forkback.sandbox.protocol import Captured
 from forkback.snapshot import files
-from forkback.snapshot.databases import Database, holds_data
-from forkback.snapshot.ignore import is_git
+from forkback.snapshot.databases import Database, Use, holds_data
+from forkback.snapshot.ignore import is_git, is_within
 from forkback.snapshot.merge import LINE_MERGE_LIMIT, Merge, same
 from forkback.snapshot.metadata import metadata_changes
 from forkback.snapshot.resolution import OnConflict, Resolution, resolution_for
@@ -71,9 +71,7 @@ def merge(
             # Both have synced since. An edit that the user took back in between is neither's work.
             shared, _ = core.workspace.merge(base.origin.tree, base.workspace, older.tree)
             base = replace(base, workspace=shared)
-        target, refused, notices = _combine(
-            core, writer.name, label, base, ours, theirs, on_conflict
-        )
+        target, refused, notices = _combine(core, writer, label, base, ours, theirs, on_conflict)
         newer = _without(store, newer, refused, ours.origin.tree)
         outcome = Merged(source=label, notices=notices)
         title = f"merge {label} into {writer.name}" if logged else None
@@ -100,7 +98,7 @@ def sync(core: Core, writer: Writer, on_conflict: OnConflict | None = None) -> R
         unread += unsettled
         theirs = Snapshot(workspace.giving_back(owed, origin.tree))
         target, refused, notices = _combine(
-            core, writer.name, _WORKSPACE, Snapshot(base), ours, theirs, on_conflict
+            core, writer, _WORKSPACE, Snapshot(base), ours, theirs, on_conflict
         )
         origin = _without(store, origin, refused, base)
         is_same = same(store.trees, base, origin.tree)
@@ -142,7 +140,7 @@ def _without_changing_databases(core: Core, origin: Origin, base: Entry) -> tupl
 
 def _combine(
     core: Core,
-    name: str,
+    writer: Writer,
     label: str,
     base: Snapshot,
     ours: Snapshot,
@@ -151,9 +149,10 @@ def _combine(
 ) -> tuple[Snapshot, list[bytes], Notices]:
     """Return our snapshot with their changes, the workspace's paths where ours won, and notices."""
     store, ignores, now = core.store, core.workspace.ignores(), time.time_ns()
+    name = writer.name
     resolution = resolution_for(on_conflict, name, label)
     databases: dict[bytes, Database] = {}
-    running = [process.pid for process in ours.processes]
+    use_inside, use_outside = _use(writer, ours)
 
     def must_agree(path: bytes) -> bool:
         key_file = databases[path].key_file if path in databases else path
@@ -173,7 +172,7 @@ def _combine(
                 editor,
                 by_line=_merges_by_line,
                 now=now,
-                running=running,
+                use=use_inside,
                 resolve=resolve,
             )
             return merge.trees(start, ours.workspace, theirs.workspace), merge
@@ -184,16 +183,20 @@ def _combine(
         if later != base.workspace:
             tree, inside = merge_from(later)
     databases |= inside.kept_databases
+    if busy := list(filter(must_agree, inside.open_databases)):
+        remedy = f"Stop what has that database open in {name}, or keep it with --ours."
+        raise conflict(f"{label} and a running program", busy, remedy)
     if conflicts := list(filter(must_agree, inside.conflicts)):
         remedy = choices(name, label, resolution)
         raise conflict(f"{name} and {label}", conflicts, remedy, databases=databases)
     tree, unmerged, git_notices = _merge_repositories(
         core, (name, label), resolution, (base, ours, theirs), tree, inside
     )
-    system, kept, modes = _merge_system(
-        store, base.system, ours.system, theirs.system, now, ours.base_image, running
+    system, kept, modes, busy = _merge_system(
+        store, base.system, ours.system, theirs.system, now, ours.base_image, use_outside
     )
-    merged, kept = replace(ours, workspace=tree, system=system), unmerged + kept
+    merged, busy = replace(ours, workspace=tree, system=system), inside.open_databases + busy
+    kept = [path for path in unmerged + kept if path not in busy]
     if ours.disk == base.disk:
         merged = replace(merged, disk=theirs.disk)
     elif theirs.disk not in (base.disk, ours.disk):
@@ -206,8 +209,20 @@ def _combine(
     if kept:
         text = f"Both sides changed these, and {name} keeps its own: {listed(kept)}."
         notices = (Notice("changes-not-merged", text), *notices)
+    if busy:
+        text = f"A process of {name} has these databases open, so it keeps its own: {listed(busy)}."
+        notices = (Notice("database-in-use", text), *notices)
     side_files = [path for database in databases.values() for path in database.paths[1:]]
     return merged, inside.conflicts + side_files, notices
+
+
+def _use(writer: Writer, snapshot: Snapshot) -> tuple[Use, Use]:
+    """What a branch's processes write to in its workspace, and outside it."""
+    pids = [process.pid for process in snapshot.processes]
+    paths = writer.sandbox.files_in_use(writer.head.snapshot) if writer.sandbox else ()
+    inside = {path for path in paths if not os.path.isabs(path)}
+    outside = {path[1:] for path in paths if os.path.isabs(path)}
+    return Use(pids, inside), Use(pids, {p for p in outside if not is_within(p, _SHARED_MEMORY)})
 
 
 def _merge_repositories(
@@ -240,11 +255,14 @@ def _merge_system(
     theirs: Entry | None,
     now: int,
     image: BaseImage | None,
-    running: list[int],
-) -> tuple[Entry | None, list[bytes], list[bytes]]:
-    """Merge what was written outside the workspace, and list the files and modes where ours won."""
+    use: Use,
+) -> tuple[Entry | None, list[bytes], list[bytes], list[bytes]]:
+    """Merge what was written outside the workspace.
+
+    Also list the files and the modes where ours won, and the open databases among those files.
+    """
     if theirs is None or theirs == base:
-        return ours, [], []
+        return ours, [], [], []
     ours = ours or replace(theirs, content=EMPTY_DIRECTORY.content)
 
     def is_beneath(path: bytes) -> bool:
@@ -257,10 +275,10 @@ def _merge_system(
             by_line=_merges_by_line,
             now=now,
             beneath=is_beneath,
-            running=running,
+            use=use,
         )
         merged = merge.trees(base or EMPTY_DIRECTORY, ours, theirs)
-        if running:
+        if use.pids:
             # The target keeps its processes, and so the memory that they share through files.
             shared = editor.listing(node_of(editor.find(ours, _SHARED_MEMORY)))
             own_memory = {join(_SHARED_MEMORY, name): entry for name, entry in shared.items()}
@@ -279,7 +297,8 @@ def _merge_system(
                 joined[path] = new
         merged = editor.edit_paths(merged, joined)
     kept = [b"/" + path for path in merge.conflicts if path not in joined]
-    return merged, kept, [b"/" + path for path in merge.overruled + again.overruled]
+    modes = [b"/" + path for path in merge.overruled + again.overruled]
+    return merged, kept, modes, [b"/" + path for path in merge.open_databases]
 
 
 def _file_beneath(store: Store, image: BaseImage | None, path: bytes) -> Entry | None:

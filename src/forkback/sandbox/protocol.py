@@ -204,6 +204,13 @@ class Sandbox(ABC):
     def update(self, at: bytes, target: bytes) -> Captured:
         """Change the files from `at`, just captured, to `target`, keep processes, and capture."""
 
+    def files_in_use(self, at: bytes) -> tuple[bytes, ...]:
+        """The files that its processes write to. Only those outside the workspace are absolute.
+
+        A driver that cannot tell gives none.
+        """
+        return ()
+
     @abstractmethod
     def wake(self, at: bytes, *, strict: bool = False) -> Notices:
         """Bring back the snapshot's processes now, not at the next job, and say how that went.

@@ -29,6 +29,17 @@ Beneath = Callable[[bytes], bool]
 """Whether a path exists in what some trees lie over, which is the host or an image."""
 
 
+class Use(NamedTuple):
+    """What is known of the processes that run on a tree."""
+
+    pids: Collection[int] = ()
+    files: Collection[bytes] = ()
+    """The paths in that tree that they write to."""
+
+
+UNUSED = Use()
+
+
 class Database(NamedTuple):
     paths: tuple[bytes, ...]
     """Its data folder, or its main file and then each side file that it may have."""
@@ -69,8 +80,12 @@ def find(
     path: bytes,
     parents: Sequence[Entry | None],
     beneath: Beneath = lambda path: False,
+    use: Use = UNUSED,
 ) -> Database | None:
-    """The database that a path is a part of, in any version of its parent directory."""
+    """The database that a path is a part of, in any version of its parent directory.
+
+    A file with no side files is one too, if it is not text and a process writes to it.
+    """
 
     distinct = {node_of(parent): parent for parent in parents}.values()
 
@@ -82,14 +97,24 @@ def find(
         marker = folder_marker(trees, folders, lambda inner: beneath(join(path, inner)))
         return Database((path,), join(path, marker)) if marker else None
     main, *sides = names = family(name)
-    if any(map(versions, sides)) and any(_is_data(objects, entry) for entry in versions(main)):
+    if any(map(versions, sides)):
+        is_database = any(_is_data(objects, entry) for entry in versions(main))
+    else:
+        is_database = path in use.files and (
+            name.endswith(b".aof") or any(e.size and _is_data(objects, e) for e in versions(name))
+        )
+    if is_database:
         return Database(tuple(join(directory, each) for each in names), join(directory, main))
     return None
 
 
-def is_served(objects: Objects, trees: Trees, folder: Entry | None, pids: Collection[int]) -> bool:
-    """Whether a data folder has a file that names one of these processes as its server."""
-    wanted = {b"%d" % pid for pid in pids}
+def is_open(
+    objects: Objects, trees: Trees, database: Database, folder: Entry | None, use: Use
+) -> bool:
+    """Whether a process writes to one of its files, or is named in its folder as its server."""
+    if any((path + b"/").startswith(part + b"/") for path in use.files for part in database.paths):
+        return True
+    wanted = {b"%d" % pid for pid in use.pids}
     return any(
         objects.content(entry.content, entry.size).partition(b"\n")[0] in wanted
         for name, entry in trees.listing(node_of(folder)).items()

@@ -1,7 +1,7 @@
 """Three-way merging of trees. Times and owners never count as a change."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -40,7 +40,7 @@ class Merge:
 
     Only the paths that differ between the base and theirs are looked up in ours. A database is
     taken whole from one side, unless `whole_databases` is off. `beneath` is for trees that hold
-    only what was written over the host or an image. `running` has the ids of our side's processes.
+    only what was written over the host or an image. `use` tells of our side's processes.
     `resolve` says how to settle a conflict at a path, if at all.
     """
 
@@ -53,7 +53,7 @@ class Merge:
         now: int = 0,
         whole_databases: bool = True,
         beneath: databases.Beneath = lambda path: False,
-        running: Collection[int] = (),
+        use: databases.Use = databases.UNUSED,
         resolve: Callable[[bytes], Resolution | None] = lambda path: None,
     ) -> None:
         self._objects = objects
@@ -63,7 +63,7 @@ class Merge:
         """The mtime for a file that is changed, so that build tools notice."""
         self._whole_databases = whole_databases
         self._beneath = beneath
-        self._running = running
+        self._use = use
         self._resolve = resolve
         self.conflicts: list[bytes] = []
         self.settled_lines: list[bytes] = []
@@ -73,6 +73,8 @@ class Merge:
         """The paths where both sides changed the mode or one attribute, and ours stays."""
         self.kept_databases: dict[bytes, Database] = {}
         """Those that conflict, each under its path in `conflicts`."""
+        self.open_databases: list[bytes] = []
+        """The paths in `conflicts` of those that a process of ours has open."""
         self.taken_databases: list[Database] = []
 
     @property
@@ -84,7 +86,17 @@ class Merge:
         merged = replace(ours, content=self._children(b"", base, ours, theirs))
         merged, overruled = merge_metadata(self._editor, base, ours, theirs, merged)
         self.overruled += overruled
-        return merged
+        return self._sparing_open_files(ours, merged)
+
+    def _sparing_open_files(self, ours: Entry, merged: Entry) -> Entry:
+        """A file in use is not replaced for the sake of its attributes or its other names."""
+        spared = {}
+        for path in self._use.files:
+            own, new = self._editor.find(ours, path), self._editor.find(merged, path)
+            if own != new and alike(own, new):
+                spared[path] = own
+        self.overruled += sorted(spared.keys() - set(self.overruled))
+        return self._editor.edit_paths(merged, spared)
 
     def _children(
         self, path: bytes, base: Entry | None, ours: Entry | None, theirs: Entry | None
@@ -106,7 +118,7 @@ class Merge:
     def _database_at(self, path: bytes, *parents: Entry | None) -> Database | None:
         if not self._whole_databases:
             return None
-        return databases.find(self._objects, self._editor, path, parents, self._beneath)
+        return databases.find(self._objects, self._editor, path, parents, self._beneath, self._use)
 
     def _database(self, database: Database, *parents: Entry | None) -> dict[bytes, Entry | None]:
         """The entries of all its parts by name, from whichever side changed it."""
@@ -123,16 +135,20 @@ class Merge:
         if agree(base, theirs) or agree(ours, theirs):
             return ours
         # A running server has a part of its database in memory, which would not match their files.
-        is_served = databases.is_served(self._objects, self._editor, ours[names[0]], self._running)
-        if is_served or not agree(base, ours):
+        is_open = databases.is_open(
+            self._objects, self._editor, database, ours[names[0]], self._use
+        )
+        if is_open or not agree(base, ours):
             path = database.paths[0]
-            resolution = self._resolve(path)
-            if resolution is None or resolution.choice == "markers":
+            choice = resolution.choice if (resolution := self._resolve(path)) else None
+            if choice != "ours" and (is_open or choice != "theirs"):
                 self.conflicts.append(path)
                 self.kept_databases[path] = database
+                if is_open:
+                    self.open_databases.append(path)
                 return ours
             self.settled_whole.append(path)
-            if resolution.choice == "ours":
+            if choice == "ours":
                 return ours
         self.taken_databases.append(database)
         return {

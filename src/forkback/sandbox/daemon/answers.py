@@ -36,6 +36,8 @@ def perform(sandbox: ManagedSandbox[Any], request: Request[Any]) -> object:
             return sandbox.connect(at, context, port)
         case messages.ListProcesses(_, at, context):
             return sandbox.processes(at, context)
+        case messages.ListFilesInUse(_, at, context):
+            return sandbox.files_in_use(at, context)
         case messages.ReadProcess(_, at, context, pid):
             with sandbox.console(at, context, pid) as console:
                 return console.read()

@@ -169,6 +169,11 @@ class DaemonSandbox(Sandbox):
         self.drop()
         return Captured(target)
 
+    def files_in_use(self, at: bytes) -> tuple[bytes, ...]:
+        if self._driver.store.snapshot(at).processes or self.has_jobs():
+            return self._driver.ask(messages.ListFilesInUse(*self._waking(at)))
+        return ()
+
     def wake(self, at: bytes, *, strict: bool = False) -> Notices:
         if not self._driver.store.snapshot(at).processes:
             return ()

@@ -55,6 +55,8 @@ class Up(Protocol):
 
     def live_processes(self) -> tuple[ProcessRecord, ...]: ...
 
+    def files_in_use(self) -> tuple[bytes, ...]: ...
+
 
 _Item = TypeVar("_Item")
 _Running = TypeVar("_Running", bound=Up)
@@ -127,6 +129,10 @@ class ManagedSandbox(ABC, Generic[_Running]):
     def processes(self, at: bytes, context: Context) -> tuple[ProcessRecord, ...]:
         with self._using(at):
             return self._start(at, context).live_processes()
+
+    def files_in_use(self, at: bytes, context: Context) -> tuple[bytes, ...]:
+        with self._using(at):
+            return self._start(at, context).files_in_use()
 
     @contextmanager
     def console(self, at: bytes, context: Context, pid: int) -> Iterator[BaseConsole]:

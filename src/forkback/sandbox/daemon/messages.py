@@ -115,6 +115,10 @@ class ListProcesses(WakingRequest[tuple[ProcessRecord, ...]]):
     pass
 
 
+class ListFilesInUse(WakingRequest[tuple[bytes, ...]]):
+    pass
+
+
 class ReadProcess(WakingRequest[bytes]):
     pid: int
 
@@ -149,5 +153,5 @@ class Signal(Struct):
 _ForDaemon = ListRunning | ListSnapshots | Trim | Diagnose
 _ForProcesses = ListProcesses | ListPorts | ReadProcess | WriteProcess | StopProcess
 _ForSandbox = IsUp | Park | Drop | Capture | Peek | Update | Wake | Connect | Spawn
-_ForJobs = HasJobs | EndJobs | Signal
+_ForJobs = HasJobs | ListFilesInUse | EndJobs | Signal
 FromCaller = Leave | _ForDaemon | _ForSandbox | _ForProcesses | _ForJobs

@@ -28,6 +28,7 @@ _WORTH_FLUSHING = 1 << 20
 _EXT4, _XFS, _BTRFS, _TMPFS = 0xEF53, 0x58465342, 0x9123683E, 0x01021994
 _DELETED = b" (deleted)"
 _SHARED_MAPPING = re.compile(rb"^0*(\w+)-0*(\w+) ...s \w+ \S+ (\d+) +(/.*)$", re.MULTILINE)
+_REDIS = (b"redis-server", b"valkey-server", b"keydb-server")
 _SHARED_MEMORY = (b"/dev/zero ", b"/memfd:", b"/SYSV", b"/[aio]", b"/anon_hugepage")
 
 
@@ -52,6 +53,11 @@ class Writers:
     def paths(self) -> set[tuple[int, bytes]]:
         """Each process, with each path that it has mapped or open for writing."""
         return {(held.pid, held.path) for held in (*self._mapped, *self._opened)}
+
+    def in_use(self) -> set[bytes]:
+        """The files that they hold for writing, and those that a Redis among them saves to."""
+        dumps = (path for pid in self.pids for path in self._redis_dumps(pid))
+        return {*(path for _, path in self.paths()), *dumps}
 
     def may_map(self, path: bytes, status: os.stat_result) -> bool:
         """Whether a file may be mapped, under this name or under another that it has or had."""
@@ -86,6 +92,14 @@ class Writers:
     def _opened_inodes(self) -> set[int]:
         return {held.inode for held in self._opened}
 
+    def _redis_dumps(self, pid: int) -> Iterator[bytes]:
+        """Redis works in the folder of its dump, which it holds only while it saves."""
+        with suppress(OSError), open(f"{self._proc}/{pid}/comm", "rb") as name:
+            if name.read().strip() in _REDIS:
+                link = os.fsencode(f"{self._proc}/{pid}/cwd")
+                dumps = {b"dump.rdb", *(n for n in os.listdir(link) if n.endswith(b".rdb"))}
+                yield from (os.path.join(os.readlink(link), dump) for dump in dumps)
+
     def _mappings(self, pid: int) -> Iterator[_Held]:
         """A read-only mapping counts if its file was opened for writing, because of `mprotect`."""
         with suppress(OSError), open(f"{self._proc}/{pid}/maps", "rb") as maps:
@@ -102,6 +116,12 @@ class Writers:
                     status = os.stat(link := f"{directory}/{name}")
                     if stat.S_ISREG(status.st_mode) and _is_writable(link):
                         yield _Held(pid, os.readlink(os.fsencode(link)), status.st_ino)
+
+
+def relative_to(workspace: str, paths: Iterable[bytes]) -> tuple[bytes, ...]:
+    """A path outside the workspace stays absolute."""
+    prefix = os.fsencode(workspace.rstrip("/") + "/")
+    return tuple(path.removeprefix(prefix) for path in paths)
 
 
 def replaced_notices(

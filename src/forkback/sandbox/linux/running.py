@@ -12,7 +12,7 @@ from forkback.sandbox.checkout import patch_directory
 from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.tasks import Task
-from forkback.sandbox.daemon.writers import replaced_notices
+from forkback.sandbox.daemon.writers import relative_to, replaced_notices
 from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.files.layers import WORKSPACE
@@ -115,6 +115,10 @@ class Running:
 
     def live_processes(self) -> tuple[ProcessRecord, ...]:
         return self.background.registry.live()
+
+    def files_in_use(self) -> tuple[bytes, ...]:
+        workspace = self.container.overlays.by_mount_point[WORKSPACE].path
+        return relative_to(workspace, self.table.writers(self.table.tasks()).in_use())
 
     def write(self, old: Snapshot, new: Snapshot) -> list[Notice]:
         """Change the files under the running processes, as an editor would."""

@@ -18,7 +18,7 @@ from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.restart import Restarts, command_for
 from forkback.sandbox.daemon.sighting import Sighting
 from forkback.sandbox.daemon.tasks import wait_until
-from forkback.sandbox.daemon.writers import Writers, replaced_notices
+from forkback.sandbox.daemon.writers import Writers, relative_to, replaced_notices
 from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.network_policy import NetworkPolicy
 from forkback.sandbox.output import Output
@@ -112,6 +112,10 @@ class Running:
         self.work_dir.is_touched = True  # A capture may have come while the job ran.
         hints = (_WHERE_TO_WRITE,) if status and _REFUSED.search(output) else ()
         return hints + self.proxy.take_refusals()
+
+    def files_in_use(self) -> tuple[bytes, ...]:
+        paths = Writers(self.table.tasks()).in_use()
+        return relative_to(self._workspace, map(self.work_dir.paths.outward, paths))
 
     def write(self, old: Snapshot, new: Snapshot) -> list[Notice]:
         """Change the files under the running processes, as an editor would."""
