@@ -202,6 +202,36 @@ def test_apply_writes_only_the_files_of_the_image_that_changed(empty, tmp_path):
     assert files()["pkg/edited"] == "A\nb\nc\nd\n"
 
 
+@pytest.mark.parametrize("removed", ["old/a", "old", "*"])
+def test_a_removal_of_the_images_files_is_applied_once(empty, tmp_path, removed):
+    project = layer(*(entry(f"app/{name}", "text") for name in ("old/a", "old/b", "kept")))
+    task = empty.branch(
+        image=write_layout(tmp_path / "i", [base_layer(), project], WorkingDir="/app")
+    )
+    whole, left = task.head, sh(task, f"rm -r {removed}; find . | sort")
+    assert "old/a" in (gone := empty.diff(task).paths)
+    empty.apply(task)
+    assert empty.diff(task).paths == task.unsynced() == ()
+    empty.undo()
+    assert empty.diff(task).paths == gone
+    empty.redo()
+    (tmp_path / "empty/mine").touch()
+    assert task.sync().paths == ("mine",)
+    assert empty.diff(task).paths == task.sync().paths == ()
+    assert sh(task, "rm mine; find . | sort") == left
+    task.revert(whole)
+    assert empty.apply(task).paths == gone
+    assert (tmp_path / "empty/old/a").read_text() == "text"
+
+
+def test_a_workdir_that_the_image_lacks_is_a_notice(empty, cli, image):
+    typo = cli("exec", "--driver=linux", "--image", image, "--workdir", "/hom/app", "--", "true")
+    assert "has no /hom/app" in typo.stderr and "If you meant /home," in typo.stderr
+    for name, workdir in ("named", "/home/app"), ("default", None):
+        notices = empty.branch(name, image=image, workdir=workdir).notices
+        assert "workdir-missing" not in [notice.code for notice in notices]
+
+
 def test_a_database_that_came_with_the_image_is_merged_whole(empty, tmp_path):
     data = layer(*(entry(f"data/{name}", "0\n") for name in ("PG_VERSION", "table", "log")))
     left = empty.branch(image=write_layout(tmp_path / "i", [base_layer(), data]))

@@ -19,7 +19,6 @@ from forkback.repo.git.commits import Commits
 from forkback.repo.git.head import HeadMove
 from forkback.repo.git.pulled import later_base
 from forkback.repo.installs import installs_needed
-from forkback.repo.over_image import over_image
 from forkback.repo.report import (
     Proposal,
     Report,
@@ -84,8 +83,6 @@ def apply(
         if review:
             review(Proposal(rewrite.before, rewrite.after, notices))
         given = tuple(move.new for move in heads)
-        # The user's directory cannot hide an image's file, so a sync must not take it for new.
-        new = over_image(store, found.image, new)
         record = Applied(base, new, time.time(), source.applied, snapshot.origin, given)
         applied = store.put_record(record)
         groups = _changing_groups(store, base, snapshot.workspace, found.paths)

@@ -75,7 +75,7 @@ def unsynced(
         present = workspace.scan_if_small() if if_cheap else workspace.scan()[0].tree
         edits = {}
         for base, image in set(bases):
-            shown = over_image(core.store, image, present) if present else base
+            shown = over_image(core.store, image, present, base) if present else base
             edits[base, image] = decoded(workspace.edits(base, shown))
     return [edits[each] for each in bases]
 

@@ -41,15 +41,18 @@ def base_image(core: Core, reference: str, workdir: str | None) -> tuple[BaseIma
         raise UsageError(f"image takes a reference such as 'debian:12', not {reference!r:.80}.")
     from forkback.sandbox.linux import subordinate
     from forkback.sandbox.linux.images import cache, loading, tools
-    from forkback.sandbox.linux.images.workdir import choose_workdir
+    from forkback.sandbox.linux.images.workdir import choose_workdir, describe_missing
     from forkback.sandbox.linux.kernel import IS_ROOT
 
     image, pinned = loading.load(cache.ImageCache(core.store), reference)
     built = tools.build_tools(core.store, has_users=IS_ROOT or bool(subordinate.first_ids()))
     tools.programs_in(image, built)
     text = _ONE_ID if built.library else _NO_COMPILER
-    notices = () if built.has_users else (Notice("one-user", f"{text} {_FOR_REAL_USERS}"),)
-    return BaseImage(image.digest, pinned, choose_workdir(image, workdir)), notices
+    notices: Notices = () if built.has_users else (Notice("one-user", f"{text} {_FOR_REAL_USERS}"),)
+    path = choose_workdir(image, workdir)
+    if workdir is not None and not image.find(path):
+        notices += (Notice("workdir-missing", describe_missing(image, path)),)
+    return BaseImage(image.digest, pinned, path), notices
 
 
 def check_same_image(core: Core, name: str, reference: str, workdir: str | None) -> None:

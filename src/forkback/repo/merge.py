@@ -94,7 +94,7 @@ def sync(core: Core, writer: Writer, on_conflict: OnConflict | None = None) -> R
         base, owed = workspace.agreement(ours.origin, applied, ours.base_image)
         origin, unread = workspace.scan()
         origin, unsettled = _without_changing_databases(core, origin, base)
-        origin = replace(origin, tree=over_image(store, ours.base_image, origin.tree))
+        origin = replace(origin, tree=over_image(store, ours.base_image, origin.tree, base))
         unread += unsettled
         theirs = Snapshot(workspace.giving_back(owed, origin.tree))
         target, refused, notices = _combine(

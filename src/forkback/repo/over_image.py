@@ -19,8 +19,14 @@ def if_present(store: Store, base: BaseImage | None) -> BaseImage | None:
     return base if ImageCache(store).version(base.digest) else None
 
 
-def over_image(store: Store, base: BaseImage | None, users: Entry) -> Entry:
-    """Lay the tree of the user's directory over an image's workdir. The caller holds a pin."""
+def over_image(
+    store: Store, base: BaseImage | None, users: Entry, agreed: Entry | None = None
+) -> Entry:
+    """Lay the tree of the user's directory over an image's workdir. The caller holds a pin.
+
+    The directory cannot hide a file of the image. So one counts as removed if it is missing from
+    `agreed`, the tree on which a branch and the directory last agreed.
+    """
     if not base:
         return users
     key, known = f"{base.digest}{base.workdir}", _workdirs(store)
@@ -32,6 +38,8 @@ def over_image(store: Store, base: BaseImage | None, users: Entry) -> Entry:
             beneath = read_workdir(editor, ImageCache(store).require(base), base.workdir)
         known.update({key: beneath})
     with store.edit() as editor:
+        if agreed:
+            beneath = replace(beneath, content=_limited_to(editor, beneath, agreed))
         return replace(beneath, content=_laid_over(editor, beneath, users))
 
 
@@ -53,6 +61,17 @@ def forget_workdirs(store: Store) -> None:
 
 def _workdirs(store: Store) -> Table[str, Entry]:
     return Table(store.database, "image_workdirs", Entry)
+
+
+def _limited_to(editor: TreeEditor, folder: Entry, other: Entry) -> bytes:
+    """A folder's listing, without the paths that another lacks."""
+    changes: dict[bytes, Entry | None] = {}
+    for name, own, theirs in editor.differing(folder.content, other.content):
+        if own and theirs and own.is_dir and theirs.is_dir:
+            changes[name] = replace(own, content=_limited_to(editor, own, theirs))
+        elif own and not theirs:
+            changes[name] = None
+    return editor.edit(folder.content, changes)
 
 
 def _laid_over(editor: TreeEditor, lower: Entry, upper: Entry) -> bytes:

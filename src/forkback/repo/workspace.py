@@ -160,7 +160,8 @@ class Workspace:
             left = self.merge(base, record.result, before)[0]
             if record.origin and not same(self._store.trees, left, record.base):
                 owed.insert(0, Rewrite(left, record.base))
-        if base.content == EMPTY:  # After a pull, even an empty directory has the image's files.
+        # After a pull, whose record has no origin, even an empty directory has the image's files.
+        if base.content == EMPTY and not any(each.origin for _, each in self.applies(applied)):
             base = over_image(self._store, image, base)
         return base, owed
 
@@ -219,7 +220,7 @@ class Workspace:
     ) -> tuple[Rewrite, Merge]:
         """How to make the change from `old` to `new` around the user's edits."""
         before = self.scan()[0].tree if owed else self._directory.read(old, new)
-        shown = over_image(self._store, image, before)
+        shown = over_image(self._store, image, before, old)
         after, merge = self.merge(old, self.giving_back(owed, shown), new, resolution=resolution)
         return Rewrite(before, without_image(self._store, before, shown, after)), merge
 

@@ -36,6 +36,21 @@ def choose_workdir(image: Image, wanted: str | None) -> str:
     return path
 
 
+def describe_missing(image: Image, path: str) -> str:
+    """It may be meant as a new folder, so the nearest name in the image is only suggested."""
+    from difflib import get_close_matches
+
+    parent, name = os.path.split(path)
+    while not (directories := image.find(parent)):
+        parent, name = os.path.split(parent)
+    names = {each for directory in directories for each in os.listdir(directory)}
+    folders = [each for each in names if any(map(os.path.isdir, look_up(directories, each)))]
+    text = f"The image has no {path}, so that starts with only the files of your directory."
+    for near in get_close_matches(name, folders, 1):
+        return f"{text} If you meant {os.path.join(parent, near)}, make a new branch with that."
+    return text
+
+
 def read_workdir(editor: TreeEditor, image: Image, path: str) -> Entry:
     """Store what the image has at a path. A missing folder is made for the image's user."""
     if not (directories := image.find(path)):
