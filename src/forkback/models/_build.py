@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -32,7 +33,16 @@ def build_model(options: Options, http: httpx2.AsyncClient) -> Model:
         provider.client.meta.events.unregister(
             "needs-retry.bedrock-runtime", unique_id="retry-config-bedrock-runtime"
         )
-    return infer_model(endpoint.name, lambda _: provider)
+    try:
+        return infer_model(endpoint.name, lambda _: provider)
+    except ImportError as error:
+        if "`openai`" not in str(error):
+            raise
+        # The library would say that the package is missing.
+        raise ImportError(
+            f"the openai package, at {version('openai')}, is too old for it. Run `pip install -U "
+            "openai`, even if pip warns that another package, such as verifiers, wants the old one"
+        ) from None
 
 
 def _provider(options: Options, http: httpx2.AsyncClient) -> Provider[Any]:
