@@ -68,11 +68,11 @@ endif
 # Users and owners work in three ways: for root, with subordinate ids, and with one id.
 IMAGES := $(or $(ARGS),tests/images tests/sandbox/test_images.py)
 test-images: install
-	scripts/get-tools criu tmux tiny skopeo buildah uidmap debian
-	$(WITH_TOOLS) "$(BIN)/pytest" -ra $(IMAGES)
+	scripts/get-tools criu tmux tiny musl skopeo buildah containers uidmap debian
+	$(WITH_TOOLS) scripts/with-builders "$(BIN)/pytest" -ra $(IMAGES)
 ifeq ($(shell id -u),0)
-	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/as-plain-user "$(BIN)/pytest" -ra $(IMAGES)
-	$(WITH_TOOLS) SUBORDINATE_IDS=1 PYTHON="$(BIN)/python" scripts/as-plain-user "$(BIN)/pytest" -ra $(IMAGES)
+	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/with-builders scripts/as-plain-user "$(BIN)/pytest" -ra $(IMAGES)
+	$(WITH_TOOLS) SUBORDINATE_IDS=1 PYTHON="$(BIN)/python" scripts/with-builders scripts/as-plain-user "$(BIN)/pytest" -ra $(IMAGES)
 endif
 
 # As root first, and then as a plain user with subordinate ids, which buildah needs.

@@ -1,25 +1,16 @@
-"""Images that come from a real registry, and from a real builder."""
+"""Images that come from a real registry."""
 
 import json
-import os
 import subprocess
 
 import pytest
 
 from forkback import ForkbackError
 from forkback.errors import UsageError
-from tests.support.files import remove_home, sh
-from tests.support.images import base_layer, entry, has_real_users, layer, write_layout
+from tests.support.files import sh
+from tests.support.images import base_layer, entry, layer, write_layout
 from tests.support.programs import needs
 from tests.support.terminal import Terminal
-
-DOCKERFILE = """FROM scratch
-ADD base.tar /
-ENV GREETING=hello
-RUN mkdir /app && echo built >/app/file && chown -R app /app && rm /bin/vi
-USER app
-WORKDIR /app
-"""
 
 
 @pytest.fixture
@@ -79,26 +70,3 @@ def test_an_archive_that_skopeo_wrote(repo, tiny, tmp_path):
     archive = f"docker-archive:{tmp_path}/saved.tar:tiny:1"
     subprocess.run(["skopeo", "copy", "-q", tiny, archive], check=True)
     assert sh(repo.branch(image=archive), "cat /app/file") == "pulled"
-
-
-def test_buildah_builds_a_dockerfile(cli, home, tmp_path, monkeypatch):
-    needs("buildah")
-    if os.geteuid() == 0 or not has_real_users():
-        pytest.skip("buildah needs subordinate ids, and as root it would write to /var/lib")
-    monkeypatch.setenv("BUILDAH_ISOLATION", "chroot")
-    monkeypatch.setenv("STORAGE_DRIVER", "vfs")
-    (settings := home / ".config/containers").mkdir(parents=True)
-    (settings / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
-    (context := tmp_path / "context").mkdir()
-    (context / "base.tar").write_bytes(base_layer())
-    (context / "Dockerfile").write_text(DOCKERFILE)
-    line = "echo $GREETING $(whoami) $(cat file) >>file; cat file; test ! -e /bin/vi"
-    try:
-        done = cli("exec", "--dockerfile", context, "--", "sh", "-c", line)
-        assert done.stdout == "built\nhello app built\n"
-        cli("exec", "--dockerfile", context / "Dockerfile", "--", "true")
-        (context / "Dockerfile").write_text(f"{DOCKERFILE}RUN false\n")
-        failed = cli("exec", "-b", "other", "--dockerfile", context, "--", "true", status=125)
-        assert "`buildah build` failed" in failed.stderr
-    finally:
-        remove_home(home)

@@ -50,6 +50,7 @@ _FINDERS: dict[str, Callable[[], str | None]] = {
     "ip": lambda: shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin"),
     "java": lambda: (compiler := shutil.which("javac")) and os.path.realpath(compiler),
     "mariadb": lambda: _cached("bin/mariadbd"),
+    "musl": lambda: _cached("musl/busybox"),
     "nginx": lambda: shutil.which("nginx"),
     "node": lambda: shutil.which("node"),
     "npm": lambda: shutil.which("npm"),
