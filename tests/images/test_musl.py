@@ -9,7 +9,7 @@ from tests.support.files import sh
 from tests.support.images import GROUP, PASSWD, entry, folder, layer, symlink, write_layout
 from tests.support.programs import needs
 
-APPLETS = "sh cat chown echo env grep id ls mkdir mkfifo mv rm sed sleep stat su touch"
+APPLETS = "sh cat chown echo grep id ls mkdir mkfifo mv rm sed sleep stat su touch"
 
 
 def musl_layer() -> bytes:
@@ -19,6 +19,7 @@ def musl_layer() -> bytes:
         entry(f"lib/ld-musl-{machine}.so.1", libc.read_bytes(), mode=0o755),
         entry("bin/busybox", Path(needs("musl")).read_bytes(), mode=0o755),
         *(symlink(f"bin/{name}", "busybox") for name in APPLETS.split()),
+        symlink("usr/bin/env", "/bin/busybox"),
         entry("etc/passwd", PASSWD),
         entry("etc/group", GROUP),
         folder("home/app", uid=1000, gid=1000),
