@@ -44,6 +44,10 @@ def test_program_comes_back_with_its_memory(program, repo, start):
     main.revert(at_one, strict=True)
     assert work(program, main) == 2
 
+    fork = repo.fork(at_one, "from-the-spare", strict=True)
+    assert work(program, fork) == 2
+    repo.discard(fork)
+
     assert not repo.stop(main).notices
     assert {process.state for process in repo.ps()} == {"parked"}
     assert work(program, main) == 3
