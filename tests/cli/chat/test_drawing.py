@@ -1,6 +1,7 @@
 import pytest
 
-from forkback.cli.chat.drawing import draw, excerpt, markdown, patch_lines, split_finished
+from forkback.cli.chat.drawing import draw, excerpt, patch_lines
+from forkback.cli.chat.markdown import markdown, split_finished
 from forkback.cli.chat.picker import Picker
 
 ANSWER = "# Plan\n\n1. one\n\n2. two\n\n```py\na = 1\n\nb = 2\n```\n\n| a |\n| - |\n| b |\n\nEnd."

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from forkback.agent.agent import Agent
-from forkback.agent.run import MAX_STEPS
 from forkback.cli.commands.mcp import open_mcp
+from forkback.cli.libraries import load_less
 from forkback.cli.opening import open_branch, start_branch
 from forkback.cli.options import named_image, named_permissions, open_repo
 from forkback.cli.terminal import notify
@@ -13,6 +12,7 @@ from forkback.defaults import load_defaults
 from forkback.repo.repo import Branch, core_of
 
 if TYPE_CHECKING:
+    from forkback.agent.agent import Agent
     from forkback.meta.budget import Budget
 
 
@@ -40,7 +40,8 @@ class Setup:
         **limits: Any,
     ) -> None:
         """`limits` are those of `budget_options`."""
-        self.budget = _budget(limits)
+        if not custom:
+            load_less()
         self._price = price
         self._permissions = named_permissions()
         self._image = named_image()
@@ -48,6 +49,11 @@ class Setup:
         """The flags narrow a branch only when it is first opened, so that `/allow` lasts."""
         self._ask = ask
         self.repo = open_repo()
+        if driver := core_of(self.repo).driver:
+            driver.warm_up()  # The daemon starts while the agent's libraries load.
+        from forkback.agent.run import MAX_STEPS
+
+        self.budget = _budget(limits)
         self.defaults = load_defaults(self.repo.workspace)
         self.model = model
         self.custom = custom
@@ -55,7 +61,7 @@ class Setup:
         self.applies = self.defaults.apply if apply is None else apply
         self.servers = None if custom else open_mcp(self.repo, trust_project)
 
-    def agent(self, name: str, model: str | None = None, **purpose: bool) -> Agent[Any]:
+    def agent(self, name: str, model: str | None = None, **purpose: bool) -> "Agent[Any]":
         # The chat takes typing before the harness is imported.
         from forkback.cli.agents.choice import choose_agent
 

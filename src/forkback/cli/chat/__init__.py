@@ -14,11 +14,12 @@ def open_chat(name: str, **options: Any) -> None:
             "`forkback --help` lists the commands."
         )
     from forkback.cli.agents.setup import Setup
+
+    setup = Setup(**options)  # It comes first, as the daemon then starts beside these imports.
     from forkback.cli.chat.app import run_chat
     from forkback.cli.chat.chat import Chat
     from forkback.cli.chat.commands import COMMANDS
 
-    setup = Setup(**options)
     if setup.model or setup.custom:
         setup.agent(name)  # A mistake in the flags should start no branch.
     asyncio.run(run_chat(Chat(setup, setup.branch(name, syncing=True), COMMANDS)))

@@ -29,7 +29,6 @@ from forkback.cli.chat.approval import Approvals
 from forkback.cli.chat.changes import unapplied
 from forkback.cli.chat.drawing import styled
 from forkback.cli.chat.links import Links
-from forkback.cli.chat.live import RunView
 from forkback.cli.chat.screen import Screen
 from forkback.cli.chat.status import Status
 from forkback.cli.chat.steps import picture_of
@@ -220,6 +219,8 @@ class Chat:
 
     async def _stream(self, prompt: Prompt, branch: Branch) -> Result[Any]:
         agent, lines = await self.agent(), self.typed.lines
+        from forkback.cli.chat.live import RunView
+
         view = RunView(self.screen, branch, self.state.values.get("todos", ()), self._stepped)
 
         async def show(chunk: Chunk) -> None:

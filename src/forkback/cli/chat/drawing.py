@@ -1,18 +1,15 @@
-"""From text, Markdown and patches to coloured lines that hold no control codes but our own."""
+"""From text and patches to coloured lines that hold no control codes but our own."""
 
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from markdown_it import MarkdownIt
 from rich.ansi import AnsiDecoder
 from rich.color import ColorSystem
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.markdown import CodeBlock, Heading, Markdown
 from rich.padding import Padding
 from rich.segment import Segment
-from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 from rich.theme import Theme
@@ -23,8 +20,6 @@ from forkback.repo.report import count
 _LONGEST_LINE = 500
 _REDRAWN = re.compile(r"^.*\r(?=[^\r])|\r+$")
 """What a progress bar has written over."""
-# HTML is turned off, or `List<String>` would be taken for a tag and dropped.
-_parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _THEME = {"code": "cyan", "block_quote": "italic"} | {f"h{level}": "bold" for level in range(2, 7)}
 _console = Console(
     theme=Theme({f"markdown.{k}": v for k, v in _THEME.items()}), markup=False, emoji=False
@@ -120,18 +115,6 @@ def _cut(line: str) -> str:
     return line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…"
 
 
-def markdown(text: str) -> RenderableType:
-    return _Trimmed(_Markdown(safe(text)))
-
-
-def split_finished(text: str) -> tuple[str, str]:
-    """Markdown that is still arriving, as the blocks that can no longer change and the rest."""
-    lines = text.split("\n")
-    tokens = _parser.parse("\n".join(lines[:-1]))
-    last = max((each.map[0] for each in tokens if each.map and each.level == 0), default=0)
-    return "\n".join(lines[:last]), "\n".join(lines[last:])
-
-
 @dataclass
 class Clipped:
     """The first rows of a picture."""
@@ -145,37 +128,3 @@ class Clipped:
             lines[self.rows - 1 :] = [[Segment("…\n")]]
         for line in lines:
             yield from line
-
-
-class _Trimmed:
-    """Drops the blank lines around a list or a table, as blocks are printed one by one."""
-
-    def __init__(self, picture: RenderableType) -> None:
-        self._picture = picture
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        lines = console.render_lines(self._picture, options, pad=False, new_lines=True)
-        filled = [n for n, line in enumerate(lines) if any(part.text.strip() for part in line)]
-        for line in lines[filled[0] : filled[-1] + 1] if filled else ():
-            yield from line
-
-
-class _Heading(Heading):
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        self.text.justify = "default"
-        yield self.text
-
-
-class _Code(CodeBlock):
-    """A code block with no margin, so that it can be copied as it is."""
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
-
-
-class _Markdown(Markdown):
-    elements = Markdown.elements | {"heading_open": _Heading, "fence": _Code, "code_block": _Code}
-
-    def __init__(self, text: str) -> None:
-        super().__init__("", hyperlinks=False)
-        self.parsed = _parser.parse(text)

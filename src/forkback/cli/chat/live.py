@@ -9,7 +9,8 @@ from rich.text import Text
 
 from forkback.agent.stream import Chunk
 from forkback.cli.chat.changes import changes_of
-from forkback.cli.chat.drawing import excerpt, indented, markdown, split_finished, styled
+from forkback.cli.chat.drawing import excerpt, indented, styled
+from forkback.cli.chat.markdown import markdown, split_finished
 from forkback.cli.chat.output import LiveOutput
 from forkback.cli.chat.screen import Screen
 from forkback.cli.chat.steps import Todos, picture_of, todo_list

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from forkback.cli.chat.changes import changes_of
-from forkback.cli.chat.drawing import excerpt, indented, markdown, styled
+from forkback.cli.chat.drawing import excerpt, indented, styled
 from forkback.cli.terminal import TODO_MARKS, one_line
 from forkback.repo.repo import Repo
 from forkback.repo.report import count
@@ -57,6 +57,8 @@ def preview_of(repo: Repo, step: Commit) -> RenderableType:
 
 def picture_of(repo: Repo, commit: Commit, printed: str = "") -> RenderableType:
     """`printed` is the output of a tool's command with its colours, if it was watched."""
+    from forkback.cli.chat.markdown import markdown
+
     match event := commit.event:
         case UserSaid():
             return user_line(typed_by_user(event), event.by)

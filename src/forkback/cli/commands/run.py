@@ -54,7 +54,6 @@ def run(
     With --best-of, the agent can be a command: forkback run ... PROMPT -- claude -p
     """
     from forkback.cli.agents.setup import Setup
-    from forkback.cli.views.run import apply_changes, show_run
 
     if (best_of is None) != (check is None):
         raise UsageError("--best-of and --check go together: --best-of 4 --check 'pytest -q'.")
@@ -62,6 +61,8 @@ def run(
     prompt = _prompt(words) if words or not command else None
     options["custom"] = command or options["custom"]
     setup = Setup(**options)
+    from forkback.cli.views.run import apply_changes, show_run
+
     agent, branch = command or setup.agent(name), setup.branch(name)
     if best_of:
         limits = {

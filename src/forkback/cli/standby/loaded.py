@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 
+from forkback.cli.libraries import load_less
 from forkback.sandbox.daemon.freshness import versions
 
 _ALWAYS = ("group", "commands.history", "commands.operations", "commands.processes", "commands.run")
@@ -15,6 +16,7 @@ _CLOCK_TICK_NS = 10_000_000
 class Loaded:
     def __init__(self, modules: list[str], began: int) -> None:
         """`began` is when this process was started, in nanoseconds."""
+        load_less()
         with _variables_read() as self._variables:
             for name in (*(f"forkback.cli.{name}" for name in _ALWAYS), *modules):
                 with suppress(ImportError):  # A library may enter names that are no modules.
