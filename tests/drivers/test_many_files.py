@@ -82,9 +82,14 @@ def test_a_branch_and_its_forks_are_exact_with_or_without_a_compiler(
     assert built & {"filler", "sieve"} == libraries
 
 
-def test_the_sieve_passes_only_folders_in_which_nothing_changed_at_any_depth(repo, workspace):
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_the_sieve_passes_only_folders_in_which_nothing_changed_at_any_depth(
+    repo, workspace, monkeypatch, is_compiled
+):
+    if not is_compiled:
+        monkeypatch.setattr("forkback.sandbox.portable.sieve.load_library", lambda *_: None)
     store, top = core_of(repo).store, str(workspace)
-    os.utime(workspace / "d8/11")  # The sieve leaves times before 1970 to the scan.
+    os.utime(workspace / "d8/11")  # The C code leaves times before 1970 to the scan.
     write(workspace, {f"d{number}/deep/er/file": "x" for number in range(10)})
     mirror = Mirror(store, Paths(top, "/nowhere", "/nowhere"), top, Index())
 
@@ -109,7 +114,7 @@ def test_the_sieve_passes_only_folders_in_which_nothing_changed_at_any_depth(rep
         each.read(Writers())
     assert mirror.known == afresh.known
     record = mirror.known.records[b"d7"]
-    for end in range(0, len(record), 101):
+    for end in range(0, len(record), 101) if is_compiled else ():
         mirror.known.records[b"d7"] = record[:end]
         assert "d7" not in passed()
 

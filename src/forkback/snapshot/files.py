@@ -4,9 +4,10 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from hashlib import sha256
+from operator import attrgetter
 
 from forkback.snapshot import owners, refusals, xattrs
 from forkback.snapshot.tree import Entry
@@ -17,6 +18,9 @@ MAX_DEPTH = 200
 """Directories nested deeper than this are left out, with a notice."""
 
 Fingerprint = tuple[int, int, int, int]
+fingerprint: Callable[[os.stat_result], Fingerprint] = attrgetter(
+    "st_ino", "st_ctime_ns", "st_mtime_ns", "st_size"
+)
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -70,10 +74,6 @@ def parent_of(root: int, path: bytes) -> Iterator[tuple[int, bytes]]:
 def names_in(descriptor: int) -> list[bytes]:
     names = os.listdir(descriptor)  # Encoding them together is quicker, and none holds a slash.
     return os.fsencode("/".join(names)).split(b"/") if names else []
-
-
-def fingerprint(status: os.stat_result) -> Fingerprint:
-    return (status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size)
 
 
 def is_settled(status: os.stat_result) -> bool:
