@@ -279,7 +279,7 @@ def responses(body: dict) -> Faults:
         yield "Duplicate item found. Remove duplicate items from your input and try again."
     for item, following in pairwise([*items, {"role": "user"}]):
         if item.get("type") == "reasoning" and following.get("role") == "user":
-            yield f"Item '{item['id']}' of type 'reasoning' was provided without what follows."
+            yield f"Item '{item['id']}' of type 'reasoning' lacks its required following item."
 
 
 def _gemini_schema(function: dict) -> dict:
@@ -300,7 +300,7 @@ def google(body: dict) -> Faults:
     declared = [f for tool in body.get("tools", ()) for f in tool.get("functionDeclarations", ())]
     for index, function in enumerate(declared):
         where = f"* GenerateContentRequest.tools[0].function_declarations[{index}]"
-        if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_.:-]{0,63}", function["name"]):
+        if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_.:-]{0,127}", function["name"]):
             yield f"{where}.name: Invalid function name."
         schema = _gemini_schema(function)
         if schema.get("type") != "object" or not _is_valid(schema):

@@ -50,7 +50,7 @@ class Reply:
     """With these, Chat Completions gives token ids as vLLM does, and both of OpenAI's APIs score
     the two halves of the text."""
     stop: str | None = None
-    """Why it ends early: one of `STOP_REASONS`."""
+    """Why it ends early: one of `STOP_REASONS`, or a provider's own word."""
     pings: int = 0
     """How many pings come first, one in each `PING_INTERVAL`."""
     pieces: list[dict] | None = None
@@ -59,7 +59,7 @@ class Reply:
     """Claude's own web search: "whole", or the "call" before a pause and the "result" after."""
 
     def reason(self, wire: str) -> str | None:
-        return self.stop and STOP_REASONS[self.stop][wire]
+        return STOP_REASONS[self.stop][wire] if self.stop in STOP_REASONS else self.stop
 
 
 def signature_of(thinking: str) -> str:

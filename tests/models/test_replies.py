@@ -81,6 +81,21 @@ def test_a_malformed_call_is_tried_again_and_then_reported(server, wire):
         agent_on(wire).run("Go")
 
 
+@pytest.mark.parametrize("stop", ["abort", "insufficient_system_resource", "network_error"])
+def test_a_reply_that_its_server_gave_up_on_is_tried_again(server, stop):
+    server.replies = [Reply("Half", [("launch", "{}")], stop=stop), Reply("Whole")]
+    assert (agent_on("local").run("Go").output, ran) == ("Whole", [])
+
+
+@pytest.mark.parametrize(
+    ("stop", "said"), [("sensitive", "refused"), ("model_length", "filled up")]
+)
+def test_a_servers_own_word_for_an_ending_is_understood(server, stop, said):
+    server.replies = [Reply("Half", stop=stop)]
+    with pytest.raises(ModelError, match=said):
+        ask(model_for("local"))
+
+
 @pytest.mark.parametrize(
     ("wire", "stop"), [("anthropic", "window"), ("bedrock", "window"), ("local", "length")]
 )

@@ -67,6 +67,24 @@ def test_a_full_window_is_told_apart_from_a_rate_limit(server, name):
     assert not isinstance(caught.value, ContextOverflowError)
 
 
+@each_package
+def test_a_reply_that_is_no_whole_answer_is_never_the_end(server, name):
+    agent = create_deep_agent(CHAT_MODELS[name](server.url))
+    server.replies = [Reply(), Reply("Be", stop="length"), Reply("gin")]
+    assert agent.run("Go").output == "Begin"
+    server.replies = [Reply("No", stop="refusal")]
+    with pytest.raises(ModelError, match="refused to answer"):
+        agent.run("Go")
+
+
+@pytest.mark.parametrize("name", [name for name in CHAT_MODELS if "Bedrock" not in name])
+def test_a_stream_that_ends_early_is_an_error_for_a_model_that_checks(server, name):
+    server.replies = [Reply("Half", cut="cleanly")]
+    model = CHAT_MODELS[name](server.url).model_copy(update={"require_finish_signal": True})
+    with pytest.raises(ModelError, match="IncompleteStreamError"):
+        create_deep_agent(model).run("Go")
+
+
 def test_a_branch_moves_through_every_package_and_its_export_is_exact(server, workspace, repo):
     (workspace / "wide.png").write_bytes(picture(2400, 8).data)
     calls = [("read_file", json.dumps({"file_path": name})) for name in ("wide.png", "no")]

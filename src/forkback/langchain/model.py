@@ -17,6 +17,7 @@ from forkback.agent.run import current_run
 from forkback.agent.transcript import describe_error
 from forkback.errors import UsageError
 from forkback.langchain.messages import from_reply, to_langchain
+from forkback.models.endings import ending_of, fault_of
 from forkback.models.endpoint import Endpoint
 from forkback.models.negotiation import Negotiator
 from forkback.models.prefix import Outgoing
@@ -25,11 +26,6 @@ from forkback.models.refusals import Refusal, one_line, tells_of_overflow
 from forkback.threads import in_thread
 from forkback.trace.messages import AssistantMessage, Usage
 
-_CUT_SHORT = {"length", "max_tokens", "max_output_tokens"}
-_REFUSED = {
-    *("refusal", "content_filter", "content_filtered", "guardrail_intervened"),
-    *("safety", "recitation", "blocklist", "prohibited_content", "spii"),
-}
 _NO_REFUSALS = (
     ModelError,
     exceptions.ModelAuthenticationError,
@@ -86,10 +82,11 @@ class ChatModel:
             gather = partial(_gather, show=show, over=over) if streams else None
             reply = await in_thread(self._ask, outgoing, gather)
             answer = from_reply(reply, self.name, outgoing.digest)
-            if fault := self._fault(reply):
+            ending = ending_of(reason := _stop_reason(reply))
+            if fault := fault_of(ending, self.name, reason):
                 fault.usage = answer.usage
                 raise fault
-            return replace(answer, truncated=_stop(reply) in _CUT_SHORT)
+            return replace(answer, truncated=ending == "cut short")
 
         async def probe(outgoing: Outgoing) -> None:
             nonlocal discarded
@@ -123,20 +120,6 @@ class ChatModel:
             return gather(chat.stream(messages, **self._options))
         reply: their.AIMessage = chat.invoke(messages, **self._options)
         return reply
-
-    def _fault(self, reply: their.AIMessage) -> ModelError | None:
-        """Why a reply must not be acted on."""
-        stop = _stop(reply)
-        if stop == "model_context_window_exceeded":
-            return ContextOverflowError(f"The window of {self.name} filled up during its answer.")
-        if stop in _REFUSED or reply.additional_kwargs.get("refusal"):
-            return ModelError(
-                f"{self.name} refused to answer. Reword the request, go back to an earlier step, "
-                "or use another model."
-            )
-        if stop.startswith("malformed"):
-            return ModelError(f"{self.name} ended with {stop}. Try again, or use another model.")
-        return None
 
 
 def _refusal_in(error: Exception) -> Refusal | None:
@@ -186,11 +169,10 @@ def _gather(chunks: Any, show: Callable[[str], object], over: threading.Event) -
     return whole
 
 
-def _stop(reply: their.AIMessage) -> str:
-    """Why the reply ended. Each provider has its own name for that."""
+def _stop_reason(reply: their.AIMessage) -> object:
+    """Each provider has its own name for the field."""
+    if reply.additional_kwargs.get("refusal"):
+        return "refusal"
     facts = reply.response_metadata
-    reasons = (
-        facts.get(key) for key in ("finish_reason", "stop_reason", "stopReason", "done_reason")
-    )
-    reason = next(filter(None, reasons), (facts.get("incomplete_details") or {}).get("reason"))
-    return str(reason).lower()
+    reasons = map(facts.get, ("finish_reason", "stop_reason", "stopReason", "done_reason"))
+    return (facts.get("incomplete_details") or {}).get("reason") or next(filter(None, reasons), "")

@@ -26,11 +26,11 @@ from forkback.models._translate import (
     usage_of,
 )
 from forkback.models._window import Window, ask_server
+from forkback.models.endings import ending_of, fault_of
 from forkback.models.endpoint import RESPONSES_API, Options
 from forkback.models.negotiation import Negotiator
 from forkback.models.prefix import Outgoing
 from forkback.models.protocol import ContextOverflowError, ModelError, ModelRequest
-from forkback.models.refusals import one_line
 from forkback.trace.messages import AssistantMessage, Usage
 
 RESTART_NOTICE = "\n[The answer was cut off, and starts again.]\n"
@@ -150,7 +150,7 @@ class Client:
         ):
             listener.discard(response)
             raise ModelConnectionError(self._name, "the answer ended before it was complete")
-        if response.finish_reason == "error" or reason == "OTHER":
+        if ending_of(response.finish_reason, reason) == "broken":
             listener.discard(response)
             raise _failures.MalformedAnswerError(f"its answer ended with {reason or 'an error'}")
         return response
@@ -219,23 +219,15 @@ class Client:
     ) -> None:
         """Raise for an answer that must not be acted on, and that another try would not change."""
         details, used = response.provider_details or {}, response.usage
-        reason = details.get("refusal") or details.get("finish_reason") or "no reason given"
-        if response.finish_reason == "content_filter":
-            listener.discard(response)
-            raise ModelError(
-                f"{self._name} refused to answer ({one_line(str(reason))}). Reword the "
-                "request, go back to an earlier step, or use another model."
-            )
+        reason = details.get("finish_reason") or details.get("block_reason")
+        ending = ending_of(response.finish_reason, reason)
         # A local server reports a full window as if the answer had reached its own limit.
         is_full = window.tokens and used.input_tokens + used.output_tokens >= window.tokens - 1
-        if reason == "model_context_window_exceeded" or (
-            response.finish_reason == "length" and is_full
-        ):
+        if ending_of(reason) == "window full" or (ending == "cut short" and is_full):
+            ending = "window full"
+        if fault := fault_of(ending, self._name, details.get("refusal") or reason):
             listener.discard(response)
-            raise ContextOverflowError(
-                f"The window of {self._name} filled up during its answer. Shorten the "
-                "conversation, or use a larger model."
-            )
+            raise fault
 
 
 class _Listener:
