@@ -273,7 +273,7 @@ def test_a_link_that_took_a_directorys_place_is_not_followed(repo, main, workspa
 
 def test_the_mount_points_of_an_agent_s_sandbox_are_left_out_while_empty(repo, main):
     sh(main, "mkdir .aws src/.codex .agents empty; touch .agents/skill")
-    assert repo.apply(main).paths == (".agents", ".agents/skill", "empty")
+    assert repo.apply(main).paths == (".agents/skill", "empty")
 
 
 def test_a_link_that_the_branch_made_a_directory_is_replaced(repo, workspace, tmp_path):
