@@ -116,6 +116,8 @@ class ClaudeCode(Adapter):
         return Start(arguments, {"CLAUDE_CONFIG_DIR": f"{places.home}/.claude"}, files)
 
     def read_entry(self, line: Json) -> Entry:
+        if line.get("subtype") == "compact_boundary":
+            return Entry("compaction")
         if line["type"] not in ("user", "assistant"):
             return Entry(call_id=line.get("toolUseId", ""))
         turn, content = line.get("promptId", ""), line["message"]["content"]

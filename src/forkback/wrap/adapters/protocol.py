@@ -19,7 +19,7 @@ Json = dict[str, Any]
 class Entry(NamedTuple):
     """What one line of a transcript is."""
 
-    kind: Literal["prompt", "model", "call", "result", "other"] = "other"
+    kind: Literal["prompt", "model", "call", "result", "compaction", "other"] = "other"
     turn: str = ""
     """Empty if it belongs to the same turn as the line before."""
     call_id: str = ""
