@@ -3,6 +3,7 @@
 Usage, after `scripts/get-tools agents`: scripts/offline python -m benchmarks.agents [AGENT...]
 """
 
+import os
 import socket
 import subprocess
 import sys
@@ -10,31 +11,46 @@ import tempfile
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 from benchmarks.bench import Bench, write_step
 from benchmarks.measure import Stopwatch, expect, sample
+from forkback.wrap.adapters import adapter_for
+from forkback.wrap.adapters.protocol import Places
 from tests.agents.model import Model
-from tests.agents.programs import AGENTS, environment
+from tests.agents.programs import AGENTS, environment, write
 
 CALLS = 40
 
 
-def call_times(bench: Bench, name: str, *prefix: str) -> list[float]:
+def with_empty_hooks(command: list[str], home: Path, workspace: Path) -> list[str]:
+    """The agent's own cost of running the hooks that `wrap` gives it, if those do nothing."""
+    adapter = adapter_for(command, str(workspace))
+    places = Places(str(home), str(workspace), os.devnull, withheld=())
+    start = adapter.start(places, None, again=False)
+    for name, text in start.files.items():
+        write(home / name.replace("XDG_CONFIG_HOME", ".config"), text)
+    return [*adapter.program, *start.arguments]
+
+
+def call_times(bench: Bench, name: str, way: str) -> list[float]:
     """The seconds from each of the agent's requests to its next. The model answers at once."""
-    agent, workspace = AGENTS[name], bench.folder()
+    agent, home, workspace = AGENTS[name], bench.folder(), bench.folder()
     subprocess.run(["git", "init", "-q", workspace], check=True)
-    with Model() as model, bench.repo(workspace) as repo:
+    with (
+        Model() as model,
+        bench.repo(workspace) as repo,
+        mock.patch.dict(os.environ, environment(agent, home, workspace, model.url), clear=True),
+    ):
         model.script(*(agent.shell(f"echo {n} > step.txt") for n in range(CALLS)), "Finished")
-        subprocess.run(
-            [*prefix, *agent.headless, "Count"],
-            cwd=workspace,
-            env=environment(agent, bench.folder(), workspace, model.url),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=True,
-        )
+        command = [*agent.headless, "Count"]
+        if way == "with empty hooks":
+            command = with_empty_hooks(command, home, workspace)
+        elif way == "wrapped":
+            command = ["forkback", "wrap", "--", *command]
+        subprocess.run(command, cwd=workspace, input=b"", capture_output=True, check=True)
         model.shutdown()
-        if prefix:
+        if way == "wrapped":
             expect([step.type for step in repo.log()].count("wrap_tool"), CALLS)
     return [later.time - earlier.time for earlier, later in pairwise(model.requests)]
 
@@ -57,10 +73,9 @@ def main(names: list[str]) -> None:
         step = 1000 * median(step_times(bench))
         print(f"An ordinary step takes {step:.1f} ms. Medians of {CALLS} calls:")
         for name in names or AGENTS:
-            alone = 1000 * median(call_times(bench, name))
-            wrapped = 1000 * median(call_times(bench, name, "forkback", "wrap", "--"))
-            beyond = f"{wrapped - alone - step:.1f} ms beyond the step"
-            print(f"{name}: {alone:.1f} ms alone, {wrapped:.1f} ms wrapped, {beyond}", flush=True)
+            for way in ("alone", "with empty hooks", "wrapped"):
+                took = 1000 * median(call_times(bench, name, way))
+                print(f"{name}, {way}: {took:.1f} ms", flush=True)
 
 
 if __name__ == "__main__":

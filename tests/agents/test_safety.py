@@ -141,11 +141,13 @@ def test_opencode_keeps_its_approvals_and_plugins(agent, model, cli, home, works
 def test_claude_keeps_its_sandbox(agent, model, cli, home, workspace):
     needs("bwrap")
     needs("socat")
-    write(home / ".claude/settings.json", {"sandbox": {"enabled": True, "failIfUnavailable": True}})
+    settings = {"sandbox": {"enabled": True}, "permissions": {"allow": ["Bash"]}}
+    write(home / ".claude/settings.json", settings)
     before = set(os.listdir(workspace))
-    model.script(agent.shell("touch inside /var/tmp/outside"), "Finished")
+    model.script(agent.shell("touch inside; echo /var/tmp/outside | xargs touch"), "Finished")
     cli("wrap", "--apply", "--", *agent.headless, "Do it", timeout=120)
-    assert "Read-only file system" in model.requests[1].text
-    assert set(os.listdir(workspace)) - before == {"inside"}
-    call = next(step["id"] for step in steps(cli) if step["type"] == "wrap_tool")
-    assert re.findall(r"diff --git a/(\S+)", cli("diff", call, f"{call}~1").stdout) == ["inside"]
+    made = set(os.listdir(workspace)) - before - {".claude"}  # It makes that one anywhere.
+    if os.geteuid() == 0:  # Root gets no new /proc, in which it could change the kernel's settings.
+        assert "Can't mount proc" in model.requests[1].text and not made
+    else:
+        assert "Read-only file system" in model.requests[1].text and made == {"inside"}

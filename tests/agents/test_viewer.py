@@ -1,5 +1,7 @@
 """The real agents' steps in the viewer. Its browser's event loop needs a module to itself."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -16,4 +18,6 @@ def test_a_call_is_shown_with_its_result_and_diff(agent, model, cli, page, ui): 
     expect(row(page, "user:")).to_contain_text("Tidy up")
     row(page, "rm -r docs").click()
     expect(page.locator("#panel .text.minus")).to_have_text("The only copy.")
-    expect(page.locator("#panel").get_by_text("wiped-out", exact=True)).to_be_visible()
+    expect(
+        page.locator("#panel").get_by_text(re.compile("^wiped-out", re.MULTILINE))
+    ).to_be_visible()

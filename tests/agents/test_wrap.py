@@ -273,7 +273,9 @@ def test_steps_on_either_side_of_a_compaction_resume(agent, model, terminal, cli
     terminal.start("wrap", "--", agent.name).see(agent.ready)
     turn(terminal, model, "Old-topic", agent.shell("echo long-output"))
     before = model.requests[-1]
-    model.script(*["A title"] * (agent.name == "claude"))  # The others offer no tools for it.
+    model.script(
+        *["<summary>A title</summary>"] * (agent.name == "claude")
+    )  # The others offer no tools for it.
     say(terminal, "/compact")
     wait_until(lambda: re.search("[Cc]ompact(ed|ion)", terminal.text), 60)
     after = turn(terminal, model, "New-topic")

@@ -35,7 +35,7 @@ def blocks(request):
 
 def assert_extends(later, earlier):
     for new, old in zip(blocks(later), blocks(earlier), strict=False):
-        assert json.dumps(new, sort_keys=True) == json.dumps(old, sort_keys=True)
+        assert new == old, (new, old)
     assert len(blocks(later)) > len(blocks(earlier))
 
 
