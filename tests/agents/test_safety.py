@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import time
 from hashlib import sha256
 

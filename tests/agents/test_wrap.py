@@ -214,7 +214,7 @@ def test_edits_go_both_ways_at_each_turn(agent, driver, model, terminal, cli, wo
         wait_until(lambda text=text: copy.exists() and copy.read_text() == text)
     one_turn = ["sync", "wrap_prompt", "wrap_tool", "wrap_reply"]
     assert [step["type"] for step in steps(cli)] == ["start", *one_turn * 2]
-    terminal.see("Applied main")
+    wait_until(lambda: b"Applied" in terminal.raw)  # opencode shows it for a few seconds only.
     say(terminal, "/exit")
     terminal.see("To go on with this conversation", "exit status 0")
     assert "Not applied" not in terminal.text
