@@ -60,7 +60,10 @@ HANDED = {
     *("Trial", "User", "Worker"),
 }
 """The same, for the types that are listed in angle brackets."""
-INTERNAL_VARIABLES = {"FORKBACK_HOOKS", "FORKBACK_SCRATCH", "FORKBACK_ZDOTDIR", "FORKBACK_JOB"}
+INTERNAL_VARIABLES = {
+    *("FORKBACK_HOOKS", "FORKBACK_SCRATCH", "FORKBACK_ZDOTDIR", "FORKBACK_JOB"),
+    "FORKBACK_STANDBY_KEY",
+}
 """Forkback sets these for its own processes."""
 UNDO_FUNCTIONS = (
     *("backends.filesystem:restore", "backends.store:restore", "backends.undo:in_turn"),
