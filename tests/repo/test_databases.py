@@ -106,8 +106,8 @@ import sqlite3, sys
 db = sqlite3.connect(sys.argv[1], isolation_level=None)
 db.executescript(f"pragma journal_mode={sys.argv[2]}; create table t(x)")
 while True:
-    query = open("/tmp/ask").read()
-    with open("/tmp/answer", "w") as answer:
+    query = open("ask").read()
+    with open("answer", "w") as answer:
         print(*(x for x, in db.execute(query)), file=answer)
 """
 
@@ -116,12 +116,12 @@ while True:
 @pytest.mark.parametrize("path", ["dev.db", "/tmp/outside.db"])
 def test_a_merge_never_replaces_a_database_that_the_target_has_open(repo, mode, path):
     def ask(branch, query):
-        return sh(branch, f"echo {shlex.quote(query)} >/tmp/ask; cat /tmp/answer").split()
+        return sh(branch, f"echo {shlex.quote(query)} >ask; cat answer").split()
 
     main = repo.branch()
     sh(
         main,
-        f"mkfifo /tmp/ask /tmp/answer; {shlex.join([sys.executable, '-c', APP, path, mode])} &",
+        f"mkfifo ask answer; {shlex.join([sys.executable, '-c', APP, path, mode])} &",
     )
     ask(main, "insert into t values ('first')")
     side = repo.fork(main, "side")
