@@ -28,11 +28,17 @@ def compile_program(store: Store, source: Path, *options: str) -> bytes | None:
 @cache
 def load_library(store: Store, source: Path) -> ctypes.CDLL | None:
     """A library that only saves this process time, or None if it cannot be built or loaded."""
-    # On a Mac without Xcode, running `cc` would open a dialog.
-    if sys.platform == "linux" and (built := _compile(store, [source], ".so", *_SHARED, "-O")):
+    if built := library_path(store, source):
         with suppress(OSError):  # It may be on a mount with `noexec`.
-            return ctypes.CDLL(str(built))
+            return ctypes.CDLL(built)
     return None
+
+
+def library_path(store: Store, source: Path) -> str:
+    """Build a library for Python to load. The path is empty if that cannot be done."""
+    # On a Mac without Xcode, running `cc` would open a dialog.
+    built = _compile(store, [source], ".so", *_SHARED, "-O") if sys.platform == "linux" else None
+    return str(built or "")
 
 
 def _read(built: Path | None) -> bytes | None:

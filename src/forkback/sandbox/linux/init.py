@@ -4,7 +4,9 @@ Init keeps its capabilities, so it only mounts and starts programs, and only whe
 When its link to the daemon closes it exits, and the kernel ends everything in its namespaces.
 """
 
+import ctypes
 import errno
+import gc
 import os
 import resource
 import signal
@@ -14,13 +16,13 @@ from typing import NoReturn
 
 from forkback.sandbox import file_server
 from forkback.sandbox.libc import adopt_orphans
-from forkback.sandbox.linux import kernel, link, subordinate
+from forkback.sandbox.linux import kernel, link, parent_shell, subordinate
 from forkback.sandbox.linux.checkpoints import ipc, pkeys, relock, runner, terminals, tracee
-from forkback.sandbox.linux.children import Program, execute, until_exec, waiting_for_children
+from forkback.sandbox.linux.children import Program, until_exec, waiting_for_children
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.link import Descriptors
 from forkback.sandbox.linux.mounts import binds, plan
-from forkback.sandbox.linux.mounts.rootfs import CONTROL, RootBuilder, mount_overlay, mount_point
+from forkback.sandbox.linux.mounts.rootfs import RootBuilder, mount_overlay, mount_point
 from forkback.sandbox.linux.network.rules import open_network
 from forkback.snapshot import owners
 
@@ -40,16 +42,18 @@ def fork_inits(requests: socket.socket) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     os.umask(0o022)
     owners.are_real()  # An init must not look for itself, as its own namespace may differ.
+    gc.freeze()  # A collection in an init would otherwise touch, and so copy, every page.
     with suppress(EOFError, ConnectionError):
         while True:
-            is_for_image, [descriptor] = link.receive(requests)
+            is_for_image, library, [descriptor] = link.receive(requests)
+            quick = parent_shell.load(library) if library else None
             with socket.socket(fileno=descriptor) as daemon:
                 try:
                     if is_for_image and not IS_ROOT:
-                        _fork_as_image_root(requests, daemon)
+                        _fork_as_image_root(requests, daemon, quick)
                     elif kernel.fork_into(kernel.CONTAINER) == 0:
                         requests.close()
-                        _serve(daemon, _ROOT_KEEPS if IS_ROOT else ())
+                        _serve(daemon, _ROOT_KEEPS if IS_ROOT else (), quick)
                 except OSError as error:
                     with suppress(OSError, EOFError):
                         link.receive(daemon)
@@ -57,7 +61,9 @@ def fork_inits(requests: socket.socket) -> NoReturn:
     os._exit(0)
 
 
-def _fork_as_image_root(requests: socket.socket, daemon: socket.socket) -> None:
+def _fork_as_image_root(
+    requests: socket.socket, daemon: socket.socket, quick: ctypes.CDLL | None
+) -> None:
     """An image expects to be run by root, whom a plain user is in a further user namespace."""
     ids, has_others = (os.geteuid(), os.getegid()), owners.are_real()
     parent, child = socket.socketpair()
@@ -75,12 +81,14 @@ def _fork_as_image_root(requests: socket.socket, daemon: socket.socket) -> None:
             child.close()
             if not has_others:
                 kernel.map_ids((0, 0), ids)
-            _serve(daemon, _ROOT_KEEPS if has_others else _ONE_ID_KEEPS)
+            _serve(daemon, _ROOT_KEEPS if has_others else _ONE_ID_KEEPS, quick)
 
 
-def _serve(daemon: socket.socket, capabilities: tuple[int, ...]) -> NoReturn:
+def _serve(
+    daemon: socket.socket, capabilities: tuple[int, ...], quick: ctypes.CDLL | None
+) -> NoReturn:
     """Answer each request with 0 and its result, or with an error's number and text."""
-    init = Init(capabilities)
+    init = Init(capabilities, quick)
     try:
         while True:
             number, *arguments = link.receive(daemon)
@@ -100,7 +108,9 @@ def _serve(daemon: socket.socket, capabilities: tuple[int, ...]) -> NoReturn:
 class Init:
     """Each public method is a request, which `Container.ask` types by the method's signature."""
 
-    def __init__(self, capabilities: tuple[int, ...]) -> None:
+    def __init__(self, capabilities: tuple[int, ...], quick: ctypes.CDLL | None) -> None:
+        self._quick = quick
+        """The library that starts the parent shell, if there is one."""
         self._capabilities = capabilities
         """Those that commands keep."""
 
@@ -161,14 +171,11 @@ class Init:
     def start_shell(self, first_pid: int) -> int:
         """Start the parent of all commands, and give its id."""
         self._next_pid(SHELL_PIDS[0])
-        if not (pid := os.fork()):
-            with until_exec():
-                adopt_orphans()
-                self._next_pid(_FIRST_PID)
-                with suppress(OSError):  # A limit on processes also limits their ids.
-                    self._next_pid(max(first_pid, _FIRST_PID))
-                _become_shell(self._shell, self._capabilities)
-        return pid
+        first_pids = (_FIRST_PID, max(first_pid, _FIRST_PID))
+        last_pid = self._held["last_pid"]
+        return parent_shell.start(
+            self._quick, self._shell, self._capabilities, last_pid, first_pids
+        )
 
     def serve_files(
         self, umask: int, largest_file: int | None, ids: list[int], pipes: Descriptors
@@ -229,7 +236,7 @@ class Init:
                     os.waitpid(old_shell, 0)
                 self._next_pid(max(next_pid, _FIRST_PID))
                 link.send(its, status)
-                _become_shell(self._shell, self._capabilities)
+                parent_shell.become(self._shell, self._capabilities)
         its.close()
         return Descriptors([daemons.detach()])
 
@@ -260,6 +267,7 @@ class Init:
     def advance_clocks(self, monotonic: int, boot: int) -> None:
         """Put the clocks of all later processes ahead, by so many seconds."""
         kernel.unshare(kernel.NEW_TIME)
+        self._quick = None  # Older kernels refuse `vfork` from now on.
         with open("/proc/self/timens_offsets", "r+") as offsets:
             inherited = [int(line.split()[1]) for line in offsets]
             offsets.seek(0)
@@ -280,15 +288,3 @@ def _read(path: str) -> bytes:
     with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
         return file.readall()
     return b""
-
-
-def _become_shell(program: Program, capabilities: tuple[int, ...]) -> NoReturn:
-    os.setsid()
-    os.chdir("/")
-    os.dup2(os.open(f"{CONTROL}/jobs", os.O_RDWR), 0)
-    os.dup2(os.open(f"{CONTROL}/results", os.O_WRONLY), 1)
-    os.dup2(os.open("/dev/null", os.O_WRONLY), 2)
-    if kernel.SET_USER in capabilities and not IS_ROOT:
-        os.setgroups([])  # The user's own groups have no number in the image.
-    kernel.keep_only(capabilities)
-    execute(program)

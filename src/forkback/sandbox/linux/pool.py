@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import ParamSpec
 
 from forkback.errors import ForkbackError
@@ -31,6 +32,7 @@ from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.rootfs import tidy_work_directory
 from forkback.sandbox.linux.network.names import Names
 from forkback.sandbox.linux.reactor import Reactor
+from forkback.sandbox.preload import library_path
 from forkback.snapshot import files, owners
 from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import Snapshot
@@ -62,6 +64,8 @@ class Pool:
             start.LIBRARY: start.library(store, NO_RINGS, rename.GIT_CLONE),
         }
         self._earlier_libraries = rename.earlier_libraries(store)
+        self._shell_library: str | None = None
+        """Only containers after the first use it, so that no first command waits for a compiler."""
         self._image_layouts: dict[tuple[str, str], ImageLayout] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
@@ -231,6 +235,10 @@ class Pool:
             self._ready[container] = time.monotonic()
 
     def _refill(self) -> None:
+        if self._shell_library is None:
+            self._shell_library = library_path(
+                self.store, Path(__file__).with_name("parent_shell.c")
+            )
         while self._add_one(_FEWEST):
             pass
 
@@ -254,7 +262,8 @@ class Pool:
         init, theirs = link.pair()
         try:
             with theirs:
-                link.send(self._init_parent, is_for_image, link.Descriptors([theirs.fileno()]))
+                descriptors = link.Descriptors([theirs.fileno()])
+                link.send(self._init_parent, is_for_image, self._shell_library, descriptors)
             os.mkdir(directory)
             overlays = Overlays(self.store, self._layers, layout, directory)
             overlays.prepare_system(snapshot)
