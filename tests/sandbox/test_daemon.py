@@ -231,3 +231,15 @@ def test_messages_keep_odd_bytes_and_the_codes_of_notices(repo, main, monkeypatc
     assert notice.code == "processes-restarted"
     with pytest.raises(UsageError, match="No background process has the id 7"):
         core_of(repo).driver.sandbox("main").read_process(main.head.snapshot, 7)
+
+
+def test_a_workspace_that_was_mounted_ahead_serves_only_its_own_snapshot(repo, main):
+    for text in "abcd":
+        sh(main, f"echo {text} >step")
+        unused = repo.fork(main, f"unused-{text}")
+        sh(main, f"echo {text}{text} >step")
+        fork = repo.fork(main, f"fork-{text}")
+        assert [sh(fork, "cat step; rm step"), sh(unused, "cat step")] == [
+            f"{text * 2}\n",
+            f"{text}\n",
+        ]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.files import sh, state
-from tests.support.waiting import host_processes, unique_sleep
+from tests.support.waiting import host_processes, unique_sleep, wait_until
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root writes to system directories")
 
@@ -118,3 +118,12 @@ def test_namespaces_are_reused_only_when_nothing_is_left_in_them(repo, main, kin
     repo.discard(first)
     for number in range(5):
         assert repo.fork(main, f"next-{number}").exec(look).exit_code == 1
+
+
+def test_both_ways_of_starting_the_parent_shell_confine_commands_alike(repo, main, forkback_home):
+    """A daemon's first container forks Python for it, and later ones use the C library."""
+    facts = "grep -E '^(Cap|NoNew|Groups|SigIgn)' /proc/$$/status; ls /proc/$PPID/fd; echo $PPID"
+    first = sh(main, f"touch changed; {facts}")
+    wait_until(lambda: list(forkback_home.glob("parent_shell-*.so")))
+    for number in range(4):
+        assert sh(repo.fork(main, f"fork-{number}"), f"touch {number}; {facts}") == first

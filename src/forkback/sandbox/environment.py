@@ -40,10 +40,15 @@ def _harmless_among(variables: tuple[tuple[bytes, bytes], ...]) -> dict[str, str
     }
 
 
+def raw_variables() -> tuple[tuple[bytes, bytes], ...]:
+    """This process's environment, as a key for whatever is worked out from it."""
+    raw = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001 (decoding all is slow)
+    return tuple(raw.items())
+
+
 def harmless_variables(named: Iterable[str] = ()) -> dict[str, str]:
     """The variables that cannot be secrets, and the `named` ones, whatever those hold."""
-    raw = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001 (decoding all is slow)
-    harmless = dict(_harmless_among(tuple(raw.items())))
+    harmless = dict(_harmless_among(raw_variables()))
     if "/run/" in harmless.get("PATH", ""):
         harmless["PATH"] = ":".join(map(_out_of_run, harmless["PATH"].split(":")))
     return harmless | {name: os.environ[name] for name in named if name in os.environ}

@@ -35,15 +35,16 @@ class Locks:
         self.directory = store_path and f"{store_path}/locks"
 
     @contextmanager
-    def pinned(self, *, queue: bool = True) -> Iterator[None]:
+    def pinned(self, *, queue: bool = True, wait: bool = True) -> Iterator[None]:
         """Keep `gc` away from objects that are written, or read, but not yet named by a commit.
 
         It waits behind a `gc` that is waiting, so it must not nest. A helper that works for a
-        caller who already holds a pin passes `queue=False`.
+        caller who already holds a pin passes `queue=False`. With `wait=False` too, it raises
+        `BlockingIOError` while `gc` runs.
         """
         if queue and self.directory:
             _release(self.take(GC_QUEUE, shared=True))
-        with self.hold(_PINS, shared=True):
+        with self.hold(_PINS, shared=True, wait=wait):
             yield
 
     @contextmanager

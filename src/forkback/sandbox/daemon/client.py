@@ -5,8 +5,10 @@ import socket
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from forkback import settings
 from forkback.errors import ForkbackError
@@ -18,7 +20,7 @@ from forkback.sandbox.daemon.messages import VERSION, Failure, Greeting, Leave, 
 from forkback.sandbox.daemon.request import Context, Unsaved
 from forkback.sandbox.daemon.spawning import start_daemon
 from forkback.sandbox.daemon.wire import OTHER_VERSION, Wire, read_key, socket_address
-from forkback.sandbox.environment import harmless_variables, host_proxies
+from forkback.sandbox.environment import harmless_variables, host_proxies, raw_variables
 from forkback.sandbox.process import Chunk, Exit, Process, Size
 from forkback.sandbox.protocol import Capabilities, Captured, Check, Job, Sandbox, before_start
 from forkback.snapshot.snapshot import ProcessRecord, refuse_base_image
@@ -98,6 +100,12 @@ class DaemonDriver:
         with self._borrowed(wire):
             return wire.ask(request)
 
+    def hint(self, message: messages.Expect) -> None:
+        """Send it only if a connection is open already, as it is not worth making one."""
+        if wire := self._reuse():
+            with suppress(ForkbackError, OSError), self._borrowed(wire):
+                wire.send(message)
+
     def connection(self) -> AbstractContextManager[Wire]:
         """Borrow a connection to this driver's daemon, which is started if need be."""
         wire = self._reuse() or _connect(self.store.path)
@@ -176,6 +184,7 @@ class DaemonSandbox(Sandbox):
 
     def wake(self, at: bytes, *, strict: bool = False) -> Notices:
         if not self._driver.store.snapshot(at).processes:
+            self._driver.hint(messages.Expect(self._name, at))
             return ()
         return self._driver.ask(messages.Wake(*self._waking(at), strict))
 
@@ -310,9 +319,16 @@ def _dismiss(wire: Wire, request: Leave) -> None:
 
 
 def _context(named_variables: Iterable[str] = ()) -> Context:
+    variables = harmless_variables(named_variables)
+    return replace(_settings(raw_variables()), pid=os.getpid(), variables=variables)
+
+
+@lru_cache(maxsize=1)
+def _settings(_environment: object) -> Context:
+    """Every step asks, and looking up variables that are not set is slow."""
     return Context(
-        pid=os.getpid(),
-        variables=harmless_variables(named_variables),
+        pid=0,
+        variables={},
         proxies=host_proxies(),
         umask=_umask(),
         criu=os.environ.get("FORKBACK_CRIU"),

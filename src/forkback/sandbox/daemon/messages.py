@@ -9,7 +9,7 @@ from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.protocol import Captured, Check, Job
 from forkback.snapshot.snapshot import ProcessRecord
 
-VERSION = 3
+VERSION = 4
 """Raise it in any release that changes a message, or a type that a message holds."""
 
 _Result = TypeVar("_Result")
@@ -150,7 +150,14 @@ class Signal(Struct):
     number: int | None
 
 
-_ForDaemon = ListRunning | ListSnapshots | Trim | Diagnose
+class Expect(Struct):
+    """A sandbox is likely to get its first job soon. This has no reply, so nobody waits for it."""
+
+    sandbox: str
+    at: bytes
+
+
+_ForDaemon = Expect | ListRunning | ListSnapshots | Trim | Diagnose
 _ForProcesses = ListProcesses | ListPorts | ReadProcess | WriteProcess | StopProcess
 _ForSandbox = IsUp | Park | Drop | Capture | Peek | Update | Wake | Connect | Spawn
 _ForJobs = HasJobs | ListFilesInUse | EndJobs | Signal

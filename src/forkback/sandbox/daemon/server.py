@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
 
-from forkback.errors import BusyError
+from forkback.errors import BusyError, ForkbackError
 from forkback.sandbox.daemon import messages
 from forkback.sandbox.daemon.answers import answer, failure, perform
 from forkback.sandbox.daemon.freshness import LoadedCode
@@ -116,6 +116,9 @@ class Daemon(ABC, Generic[_Sandbox]):
     def _rest(self) -> None:
         """Give up what was kept ready for the next step."""
 
+    def _expect(self, at: bytes) -> None:
+        """Begin on a sandbox at a snapshot, while its caller is still recording the fork."""
+
     def _tick(self) -> None:
         for name, sandbox in list(self._sandboxes.items()):
             sandbox.tend(alone=not self._callers)
@@ -174,6 +177,10 @@ class Daemon(ABC, Generic[_Sandbox]):
     def _answer(self, wire: Wire, request: messages.FromCaller) -> None:
         if isinstance(request, Leave):
             answer(wire, partial(self._dismiss, wire, request))
+        elif isinstance(request, messages.Expect):
+            if not ((sandbox := self._sandboxes.get(request.sandbox)) and sandbox.is_up()):
+                with suppress(ForkbackError, OSError):  # The job will meet the same fault.
+                    self._expect(request.at)
         elif isinstance(request, Request):  # A signal here is for a job that has since ended.
             with self._keeping(request.sandbox if isinstance(request, SandboxRequest) else None):
                 answer(wire, partial(self._perform, request))

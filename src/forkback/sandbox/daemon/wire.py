@@ -86,12 +86,11 @@ class Wire:
         """The next message, which must be of this type, or in this union. A `Failure` is raised."""
         (length,) = _LENGTH.unpack(self._exactly(_LENGTH.size))
         data = self._exactly(length)
-        kinds: set[Any] = {Failure, *(get_args(expected) or [expected])}
         try:
             name, fields = marshal.loads(data)
-            [kind] = (kind for kind in kinds if kind.__name__ == name)
+            kind = _kinds(expected)[name]
             message = msgspec.convert(_with_notices(fields) if _NOTICE in data else fields, kind)
-        except (ValueError, msgspec.ValidationError) as error:
+        except (KeyError, ValueError, msgspec.ValidationError) as error:
             raise ForkbackError(OTHER_VERSION) from error
         if isinstance(message, Failure):
             raise _ERRORS.get(message.kind, ForkbackError)(message.text)
@@ -126,6 +125,11 @@ class Wire:
                 raise EOFError
             data += more
         return data
+
+
+@cache
+def _kinds(expected: Any) -> dict[str, Any]:
+    return {kind.__name__: kind for kind in (Failure, *(get_args(expected) or [expected]))}
 
 
 @cache

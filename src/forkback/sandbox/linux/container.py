@@ -28,7 +28,7 @@ from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.network.names import Names
 from forkback.sandbox.linux.network.network import Network
 from forkback.sandbox.linux.processes.pipes import Pipes
-from forkback.sandbox.linux.processes.programs import ON_HOST
+from forkback.sandbox.linux.processes.programs import ON_HOST, ON_HOST_WITH_LAUNCHER
 from forkback.sandbox.linux.processes.shell import Shell, parent_shell
 from forkback.sandbox.linux.processes.table import ProcessTable
 from forkback.sandbox.linux.reactor import Reactor
@@ -63,11 +63,13 @@ class Container:
         whiteouts: tuple[str, ...],
         names: Names,
         with_gateway: bool,
+        launcher: bytes | None,
     ) -> None:
         self._link, self._link_lock = init, threading.Lock()
         self._layout = layout
         self.image = layout.image if isinstance(layout, ImageLayout) else None
-        programs = layout.programs if isinstance(layout, ImageLayout) else ON_HOST
+        on_host = ON_HOST_WITH_LAUNCHER if launcher else ON_HOST
+        programs = layout.programs if isinstance(layout, ImageLayout) else on_host
         self._whiteouts = whiteouts
         self._is_altered = False
         """Whether its branch has changed its mounts, limits or clocks, which bars reuse."""
@@ -88,7 +90,8 @@ class Container:
             for mount_point, overlay in overlays.by_mount_point.items()
         }
         mounts = layout.plan_mounts(layers, whiteouts)
-        refused, left_out = self.ask(Init.build, plan.pack(mounts), parent_shell(programs))
+        shell = parent_shell(programs, on_host=not self.image)
+        refused, left_out = self.ask(Init.build, plan.pack(mounts), shell)
         if refused:
             raise OverlayRefusedError(refused)
         self.mount_notices = layout.notices(left_out)
@@ -102,6 +105,8 @@ class Container:
         self._close_host_sockets()
         self.table = ProcessTable(proc)
         self.pipes = Pipes(self.control, reactor)
+        if launcher:
+            self.pipes.put_file("launch", launcher, 0o755)
         self.shell = Shell(self.pipes, self.root, self.table, self._start_shell, programs)
         self.has_preload = any(preload.get(name) for name in (rename.NAME, IMAGE_LIBRARY))
         self.libraries: list[str] = []

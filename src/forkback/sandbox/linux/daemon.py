@@ -55,6 +55,7 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
         self._unchanged: list[LinuxSandbox] = []
 
     def _trees_in_use(self) -> Iterable[Entry]:
+        self._pool.drop_expected()  # `gc` is asking, and must keep nothing for a mere guess.
         return self._pool.trees_in_use()
 
     def _trim(self, keep: Collection[bytes]) -> None:
@@ -81,6 +82,9 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
     def _rest(self) -> None:
         self._spare.drop()
         self._pool.empty()  # A container would hold the host's mounts in use.
+
+    def _expect(self, at: bytes) -> None:
+        self._pool.expect(self._store.snapshot(at))
 
     def _tick(self) -> None:
         super()._tick()

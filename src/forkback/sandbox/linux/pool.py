@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import ParamSpec
+from typing import NamedTuple, ParamSpec
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.daemon import start
@@ -24,7 +24,7 @@ from forkback.sandbox.linux.files.overlays import Overlay, Overlays
 from forkback.sandbox.linux.images import owned
 from forkback.sandbox.linux.images.cache import ImageCache
 from forkback.sandbox.linux.images.layout import ImageLayout
-from forkback.sandbox.linux.images.tools import IMAGE_LIBRARY, Tools, build_tools
+from forkback.sandbox.linux.images.tools import IMAGE_LIBRARY, Tools, build_launcher, build_tools
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.mounts import rename
 from forkback.sandbox.linux.mounts.host import Host, OverlayRefusedError
@@ -37,13 +37,21 @@ from forkback.snapshot import files, owners
 from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import Entry
+from forkback.snapshot.tree import EMPTY, Entry
 
 _FEWEST, _MOST = 2, 64
 """How many containers are built ahead, and how many are kept from a burst of forks for the next."""
-_SURPLUS_SECONDS = 10.0
+_SURPLUS_SECONDS, _EXPECTED_SECONDS = 10.0, 1.0
 _HEAVY, _LONGEST_WAIT_SECONDS = 48, 2.0
 _Arguments = ParamSpec("_Arguments")
+
+
+class _Expected(NamedTuple):
+    """A container whose workspace was mounted for a fork, ahead of its first command."""
+
+    container: Container
+    snapshot: Snapshot
+    since: float
 
 
 class Pool:
@@ -65,7 +73,8 @@ class Pool:
         }
         self._earlier_libraries = rename.earlier_libraries(store)
         self._shell_library: str | None = None
-        """Only containers after the first use it, so that no first command waits for a compiler."""
+        self._launcher: bytes | None = None
+        """The first container does without these two, so that it waits for no compiler."""
         self._image_layouts: dict[tuple[str, str], ImageLayout] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
@@ -73,6 +82,9 @@ class Pool:
         self._ready: dict[Container, float] = {}
         """The unused containers, oldest first, each with the time at which it became ready."""
         self._wanted: Snapshot | None = None
+        self._expected: _Expected | None = None
+        self._expecting = threading.Lock()
+        self._untidy: list[str] = []
         self._builder = ThreadPoolExecutor(1)
         self._janitor = ThreadPoolExecutor(1)
         self.host = Host(workspace, store.stores)
@@ -88,30 +100,56 @@ class Pool:
         """A container that shows a snapshot's files."""
         layout = self._layout_for(snapshot)
         self._wanted = snapshot
+        if expected := self._take_expected():
+            if expected.snapshot == snapshot and expected.container.fits(layout, snapshot):
+                return expected.container
+            self.give_back(expected.container)
         with self._building():
             container = self._take_ready(layout, snapshot) or self._build(layout, snapshot)
-            try:
-                container.mount_workspace(snapshot)
-            except BaseException:
-                self.discard(container)
-                raise
-        self.later(tidy_work_directory, container.overlays.by_mount_point[WORKSPACE].upper.path)
+            self._mount(container, snapshot)
         return container
+
+    def expect(self, snapshot: Snapshot) -> None:
+        """Mount a snapshot for a `take` that may never come, if a ready container suits it.
+
+        Its caller's next request waits behind this, so it does nothing slow and never waits for
+        `gc`. Rules for paths are not applied ahead, as they bind only the files that exist by then.
+        """
+        if self._expected or not (self._ready and self._is_quick_to_mount(snapshot)):
+            return
+        layout = self._layout_for(snapshot)
+        if layout.confinement(snapshot.permissions).binds:
+            return
+        with self._expecting, self.store.pinned(queue=False, wait=False), self._layers.in_use():
+            if not self._expected and (
+                ready := self._take_ready(layout, snapshot, discarding=False)
+            ):
+                self._mount(ready, snapshot)
+                self._expected = _Expected(ready, snapshot, time.monotonic())
+
+    def drop_expected(self) -> None:
+        if expected := self._take_expected():
+            self._dispose(expected.container)
 
     def is_current(self, container: Container, snapshot: Snapshot) -> bool:
         """Whether `take` would still lay out a container for that snapshot as this one is."""
         return container.fits(self._layout_for(snapshot), snapshot)
 
     def refill(self) -> None:
+        self._tidy_mounts()
         if self._wanted and len(self._ready) < _FEWEST:
             self._builder.submit(self._refill)
 
     def empty(self) -> None:
+        self.drop_expected()
         with self._lock:
             while self._ready:
                 self.discard(self._ready.popitem()[0])
 
     def shrink(self) -> None:
+        is_stale = (held := self._expected) and time.monotonic() - held.since > _EXPECTED_SECONDS
+        if is_stale and (expected := self._take_expected()):
+            self.give_back(expected.container)
         with self._lock:
             for container, since in list(self._ready.items())[:-_FEWEST]:
                 if time.monotonic() - since > _SURPLUS_SECONDS:
@@ -138,6 +176,7 @@ class Pool:
 
     def give_back(self, container: Container) -> None:
         """Offer a container whose changes are all captured for reuse, which is far cheaper."""
+        self._tidy_mounts()  # That must not happen during the container's next mount.
         self.later(self._reuse, container)
 
     def later(
@@ -221,13 +260,47 @@ class Pool:
             for overlay in list(container.overlays.by_mount_point.values())
         ]
 
-    def _take_ready(self, layout: Layout | ImageLayout, snapshot: Snapshot) -> Container | None:
+    def _is_quick_to_mount(self, snapshot: Snapshot) -> bool:
+        """Whether its workspace has a layer, or differs little from one that is mounted."""
+        node = snapshot.workspace.content
+        if layer := self._layers.find(WORKSPACE, node):
+            return not layer.holes
+        return node == EMPTY or any(
+            overlay.upper.tree.content == node and overlay.upper.weight < _HEAVY
+            for overlay in self._overlays()
+        )
+
+    def _mount(self, container: Container, snapshot: Snapshot) -> None:
+        try:
+            container.mount_workspace(snapshot)
+        except BaseException:
+            self.discard(container)
+            raise
+        with self._lock:
+            self._untidy.append(container.overlays.by_mount_point[WORKSPACE].upper.path)
+
+    def _tidy_mounts(self) -> None:
+        """It is put off until a step is over, so as not to slow the first command."""
+        with self._lock:
+            while self._untidy:
+                self.later(tidy_work_directory, self._untidy.pop())
+
+    def _take_expected(self) -> _Expected | None:
+        with self._lock:
+            expected, self._expected = self._expected, None
+        return expected
+
+    def _take_ready(
+        self, layout: Layout | ImageLayout, snapshot: Snapshot, *, discarding: bool = True
+    ) -> Container | None:
         with self._lock:
             for container in list(self._ready):
-                del self._ready[container]
                 if container.fits(layout, snapshot):
+                    del self._ready[container]
                     return container
-                self.discard(container)
+                if discarding:
+                    del self._ready[container]
+                    self.discard(container)
         return None
 
     def _add_ready(self, container: Container) -> None:
@@ -236,6 +309,7 @@ class Pool:
 
     def _refill(self) -> None:
         if self._shell_library is None:
+            self._launcher = build_launcher(self.store)
             self._shell_library = library_path(
                 self.store, Path(__file__).with_name("parent_shell.c")
             )
@@ -277,10 +351,9 @@ class Pool:
                 whiteouts,
                 self._names,
                 self._has_gateways,
+                self._image_tools.launch if is_for_image else self._launcher,
             )
             self._has_gateways = container.network.has_gateway
-            if is_for_image and (launch := self._image_tools.launch):
-                container.pipes.put_file("launch", launch, 0o755)
             for name, library in self._earlier_libraries.items():
                 container.pipes.put_file(name, library)
         except BaseException as error:

@@ -31,8 +31,12 @@ class Tools(NamedTuple):
     """Whether the image's users are real."""
 
 
+def build_launcher(store: Store) -> bytes | None:
+    return compile_program(store, _HERE / "launch.c", *_ANY_LIBC, "-static", "-fno-builtin")
+
+
 def build_tools(store: Store, *, has_users: bool) -> Tools:
-    launch = compile_program(store, _HERE / "launch.c", *_ANY_LIBC, "-static", "-fno-builtin")
+    launch = build_launcher(store)
     if IS_ROOT:
         return Tools(launch, None, has_users)
     sources = [Path(rename.__file__).with_suffix(".c")]

@@ -32,3 +32,5 @@ class Programs(NamedTuple):
 
 
 ON_HOST = Programs(SHELL, (_SETSID,), (_SETSID, b"-f"), TERMINAL, with_setpriv)
+ON_HOST_WITH_LAUNCHER = ON_HOST._replace(session=(LAUNCH, b"session"))
+"""The launcher is static, so it starts in a third of the time that `setsid` takes."""

@@ -23,7 +23,7 @@ from forkback.sandbox.daemon.tasks import Task
 from forkback.sandbox.linux.children import Program
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.processes.pipes import Pipes
-from forkback.sandbox.linux.processes.programs import ON_HOST, Programs
+from forkback.sandbox.linux.processes.programs import Programs
 from forkback.sandbox.linux.processes.streams import NamedStreams
 from forkback.sandbox.linux.processes.table import ProcessTable
 from forkback.sandbox.output import Output
@@ -60,9 +60,9 @@ _WAITER = "trap : HUP INT QUIT TERM USR1 USR2; exec <{}; printf %8d $$ {} >&3; {
 _PATIENCE = 30.0
 
 
-def parent_shell(programs: Programs) -> Program:
+def parent_shell(programs: Programs, *, on_host: bool) -> Program:
     """For each newline that this shell reads, it runs a job's shell and prints its status."""
-    job = [programs.shell, b"-c", (_LOAD_LOCALE if programs is ON_HOST else b"") + _AWAIT_JOB]
+    job = [programs.shell, b"-c", (_LOAD_LOCALE if on_host else b"") + _AWAIT_JOB]
     # Without SHELL, bash would spend time looking the user up.
     variables = {"SHELL": programs.shell.decode()}
     return [b"/bin/sh", b"-c", _PARENT_LOOP, b"sh", *programs.session, *job], variables
