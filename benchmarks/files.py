@@ -30,7 +30,7 @@ def time_fork_of_new_step(branch: Branch, stopwatch: Stopwatch) -> None:
 
 
 def step_and_fork(bench: Bench) -> Iterator[Row]:
-    """A step that writes a file, a fork of it and the first command, against Docker."""
+    """A step that writes a file, a fork of it and the first command, against Podman and Docker."""
     work = "Step, fork, first command"
     with bench.repo(bench.workspace(100)) as repo:
         main = repo.branch()
@@ -43,7 +43,9 @@ def step_and_fork(bench: Bench) -> Iterator[Row]:
 
         ours = {pace: bench.series(repo, trial, 60, pause) for pace, pause in PACES.items()}
     for pace, series in ours.items():
-        yield Row(work + pace, series, bench.docker["cli"], Better(40), is_headline=not pace)
+        yield Row(work + pace, series, bench.podman, Better(40), is_headline=not pace)
+    for pace, series in ours.items():
+        yield Row(work + pace, series, bench.docker["cli"], Better(40))
     yield Row(work, ours[""], bench.docker["api"])
 
 

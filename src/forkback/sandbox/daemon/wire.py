@@ -88,7 +88,7 @@ class Wire:
         data = self._exactly(length)
         try:
             name, fields = marshal.loads(data)
-            kind = _kinds(expected)[name]
+            kind = _kinds(cast(Any, expected))[name]
             message = msgspec.convert(_with_notices(fields) if _NOTICE in data else fields, kind)
         except (KeyError, ValueError, msgspec.ValidationError) as error:
             raise ForkbackError(OTHER_VERSION) from error

@@ -42,6 +42,7 @@ def fork_inits(requests: socket.socket) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     os.umask(0o022)
     owners.are_real()  # An init must not look for itself, as its own namespace may differ.
+    kernel.look_up_calls()
     gc.freeze()  # A collection in an init would otherwise touch, and so copy, every page.
     with suppress(EOFError, ConnectionError):
         while True:

@@ -40,6 +40,12 @@ _OVERLAY = "trusted.overlay" if IS_ROOT else "user.overlay"
 OVERLAY_OPAQUE, OVERLAY_REDIRECT = f"{_OVERLAY}.opaque", f"{_OVERLAY}.redirect"
 
 
+def look_up_calls() -> None:
+    """Find the C library's functions now, so that each forked child need not."""
+    for name in ("mount", "umount2", "pivot_root", "syscall", "prctl"):
+        getattr(libc, name)
+
+
 def unshare(namespaces: int) -> None:
     checked(libc.unshare(namespaces), "making namespaces")
 
