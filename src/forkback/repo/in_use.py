@@ -3,14 +3,12 @@
 If such a file were replaced, the process would go on writing to the old one, which has no name.
 """
 
-import fcntl
 import os
-import signal
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from forkback.snapshot import files
+from forkback.snapshot.lease import has_writer
 
 _NETWORK_FILESYSTEMS = ("nfs", "nfs4", "cifs", "smb3")
 
@@ -20,32 +18,12 @@ def writers(paths: Collection[bytes], databases: Collection[bytes]) -> dict[byte
 
     Where the system does not tell how a file was opened, only those in `databases` count.
     """
-    answers = {path: _has_writer(path) for path in paths}
+    answers = {path: has_writer(path) for path in paths}
     suspects = [path for path, answer in answers.items() if answer is not False]
     if not suspects:
         return {}
     unseen = [path for path in suspects if answers[path] and not _is_on_network(path)]
     return dict.fromkeys(unseen, "a process") | dict(_holders(suspects, databases))
-
-
-def _has_writer(path: bytes) -> bool | None:
-    """Linux refuses a read lease if any process, even in a container, has the file for writing.
-
-    That costs far less than a look at every process. The answer is None if no lease can be had.
-    """
-    if sys.platform != "linux":
-        return None
-    try:
-        with files.opened(path) as descriptor:
-            # Breaking the lease signals its holder, and the usual signal would end this process.
-            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    except BlockingIOError:
-        return True
-    except OSError:
-        return None
-    return False
 
 
 def _is_on_network(path: bytes) -> bool:

@@ -5,10 +5,8 @@ asynchronous write moves them when it starts, and its data lands later.
 """
 
 import ctypes
-import fcntl
 import os
 import re
-import signal
 import stat
 import sys
 import time
@@ -20,6 +18,7 @@ from typing import NamedTuple
 from forkback.notices import Notice
 from forkback.sandbox.libc import libc
 from forkback.snapshot import files
+from forkback.snapshot.lease import has_writer
 from forkback.snapshot.snapshot import Snapshot
 from forkback.snapshot.tree import Entry, Trees
 
@@ -148,19 +147,8 @@ def replaced_notices(
 
 
 def is_open_for_writing(parent: int, name: bytes) -> bool:
-    """Linux refuses a read lease on such a file, and on no other.
-
-    Unlike /proc, that covers a mapping, an io_uring and a descriptor in transit, under any name.
-    """
-    try:
-        with files.opened(name, parent) as descriptor:
-            # An open during the lease signals its holder, and the default SIGIO would be fatal.
-            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    except OSError:
-        return True
-    return False
+    """If in doubt, it is."""
+    return has_writer(name, parent) is not False
 
 
 def write_protect(parent: int, name: bytes, status: os.stat_result) -> bool:
