@@ -95,7 +95,8 @@ def large_database(bench: Bench) -> Iterator[Row]:
             expect(main.head.snapshot != before.snapshot, True)
 
         step(first := Stopwatch(os.sync))
-        ours = Series(sample(step, 5, pause=1), first.samples)
+        # The kernel copies the file up at each step, and how long that takes varies threefold.
+        ours = Series(sample(step, 9, pause=1), first.samples)
         # What was recorded must be the whole file as the branch has it.
         store = core_of(repo).store
         entry = store.trees.find(store.snapshot(main.head.snapshot).workspace, b"data.sqlite")
