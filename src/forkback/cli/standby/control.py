@@ -25,7 +25,7 @@ ALIVE, LOADING = 0, 1
 """Bytes of the lock file. Every standby shares the first, and one at a time holds the second."""
 
 _LAUNCH = (
-    "import marshal, sys; "
+    "'forkback standby'; import marshal, sys; "  # The first words are for those who read `ps`.
     "sys.orig_argv, sys.path[:], *given = marshal.load(sys.stdin.buffer); "
     "from forkback.cli.standby.server import main; main(*given)"
 )
