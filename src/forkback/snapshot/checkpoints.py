@@ -6,9 +6,11 @@ A checkpoint lies outside the hash of its snapshot, so it can be finished late o
 import mmap
 import os
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from hashlib import sha256
+from itertools import islice
+from typing import TypeVar
 
 import msgspec
 
@@ -24,6 +26,9 @@ KEY_SIZE = 16
 _PAGE = 4096
 _AVERAGE_PAGES, _MOST_PAGES = 16, 64
 _EVICT_TO = 0.8
+_WORTH_THREADS = 16 << 20
+
+_T = TypeVar("_T")
 
 Manifest = dict[str, list[bytes]]
 """The ids of each file's chunks."""
@@ -57,14 +62,18 @@ class Checkpoints:
 
     def save(self, key: bytes, directory: str) -> int:
         """Store the files of a directory, and give the number of bytes that this added."""
+        from concurrent.futures import ThreadPoolExecutor  # It would slow down `forkback log`.
+
         manifest: Manifest = {}
         added = 0
-        for name in os.listdir(directory):
-            manifest[name] = []
-            for chunk in _chunks_of(f"{directory}/{name}"):
-                manifest[name].append(chunk_id := sha256(chunk).digest())
-                if self._lacks(chunk_id):
-                    added += self.add_chunk(chunk_id, chunk)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for name in os.listdir(directory):
+                manifest[name] = []
+                runs = _in_runs(_chunks_of(f"{directory}/{name}"))
+                is_large = os.path.getsize(f"{directory}/{name}") > _WORTH_THREADS
+                for chunk_ids, size in (pool.map if is_large else map)(self._add_chunks, runs):
+                    manifest[name] += chunk_ids
+                    added += size
         return added + self.add(key, manifest)
 
     def manifest(self, key: bytes) -> Manifest | None:
@@ -93,7 +102,7 @@ class Checkpoints:
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for name, chunk_ids in manifest.items():
-                runs = [chunk_ids[start : start + 32] for start in range(0, len(chunk_ids), 32)]
+                runs = list(_in_runs(chunk_ids))
                 with open(f"{directory}/{os.path.basename(name)}", "wb") as file:
                     for start in range(0, len(runs), 16):
                         file.writelines(pool.map(self._read_chunks, runs[start : start + 16]))
@@ -144,6 +153,15 @@ class Checkpoints:
     def _chunk_names(self, name: str) -> set[str]:
         return {each.hex() for each in chunks_in(self.manifest(bytes.fromhex(name)) or {})}
 
+    def _add_chunks(self, chunks: list[memoryview]) -> tuple[list[bytes], int]:
+        """Give their ids, and the number of bytes that the new ones took."""
+        chunk_ids, added = [], 0
+        for chunk in chunks:
+            chunk_ids.append(chunk_id := sha256(chunk).digest())
+            if self._lacks(chunk_id):
+                added += self.add_chunk(chunk_id, chunk)
+        return chunk_ids, added
+
     def _read_chunks(self, chunk_ids: list[bytes]) -> bytes:
         return b"".join(map(self.chunk, chunk_ids))
 
@@ -176,6 +194,13 @@ def _chunks_of(path: str) -> Iterator[memoryview]:
             yield data[start:end]
             start = end
     yield data[start:]
+
+
+def _in_runs(items: Iterable[_T]) -> Iterator[list[_T]]:
+    """Each is enough work to be worth handing to a thread."""
+    remaining = iter(items)
+    while run := list(islice(remaining, 32)):
+        yield run
 
 
 def _write_whole(path: str, data: bytes) -> int:

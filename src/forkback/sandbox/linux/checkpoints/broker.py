@@ -52,10 +52,10 @@ class _Call(NamedTuple):
             return name
         return f"{os.readlink(f'/proc/{self.pid}/fd/{directory}')}/{name}"
 
-    def is_for_own_segment(self) -> bool:
-        """Whether the path is that of a System V segment that the caller has attached."""
+    def is_own_segment(self, path: str) -> bool:
+        """Whether a path is that of a System V segment that the caller has attached."""
         own = f"/proc/{self.pid}/"
-        path = self.path().replace("/proc/self/", own)
+        path = path.replace("/proc/self/", own)
         return path.startswith(f"{own}map_files/") and os.readlink(path).startswith("/SYSV")
 
     def open(self, path: bytes) -> int:
@@ -69,6 +69,8 @@ class Broker:
     def __init__(self, cleanup: ExitStack) -> None:
         pids = [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
         self._files = mappings.substitutes(pids, cleanup)
+        self._cleanup = cleanup
+        self._memories: dict[int, int] = {}
         self._has_segments = not IS_ROOT and ipc.has_objects()
         self._handlers: dict[int, Callable[[_Call], int | None]] = {}
         """Each returns its call's result, or None to leave the call to the kernel."""
@@ -112,24 +114,41 @@ class Broker:
             notification = fcntl.ioctl(listener, _RECEIVE, bytes(_NOTIFICATION.size))
             call_id, pid, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
             result = None
-            with suppress(OSError), open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
-                call = _Call(listener, call_id, pid, arguments, memory.fileno())
+            with suppress(OSError):
+                call = _Call(listener, call_id, pid, arguments, self._memory_of(pid))
                 result = self._handlers[number](call)
             flags = _LET_KERNEL_ANSWER if result is None else 0
             fcntl.ioctl(listener, _RESPOND, struct.pack("QqiI", call_id, result or 0, 0, flags))
 
+    def _memory_of(self, pid: int) -> int:
+        """A dump makes thousands of calls, so each caller's memory is opened only once."""
+        memory = self._memories.get(pid)
+        if memory is None or not _is_live(memory):
+            self._memories[pid] = memory = os.open(f"/proc/{pid}/mem", os.O_RDWR)
+            self._cleanup.callback(os.close, memory)
+        return memory
+
     def _open(self, call: _Call) -> int | None:
-        if substitute := self._files.get(call.path()):
+        path = call.path()
+        if substitute := self._files.get(path):
             return call.open(substitute)
         # CRIU attaches each System V segment, and opens it only to look for holes. This has none.
-        if self._has_segments and call.is_for_own_segment():
+        if self._has_segments and call.is_own_segment(path):
             return call.open(b"/dev/zero")
         return None
 
 
+def _is_live(memory: int) -> bool:
+    """After an `exec` or an exit, reading gives nothing. Until then, address 0 gives an error."""
+    try:
+        return bool(os.pread(memory, 1, 0))
+    except OSError:
+        return True
+
+
 def _stat_segment(call: _Call) -> int | None:
     """CRIU wants only the device of a System V segment, to learn whether its pages are huge."""
-    if not call.is_for_own_segment():
+    if not call.is_own_segment(call.path()):
         return None
     with open(checked(libc.memfd_create(b"", 0), "memfd_create"), "rb") as shared_memory:
         device = os.fstat(shared_memory.fileno()).st_dev
