@@ -59,7 +59,7 @@ endif
 
 # Other people's agents run only where they can reach nothing but the tests' scripted model.
 test-agents: install
-	scripts/get-tools criu node tmux chromium bwrap socat agents
+	scripts/get-tools criu node tmux chromium bwrap socat agents debian
 	$(WITH_TOOLS) scripts/offline $(PYTEST) tests/agents
 ifeq ($(shell id -u),0)
 	$(WITH_TOOLS) PYTHON="$(BIN)/python" scripts/offline scripts/as-plain-user $(PYTEST) tests/agents

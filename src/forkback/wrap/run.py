@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 from forkback.errors import BusyError
@@ -51,12 +52,14 @@ class WrappedProgram:
         self._branch, self._core = branch, core_of(branch)
         self._command = command
         self._listener = listener
-        self._directory = directory or branch.repo.workspace
+        self._directory = directory or branch.workdir
         self._prompt = prompt
         self._first_prompt: Prompted | None = None
         self._recorder: FileRecorder | None = None
-        self.adapter = adapter_for(command, self._directory)
-        self._home = self.adapter and AgentHome(self.adapter, branch.repo.workspace)
+        # On an image, the branch has the user's directory at another path.
+        below = os.path.relpath(self._directory, branch.workdir)
+        self.adapter = adapter_for(command, str(Path(branch.repo.workspace, below)))
+        self._home = self.adapter and AgentHome(self.adapter, branch.workdir)
         self.name = self.adapter.name if self.adapter else os.path.basename(command[0])
         self.reply = ""
         """The agent's last words, if its hooks reported any."""

@@ -7,13 +7,13 @@ import click
 from click.core import ParameterSource
 
 from forkback.cli.commands.operations import reporting
-from forkback.cli.opening import open_branch
+from forkback.cli.opening import open_branch, start_branch
 from forkback.cli.options import (
     branch_option,
+    named_image,
     named_permissions,
     open_repo,
-    permission_options,
-    workspace_options,
+    sandbox_options,
 )
 from forkback.errors import UsageError
 from forkback.repo.repo import core_of, existing
@@ -21,10 +21,9 @@ from forkback.repo.report import Report
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@workspace_options
+@sandbox_options
 @branch_option
 @click.option("--apply", is_flag=True, help="Apply the changes each time the agent is done.")
-@permission_options
 @click.argument("command", nargs=-1, required=True, metavar="-- AGENT [ARG]...")
 def wrap(name: str, apply: bool, command: tuple[str, ...]) -> None:
     """Run Claude Code, Codex or any other agent in a branch.
@@ -35,12 +34,12 @@ def wrap(name: str, apply: bool, command: tuple[str, ...]) -> None:
     from forkback.cli.wrap import run_wrapped
     from forkback.defaults import load_defaults
 
-    repo, permissions = open_repo(), named_permissions()
+    repo, permissions, image = open_repo(), named_permissions(), named_image()
     if core_of(repo).exists(name):  # The user's edits are brought in, so no notice of them is due.
-        branch = repo.branch(name, permissions=permissions)
+        branch = start_branch(repo, name, permissions, image)
     else:
-        usual = load_defaults(repo.workspace)
-        branch = open_branch(repo, name, usual.permissions_with(permissions, repo.workspace))
+        permissions = load_defaults(repo.workspace).permissions_with(permissions, repo.workspace)
+        branch = open_branch(repo, name, permissions, image)
     sys.exit(run_wrapped(branch, command, applies=apply))
 
 
