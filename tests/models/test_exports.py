@@ -58,7 +58,7 @@ def awkward_run(server, wire, folder):
 
 
 def plainly(value):
-    """Chat messages without what does not reach a model, such as the spacing of their JSON."""
+    """Chat messages without what does not reach a model, such as cache breakpoints."""
     if isinstance(value, list):
         if all(isinstance(each, dict) and each.get("type") == "text" for each in value):
             return "".join(each["text"] for each in value)
@@ -66,11 +66,7 @@ def plainly(value):
     if not isinstance(value, dict):
         return value
     unseen = ("cache_control", "filename", "strict")
-    return {
-        key: json.loads(each) if key == "arguments" else plainly(each)
-        for key, each in value.items()
-        if each and key not in unseen
-    }
+    return {key: plainly(each) for key, each in value.items() if each and key not in unseen}
 
 
 def strings(value):

@@ -139,7 +139,10 @@ def _chat(message: Message) -> dict[str, Any]:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
-    text = call.args if isinstance(call.args, str) else json.dumps(call.args, ensure_ascii=False)
+    """The arguments have no spaces, as in a request: a chat template may show them as they are."""
+    text = call.args
+    if not isinstance(text, str):
+        text = json.dumps(text, ensure_ascii=False, separators=(",", ":"))
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": text}}
 
 
