@@ -117,6 +117,15 @@ def test_a_tree_that_lost_a_branch_overwrites_nothing(repo, main, tmp_path):
     assert (tmp_path / "old.jsonl").read_text() == "kept"
 
 
+def test_a_tree_is_refused_as_atif_which_would_hold_none_of_its_runs(repo, main, tmp_path):
+    tree = rollouts(create_deep_agent(ScriptedModel([DONE])), "go", branch=main, k=2, check="true")
+    with pytest.raises(ForkbackError, match="in the format jsonl"):
+        export(repo, tree.branch, tmp_path / "tree.json")
+    assert not (tmp_path / "tree.json").exists()
+    export(repo, tree.leaves[0].attempt.branch, tmp_path / "leaf.json")
+    assert harbor_accepts(tmp_path / "leaf.json")
+
+
 def test_wrong_arguments_are_explained(repo, main):
     with pytest.raises(ForkbackError, match="a binary file"):
         export(repo, main, io.StringIO())

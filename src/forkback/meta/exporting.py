@@ -15,7 +15,7 @@ import msgspec
 from forkback import Commit, Repo
 from forkback.errors import UsageError
 from forkback.meta.atif import SaveImage, trajectory
-from forkback.meta.training import examples
+from forkback.meta.training import examples, tree_note
 from forkback.notices import as_text
 from forkback.repo.repo import Revision
 from forkback.repo.report import explained
@@ -57,6 +57,11 @@ def _lines(repo: Repo, head: Commit, as_lines: bool, save_image: SaveImage) -> I
     if as_lines:
         yield from (
             msgspec.json.encode(each, enc_hook=as_text) + b"\n" for each in examples(repo, head)
+        )
+    elif tree_note(head):
+        raise UsageError(
+            "ATIF holds one run, and this is a tree of rollouts. Export it in the format jsonl, or "
+            "export the branch of each leaf."
         )
     else:
         whole = msgspec.json.encode(trajectory(repo, head, save_image), enc_hook=as_text)

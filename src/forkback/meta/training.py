@@ -32,10 +32,17 @@ _OF_NODE = ("branch", "status", "value", "advantage")
 _UNSCORED = dict.fromkeys(["group", "start", *_OF_NODE])
 
 
+def tree_note(head: Commit) -> Noted | None:
+    note = head.event
+    if isinstance(note, Noted) and note.by == BY_ROLLOUTS and "nodes" in note.data:
+        return note
+    return None
+
+
 def examples(repo: Repo, head: Commit) -> Iterator[dict[str, Any]]:
     """The model turns of the tree that `head` records, or else the ones that lead to `head`."""
-    note = head.event
-    if not (isinstance(note, Noted) and note.by == BY_ROLLOUTS and "nodes" in note.data):
+    note = tree_note(head)
+    if note is None:
         yield from (turn | _UNSCORED for turn in _turns(repo, head, None))
         return
     # The turns of an older trace do not name their tools.
