@@ -114,6 +114,7 @@ def test_changed_code_is_never_served(standbys, tmp_path):
     (module := library / "sitecustomize.py").write_text("import os; os.getcwd")
     env = {"PYTHONPATH": str(library), "PYTHONDONTWRITEBYTECODE": "1"}
     standbys.warm_up(env=env)
+    os.link(module, tmp_path / "in-another-venv.py")
     assert standbys.run("ps", env=env).is_warm
     module.write_text("import os; os.getpid")
     standbys.warm_up(env=env)

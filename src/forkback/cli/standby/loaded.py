@@ -26,7 +26,8 @@ class Loaded:
         files = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
         self._paths = [*filter(None, files), *sys.path, sys.executable]
         self._versions = versions(self._paths)
-        self._changed_meanwhile = max(self._versions.values()) > began - _CLOCK_TICK_NS
+        last_change = max(os.stat(path).st_ctime_ns for path in self._versions)
+        self._changed_meanwhile = last_change > began - _CLOCK_TICK_NS
 
     def has_changed(self) -> bool:
         return self._changed_meanwhile or versions(self._paths) != self._versions

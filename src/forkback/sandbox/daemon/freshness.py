@@ -40,12 +40,13 @@ class LoadedCode:
         return versions(self._paths) != self._versions
 
 
-def versions(paths: Iterable[str]) -> dict[str, int]:
-    """When each of these that exists was last changed."""
+def versions(paths: Iterable[str]) -> dict[str, tuple[int, int, int]]:
+    """The change time would not do, as uv changes it whenever it links a file into another venv."""
     found = {}
     for path in paths:
-        try:  # noqa: SIM105 (`suppress` would double the time for thousands of files)
-            found[path] = os.stat(path).st_ctime_ns
+        try:
+            status = os.stat(path)
         except OSError:
-            pass
+            continue
+        found[path] = status.st_ino, status.st_mtime_ns, status.st_size
     return found
