@@ -86,7 +86,7 @@ def explain(error: Exception, endpoint: Endpoint) -> ModelError:
 
 
 def _remedy(error: Exception, endpoint: Endpoint) -> str:
-    address = endpoint.url_variable
+    address = endpoint.url_source
     match error:
         case _ if _is_googles_sign_in(error):
             return _GOOGLES_SIGN_IN

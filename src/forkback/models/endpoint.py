@@ -75,7 +75,8 @@ class Endpoint:
     key: str = field(repr=False)
     key_source: str
     """What the user has to change if the key is wrong."""
-    url_variable: str
+    url_source: str
+    """What the user has to change if the address is wrong."""
 
     @property
     def name(self) -> str:
@@ -135,11 +136,11 @@ def find_endpoint(spec: str, url: str | None, key: str | None) -> Endpoint:
             "another provider of pydantic-ai. For any other server, set OPENAI_BASE_URL and "
             "write openai-chat:MODEL."
         )
+    url_source = "base_url" if url else provider.url_variable
     url = url or _variable(provider.url_variable) or (_ollama_url() if name == "ollama" else None)
     if url and not is_web_address(url):
         raise UsageError(
-            f"The address for {name} must look like http://localhost:8080/v1. "
-            f"Check {provider.url_variable}."
+            f"The address for {name} must look like http://localhost:8080/v1. Check {url_source}."
         )
     source = f"the credentials for {name}" if key is None else "api_key"
     if key is None and provider.key_variables:
@@ -150,7 +151,7 @@ def find_endpoint(spec: str, url: str | None, key: str | None) -> Endpoint:
         raise ModelError(f"{spec} needs a key. Set {source}.")
     if not (key.isascii() and key.isprintable()):
         raise ModelError(f"{source} holds a character that no key has. Copy the key again.")
-    return Endpoint(name, model, url, key, source, provider.url_variable)
+    return Endpoint(name, model, url, key, source, url_source)
 
 
 def _library_provider(name: str) -> Provider | None:
