@@ -117,12 +117,16 @@ def test_a_tree_that_lost_a_branch_overwrites_nothing(repo, main, tmp_path):
     assert (tmp_path / "old.jsonl").read_text() == "kept"
 
 
-def test_a_tree_is_refused_as_atif_which_would_hold_none_of_its_runs(repo, main, tmp_path):
+def test_an_export_that_holds_none_of_the_rollouts_says_so(repo, main, tmp_path):
     tree = rollouts(create_deep_agent(ScriptedModel([DONE])), "go", branch=main, k=2, check="true")
-    with pytest.raises(ForkbackError, match="in the format jsonl"):
-        export(repo, tree.branch, tmp_path / "tree.json")
-    assert not (tmp_path / "tree.json").exists()
-    export(repo, tree.leaves[0].attempt.branch, tmp_path / "leaf.json")
+    [notice] = export(repo, tree.branch, tmp_path / "tree.json")
+    assert notice.code == "export-incomplete" and "in the format jsonl" in notice
+    [notice] = export(repo, main, tmp_path / "main.jsonl")
+    assert notice.code == "export-incomplete" and "the tree's own branch" in notice
+    assert export(repo, tree.branch, tmp_path / "tree.jsonl") == ()
+    assert export(repo, tree.leaves[0].attempt.branch, tmp_path / "leaf.json") == ()
+    with pytest.raises(ForkbackError, match="Make it, or export elsewhere"):
+        export(repo, tree.branch, tmp_path / "missing/tree.jsonl")
     assert harbor_accepts(tmp_path / "leaf.json")
 
 

@@ -88,7 +88,8 @@ def export(rev: str, format: Literal["atif", "jsonl"] | None, output: str) -> No
     """
     from forkback import meta
 
-    meta.export(open_repo(), rev, sys.stdout.buffer if output == "-" else output, format=format)
+    to = sys.stdout.buffer if output == "-" else output
+    notify(meta.export(open_repo(), rev, to, format=format))
     sys.stdout.flush()
 
 
