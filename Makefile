@@ -122,7 +122,7 @@ demo: install
 	@$(WITH_TOOLS) "$(BIN)/forkback" demo $(ARGS)
 
 bench: install
-	@scripts/get-tools criu chromium temporal weed debian node agents
+	@scripts/get-tools criu chromium temporal weed debian node agents home app redis postgres
 	$(WITH_TOOLS) "$(BIN)/python" -m benchmarks $(ARGS)
 
 acceptance: install

@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 
 import forkback
@@ -32,6 +34,7 @@ from benchmarks import (
     wrap,
 )
 from benchmarks.bench import Bench
+from benchmarks.measure import Row
 from benchmarks.peers import ROOT, UnavailableError
 
 BENCHMARKS = {
@@ -55,11 +58,11 @@ BENCHMARKS = {
     for benchmark in module.BENCHMARKS
 }
 HEADLINES = (
-    *("step-and-fork", "fork-and-revert", "live-fork", "capture-overhead", "agent-steps"),
-    *("hook-step", "bulk-download", "image-branch", "image-fork", "image-attempts"),
-    *("one-turn", "next-turn", "chat-start", "command-line", "importing", "portable-fork"),
+    *("step-and-fork", "fork-and-revert", "live-fork", "live-head-fork", "stack-overhead"),
+    *("image-branch", "agent-steps", "one-turn", "next-turn", "command-line"),
+    *("importing", "portable-fork"),
 )
-"""The benchmarks that have a row in the manual."""
+"""The benchmarks whose first row is in the manual."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -73,18 +76,33 @@ def parse_arguments() -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help="benchmarks from the list below; all by default")
     add("--quick", action="store_true", help="take a fifth of the samples and steps")
     add("--samples", type=Path, default=ROOT / ".cache/samples.json", help="file for raw samples")
-    add("--root-only", action="store_true", help="do not repeat the headlines as a plain user")
-    add("--peers", type=Path, help=argparse.SUPPRESS)
+    add("--first-rows", action="store_true", help="stop each benchmark after its main row")
+    add("--root-only", action="store_true", help="repeat nothing as a plain user")
     add("--write-docs", action="store_true", help="run the headlines, and put them in the manual")
+    add("--peers", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {min(unknown)}; --help lists them")
     if options.write_docs and (options.quick or options.names):
         parser.error("--write-docs chooses the benchmarks and their samples itself")
     if options.write_docs:
-        options.names = HEADLINES
-    options.names = options.names or list(BENCHMARKS)
+        options.names, options.first_rows = HEADLINES, True
     return options
+
+
+def run(name: str, bench: Bench, most_rows: int | None, rows: list[Row]) -> bool:
+    """Add a benchmark's rows as they come, and return whether it failed."""
+    start, failed = time.monotonic(), False
+    try:
+        with closing(BENCHMARKS[name](bench)) as results:
+            rows.extend(islice(results, most_rows))
+        outcome = f"{time.monotonic() - start:.0f} s"
+    except UnavailableError as error:
+        outcome = f"skipped, as {error}"
+    except Exception:
+        outcome, failed = f"failed\n{traceback.format_exc()}", True
+    print(f"{name}: {outcome}", file=sys.stderr)
+    return failed
 
 
 def main() -> int:
@@ -99,20 +117,11 @@ def main() -> int:
     bench = Bench(Path(scratch), options.quick)
     rows, failed = [], False
     try:
-        for name in options.names:
-            start = time.monotonic()
-            try:
-                rows.extend(BENCHMARKS[name](bench))
-                outcome = f"{time.monotonic() - start:.0f} s"
-            except UnavailableError as error:
-                outcome = f"skipped, as {error}"
-            except Exception:
-                outcome, failed = f"failed\n{traceback.format_exc()}", True
-            print(f"{name}: {outcome}", file=sys.stderr)
-        headlines = [name for name in options.names if name in HEADLINES]
-        if headlines and os.geteuid() == 0 and not options.root_only:
+        for name in options.names or BENCHMARKS:
+            failed |= run(name, bench, 1 if options.first_rows else None, rows)
+        if os.geteuid() == 0 and not options.root_only:
             print("Again, as a plain user:", file=sys.stderr)
-            rows = plain_user.repeat(rows, headlines, options.quick)
+            rows = plain_user.repeat(rows, options.names or HEADLINES, options.quick)
     except KeyboardInterrupt:
         failed = True
     finally:

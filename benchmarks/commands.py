@@ -117,7 +117,7 @@ def one_turn(bench: Bench) -> Iterator[Row]:
                 time_process(command, peers.ROOT, theirs)
     baseline = Series(theirs.samples[1:], name="deepagents")
     work = "`forkback run`, one turn, cold"
-    yield Row(work, Series(ours.samples[1:]), baseline, Better(1.4), is_headline=True)
+    yield Row(work, Series(ours.samples[1:]), baseline, Better(1.4))
 
 
 def next_turn(bench: Bench) -> Iterator[Row]:
@@ -129,7 +129,7 @@ def next_turn(bench: Bench) -> Iterator[Row]:
             trial(warm)
         ours = Series(warm.samples, _cold(bench, trial))
     work = "`forkback run`, one turn, after an earlier one"
-    yield Row(work, ours, baseline, Within(2), is_headline=True)
+    yield Row(work, ours, baseline, Within(2))
 
 
 def chat_start(bench: Bench) -> Iterator[Row]:
@@ -140,7 +140,7 @@ def chat_start(bench: Bench) -> Iterator[Row]:
         time.sleep(LOADING_SECONDS)
         warm = sample(terminal.time_chat, bench.count(5))
         ours = Series(warm, _cold(bench, terminal.time_chat))
-    yield Row("The chat, until it takes typing", ours, baseline, Within(2), is_headline=True)
+    yield Row("The chat, until it takes typing", ours, baseline, Within(2))
 
 
 class _Terminal:

@@ -43,7 +43,7 @@ def step_and_fork(bench: Bench) -> Iterator[Row]:
 
         ours = {pace: bench.series(repo, trial, 60, pause) for pace, pause in PACES.items()}
     for pace, series in ours.items():
-        yield Row(work + pace, series, bench.podman, Better(40), is_headline=not pace)
+        yield Row(work + pace, series, bench.podman, Better(40))
     for pace, series in ours.items():
         yield Row(work + pace, series, bench.docker["cli"], Better(40))
     yield Row(work, ours[""], bench.docker["api"])
@@ -71,8 +71,7 @@ def fork_and_revert(bench: Bench) -> Iterator[Row]:
         for work, trial in {"Fork": fork, "Revert": revert}.items():
             for pace, pause in PACES.items():
                 ours = bench.series(repo, trial, 40, pause)
-                name, is_first = f"{work}, 10,000 files{pace}", trial is fork and not pace
-                yield Row(name, ours, shepherd, Better(50), is_headline=is_first)
+                yield Row(f"{work}, 10,000 files{pace}", ours, shepherd, Better(50))
 
 
 @cache

@@ -33,7 +33,7 @@ def agent_steps(bench: Bench) -> Iterator[Row]:
     steps = bench.count(1000)
     runs = [run_agent(bench, side, steps) for side in SIDES]
     work = f"Agent step, over {steps:,}"
-    yield Row(work, *map(step_times, runs), Better(20), judged_by=mean, is_headline=True)
+    yield Row(work, *map(step_times, runs), Better(20), judged_by=mean)
     for figure, target in {"store_size": Better(5), "peak_memory": Within(1)}.items():
         work = f"{figure.replace('_', ' ').capitalize()}, {steps:,} steps"
         yield Row(work, *(Series([run[figure]], name=run["side"]) for run in runs), target, "B")

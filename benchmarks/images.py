@@ -50,7 +50,7 @@ def image_branch(bench: Bench) -> Iterator[Row]:
 
         ours = bench.series(repo, trial, 40)
     work = "New branch from an image, first command"
-    yield Row(work, ours, _podman(bench, 10, 1), Better(15), is_headline=True)
+    yield Row(work, ours, _podman(bench, 10, 1), Better(15))
 
 
 def image_fork(bench: Bench) -> Iterator[Row]:
@@ -64,7 +64,7 @@ def image_fork(bench: Bench) -> Iterator[Row]:
 
         host = Series(forks_of(repo.branch("host")).samples, name="on the host's root")
         ours = forks_of(_unpacked(bench, repo)[0])
-    yield Row("Fork, on an image", ours, host, Within(1.5), is_headline=True)
+    yield Row("Fork, on an image", ours, host, Within(1.5))
 
 
 def image_attempts(bench: Bench) -> Iterator[Row]:
@@ -83,7 +83,7 @@ def image_attempts(bench: Bench) -> Iterator[Row]:
 
         ours = Series(sample(trial, bench.count(5)))
     work = f"{ATTEMPTS} attempts on an image, with no batch before"
-    yield Row(work, ours, _podman(bench, 1, ATTEMPTS), Better(20), is_headline=True)
+    yield Row(work, ours, _podman(bench, 1, ATTEMPTS), Better(20))
 
 
 BENCHMARKS = (image_branch, image_fork, image_attempts)

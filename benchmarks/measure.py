@@ -101,8 +101,6 @@ class Row:
     unit: str = "s"
     """Or "B" for bytes, "calls" or "tokens"."""
     judged_by: Statistic = median
-    is_headline: bool = False
-    """Whether the manual shows it."""
     as_plain_user: "Row | None" = None
 
     @property

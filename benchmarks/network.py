@@ -44,7 +44,7 @@ def bulk_download(bench: Bench) -> Iterator[Row]:
     with own_process() as process:
         ours, host = process.submit(time_downloads, bench).result()
     work, baseline = f"Download of {MEGABYTES:,} MB", Series(host, name="the host")
-    yield Row(work, Series(ours), baseline, Within(2), is_headline=True)
+    yield Row(work, Series(ours), baseline, Within(2))
 
 
 def time_forks(workspace: Path, count: int, pause: float) -> list[float]:

@@ -14,12 +14,13 @@ from benchmarks.measure import Row, Series
 
 
 def repeat(rows: Sequence[Row], names: Sequence[str], quick: bool) -> list[Row]:
-    """Root's `rows`, with the plain user's result added to those of the benchmarks in `names`."""
+    """Root's `rows`, with the plain user's result added to the first row of each of `names`."""
     with tempfile.TemporaryDirectory(prefix="forkback-plain-", dir="/var/tmp") as folder:
         os.chmod(folder, 0o777)
         given, results = Path(folder, "peers.json"), Path(folder, "samples.json")
         given.write_text(json.dumps(peers.measured_by_root))
-        command = [sys.executable, "-m", "benchmarks", "--peers", given, "--samples", results]
+        command = [sys.executable, "-m", "benchmarks", "--first-rows"]
+        command += ["--peers", given, "--samples", results]
         if quick:
             command.append("--quick")
         subprocess.run(

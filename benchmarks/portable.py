@@ -41,13 +41,7 @@ def portable_fork(bench: Bench) -> Iterator[Row]:
         time.sleep(1)
         reusing = Series(sample(discarded, bench.count(10), pause=0))
         stat = bench.stat_of_each(workspace)
-    yield Row(
-        "Portable fork after a 1 s wait, 10,000 files",
-        after_wait,
-        stat,
-        Within(4),
-        is_headline=True,
-    )
+    yield Row("Portable fork after a 1 s wait, 10,000 files", after_wait, stat, Within(4))
     yield Row("Portable forks, each discarded, back to back", reusing, stat, Within(4))
     each = Series([burst.samples[0] / _IN_A_ROW])
     yield Row(f"Portable forks, {_IN_A_ROW} kept in a row, each", each, stat, Within())

@@ -74,7 +74,7 @@ def live_fork(bench: Bench) -> Iterator[Row]:
         # Dumps give way to restores for only two seconds, so a long series pays for them too.
         sustained = Series(sample(trial, bench.count(150), pause=0))
     work = "Live fork of a past commit, back to back"
-    yield Row(work, ours, bench.podman, Better(12), is_headline=True)
+    yield Row(work, ours, bench.podman, Better(12))
     yield Row("Live forks back to back, over 150", sustained, bench.podman, judged_by=mean)
 
 
@@ -93,7 +93,7 @@ def live_head_fork(bench: Bench) -> Iterator[Row]:
         trial(first := Stopwatch())
         ours = bench.series(repo, trial, 12, pause=0)
     work = "Live fork of a head after a 1 s model wait"
-    yield Row(work, ours, bench.podman, Better(30), is_headline=True)
+    yield Row(work, ours, bench.podman, Better(30))
     yield Row("Live fork of a head, with no spare", Series(first.samples), bench.podman)
 
 
@@ -177,7 +177,7 @@ def stack_overhead(bench: Bench) -> Iterator[Row]:
     """Steps that change Vite, PostgreSQL and Redis, a second apart, with capture on against off."""
     on, off = (stack_steps(bench, capture) for capture in (True, False))
     work, baseline = "Step beside Vite, PostgreSQL and Redis", Series(off, name="capture off")
-    yield Row(work, Series(on), baseline, Within(1.05), judged_by=mean, is_headline=True)
+    yield Row(work, Series(on), baseline, Within(1.05), judged_by=mean)
 
 
 def image_disk(bench: Bench) -> Iterator[Row]:
@@ -262,7 +262,7 @@ def many_live_forks(bench: Bench) -> Iterator[Row]:
             trial(later)
     samples = peers.containers("podman-fork", bench.folder(), bench.workspace(100), 1, MANY)
     work, podman = f"{MANY} live forks, to all first replies", Series(samples, name="Podman")
-    yield Row(work, Series(later.samples), podman, Better(12), is_headline=True)
+    yield Row(work, Series(later.samples), podman, Better(12))
     yield Row(f"{MANY} live forks, with no batch before", Series(first.samples), podman)
 
 

@@ -46,8 +46,7 @@ def save_samples(rows: Sequence[Row], path: Path) -> None:
 
 
 def rewrite_docs(rows: Sequence[Row], page: Path) -> None:
-    headlines = table([row for row in rows if row.is_headline])
-    results = f"Measured on {date.today()}: {machine()}.\n\n{headlines}"
+    results = f"Measured on {date.today()}: {machine()}.\n\n{table(rows)}"
     page.write_text(_RESULTS.sub(lambda _: results, page.read_text()))
 
 

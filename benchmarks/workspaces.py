@@ -33,9 +33,7 @@ def importing(bench: Bench) -> Iterator[Row]:
         with bench.home(), imports, Repo.open(workspace) as repo:
             run(repo.branch(), "true")
     copy = Series(copies.samples, name="`cp -a`")
-    yield Row(
-        "First import, 10,000 files", Series(imports.samples), copy, Within(2), is_headline=True
-    )
+    yield Row("First import, 10,000 files", Series(imports.samples), copy, Within(2))
 
 
 def new_branch(bench: Bench) -> Iterator[Row]:

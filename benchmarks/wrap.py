@@ -42,7 +42,7 @@ def hook_step(bench: Bench) -> Iterator[Row]:
         ordinary = Series(sample(ordinary_step, count), name="an ordinary step")
     hooks = [float(end) - float(began) for began, end in map(bytes.split, printed.splitlines())]
     work = "A wrapped agent's hook, with its step"
-    yield Row(work, Series(hooks), ordinary, Within(5), is_headline=True)
+    yield Row(work, Series(hooks), ordinary, Within(5))
 
 
 BENCHMARKS = (hook_step,)
