@@ -5,9 +5,11 @@ import os
 import socket
 import sys
 import threading
+import time
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
+from psutil import process_iter
 
 from forkback.meta import best_of
 from forkback.trace.wrapped import Called
@@ -67,6 +69,23 @@ def test_a_rewind_takes_files_server_and_conversation_back(
     terminal.press("Enter")
     terminal.see("Starting claude.\nready>", times=3)
     terminal.send("quit", "Not applied to your files: pid, src", "exit status 0")
+
+
+def test_an_agent_follows_a_move_that_comes_while_it_is_starting(terminal, repo, main, home):
+    terminal.start("wrap", "--", "claude").see("ready>")
+    terminal.send("echo one ;; echo two", "I remember [one two]")
+    wait_until(lambda: repo.log()[0].type == "wrap_reply")
+    one, two = step_of(repo, "echo one"), step_of(repo, "echo two")
+
+    for pause in (0, 0.01, 0.02, 0.04, 0.08):  # These meet it at different points of its start.
+        for step in (two, one):
+            time.sleep(pause)
+            main.revert(step)
+    program = str(home / "bin/claude")  # Keys that are typed before it runs may be dropped.
+    wait_until(
+        lambda: any(program in (each.info["cmdline"] or ()) for each in process_iter(["cmdline"]))
+    )
+    terminal.send("echo three", "I remember [one three]")
 
 
 def test_logins_stay_out_of_the_store_and_outlast_a_rewind(cli, repo, home, gateway, tmp_path):

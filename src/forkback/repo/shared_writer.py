@@ -93,6 +93,18 @@ class SharedWriter:
                 self._postponed.popleft()
             yield writer
 
+    @contextmanager
+    def undisturbed(self, *, wait: bool) -> Iterator[None]:
+        """Make other writers wait meanwhile. Unless it is to `wait`, it can raise `BusyError`."""
+        with self._guard, ExitStack() as stack:
+            before, patience = self._lock, inf if wait else 0
+            with explained():
+                self._lock = before or self._wait_for_lock(stack, patience, briefly=True)
+            try:
+                yield
+            finally:
+                self._lock = before
+
     def spawn(self, job: Job, *, as_step: bool = False) -> Process:
         """Start a job, or raise `BusyError` during an agent's run. `as_step` also does `begin`."""
         job.check()

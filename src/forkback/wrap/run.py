@@ -84,15 +84,11 @@ class WrappedProgram:
         agent = self.adapter.name if self.adapter else ""
         with SharedWriter(self._core, self._branch.name, self._listener.tell, agent) as shared:
             with ExitStack() as stack:
-                if self.adapter and self._home:
-                    line, recorder = self._prepare(self.adapter, self._home, shared, stack)
-                else:
-                    line = f"exec {shlex.join(self._command)}"
-                    if self._prompt is not None:
-                        line += f" <<{(end := os.urandom(8).hex())!r}\n{self._prompt}\n{end}"
-                    recorder = FileRecorder(shared, self.name, self._listener)
+                # A move in the middle of the start would part the conversation from the files.
+                with shared.undisturbed(wait=self._recorder is not None):
+                    line, recorder = self._prepare(shared, stack)
+                    process = shared.spawn(self._job(line, terminal))
                 self._recorder = recorder
-                process = shared.spawn(self._job(line, terminal))
                 with recorder.watching():
                     ended = attend(process)
                 if not (ending := shared.ending(ended)):
@@ -134,10 +130,19 @@ class WrappedProgram:
         named = addresses_of(os.environ.get(name, "") for name in passed)
         return [*named, *(f"{host}:443" for host in usual)]
 
-    def _prepare(
+    def _prepare(self, shared: SharedWriter, stack: ExitStack) -> tuple[str, FileRecorder]:
+        """Return the line that starts the program, and its recorder."""
+        if self.adapter and self._home:
+            return self._prepare_agent(self.adapter, self._home, shared, stack)
+        line = f"exec {shlex.join(self._command)}"
+        if self._prompt is not None:
+            line += f" <<{(end := os.urandom(8).hex())!r}\n{self._prompt}\n{end}"
+        return line, FileRecorder(shared, self.name, self._listener)
+
+    def _prepare_agent(
         self, adapter: Adapter, home: AgentHome, shared: SharedWriter, stack: ExitStack
     ) -> tuple[str, FileRecorder]:
-        """Set up the agent's home and hooks. Return the line that starts it, and its recorder."""
+        """Set up the agent's home and hooks."""
         conversation = Conversation(self._core.history, self._branch.head, adapter)
         recorder = HookRecorder(shared, adapter, self._listener, home, conversation.recorded)
         folder = stack.enter_context(ScratchFolder(shared.spawn))
