@@ -86,7 +86,9 @@ def coding_agent(
     `arguments` replace those that it would give to `create_deep_agent`.
     """
     config = str(config_folder())
-    folders = [*_USER_FOLDERS, config, *_PROJECT_FOLDERS]
+    has_shared = any(os.path.exists(f"{config}/{name}") for name in _SHARED)
+    # With no route to it, a look in that folder would go to the sandbox, which hides it.
+    folders = [*_USER_FOLDERS, *([config] if has_shared else []), *_PROJECT_FOLDERS]
     usual: dict[str, Any] = {
         "system_prompt": _PROMPT,
         "memory": [
@@ -97,7 +99,6 @@ def coding_agent(
         ],
         "skills": [f"{GLOBAL}skills", *(f"{folder}/skills" for folder in folders)],
     }
-    has_shared = any(os.path.exists(f"{config}/{name}") for name in _SHARED)
     backend = CompositeBackend(routes={config: _ConfigFolder(config)}) if has_shared else None
     model = resolve_model(model or defaults.model)
     if (arguments.get("system_prompt", _PROMPT) or "").startswith(_ROLE):

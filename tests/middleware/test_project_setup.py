@@ -103,6 +103,14 @@ def test_nothing_that_the_sandbox_hides_is_imported(
     assert any("@~/.ssh/id in" in str(each.message) for each in warned)
 
 
+@pytest.mark.parametrize("name", ["config.toml", "AGENTS.md"])
+def test_having_a_config_folder_gives_no_advice_to_show_it(home, cli, monkeypatch, name):
+    monkeypatch.delenv("XDG_CONFIG_HOME")
+    put(home, {f".config/forkback/{name}": "", "turns.json": '[{"text": "Hello."}]'})
+    done = cli("run", "-m", f"script:{home}/turns.json", "Go")
+    assert done.stdout == "Hello.\n" and "hidden" not in done.stderr
+
+
 def test_late_files_are_appended_once_as_the_agent_comes_to_them(home, repo, workspace):
     put(
         workspace,
