@@ -68,10 +68,11 @@ def _set_aside(core: Core, operation: Operation, head: str, state: State) -> Ite
     later = list(history.abandoned(head, left_at) if left_at else history.reachable([head]))
     if all(isinstance(commit.event, Idled) for commit in later):
         return
-    steps = count(sum(commit.event.is_step for commit in later), "later step")
+    steps = sum(commit.event.is_step for commit in later)
+    work = count(steps, "later step") if steps else "the later background work"
     yield Notice(
         "steps-set-aside",
-        f"Set aside {steps} of {operation.branch}. To have that work again, run "
+        f"Set aside {work} of {operation.branch}. To have that work again, run "
         f"`forkback {'redo' if state == 'undone' else 'undo'}` now, or "
         f"`forkback fork {head[:10]} NAME` later.",
     )
