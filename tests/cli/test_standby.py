@@ -132,7 +132,7 @@ def test_a_caller_who_is_unlike_the_standby_runs_the_command(standbys):
             ["sh", "-c", 'umask 0073; exec "$@"', ""],
             ["prlimit", "--nofile=333:"],
             ["nice"],
-            ["nohup"],
+            ["sh", "-c", 'trap "" USR2; exec "$@"', ""],
             ["setpriv", "--no-new-privs"],
             ["env", "PYTHONPATH=/elsewhere"],
         ):
