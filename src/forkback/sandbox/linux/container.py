@@ -41,7 +41,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class Standby(NamedTuple):
+class WaitingCriu(NamedTuple):
     """A CRIU that waits in an empty container for a checkpoint to restore."""
 
     command: list[str]
@@ -73,7 +73,7 @@ class Container:
         self._whiteouts = whiteouts
         self._is_altered = False
         """Whether its branch has changed its mounts, limits or clocks, which bars reuse."""
-        self.standby: Standby | None = None
+        self.waiting_criu: WaitingCriu | None = None
         self.first_pid = 0
         """The lowest id that a new parent shell gives to a command."""
         self.binds: dict[str, str] = {}
@@ -230,10 +230,10 @@ class Container:
         self._is_altered = True
 
     def end_all(self) -> None:
-        if self.table.shell or self.standby:
+        if self.table.shell or self.waiting_criu:
             self.ask(Init.end_all)
             self.shell.forget_all()
-            self._forget_standby()
+            self._forget_waiting_criu()
 
     @property
     def is_alive(self) -> bool:
@@ -248,7 +248,7 @@ class Container:
     def dispose(self) -> None:
         self.kill(wait=True)
         self.pipes.close()
-        self._forget_standby()
+        self._forget_waiting_criu()
         self.network.close()
         self._link.close()
         for overlay in self.overlays.by_mount_point.values():
@@ -263,15 +263,15 @@ class Container:
         return self.table.heritage(1)
 
     def _start_shell(self) -> int:
-        if self.standby:  # A waiting CRIU has capabilities, so no command may run beside it.
+        if self.waiting_criu:  # A waiting CRIU has capabilities, so no command may run beside it.
             self.end_all()
         return self.ask(Init.start_shell, self.first_pid)
 
-    def _forget_standby(self) -> None:
-        if self.standby:
-            self.standby.config.close()
-            self.standby.parent.close()
-            self.standby = None
+    def _forget_waiting_criu(self) -> None:
+        if self.waiting_criu:
+            self.waiting_criu.config.close()
+            self.waiting_criu.parent.close()
+            self.waiting_criu = None
 
     def _ended_within(self, seconds: int) -> bool:
         poller = select.poll()

@@ -13,7 +13,7 @@ from io import FileIO
 from pathlib import Path
 
 from forkback.sandbox.linux import link
-from forkback.sandbox.linux.container import Container, Standby
+from forkback.sandbox.linux.container import Container, WaitingCriu
 from forkback.sandbox.linux.init import SHELL_PIDS, Init
 from forkback.sandbox.linux.link import Descriptors
 from forkback.snapshot import files
@@ -53,7 +53,7 @@ class Criu:
             status = container.ask(Init.dump, (argv, _VARIABLES), Descriptors(descriptors))
         _conclude(container, "dump", status)
 
-    def stand_by(self, container: Container, checkpoints: str, old_shell: int = 0) -> Standby:
+    def stand_by(self, container: Container, checkpoints: str, old_shell: int = 0) -> WaitingCriu:
         """Load CRIU in an empty container, which is a quarter of a restore.
 
         It waits for its configuration on a pipe, to learn which of the `checkpoints` it is for.
@@ -66,24 +66,26 @@ class Criu:
         with FileIO(reader), _descriptors(container, checkpoints) as descriptors:
             passed = Descriptors([*descriptors, reader])
             [parent] = container.ask(Init.begin_restore, shell, (argv, _VARIABLES), passed)
-        container.standby = Standby(self._command, shell, config, socket.socket(fileno=parent))
-        return container.standby
+        container.waiting_criu = WaitingCriu(
+            self._command, shell, config, socket.socket(fileno=parent)
+        )
+        return container.waiting_criu
 
     def restore(self, container: Container, directory: str, old_shell: int, next_pid: int) -> int:
         """Gives the id of the processes' new parent shell."""
         checkpoints, name = os.path.split(directory)
-        standby = container.standby
-        if not standby or standby.command != self._command or standby.shell == old_shell:
-            standby = self.stand_by(container, checkpoints, old_shell)
-        container.standby, status = None, 1
-        with standby.parent, suppress(EOFError, ConnectionError):
-            with standby.config:
-                standby.config.write(f"images-dir {_CHECKPOINTS}/{name}\n".encode())
-            link.send(standby.parent, old_shell, next_pid)
-            [status] = link.receive(standby.parent)
-            standby.parent.recv(1)  # It closes once the shell holds its pipes.
+        waiting = container.waiting_criu
+        if not waiting or waiting.command != self._command or waiting.shell == old_shell:
+            waiting = self.stand_by(container, checkpoints, old_shell)
+        container.waiting_criu, status = None, 1
+        with waiting.parent, suppress(EOFError, ConnectionError):
+            with waiting.config:
+                waiting.config.write(f"images-dir {_CHECKPOINTS}/{name}\n".encode())
+            link.send(waiting.parent, old_shell, next_pid)
+            [status] = link.receive(waiting.parent)
+            waiting.parent.recv(1)  # It closes once the shell holds its pipes.
         _conclude(container, "restore", status)
-        return standby.shell
+        return waiting.shell
 
 
 @contextmanager
