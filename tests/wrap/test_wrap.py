@@ -174,7 +174,9 @@ def test_ctrl_z_gives_the_terminal_to_the_users_shell(terminal, repo, workspace,
 
 def test_a_notice_outlasts_the_agent_s_full_screen(terminal):
     terminal.start("wrap", "--", "claude", env={"DISABLE_HOOKS": "1"}).see("ready>")
-    terminal.send(r"printf '\033[?1049h' >/proc/$PPID/fd/1; sleep .2; touch made", "I remember")
+    # The reply must lie below the top of the screen, which the notice covers.
+    full_screen = r"printf '\033[?1049h\n\n\n' >/proc/$PPID/fd/1"
+    terminal.send(f"{full_screen}; sleep .2; touch made", "I remember")
     terminal.see("hooks of claude are not firing")
     assert terminal.text.startswith("forkback: The hooks")
     terminal.send("quit", "exit status 0")
