@@ -10,9 +10,9 @@ MEASURED := $(if $(COVERAGE),-p pytest_cov --cov --cov-append --cov-report=)
 # The sandbox works differently without root, so `test-plain` runs these again as a plain user.
 PLAIN ?= tests/sandbox tests/repo tests/snapshot tests/store tests/drivers/portable \
 	tests/drivers/test_contract.py tests/cli/test_commands.py tests/cli/test_exec.py
-# These start other people's SDKs, clients, servers and browsers, which takes minutes.
+# These start terminals, trials, or other people's clients, servers and browsers, which takes minutes.
 SERVICES := tests/drivers/remote tests/integrations tests/machines tests/server tests/web \
-	tests/cli/chat tests/benchmarks
+	tests/cli/chat tests/cli/test_standby.py tests/wrap tests/trials tests/benchmarks
 # Each of these has a target of its own.
 APART := tests/programs tests/agents tests/images tests/adapters tests/providers
 ADAPTERS := harbor inspect_ai minisweagent pydantic_ai
