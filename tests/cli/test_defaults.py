@@ -100,6 +100,12 @@ def test_run_heeds_the_defaults_and_suits_pipes(cli, script, repo, workspace, co
     assert said == ["Only piped", "Explain\n\na log\n"]
 
 
+def test_commands_work_with_their_output_closed(cli, script):
+    for args in (["run", "-m", script(DONE), "Go"], ["log"], ["diff", "main"]):
+        cli(*args, preexec_fn=lambda: os.close(1))
+    assert "model: done" in cli("log").stdout
+
+
 def test_run_is_not_held_up_by_a_pipe_that_stays_silent(cli, script):
     reader, writer = os.pipe()
     with open(reader), open(writer):

@@ -22,6 +22,8 @@ def run_command() -> None:
     Scripts call `exec` in loops, and without a standby, click would be a third of each call's
     time. So its plain forms are read here.
     """
+    if sys.stdout is None:  # The caller closed it, as with `>&-`.
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (it stays open until the exit)
     started = Timer(_START_UP_SECONDS, gc.enable)
     started.daemon = True
     started.start()
