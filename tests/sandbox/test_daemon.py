@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -184,6 +185,28 @@ def test_a_resting_daemon_is_used_again_only_if_a_new_one_would_be_the_same(
     assert (second := daemon_of_a_command()) != first
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     assert daemon_of_a_command() != second
+
+
+@pytest.mark.parametrize("driver", ["linux", "portable"])
+def test_an_upgrade_replaces_a_daemon_that_holds_processes(repo, workspace, tmp_path, driver):
+    needs("criu")
+    command = [*release_with_version(VERSION, tmp_path / "copy"), "exec", f"--driver={driver}"]
+    sleep = unique_sleep()
+    subprocess.run([*command, "--", "sh", "-c", f"{sleep} &"], cwd=workspace, check=True)
+    before = helpers(repo)
+    with open(tmp_path / "copy/forkback/sandbox/daemon/server.py", "a") as source:
+        source.write("# Upgraded.\n")
+
+    def run(name):
+        line = [*command, "-b", name, "--", "true"]
+        return subprocess.run(line, cwd=workspace, capture_output=True, text=True)
+
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(run, ["main", "second", "third"]))
+    assert [done.returncode for done in results] == [0] * 3, results
+    assert ("restarted" in results[0].stderr) == (driver == "portable")
+    assert len(host_processes(sleep)) == 1
+    assert not set(before) & set(helpers(repo))
 
 
 def release_with_version(version: int, folder: Path):

@@ -1,4 +1,4 @@
-"""Whether an idle daemon still serves as a new one would, so that keeping it changes no result."""
+"""Whether a daemon still serves as a new one would, so that keeping it changes no result."""
 
 import os
 import sys

@@ -55,7 +55,10 @@ class Daemon(ABC, Generic[_Sandbox]):
         self._sandboxes_lock = threading.Lock()
         self._accepting = threading.Lock()
         """It is held to accept a caller, and is never released once the daemon begins to exit."""
+        self._admitting = threading.Lock()
+        """Later callers wait for it while the daemon decides whether to make way for a new one."""
         self._callers: set[Wire] = set()
+        self._admitted: set[Wire] = set()
         self._last_needed = time.monotonic()
         self._code = LoadedCode()
         self._origin = b""
@@ -159,18 +162,27 @@ class Daemon(ABC, Generic[_Sandbox]):
         with suppress(EOFError, OSError), wire.socket:
             is_admitted = wire.receive_key() == self._key
             if is_admitted:
-                self._admit(wire.receive_origin())
+                self._admit(wire, wire.receive_origin())
                 wire.send(messages.Greeting(messages.VERSION, self.driver))
             while is_admitted:
                 self._answer(wire, wire.receive(messages.FromCaller))
         with self._accepting:
             self._callers.discard(wire)
+            self._admitted.discard(wire)
 
-    def _admit(self, origin: bytes) -> None:
-        """A resting daemon leaves if a new one would differ. The caller then starts that."""
+    def _admit(self, wire: Wire, origin: bytes) -> None:
+        """The daemon leaves if its code has changed, or if it rests and a new one would differ.
+
+        The caller then starts a new one. A daemon that is in use or cannot park has to stay.
+        """
+        with self._admitting:
+            if not self._admitted and self._code.has_changed():
+                with suppress(ForkbackError, OSError):
+                    self._dismiss(wire, Leave("park"))
+            self._admitted.add(wire)
         with self._accepting:
             self._origin = self._origin or origin
-            if self._is_resting and (origin != self._origin or self._code.has_changed()):
+            if self._is_resting and origin != self._origin:
                 self._leave()
             self._is_resting, self._last_needed = False, time.monotonic()
 
