@@ -189,6 +189,7 @@ class HookRecorder(FileRecorder):
         if hook.transcript_path and not hook.agent_id and self._home.follow(hook.transcript_path):
             self.skip_history()
         if not (step := hook.step(self._name)):
+            self._save_transcript()  # A resume after a kill then sends the last result as it was.
             return told
         if isinstance(step, Prompted):
             self._turn = step.turn
