@@ -96,11 +96,12 @@ def test_what_no_branch_shows_goes_unasked_and_what_one_does_stays(repo, main):
 @pytest.mark.parametrize("driver", ["linux", "portable"])
 def test_the_cache_counts_in_the_quota(workspace, driver, monkeypatch):
     """The store keeps the repeated block once, so only the cache is large."""
-    monkeypatch.setenv("FORKBACK_STORE_QUOTA", "4M")
     with Repo.open(workspace, driver=driver) as repo:
         main = repo.branch("main")
         start = main.head
         sh(main, "yes | head -c 8M > large")
+        sh(main, "touch small")  # So the revert ends a sandbox that stands on the large file.
+        monkeypatch.setenv("FORKBACK_STORE_QUOTA", "4M")
         with pytest.raises(ForkbackError, match="with its cache, over its quota"):
             wait_until(lambda: sh(main, "true"))
         main.revert(start)

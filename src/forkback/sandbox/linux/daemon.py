@@ -55,7 +55,6 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
         self._unchanged: list[LinuxSandbox] = []
 
     def _trees_in_use(self) -> Iterable[Entry]:
-        self._pool.drop_expected()  # `gc` is asking, and must keep nothing for a mere guess.
         return self._pool.trees_in_use()
 
     def _trim(self, keep: Collection[bytes]) -> None:

@@ -5,10 +5,11 @@ import os
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, ParamSpec
 
@@ -85,6 +86,8 @@ class Pool:
         self._expected: _Expected | None = None
         self._expecting = threading.Lock()
         self._untidy: list[str] = []
+        self._clean_ups: deque[Callable[[], None]] = deque()
+        self._cleaning = threading.Lock()
         self._builder = ThreadPoolExecutor(1)
         self._janitor = ThreadPoolExecutor(1)
         self.host = Host(workspace, store.stores)
@@ -127,10 +130,6 @@ class Pool:
                 self._mount(ready, snapshot)
                 self._expected = _Expected(ready, snapshot, time.monotonic())
 
-    def drop_expected(self) -> None:
-        if expected := self._take_expected():
-            self._dispose(expected.container)
-
     def is_current(self, container: Container, snapshot: Snapshot) -> bool:
         """Whether `take` would still lay out a container for that snapshot as this one is."""
         return container.fits(self._layout_for(snapshot), snapshot)
@@ -141,7 +140,7 @@ class Pool:
             self._builder.submit(self._refill)
 
     def empty(self) -> None:
-        self.drop_expected()
+        self._drop_expected()
         with self._lock:
             while self._ready:
                 self.discard(self._ready.popitem()[0])
@@ -167,7 +166,7 @@ class Pool:
                 self.later(self._shorten, mount_point, node)
 
     def discard(self, container: Container) -> None:
-        self.later(self._dispose, container)
+        self._clean_up_later(partial(self._dispose, container))
 
     def replace(self, container: Container) -> None:
         """Discard a container that cannot be used again, and build one for the next burst."""
@@ -177,7 +176,7 @@ class Pool:
     def give_back(self, container: Container) -> None:
         """Offer a container whose changes are all captured for reuse, which is far cheaper."""
         self._tidy_mounts()  # That must not happen during the container's next mount.
-        self.later(self._reuse, container)
+        self._clean_up_later(partial(self._reuse, container))
 
     def later(
         self,
@@ -189,11 +188,13 @@ class Pool:
             self._janitor.submit(chore, *arguments, **options)
 
     def trees_in_use(self) -> list[Entry]:
+        self._clear_away()
         return [
             tree for overlay in self._overlays() for tree in (overlay.mounted, overlay.upper.tree)
         ]
 
     def trim(self, keep: Iterable[bytes]) -> None:
+        self._clear_away()
         self._evictor.evict(lambda: self._layers_of(keep), all_spare=True)
         if owners.are_real():
             with self._layers.unused():
@@ -283,7 +284,28 @@ class Pool:
         """It is put off until a step is over, so as not to slow the first command."""
         with self._lock:
             while self._untidy:
-                self.later(tidy_work_directory, self._untidy.pop())
+                self._clean_up_later(partial(tidy_work_directory, self._untidy.pop()))
+
+    def _clear_away(self) -> None:
+        """Unmount every workspace that no branch uses, so that `gc` keeps nothing for one.
+
+        It cannot leave that to the janitor, whose other chores wait for `gc`.
+        """
+        self._drop_expected()
+        self._clean_up()
+
+    def _drop_expected(self) -> None:
+        if expected := self._take_expected():
+            self.discard(expected.container)
+
+    def _clean_up_later(self, chore: Callable[[], None]) -> None:
+        self._clean_ups.append(chore)
+        self.later(self._clean_up)
+
+    def _clean_up(self) -> None:
+        with self._cleaning:
+            while self._clean_ups:
+                self._clean_ups.popleft()()
 
     def _take_expected(self) -> _Expected | None:
         with self._lock:
