@@ -167,14 +167,7 @@ def _combine(
 
     def merge_from(start: Entry) -> tuple[Entry, Merge]:
         with store.edit() as editor:
-            merge = Merge(
-                store.objects,
-                editor,
-                by_line=_merges_by_line,
-                now=now,
-                use=use_inside,
-                resolve=resolve,
-            )
+            merge = Merge(editor, by_line=_merges_by_line, now=now, use=use_inside, resolve=resolve)
             return merge.trees(start, ours.workspace, theirs.workspace), merge
 
     tree, inside = merge_from(base.workspace)
@@ -269,14 +262,7 @@ def _merge_system(
         return bool(images.locate(store, image, path)) if image else os.path.lexists(b"/" + path)
 
     with store.edit() as editor:
-        merge = Merge(
-            store.objects,
-            editor,
-            by_line=_merges_by_line,
-            now=now,
-            beneath=is_beneath,
-            use=use,
-        )
+        merge = Merge(editor, by_line=_merges_by_line, now=now, beneath=is_beneath, use=use)
         merged = merge.trees(base or EMPTY_DIRECTORY, ours, theirs)
         if use.pids:
             # The target keeps its processes, and so the memory that they share through files.
@@ -286,7 +272,7 @@ def _merge_system(
     # A file that each side was the first to write has its common version beneath the branch.
     find, joined = store.trees.find, {}
     with store.edit() as editor:
-        again = Merge(store.objects, editor, by_line=_merges_by_line, now=now)
+        again = Merge(editor, by_line=_merges_by_line, now=now)
         for path in merge.conflicts:
             own, other = find(ours, path), find(theirs, path)
             if find(base, path) or path in merge.kept_databases or not (own and other):

@@ -202,12 +202,7 @@ class Workspace:
     ) -> tuple[Entry, Merge]:
         """The merged tree, and the merge, which lists what it could not bring in."""
         with self._store.edit() as editor:
-            merge = Merge(
-                self._store.objects,
-                editor,
-                whole_databases=whole_databases,
-                resolve=lambda path: resolution,
-            )
+            merge = Merge(editor, whole_databases=whole_databases, resolve=lambda path: resolution)
             return merge.trees(base, ours, theirs), merge
 
     def plan(

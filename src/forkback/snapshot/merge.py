@@ -10,7 +10,6 @@ from forkback.snapshot.databases import Database
 from forkback.snapshot.metadata import merge_metadata
 from forkback.snapshot.resolution import Resolution
 from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, Trees, join, node_of
-from forkback.store.objects import Objects
 
 LINE_MERGE_LIMIT = 64 << 20
 
@@ -46,7 +45,6 @@ class Merge:
 
     def __init__(
         self,
-        objects: Objects,
         editor: TreeEditor,
         *,
         by_line: Callable[[bytes], bool] = lambda path: True,
@@ -56,7 +54,7 @@ class Merge:
         use: databases.Use = databases.UNUSED,
         resolve: Callable[[bytes], Resolution | None] = lambda path: None,
     ) -> None:
-        self._objects = objects
+        self._objects = editor.batch.objects
         self._editor = editor
         self._by_line = by_line
         self._now = now

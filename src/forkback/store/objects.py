@@ -170,7 +170,7 @@ class Batch:
     """New objects on their way in. An ordinary step fits in the database and waits for no disk."""
 
     def __init__(self, objects: Objects) -> None:
-        self._objects = objects
+        self.objects = objects
         self._inline: dict[bytes, tuple[bytes, bytes, int]] = {}
         """The codec, stored bytes and size of each object that goes into the database."""
         self._inline_size = 0
@@ -197,7 +197,7 @@ class Batch:
         if object_id in self._compressor.waiting:
             return bytes(self._compressor.waiting[object_id])
         row = self._inline.get(object_id)
-        return expand(*row) if row else self._objects.get(object_id)
+        return expand(*row) if row else self.objects.get(object_id)
 
     def put_content(self, data: bytes) -> bytes:
         """Add content of any size, and give its content id."""
@@ -216,7 +216,7 @@ class Batch:
             return self.put(block)
         block_id = block_id or sha256(block).digest()
         is_pending = block_id in self._cutter.blocks or block_id in self._chunk_lists
-        if is_pending or self._is_whole(block_id) or self._objects.is_cut(block_id):
+        if is_pending or self._is_whole(block_id) or self.objects.is_cut(block_id):
             self._end_run()
         else:
             self._cutter.add(block_id, block, self.put)
@@ -234,7 +234,7 @@ class Batch:
         self._publish_pack()
         if not (self._inline or self._chunk_lists):
             return
-        with self._objects.database.transaction() as connection:
+        with self.objects.database.transaction() as connection:
             connection.executemany(
                 "INSERT OR IGNORE INTO objects (id, codec, data, size) VALUES (?, ?, ?, ?)",
                 ((object_id, *row) for object_id, row in self._inline.items()),
@@ -257,14 +257,14 @@ class Batch:
         )
 
     def _is_whole(self, object_id: bytes) -> bool:
-        return self._holds(object_id) or self._objects.is_whole(object_id)
+        return self._holds(object_id) or self.objects.is_whole(object_id)
 
     def _add(self, object_id: bytes, codec: bytes, stored: bytes, size: int) -> None:
         if self._inline_size + size <= _INLINE_BUDGET:
             self._inline[object_id] = (codec, stored, size)
             self._inline_size += size
             return
-        self._pack = self._pack or Pack(self._objects.database, self._objects.pack_directory)
+        self._pack = self._pack or Pack(self.objects.database, self.objects.pack_directory)
         self._pack.add(object_id, codec, stored, size)
         if self._pack.size >= _PACK_SIZE:
             self._publish_pack()
