@@ -3,13 +3,12 @@
 import fcntl
 import os
 import socket
-import struct
 import sys
-import termios
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from forkback.sandbox.child import unread_bytes
 from forkback.sandbox.upstream import TlsConnection
 
 Connection = socket.socket | TlsConnection
@@ -34,8 +33,8 @@ class Outflow:
     def has_grown(self) -> bool:
         """Whether it sent anything since the last call, even if that is not yet passed on."""
         with self._lock:
-            [waiting] = struct.unpack("i", fcntl.ioctl(self._client, termios.FIONREAD, bytes(4)))
-            before, self._reported = self._reported, self._received + int(waiting)
+            sent = self._received + unread_bytes(self._client.fileno())
+            before, self._reported = self._reported, sent
             return self._reported > before
 
 

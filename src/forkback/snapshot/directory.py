@@ -189,10 +189,7 @@ class Directory:
                 os.symlink(new.content, name, dir_fd=directory)
                 _give(name, directory, owner)
                 return
-            descriptor = os.open(
-                name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory
-            )
-            try:
+            with files.opened(name, directory, files.CREATE) as descriptor:
                 files.write_content(self._store.objects, descriptor, new.content, new.size)
                 # Set-id rights must not pass to another owner.
                 permitted = 0o7777 if _give(name, directory, owner) else 0o777
@@ -202,8 +199,6 @@ class Directory:
                 os.fchmod(descriptor, new.mode & permitted)
                 if sync:
                     sync_file(descriptor)
-            finally:
-                os.close(descriptor)
 
     def _check_untouched(self, change: Change) -> None:
         """A new name is checked only in its turn: it may be another spelling of one that goes."""

@@ -24,7 +24,7 @@ fingerprint: Callable[[os.stat_result], Fingerprint] = attrgetter(
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _HOLE = sha256(bytes(BLOCK_SIZE)).digest()
 _CAN_CHOWN = os.geteuid() == 0
 _OWNER = (os.geteuid(), os.getegid())
@@ -46,7 +46,7 @@ def opened(name: bytes | str, parent: int | None = None, flags: int = _READ) -> 
 @contextmanager
 def created(name: bytes, parent: int, entry: Entry) -> Iterator[int]:
     """A new file, which gets the entry's attributes once the block has filled it."""
-    with opened(name, parent, _CREATE) as descriptor:
+    with opened(name, parent, CREATE) as descriptor:
         yield descriptor
         set_attributes(descriptor, entry)
 
@@ -127,7 +127,7 @@ def write_entry(
     A file gets `data`, if that is given, in place of its stored content.
     """
     if entry.is_file:
-        descriptor = os.open(name, _CREATE, 0o600, dir_fd=parent)
+        descriptor = os.open(name, CREATE, 0o600, dir_fd=parent)
         try:
             if data is None:
                 write_content(objects, descriptor, entry.content, entry.size)

@@ -12,6 +12,7 @@ from forkback.snapshot.tree import Entry
 from forkback.store.disk import sync_file
 from forkback.store.objects import Objects
 
+_WRITE = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _PACKAGE_FOLDERS = {b"node_modules", b"site-packages"}
 """pnpm and uv link the files in these to a cache that all of the user's projects share."""
 
@@ -27,19 +28,14 @@ def is_needed(path: bytes, status: os.stat_result) -> bool:
 def is_possible(name: bytes, directory: int, status: os.stat_result, new: Entry) -> bool:
     """It is not for a program that is running, and only an owner may change a mode."""
     try:
-        os.close(open_for_writing(name, directory))
+        os.close(os.open(name, _WRITE, dir_fd=directory))
     except OSError:
         return False
     return new.mode == status.st_mode or os.geteuid() in (0, status.st_uid)
 
 
-def open_for_writing(name: bytes, directory: int) -> int:
-    return os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
-
-
 def overwrite(objects: Objects, name: bytes, directory: int, old: Entry, new: Entry) -> None:
-    descriptor = open_for_writing(name, directory)
-    try:
+    with files.opened(name, directory, _WRITE) as descriptor:
         if new.content != old.content:
             os.ftruncate(descriptor, new.size)  # It comes first, as `is_torn` relies on the size.
             for block in objects.blocks(new.content, new.size):
@@ -49,8 +45,6 @@ def overwrite(objects: Objects, name: bytes, directory: int, old: Entry, new: En
         if new.mode != os.fstat(descriptor).st_mode:
             os.fchmod(descriptor, stat.S_IMODE(new.mode))
         sync_file(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def is_torn(objects: Objects, found: Entry, old: Entry, new: Entry) -> bool:

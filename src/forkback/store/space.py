@@ -28,6 +28,15 @@ def record_cache_size(directory: str, size: int) -> None:
         os.replace(spare, path)
 
 
+def size_of_files(directory: str | os.PathLike[str]) -> int:
+    """The bytes in a directory's own files, which may be renamed or removed meanwhile."""
+    size = 0
+    for entry in os.scandir(directory):
+        with suppress(FileNotFoundError):
+            size += entry.stat().st_size
+    return size
+
+
 class Quota:
     """The quota is checked before an action starts, so what one has made is never refused."""
 
@@ -63,16 +72,9 @@ class Quota:
         if self._counted[0] != changed:
             self._counted = self._shared.get() or self._counted
             if self._counted[0] != changed:
-                self._counted = (changed, self._count())
+                self._counted = (changed, size_of_files(self._pack_directory))
                 self._shared.set(self._counted)
         return self._counted[1]
-
-    def _count(self) -> int:
-        size = 0
-        for entry in os.scandir(self._pack_directory):
-            with suppress(FileNotFoundError):
-                size += entry.stat().st_size
-        return size
 
 
 class Reserve:

@@ -20,11 +20,8 @@ def clone(source: int, parent: int, name: bytes) -> None:
     if sys.platform == "darwin":
         checked(libc.fclonefileat(source, parent, name, 0), "cloning a file")
         return
-    target = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
-    try:
+    with files.opened(name, parent, files.CREATE) as target:
         fcntl.ioctl(target, _FICLONE, source)
-    finally:
-        os.close(target)
 
 
 class Donor:

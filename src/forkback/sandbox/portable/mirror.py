@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from forkback.sandbox.checkout import patch_directory
 from forkback.sandbox.daemon.writers import Writers
 from forkback.sandbox.portable.clone import Donor
-from forkback.sandbox.portable.paths import LARGEST_TEXT, Paths, is_text, ties_to_its_place
+from forkback.sandbox.portable.paths import LARGEST_TEXT, Paths, ties_to_its_place
 from forkback.sandbox.portable.sieve import Folder, sift
 from forkback.snapshot import files, refusals
+from forkback.snapshot.lines import is_binary
 from forkback.snapshot.scan import Marks, Scan, decode_record, encode_record
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry, Listing, TreeEditor, join
@@ -113,7 +114,7 @@ class Mirror:
                 rest[name] = entry
             elif entry.size <= LARGEST_TEXT and ties_to_its_place(place):
                 data = objects.content(entry.content, entry.size)
-                real = inward(data) if is_text(data) else data
+                real = data if is_binary(data) else inward(data)
                 files.remove(name, parent)
                 files.write_entry(objects, parent, name, entry, real)
             elif not (donors and any(each.give(parent, name, place, entry) for each in donors)):
@@ -192,7 +193,7 @@ class _Scan(Scan):
                 return replace(entry, content=content), settled
             with files.opened(name, parent) as descriptor:
                 data = os.read(descriptor, status.st_size)
-                told = self._outward(data) if is_text(data) else data
+                told = data if is_binary(data) else self._outward(data)
                 content = self._editor.batch.put_content(told)
                 entry = files.entry_from(status, content, len(told), descriptor=descriptor)
         # A translated file gets no fingerprint, so that no other branch clones the real paths.

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 from forkback.sandbox.portable import seatbelt
 from forkback.sandbox.protocol import TEMPORARY
+from forkback.snapshot.lines import is_binary
 
 LARGEST_TEXT = 1 << 20
 """The paths in larger files are left as they are."""
@@ -21,10 +22,6 @@ _OF_AN_ENVIRONMENT = re.compile(
     rb"(?:^|/)(?:bin/[^/]+|pyvenv\.cfg|[^/]+\.(?:pth|egg-link)|__editable__[^/]*\.py)$"
 )
 _OF_A_WORKTREE = re.compile(rb"(?:^|/)\.git(?:/(?:.+/)?worktrees/[^/]+/gitdir)?$")
-
-
-def is_text(data: bytes) -> bool:
-    return b"\0" not in data
 
 
 def ties_to_its_place(path: bytes) -> bool:
@@ -94,7 +91,7 @@ class OutputFilter:
 
     def feed(self, data: bytes) -> bytes:
         data, self._held = self._held + data, b""
-        self._is_text = self._is_text and is_text(data)
+        self._is_text = self._is_text and not is_binary(data)
         if not self._is_text:
             return data
         ready = len(data) - (self._substitution.unfinished(data) if self._holds_back else 0)

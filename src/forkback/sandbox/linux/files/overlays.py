@@ -216,8 +216,7 @@ class Overlays:
         if inner := [
             path for path in self._inner_mount_points(mount_point) if trees.find(tree, path)
         ]:
-            with self._store.edit() as editor:
-                return editor.edit_paths(tree, dict.fromkeys(inner))
+            return self._store.edited(tree, dict.fromkeys(inner))
         return tree
 
     def _graft(self, editor: TreeEditor, mount_point: str, tree: Entry) -> Entry:

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from forkback.errors import BusyError, ForkbackError
-from forkback.sandbox.linux.images.image import Image, is_opaque
+from forkback.sandbox.linux.images.image import Image, digits, is_opaque
 from forkback.snapshot import files
 from forkback.snapshot.snapshot import BaseImage
 from forkback.snapshot.store import Store
@@ -44,7 +44,7 @@ class ImageCache:
             (self._top / folder).mkdir(exist_ok=True)
 
     def layer_path(self, digest: str) -> Path:
-        return self._top / "layers" / _hex(digest)
+        return self._top / "layers" / digits(digest)
 
     def version(self, digest: str) -> int | None:
         """A number that changes if the image is freed and unpacked again, or None without it."""
@@ -81,7 +81,7 @@ class ImageCache:
 
     def claim(self, digest: str) -> None:
         """Keep an image, even one that is yet to come, until this store's `gc` gives it up."""
-        folder = self._top / "claims" / _hex(digest)
+        folder = self._top / "claims" / digits(digest)
         folder.mkdir(exist_ok=True)
         (folder / self._store.name).touch()
 
@@ -101,7 +101,7 @@ class ImageCache:
 
     def _collect(self, needed: Collection[str]) -> list[Path]:
         """Give up this store's other claims, and return the layers that nobody needs any more."""
-        kept = set(map(_hex, needed))
+        kept = set(map(digits, needed))
         for claim in list(self._top.glob("claims/*/*")):
             is_given_up = claim.name == self._store.name and claim.parent.name not in kept
             if is_given_up or not self._store.with_name(claim.name).exists():
@@ -118,12 +118,12 @@ class ImageCache:
             else:
                 path.unlink()
         for path in self._top.glob("names/*"):
-            if _hex(path.read_text("ascii")) not in kept:
+            if digits(path.read_text("ascii")) not in kept:
                 path.unlink()
         return [path for path in self._top.glob("layers/*") if path not in layers]
 
     def _record_path(self, digest: str) -> Path:
-        return self._top / "records" / _hex(digest)
+        return self._top / "records" / digits(digest)
 
     def _name_path(self, name: str) -> Path:
         return self._top / "names" / sha256(os.fsencode(name)).hexdigest()
@@ -146,7 +146,3 @@ def _read_record(path: Path) -> ImageRecord | None:
     with suppress(FileNotFoundError, msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes(), type=ImageRecord)
     return None
-
-
-def _hex(digest: str) -> str:
-    return digest.removeprefix("sha256:")

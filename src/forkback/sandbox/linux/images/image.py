@@ -61,6 +61,10 @@ class Image(NamedTuple):
         return found
 
 
+def digits(digest: str) -> str:
+    return digest.removeprefix("sha256:")
+
+
 def look_up(directories: list[str], name: str) -> list[str]:
     """What overlayfs would show under a name, in directories that are stacked top first."""
     found: list[str] = []

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Collection
 from hashlib import sha256
 
-from forkback.sandbox.linux.images.image import HOLDS_OWNED, Image, look_up
+from forkback.sandbox.linux.images.image import HOLDS_OWNED, Image, digits, look_up
 from forkback.snapshot import files, owners
 from forkback.snapshot.tree import EMPTY
 
@@ -21,7 +21,7 @@ _lock = threading.Lock()
 
 def provide(image: Image, workdir: str) -> str:
     """The layer's path. The workdir is left out, as the workspace is mounted over it."""
-    path = f"{_CACHE}/{_name(image)}/{sha256(os.fsencode(workdir)).hexdigest()[:16]}"
+    path = f"{_CACHE}/{digits(image.digest)}/{sha256(os.fsencode(workdir)).hexdigest()[:16]}"
     with _lock:
         if not os.path.exists(path):
             files.remove(unfinished := f"{path}.unfinished")
@@ -33,7 +33,7 @@ def provide(image: Image, workdir: str) -> str:
 
 def retain(mounted: Collection[Image]) -> None:
     names = os.listdir(_CACHE) if os.path.exists(_CACHE) else []
-    for name in set(names) - set(map(_name, mounted)):
+    for name in set(names) - {digits(image.digest) for image in mounted}:
         files.remove(f"{_CACHE}/{name}")
 
 
@@ -68,7 +68,3 @@ class _Copier:
 def _is_needed(found: list[str]) -> bool:
     marks = [os.listxattr(each, follow_symlinks=False) for each in found]
     return owners.XATTR.decode() in marks[0] or any(HOLDS_OWNED in each for each in marks)
-
-
-def _name(image: Image) -> str:
-    return image.digest.removeprefix("sha256:")

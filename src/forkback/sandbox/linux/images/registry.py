@@ -1,6 +1,5 @@
 """Downloads images with skopeo, which knows the user's logins, mirrors and signature policy."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.sandbox.linux.images import sources
+from forkback.store.space import size_of_files
 
 _REFERENCE = re.compile(
     r"(?P<name>(?:(?P<host>[\w.-]+|\[[0-9a-f:]+\])(?::\d+)?/)?[a-z0-9][a-z0-9._/-]*)"
@@ -50,8 +50,8 @@ class RegistryImage:
         """Put the blobs of a manifest in a folder, and report how many bytes have come."""
         folder.mkdir()
         trust = ["--src-tls-verify=false"] if self._is_local else []
-        source, target = f"docker://{self.name}@{digest}", f"dir:{folder}"
-        self._run(["copy", "--quiet", *trust, source, target], lambda: report(_size_of(folder)))
+        places = f"docker://{self.name}@{digest}", f"dir:{folder}"
+        self._run(["copy", "--quiet", *trust, *places], lambda: report(size_of_files(folder)))
 
     def _inspect(self, reference: str) -> bytes:
         trust = ["--tls-verify=false"] if self._is_local else []
@@ -81,11 +81,3 @@ class RegistryImage:
                 "private image log in with `skopeo login`, `podman login` or `docker login`."
             )
         return output
-
-
-def _size_of(folder: Path) -> int:
-    size = 0
-    for entry in os.scandir(folder):
-        with suppress(FileNotFoundError):  # A finished blob is renamed.
-            size += entry.stat().st_size
-    return size

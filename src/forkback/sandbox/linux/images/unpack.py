@@ -78,18 +78,15 @@ class _Layer:
                         os.setxattr(directory, OVERLAY_OPAQUE, b"y")
                 with suppress(FileExistsError):
                     os.mknod(name, stat.S_IFCHR, dir_fd=parent)
-        for path in self._above_owned:
-            with (
-                suppress(NotADirectoryError, FileNotFoundError),
-                files.directory_below(self._root, path) as directory,
-            ):
-                os.setxattr(directory, HOLDS_OWNED, b"y")
-        for path, entry in sorted(self._directories.items(), reverse=True):
+        for path in sorted(self._directories.keys() | self._above_owned, reverse=True):
             with (
                 suppress(NotADirectoryError, FileNotFoundError),  # A later entry replaced it.
                 files.directory_below(self._root, path) as directory,
             ):
-                files.set_attributes(directory, entry)
+                if path in self._above_owned:
+                    os.setxattr(directory, HOLDS_OWNED, b"y")
+                if entry := self._directories.get(path):
+                    files.set_attributes(directory, entry)
 
     def _create(self, member: tarfile.TarInfo, parent: int, name: bytes) -> None:
         entry = _entry(member)

@@ -3,7 +3,6 @@
 import os
 import stat
 from collections import defaultdict
-from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from forkback.errors import UsageError
 from forkback.sandbox.linux.images.image import Image, look_up
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.processes.accounts import find_account
-from forkback.sandbox.pathnames import within
+from forkback.sandbox.pathnames import ancestors, within
 from forkback.snapshot import files, hardlinks, owners
 from forkback.snapshot.tree import EMPTY_DIRECTORY, Entry, TreeEditor, join
 
@@ -30,7 +29,7 @@ def choose_workdir(image: Image, wanted: str | None) -> str:
     is_reserved = within(path, "/proc") or within(path, "/dev")
     if is_reserved or any(within(each, path) for each in needed):
         raise UsageError(f"{path} cannot be the workdir. Name a project's folder, such as /app.")
-    for part in (path, *map(str, PurePosixPath(path).parents)):
+    for part in (path, *ancestors(path)):
         if (found := image.find(part)) and not os.path.isdir(found[0]):
             raise UsageError(f"{part} is a file in the image, so {path} cannot be the workdir.")
     return path
