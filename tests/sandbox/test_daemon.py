@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from forkback import Repo
 from forkback.errors import UsageError
 from forkback.repo.repo import core_of
 from forkback.sandbox.daemon.messages import VERSION
+from forkback.sandbox.daemon.wire import socket_address
 from tests.support.files import sh
 from tests.support.programs import needs
 from tests.support.waiting import host_processes, unique_sleep, wait_until
@@ -179,6 +181,10 @@ def test_a_resting_daemon_is_used_again_only_if_a_new_one_would_be_the_same(
         return helpers(repo)[0]
 
     first = daemon_of_a_command()
+    with socket.socket(socket.AF_UNIX) as caller, socket_address(core_of(repo).store.path) as at:
+        caller.connect(at)
+        wait_until(lambda: len(helpers(repo)) > 2)  # It has begun on a container, unasked.
+    wait_until(lambda: len(helpers(repo)) == 2)
     monkeypatch.setenv("SOME_KEY", "is no reason")
     assert daemon_of_a_command() == first
     server.write_text(server.read_text() + "# Upgraded.\n")

@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from forkback.cli.opening import ImageChoice, open_branch, open_workspace
+from forkback.cli.opening import ImageChoice, find_workspace, open_branch, open_workspace
 from forkback.cli.terminal import INTERRUPTED, notify
 from forkback.errors import ForkbackError, UsageError
 from forkback.repo.execute_shared import execute_shared
@@ -19,8 +19,10 @@ from forkback.repo.repo import Branch, core_of
 from forkback.repo.report import explained
 from forkback.repo.shared_writer import SharedWriter
 from forkback.sandbox.child import unread_bytes
+from forkback.sandbox.daemon.client import knock
 from forkback.sandbox.process import Completed, Stream
 from forkback.sandbox.protocol import Job
+from forkback.store.location import store_path
 from forkback.trace.permissions import Permissions
 
 _OWN_FAILURE = 125
@@ -48,6 +50,8 @@ def execute(
     """Gives the exit status."""
     try:
         env = dict(map(variable, variables))
+        directory = directory or find_workspace()
+        knock(store_path(os.path.realpath(directory)))  # A container is built while we prepare.
         with open_workspace(directory) as repo:
             branch = open_branch(repo, name, permissions, image, if_cheap=True)
             line, cwd = " ".join(map(quote, command)), callers_directory(branch)

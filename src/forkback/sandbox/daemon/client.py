@@ -304,6 +304,12 @@ class _RelayedProcess(Process):
                 pass
 
 
+def knock(store_path: str) -> None:
+    """Rouse a store's daemon if it rests, without waiting for an answer."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as end, socket_address(store_path) as at:
+        end.connect(at)
+
+
 def shut_down(store_path: str) -> None:
     """End a store's daemon and all its sandboxes, and wait until they are gone."""
     with suppress(ForkbackError):

@@ -119,6 +119,9 @@ class Daemon(ABC, Generic[_Sandbox]):
     def _rest(self) -> None:
         """Give up what was kept ready for the next step."""
 
+    def _wake(self) -> None:
+        """Begin to make that ready again, as a caller has come."""
+
     def _expect(self, at: bytes) -> None:
         """Begin on a sandbox at a snapshot, while its caller is still recording the fork."""
 
@@ -160,6 +163,8 @@ class Daemon(ABC, Generic[_Sandbox]):
 
     def _attend(self, wire: Wire) -> None:
         with suppress(EOFError, OSError), wire.socket:
+            if self._is_resting:
+                self._wake()
             is_admitted = wire.receive_key() == self._key
             if is_admitted:
                 self._admit(wire, wire.receive_origin())

@@ -82,6 +82,9 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
         self._spare.drop()
         self._pool.empty()  # A container would hold the host's mounts in use.
 
+    def _wake(self) -> None:
+        self._pool.wake()
+
     def _expect(self, at: bytes) -> None:
         self._pool.expect(self._store.snapshot(at))
 

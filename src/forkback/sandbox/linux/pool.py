@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -86,6 +86,7 @@ class Pool:
         self._likely: Snapshot | None = None
         self._expected: _Expected | None = None
         self._expecting = threading.Lock()
+        self._waking: Future[bool] | None = None
         self._untidy: list[str] = []
         self._clean_ups: deque[Callable[[], None]] = deque()
         self._cleaning = threading.Lock()
@@ -103,6 +104,9 @@ class Pool:
     def take(self, snapshot: Snapshot) -> Container:
         """A container that shows a snapshot's files."""
         layout = self._layout_for(snapshot)
+        waking, self._waking = self._waking, None
+        if waking and self._wanted and self._wanted.system == snapshot.system:
+            wait([waking])
         self._wanted = snapshot
         if expected := self._take_expected():
             if expected.snapshot == snapshot and expected.container.fits(layout, snapshot):
@@ -154,6 +158,11 @@ class Pool:
         with self._lock:
             while self._ready:
                 self.discard(self._ready.popitem()[0])
+
+    def wake(self) -> None:
+        """Begin on a container after `empty`. The next `take` waits for it, if it may fit."""
+        with suppress(RuntimeError):
+            self._waking = self._builder.submit(self._add_one, 1)
 
     def shrink(self) -> None:
         is_stale = (held := self._expected) and time.monotonic() - held.since > _EXPECTED_SECONDS
