@@ -11,13 +11,14 @@ import sys
 import termios
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import peers
 from benchmarks.bench import Bench, unique
-from benchmarks.measure import Better, Row, Series, Stopwatch, Trial, Within, expect, sample
+from benchmarks.measure import PAUSE, Better, Row, Series, Stopwatch, Trial, Within, expect, sample
 from benchmarks.programs.agent_task import PROMPT
 from benchmarks.programs.model_server import serving
 
@@ -93,13 +94,19 @@ def command_line(bench: Bench) -> Iterator[Row]:
 
 
 def command_line_later(bench: Bench) -> Iterator[Row]:
-    """The same, a minute after the last command."""
+    """The same, a minute after the last command. Each sample has a home, and all wait at once."""
     later, wait = {words: Stopwatch() for words in SHORT_COMMANDS}, bench.count(60)
-    with _after(bench, partial(_command, bench, "exec -- true")):
-        for _ in range(3):
-            time.sleep(wait)
-            for words in reversed(later):  # `log` comes first, as it does not wake the daemon.
+    with ExitStack() as stack:
+        homes = []
+        for words in SHORT_COMMANDS * bench.count(7):
+            homes.append((stack.enter_context(bench.home()), words))
+            stack.callback(_stop, bench)
+            _command(bench, "exec -- true", Stopwatch())
+        time.sleep(wait)
+        for home, words in homes:
+            with mock.patch.dict(os.environ, FORKBACK_HOME=str(home)):
                 _command(bench, words, later[words])
+            time.sleep(PAUSE)
         warm = {words: stopwatch.samples for words, stopwatch in later.items()}
         yield from _against_python(bench, warm, f", {wait} s after the last")
 
