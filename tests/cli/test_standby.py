@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,11 +35,12 @@ class Standbys:
                 found[path.name] = path.stat().st_ctime_ns
         return found
 
-    def processes(self):
+    def processes(self, folder=None):
+        """Those that work in a folder, which by default is that of the standbys."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.cwd().startswith(str(self.folder)):
+                if process.cwd().startswith(str(folder or self.folder)):
                     found.append(process)
         return found
 
@@ -107,6 +109,17 @@ def test_an_agent_gets_only_its_own_variables_and_descriptors(standbys, script, 
     assert done.is_warm and "no key is set" in done.stderr
     # A library reads this one as it is imported.
     assert not standbys.run("run", "--no-such-flag", env={"PYDANTIC_DISABLE_PLUGINS": "1"}).is_warm
+
+
+def test_a_cloud_library_is_not_loaded_ahead_as_it_may_read_keys(standbys, tmp_path):
+    (package := tmp_path / "library/modal").mkdir(parents=True)
+    (package / "exception.py").write_text("AuthError = NotFoundError = AttributeError")
+    read = f"print('read', file=open('{tmp_path}/reads', 'a'))"
+    (package / "__init__.py").write_text(f"{read}\ndef __getattr__(name): return object")
+    env = {"PYTHONPATH": str(package.parent)}
+    done = standbys.warm_up("exec", "--driver", "modal", "--", "true", env=env)
+    assert "needs a key" in done.stderr
+    assert (tmp_path / "reads").read_text() == "read\n"
 
 
 def test_changed_code_is_never_served(standbys, tmp_path):
@@ -220,16 +233,40 @@ def test_on_a_terminal_the_command_is_part_of_the_job(standbys, terminal, worksp
     wait_until(lambda: not any(map(is_alive, running)))
 
 
+def test_a_closed_terminal_leaves_none_behind(standbys, terminal, workspace, script, tmp_path):
+    chat = shlex.join([FORKBACK, "-m", script({"text": "Yes."})])
+    line = f"trap : HUP; env -u PYTHONPROFILEIMPORTTIME {chat}; touch {tmp_path}/ended"
+    terminal.tmux("new-session", "-d", "-x", "200", "-c", workspace, "sh", "-c", line)
+    terminal.see("nothing to apply")
+    terminal.tmux("kill-server")
+    wait_until((tmp_path / "ended").exists)
+    assert not standbys.folder.exists()
+
+
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != "zombie"
     return False
 
 
-def test_standbys_are_few_and_end_with_stop_or_in_time(standbys, cli):
+def test_workspaces_share_a_standby_and_their_commands_leave_nothing_in_it(standbys, tmp_path):
+    standbys.warm_up()
+    [standby] = standbys.processes()
+    for folder in (folders := [tmp_path / name for name in "abcd"]):
+        folder.mkdir()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda folder: standbys.run("ps", cwd=folder).is_warm, folders))
+    wait_until(lambda: not standby.children())
+    assert standbys.processes() == [standby]
+
+
+def test_standbys_are_few_and_end_with_stop_or_in_time(standbys, cli, workspace):
     for zone in "ABCD":
         standbys.warm_up(env={"TZ": zone})
-    wait_until(lambda: len(standbys.processes()) == 3)
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(lambda zone: standbys.run("ps", env={"TZ": zone}), "EFGHI"))
+    wait_until(lambda: not standbys.processes(workspace))  # That is where each one starts.
+    wait_until(lambda: len(standbys.processes()) == len(standbys.sockets()) == 3)
     running = standbys.processes()
     cli("stop")
     assert not any(map(is_alive, running))

@@ -11,13 +11,13 @@ from forkback.cli.standby.caller import hand_over, standby_kind
 def main() -> None:
     gc.disable()  # Imports make many objects, and collecting among them frees little.
     kind = standby_kind()
-    is_missing = kind and hand_over(kind)
+    missing = kind and hand_over(kind)
     from forkback.cli.entry import QuickExit, run_command
     from forkback.cli.standby.control import start_standby, time_to_keep
 
     if not kind:
         run_command()
-    elif is_missing and time_to_keep():
-        QuickExit().run(at_exit=lambda _: start_standby(kind))
+    elif missing and time_to_keep():
+        QuickExit().run(at_exit=lambda _: start_standby(missing))
     else:
         QuickExit().run(at_exit=lambda _: None)

@@ -13,8 +13,8 @@ import sys
 from forkback.cli.standby.likeness import (
     KEY,
     PYTHON,
+    address_of,
     first_variables,
-    socket_name,
     standby_folder,
     terminal_session,
 )
@@ -57,14 +57,14 @@ def standby_kind() -> str | None:
     return "plain" if words[0] in _PLAIN_COMMANDS else None
 
 
-def hand_over(kind: str) -> bool:
-    """Exit as the command does in a standby. If it returns, it says whether one is missing."""
+def hand_over(kind: str) -> str | None:
+    """Exit as the command does in a standby, or else give the address of one that is missing."""
     descriptors = _open_descriptors()
     if not 0 < len(descriptors) < MOST_DESCRIPTORS:
-        return False
-    connection = _socket.socket(_socket.AF_UNIX)
+        return None
+    connection, address = _socket.socket(_socket.AF_UNIX), None
     try:
-        _connect(connection, kind)
+        _connect(connection, address := address_of(kind))
         _send_request(connection, descriptors)
         answer = connection.recv(4, _socket.MSG_WAITALL)
     except OSError:
@@ -72,7 +72,7 @@ def hand_over(kind: str) -> bool:
     if child := int.from_bytes(answer):
         os._exit(_wait(connection, child))
     connection.close()
-    return not answer
+    return None if answer else address
 
 
 def peer_of(connection: _socket.socket) -> int:
@@ -109,10 +109,10 @@ def _open_descriptors() -> list[int]:
     return [int(name) for name in names if os.path.lexists(f"{folder}/{name}")]
 
 
-def _connect(connection: _socket.socket, kind: str) -> None:
+def _connect(connection: _socket.socket, address: str) -> None:
     folder = os.open(standby_folder(), os.O_PATH)  # Its path may be too long for an address.
     try:
-        connection.connect(f"/proc/self/fd/{folder}/{socket_name(kind)}")
+        connection.connect(f"/proc/self/fd/{folder}/{address}")
     finally:
         os.close(folder)
 

@@ -13,6 +13,8 @@ from forkback.cli.standby.likeness import (
     IMPORT_PATH,
     KEY,
     PYTHON,
+    is_like,
+    kind_at,
     standby_folder,
     start_up_variables,
     terminal_session,
@@ -30,10 +32,15 @@ _LAUNCH = (
     "from forkback.cli.standby.server import main; main(*given)"
 )
 _LIBRARIES = {
-    *("forkback", "pydantic", "pydantic_ai", "genai_prices", "openai", "anthropic", "google"),
-    *("mcp", "httpcore2", "anyio", "rich", "prompt_toolkit"),
+    "plain": {"forkback"},
+    "agent": {
+        *("forkback", "pydantic", "pydantic_ai", "genai_prices", "openai", "anthropic", "google"),
+        *("mcp", "httpcore2", "anyio", "rich", "prompt_toolkit"),
+    },
 }
 """No other package is loaded ahead, as a user's own code may read keys when it is imported."""
+_CLOUD_DRIVERS = "forkback.sandbox.remote."
+"""These are left out, as they import their vendors' libraries, and Modal's reads its keys then."""
 _FILE_LOCK = struct.Struct("hhqqi")
 
 
@@ -46,21 +53,23 @@ def time_to_keep() -> float:
         sys.exit(2)
 
 
-def library_modules() -> list[str]:
-    """Those that this process has loaded."""
-    return [name for name in list(sys.modules) if name.partition(".")[0] in _LIBRARIES]
+def library_modules(address: str) -> list[str]:
+    """Those that this process has loaded, and that the standby at an address may load."""
+    libraries = _LIBRARIES[kind_at(address)]
+    loaded = (name for name in list(sys.modules) if name.partition(".")[0] in libraries)
+    return [name for name in loaded if not name.startswith(_CLOUD_DRIVERS)]
 
 
-def start_standby(kind: str) -> None:
-    """It loads what this process has loaded, and then takes over from any that is like it."""
+def start_standby(address: str) -> None:
+    """It loads what this process has loaded, and then takes over from any at that address."""
     with suppress(OSError):  # Commands work without one.
-        if terminal_session("self") == os.getpid():
-            return  # The terminal closes when we exit.
+        if terminal_session("self") == os.getpid() or not is_like(address):
+            return  # The terminal closes when we exit, or has closed already.
         with suppress(FileExistsError):
             os.mkdir(folder := standby_folder(), 0o700)
         with open(f"{folder}/start-{os.getpid()}", "w+b", 0) as given:
             os.unlink(given.name)
-            arguments = (folder, kind, time.time_ns(), library_modules())
+            arguments = (folder, address, time.time_ns(), library_modules(address))
             marshal.dump(([*PYTHON, "forkback"], IMPORT_PATH, *arguments), given)
             given.seek(0)
             os.posix_spawn(

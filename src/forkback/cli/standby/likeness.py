@@ -35,10 +35,19 @@ def standby_folder() -> str:
     return f"{forkback_home()}/stores/standby"
 
 
-def socket_name(kind: str) -> str:
-    """The name of the standby that is like this process."""
+def address_of(kind: str) -> str:
+    """The name of the socket of the standby that is like this process."""
     facts = (__file__, PYTHON, IMPORT_PATH, inheritance("self"))
     return f"{int.from_bytes(ascii(facts).encode()) % _LARGE_PRIME:x}.{kind}"
+
+
+def is_like(address: str) -> bool:
+    """Whether this process is still as it was, which it is not once its terminal has closed."""
+    return address_of(kind_at(address)) == address
+
+
+def kind_at(address: str) -> str:
+    return address.rpartition(".")[2]
 
 
 def inheritance(pid: int | str) -> list[object]:

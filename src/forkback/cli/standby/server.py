@@ -19,7 +19,7 @@ from forkback.cli.standby.control import (
     start_standby,
     time_to_keep,
 )
-from forkback.cli.standby.likeness import inheritance, socket_name, terminal_session
+from forkback.cli.standby.likeness import inheritance, is_like, kind_at, terminal_session
 from forkback.cli.standby.loaded import Loaded
 
 _TICK = 1.0
@@ -28,7 +28,7 @@ _WORTH_RELOADING = 30
 """How many modules a command must have had to import, for a new standby to be started with them."""
 
 
-def main(folder: str, kind: str, began: int, modules: list[str]) -> None:
+def main(folder: str, address: str, began: int, modules: list[str]) -> None:
     """It returns only in a child, once that has run its command."""
     gc.disable()
     quick_exit = QuickExit()
@@ -36,15 +36,15 @@ def main(folder: str, kind: str, began: int, modules: list[str]) -> None:
     lock = os.open(LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     fcntl.lockf(lock, fcntl.LOCK_SH, 1, ALIVE)
     fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, LOADING)
-    standby = _Standby(kind, loaded := Loaded(modules, began))
+    standby = _Standby(address, loaded := Loaded(modules, began))
     fcntl.lockf(lock, fcntl.LOCK_UN, 1, LOADING)
     child = standby.serve()
     os.close(lock)
     child.take_callers_place()
 
     def at_exit(status: int) -> None:
-        if len(set(library_modules()) - loaded.modules) >= _WORTH_RELOADING:
-            start_standby(kind)
+        if len(set(library_modules(address)) - loaded.modules) >= _WORTH_RELOADING:
+            start_standby(address)
         child.report(status)
 
     quick_exit.run(at_exit)
@@ -61,10 +61,10 @@ def _detach(folder: str) -> None:
 
 
 class _Standby:
-    def __init__(self, kind: str, loaded: Loaded) -> None:
+    def __init__(self, address: str, loaded: Loaded) -> None:
         self._loaded = loaded
         self._inheritance = inheritance("self")
-        self._address = socket_name(kind)
+        self._address, kind = address, kind_at(address)
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(unready := f"{os.getpid()}.{kind}")
         self._listener.listen(128)
@@ -94,7 +94,7 @@ class _Standby:
 
     def _is_needed(self) -> bool:
         """Not once it has been replaced or dismissed, or its terminal has closed."""
-        return self._has_address() and inheritance("self") == self._inheritance
+        return self._has_address() and is_like(self._address)
 
     def _has_address(self) -> bool:
         with suppress(FileNotFoundError):
