@@ -8,6 +8,7 @@ from forkback import StateBackend
 from forkback.backends import operations as tools
 from forkback.backends.protocol import FileError, Files, Scope
 from forkback.backends.text import decode
+from tests.support.properties import untimed
 
 
 def holding(data: bytes) -> Files:
@@ -97,6 +98,7 @@ def test_text_that_the_encoding_cannot_hold_is_never_mangled():
     assert files.read("/f") == "茶".encode()
 
 
+@untimed
 @given(st.sampled_from([b"", b"\xff\xfe", b"\xef\xbb\xbf", b"coding: utf-16 "]), st.binary())
 def test_whatever_is_read_as_text_encodes_to_the_same_bytes(start, rest):
     document = decode(start + rest)

@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, EMPTY_DIRECTORY, Entry
+from tests.support.properties import untimed
 
 FILE = stat.S_IFREG | 0o644
 edits = st.tuples(st.integers(0, 1500), st.integers(0, 1500), st.none() | st.integers(0, 3))
 
 
-@settings(deadline=None, max_examples=40)
+@settings(untimed, max_examples=40)
 @given(st.lists(edits, max_size=8))
 def test_a_directory_of_any_width_acts_as_a_dict_and_has_one_id(history):
     store, node, expected = Store(), EMPTY, {}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from forkback import ForkbackError, Permissions
 from forkback.trace import hosts
 from forkback.trace.permissions import Access, widened
+from tests.support.properties import untimed
 
 CLOSED = """0.0.0.0 127.0.0.1 127.9.9.9 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.64.0.1
 224.0.0.1 255.255.255.255 :: ::1 fe80::1 fe80::1%lo fd00:ec2::254 ::ffff:127.0.0.1 ::ffff:a00:1
@@ -100,6 +101,7 @@ ANY = st.builds(
 )
 
 
+@untimed
 @given(ANY, ANY)
 def test_within_gives_exactly_the_lesser_of_both(first, second):
     met = first.within(second)
