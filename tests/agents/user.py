@@ -10,6 +10,7 @@ from tests.support.waiting import wait_until
 
 SERVER = "sh -c 'echo $$ > pid; exec python3 -m http.server {}'"
 DELETION = "rm -r docs; echo wiped-out"
+_MARK, _LAST_MARK = "§", "¶"
 
 
 def only(*names):
@@ -40,14 +41,25 @@ def assert_extends(later, earlier):
 
 
 def say(terminal, prompt):
-    """An interface drops keys as it starts, and takes an Enter that comes too soon as pasted."""
+    """An interface drops keys as it starts, and a slow one shows them late.
 
-    def typed():
-        terminal.type(prompt)
-        time.sleep(1)
-        return prompt in terminal.text
+    So only a mark is typed again until it shows, and the prompt is typed once.
+    """
 
-    wait_until(typed, 20)
+    def takes_keys():
+        terminal.type(_MARK)
+        time.sleep(0.2)
+        return _MARK in terminal.text
+
+    wait_until(takes_keys, 90)
+    terminal.type(_LAST_MARK)
+    terminal.see(_LAST_MARK)
+    terminal.press("C-u")
+    wait_until(lambda: _MARK not in terminal.text, 90)
+    shown = terminal.text.count(prompt)
+    terminal.type(prompt)
+    terminal.see(prompt, times=shown + 1)
+    time.sleep(0.5)  # An Enter that comes too soon is taken as pasted.
     terminal.press("Enter")
 
 
