@@ -36,7 +36,10 @@ def agent(request, model, home, workspace, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     write(workspace / "docs/guide.md", "The only copy.\n")
-    subprocess.run(["git", "init", "-q", workspace], check=True)
+    # opencode writes in `.git` only if the repository has a commit.
+    commit = "-c user.name=User -c user.email=user@localhost commit -qm First"
+    for arguments in ("init -q", "add README.md", commit):
+        subprocess.run(["git", *arguments.split()], cwd=workspace, check=True)
     return chosen
 
 

@@ -218,6 +218,7 @@ def test_edits_go_both_ways_at_each_turn(agent, driver, model, terminal, cli, wo
     say(terminal, "/exit")
     terminal.see("To go on with this conversation", "exit status 0")
     assert "Not applied" not in terminal.text
+    assert "Git's own" not in cli("apply", "main").stderr
 
 
 def test_silent_hooks_are_said_and_the_files_are_watched(agent, model, terminal, cli):

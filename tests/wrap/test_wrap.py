@@ -249,6 +249,12 @@ def test_any_program_gets_a_step_when_its_files_settle(terminal, cli, repo, monk
     terminal.see("Not applied to your files: a.", "exit status 0")
 
 
+def test_files_that_come_and_go_are_no_failure(cli, repo):
+    churn = "mkdir build; (cd build; seq 50 | xargs touch); rm -r build"
+    done = cli("wrap", "--", "bash", "-c", f"until ((SECONDS > 3)); do {churn}; done; touch made")
+    assert done.stderr.startswith("forkback: Not applied to your files: made.")
+
+
 def test_best_of_takes_a_command(cli, main):
     attempt = "echo $FORKBACK_BRANCH | tail -c 2 | tee n"
     found = best_of("claude", attempt, branch=main, n=2, check="grep 2 n")

@@ -27,6 +27,7 @@ from forkback.sandbox.process import (
     Stream,
 )
 from forkback.sandbox.protocol import Captured, Driver, Job, Sandbox, before_start
+from forkback.snapshot.ignore import has_work
 from forkback.snapshot.store import Store
 from forkback.trace.commit import Commit
 from forkback.trace.events import Action, Background, Event, ExecOutcome, Idled, Intent, Outcome
@@ -278,11 +279,12 @@ class Writer:
     def _unreported(self, captured: Captured) -> Outcome:
         """The event for changes that no step has reported."""
         old, new = map(self._store.snapshot, (self.head.snapshot, captured.snapshot))
-        is_work = captured.connections or old.workspace != new.workspace
         if agent := next((job.agent for job in self.shared_jobs.all().values() if job.agent), ""):
             # An agent writes its caches and logs at any time, and those are worth no step.
-            return Changed(agent=agent) if is_work else Transcribed(agent=agent)
-        return Background() if is_work or old.system != new.system else Idled()
+            is_work = has_work(self._store.trees, old.workspace, new.workspace)
+            return (Changed if is_work or captured.connections else Transcribed)(agent=agent)
+        is_changed = (old.workspace, old.system) != (new.workspace, new.system)
+        return Background() if is_changed or captured.connections else Idled()
 
     def _check_open(self) -> None:
         if self._closed:

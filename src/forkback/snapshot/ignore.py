@@ -10,18 +10,26 @@ from msgspec.structs import replace
 from forkback.snapshot import databases
 from forkback.snapshot.git import Worktree
 from forkback.snapshot.ignore_rules import RuleFinder, Scope
-from forkback.snapshot.merge import same
+from forkback.snapshot.merge import alike, real_changes, same
 from forkback.snapshot.patterns import Pattern, Rules
 from forkback.snapshot.snapshot import Origin
 from forkback.snapshot.store import Store
-from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, join, node_of
+from forkback.snapshot.tree import EMPTY, Change, Entry, TreeEditor, Trees, join, node_of
 
 _MOUNT_POINTS = (b".agents", b".aws", b".codex")
 """Codex's sandbox makes these to mount over them. While they are empty, they are no one's work."""
+_PROJECT_ID = b"/.git/opencode"
+"""opencode notes its name for a repository here whenever it starts."""
 
 
 def is_git(path: bytes) -> bool:
     return b".git" in path.lower().split(b"/")
+
+
+def has_work(trees: Trees, old: Entry | None, new: Entry | None, path: bytes = b"") -> bool:
+    """Whether a directory has changed in more than times, and what agents leave for themselves."""
+    changed = (b"/" + join(path, change.path) for change in real_changes(trees, old, new))
+    return not alike(old, new) or any(not each.endswith(_PROJECT_ID) for each in changed)
 
 
 def is_within(path: bytes, directory: bytes) -> bool:
@@ -184,7 +192,8 @@ class Selection:
     def _entry(self, editor: TreeEditor, change: Change, key_file: bytes | None) -> Entry | None:
         path, old, new = change
         if (skipped := self._skipped_as(change, key_file)) is not None:
-            skipped.append(path)
+            if has_work(editor, old, new, path):
+                skipped.append(path)
             return old
         below = self._children(editor, path, old, new, key_file)
         if new and new.is_dir:

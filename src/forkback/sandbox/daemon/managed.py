@@ -1,5 +1,6 @@
 """One branch's sandbox in the daemon. It starts when needed, and ends when idle."""
 
+import os
 import socket
 import threading
 import time
@@ -20,7 +21,7 @@ from forkback.sandbox.network_policy import NetworkPolicy
 from forkback.sandbox.process import Chunk, Completed, Exit, Process, Size, Supervisor
 from forkback.sandbox.protocol import Captured, Job
 from forkback.sandbox.proxy import Proxy
-from forkback.snapshot.merge import same
+from forkback.snapshot.ignore import has_work
 from forkback.snapshot.snapshot import ProcessRecord
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import Entry
@@ -121,8 +122,11 @@ class ManagedSandbox(ABC, Generic[_Running]):
 
     def peek(self, at: bytes) -> bytes:
         with self._using(at), self._store.pinned(queue=False):
-            now = self.running and self.running.read_workspace()
-            if not now or same(self._store.trees, now, self._store.snapshot(at).workspace):
+            try:
+                now = self.running and self.running.read_workspace()
+            except OSError:  # A file has gone while it was read. A capture reports any other fault.
+                return os.urandom(16)
+            if not (now and has_work(self._store.trees, self._store.snapshot(at).workspace, now)):
                 return b""
             return sha256(repr(now).encode()).digest()
 
