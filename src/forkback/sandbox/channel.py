@@ -29,7 +29,8 @@ _PATIENCE = 5.0
 _ASK = r"""#!/bin/sh
 PATH=/usr/bin:/bin:$PATH
 cd "${0%/*}" 2>/dev/null && read -r relay <relay && kill -0 "$relay" 2>/dev/null || exit 1
-if [ $# = 0 ]; then cat; else printf '%s\037' "$@"; fi >$$ && mkfifo $$.reply || exit 1
+mkfifo $$.reply &
+if [ $# = 0 ]; then cat; else printf '%s\037' "$@"; fi >$$ && wait $! || exit 1
 exec 3<>$$.reply
 echo $$ 1<>requests
 IFS= read -r reply <&3

@@ -12,7 +12,7 @@ from forkback.sandbox.checkout import patch_directory
 from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.daemon.tasks import Task
-from forkback.sandbox.daemon.writers import relative_to, replaced_notices
+from forkback.sandbox.daemon.writers import Writers, relative_to, replaced_notices
 from forkback.sandbox.indexes import configured_indexes
 from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.files.layers import WORKSPACE
@@ -185,7 +185,15 @@ class Running:
         return self.proxy.take_refusals() + limits + self.background.restarts.take_failures()
 
     def _capture_files_alone(self, template: Snapshot, tasks: dict[int, Task]) -> bool:
-        """If no process runs before or during it, the last checkpoint serves this snapshot too."""
+        """Try to capture without a freeze, and return whether that gave a state that did exist."""
+        if not (self.snapshot.processes or self.table.background(tasks)):
+            # Jobs have no memory to keep, so it is enough that the files read the same twice.
+            with suppress(OSError):
+                if not any(task.state in "RD" for task in tasks.values()):
+                    writers = self._record(template, tasks, None)
+                    return not (self.snapshot.processes or self._files_differ(writers))
+            return False
+        # If no process runs before or during it, the last checkpoint serves this snapshot too.
         if not self.background.are_as_captured(tasks):
             return False
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -198,11 +206,11 @@ class Running:
         tasks: dict[int, Task],
         checkpoint: bytes | None,
         processes: tuple[ProcessRecord, ...] = (),
-    ) -> None:
+    ) -> Writers:
         """`processes` are the records of those that have not run, and so need no new look."""
-        overlays = self.container.overlays
+        overlays, writers = self.container.overlays, self.table.writers(tasks)
         with overlays.editing() as editor:
-            workspace, system = overlays.read(editor, self.table.writers(tasks))
+            workspace, system = overlays.read(editor, writers)
             processes = processes or self.background.registry.take(tasks, editor.batch)
             old, new_id = self.snapshot, self.snapshot_id
             state = {"workspace": workspace, "system": system, "processes": processes}
@@ -215,11 +223,12 @@ class Running:
             self._watchdog.record_capture(new)
         if tasks:
             overlays.catch_up(_CATCH_UP_WEIGHT)
+        return writers
 
-    def _files_differ(self) -> bool:
+    def _files_differ(self, writers: Writers | None = None) -> bool:
         table, overlays = self.table, self.container.overlays
         with self._store.pinned(queue=False), overlays.editing() as editor:
-            now = overlays.read(editor, table.writers(table.tasks()))
+            now = overlays.read(editor, writers or table.writers(table.tasks()))
         return now != (self.snapshot.workspace, self.snapshot.system)
 
 
