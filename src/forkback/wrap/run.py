@@ -4,21 +4,23 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from forkback.errors import BusyError
+from forkback.errors import BusyError, UsageError
 from forkback.notices import Notice
 from forkback.repo.repo import Branch, core_of
 from forkback.repo.shared_jobs import Ending
 from forkback.repo.shared_writer import SharedWriter
 from forkback.sandbox.channel import Channel
 from forkback.sandbox.environment import WITHHELD
-from forkback.sandbox.process import Exit, Process, Size
+from forkback.sandbox.process import Exit, Process, Size, Supervisor
 from forkback.sandbox.protocol import ENTER_NEAREST, Job
 from forkback.store.locks import branch_lock
 from forkback.trace.wrapped import Prompted
-from forkback.wrap.adapters import adapter_for
+from forkback.wrap.adapters import ADAPTERS, adapter_for
 from forkback.wrap.adapters.protocol import Adapter, Places, Saved, addresses_of, variables_like
 from forkback.wrap.home import AgentHome
 from forkback.wrap.logins import secret_variables
@@ -29,6 +31,10 @@ from forkback.wrap.transcript import MISSHAPEN, Conversation
 _FOR_ANY_PROGRAM = r"TERM_PROGRAM(_VERSION)?|DO_NOT_TRACK"
 _WELL_KNOWN_MODELS = ("api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com")
 _GO_ON = "Continue."
+
+
+class MissingProgramError(UsageError):
+    """The branch has no program of the name that the command begins with."""
 
 
 class Ended(NamedTuple):
@@ -53,6 +59,7 @@ class WrappedProgram:
         self._command = command
         self._listener = listener
         self._directory = directory or branch.workdir
+        self._enter = ENTER_NEAREST % shlex.quote(self._directory)
         self._prompt = prompt
         self._first_prompt: Prompted | None = None
         self._recorder: FileRecorder | None = None
@@ -86,6 +93,7 @@ class WrappedProgram:
             with ExitStack() as stack:
                 # A move in the middle of the start would part the conversation from the files.
                 with shared.undisturbed(wait=self._recorder is not None):
+                    self._require_program(shared)
                     line, recorder = self._prepare(shared, stack)
                     process = shared.spawn(self._job(line, terminal))
                 self._recorder = recorder
@@ -110,9 +118,22 @@ class WrappedProgram:
     def without_secrets(self, text: str) -> str:
         return self._home.outward(text) if self._home else text
 
+    def _require_program(self, shared: SharedWriter) -> None:
+        """Only the sandbox can tell, as the program may be installed in the branch alone."""
+        name = self._command[0]
+        job = Job(f"{self._enter}command -v -- {shlex.quote(name)}", "/")
+        found = Supervisor().run(partial(shared.spawn, job))
+        if not self._recorder:  # After a rewind, its report has said how the processes came back.
+            self._listener.tell(found.notices)
+        if found.exit_code:
+            meant = get_close_matches(name, [kind.name for kind in ADAPTERS if kind.name != name])
+            remedy = f"Did you mean {meant[0]}?" if meant else "Install it, or give its path."
+            raise MissingProgramError(f"{self._branch.name} has no program {name!r}. {remedy}")
+
     def _job(self, line: str, terminal: Size | None) -> Job:
+        logins = self.adapter.logins if self.adapter else {}
         return Job(
-            ENTER_NEAREST % shlex.quote(self._directory) + line,
+            self._enter + line,
             "/",
             variables_like(_FOR_ANY_PROGRAM) | {"FORKBACK_BRANCH": self._branch.name},
             streamed=True,

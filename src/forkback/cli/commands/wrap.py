@@ -33,14 +33,22 @@ def wrap(name: str, apply: bool, command: tuple[str, ...]) -> None:
     """
     from forkback.cli.wrap import run_wrapped
     from forkback.defaults import load_defaults
+    from forkback.wrap.run import MissingProgramError
 
     repo, permissions, image = open_repo(), named_permissions(), named_image()
-    if core_of(repo).exists(name):  # The user's edits are brought in, so no notice of them is due.
+    existed = core_of(repo).exists(name)
+    if existed:  # The user's edits are brought in, so no notice of them is due.
         branch = start_branch(repo, name, permissions, image)
     else:
         permissions = load_defaults(repo.workspace).permissions_with(permissions, repo.workspace)
         branch = open_branch(repo, name, permissions, image)
-    sys.exit(run_wrapped(branch, command, applies=apply))
+    start = branch.head
+    try:
+        sys.exit(run_wrapped(branch, command, applies=apply))
+    except MissingProgramError:
+        if not existed and branch.head == start:
+            repo.discard(branch, logged=False)
+        raise
 
 
 @reporting

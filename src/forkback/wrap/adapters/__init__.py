@@ -8,7 +8,7 @@ from forkback.wrap.adapters.codex import Codex
 from forkback.wrap.adapters.opencode import Opencode
 from forkback.wrap.adapters.protocol import Adapter
 
-_ADAPTERS: tuple[type[Adapter], ...] = (ClaudeCode, Codex, Opencode)
+ADAPTERS: tuple[type[Adapter], ...] = (ClaudeCode, Codex, Opencode)
 _PACKAGE_RUNNERS = ("npx", "bunx", "pnpx")
 
 
@@ -19,7 +19,7 @@ def adapter_for(command: Sequence[str], directory: str) -> Adapter | None:
         length = next((n for n, word in enumerate(command) if n and word[:1] != "-"), 0) + 1
         package = command[length - 1]
         name = package[:1] + package[1:].partition("@")[0]
-    for kind in _ADAPTERS:
+    for kind in ADAPTERS:
         if name in (kind.name, kind.package):
             return kind(command[:length], command[length:], directory)
     return None
