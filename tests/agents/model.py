@@ -72,6 +72,7 @@ class Model(ThreadingHTTPServer):
         self.numbers = count(1)
         self.issued = []
         """Every pair of tokens so far. Only the last can be renewed."""
+        self.before_renewal = lambda: None
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -133,6 +134,7 @@ class _Handler(BaseHTTPRequestHandler):
         if form["refresh_token"] != self.server.issued[-1].refresh:
             self.send_error(400, "invalid_grant")
             return
+        self.server.before_renewal()
         access, refresh = self.server.issue()
         granted = {"expires_in": 86400, "scope": form.get("scope", "")}
         self._send({"access_token": access, "refresh_token": refresh} | granted)

@@ -13,18 +13,26 @@ from tests.agents.programs import write
 from tests.agents.user import DELETION, only, run, say, steps
 from tests.support.files import stored_bytes
 from tests.support.programs import needs
+from tests.support.waiting import wait_until
+from tests.support.wrapping import suspend, wrapping
 
 pytestmark = pytest.mark.timeout(300)
 
 
-def test_a_renewed_login_outlasts_a_rewind_and_is_stored_nowhere(
-    agent, model, cli, home, workspace, tmp_path, monkeypatch
-):
+@pytest.fixture
+def login(agent, model, home, monkeypatch):
+    """The file of a subscription whose token has expired."""
     login = agent.log_in(home, model.issue(lifetime=-60))
     for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
     for name, value in model.pose_as_vendors(home).items():
         monkeypatch.setenv(name, value)
+    return login
+
+
+def test_a_renewed_login_outlasts_a_rewind_and_is_stored_nowhere(
+    agent, login, model, cli, workspace, tmp_path
+):
     homes = "$CLAUDE_CONFIG_DIR $CODEX_HOME ${OPENCODE_DB%/*}"
     copies = f"find {homes} -name {login.name} -exec cat {{}} +"
     lasting = "setsid sleep 600 >/dev/null 2>&1 </dev/null & sleep .2"  # Its memory is stored.
@@ -50,6 +58,21 @@ def test_a_renewed_login_outlasts_a_rewind_and_is_stored_nowhere(
             kept += stored_bytes(repo)
     assert b"[redacted]" in kept
     assert not [token for pair in model.issued for token in pair if token.encode() in kept]
+
+
+def test_a_login_that_is_renewed_just_before_a_rewind_is_kept(
+    agent, login, model, cli, repo, main, workspace
+):
+    main.exec("touch later")
+    with wrapping(workspace, *agent.headless, "Do it") as wrap:
+        model.before_renewal = lambda: suspend(wrap, repo)
+        wait_until(lambda: len(model.issued) == 2, 90)
+        renewed = model.issued[1].refresh
+        has_it = f"grep -rqs {renewed} --include={login.name} /dev/.forkback/scratch"
+        wait_until(lambda: not cli("exec", *has_it.split(), status=None).returncode, 60)
+        assert renewed not in login.read_text()
+        cli("rewind", steps(cli)[0]["id"])
+        assert renewed in login.read_text()
 
 
 def test_the_agent_still_asks_for_approval(agent, model, terminal, cli, home, workspace):

@@ -19,6 +19,15 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(300)
 
+COUNTER = """
+import itertools, socket
+server = socket.create_server(("127.0.0.1", 8123))
+for number in itertools.count(1):
+    with server.accept()[0] as client:
+        client.recv(4096)
+        client.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\nvisit-%d" % number)
+"""
+
 
 def in_a_shell(terminal, workspace):
     terminal.tmux("new-session", "-d", "-x", "110", "-y", "40", "-c", workspace, "bash --norc")
@@ -91,6 +100,20 @@ def test_one_rewind_brings_back_the_folder_and_the_server(
     cli("stop")
     with Repo.open(workspace) as repo:
         assert KEY.encode() not in stored_bytes(repo)
+
+
+def test_a_server_s_memory_goes_back_and_the_agent_s_is_not_kept(agent, model, cli, workspace):
+    write(workspace / "count.py", COUNTER)
+    count = "curl -s --retry 20 --retry-connrefused --retry-delay 1 localhost:8123"
+    serve = f"setsid python3 count.py >/dev/null 2>&1 </dev/null & {count}"
+    model.script(agent.shell(serve), agent.shell(count), agent.shell(count), "Finished")
+    cli("wrap", "--", *agent.headless, "Do it", timeout=120)
+    assert "visit-3" in model.requests[-1].text
+    assert "restored with their memory: `python3 count.py`." in cli("rewind", "~2").stderr
+    assert len(json.loads(cli("ps", "--json").stdout)) == 1
+    model.script(agent.shell(count), "Finished")
+    cli("wrap", "--", *agent.headless, "Again", timeout=120)
+    assert re.findall(r"visit-(\d)", model.requests[-1].text) == ["1", "2", "3"]
 
 
 def test_a_fork_in_mid_turn_goes_on_headless(agent, model, cli, home, workspace, driver):

@@ -12,9 +12,11 @@ import pytest
 from psutil import process_iter
 
 from forkback.meta import best_of
+from forkback.repo.repo import core_of
 from forkback.trace.wrapped import Called
 from tests.support.files import stored_bytes
 from tests.support.waiting import host_processes, unique_sleep, wait_until
+from tests.support.wrapping import suspend, wrapping
 
 KEY, TOKEN, RENEWED = "sk-made-up-key-1", "made-up-token-1", "made-up-token-2"
 BOTH_DRIVERS = pytest.mark.parametrize("driver", ["linux", "portable"])
@@ -120,6 +122,44 @@ def test_logins_stay_out_of_the_store_and_outlast_a_rewind(cli, repo, home, gate
     assert len(cli("export", "main", "--format", "jsonl").stdout.splitlines()) == 5
 
 
+@BOTH_DRIVERS
+@pytest.mark.parametrize("ending", ["rewind", "wrap killed", "newer login"])
+def test_a_token_that_is_renewed_at_the_last_moment_is_kept(
+    cli, repo, main, home, workspace, monkeypatch, driver, ending
+):
+    monkeypatch.setenv("FORKBACK_DRIVER", driver)
+    login = home / ".claude/.credentials.json"
+    login.parent.mkdir()
+    login.write_text(json.dumps({"accessToken": TOKEN}))
+    start, lasting = main.head, unique_sleep()
+    renew = "until [ -e go ]; do sleep .02; done; sed -i s/n-1/n-2/ $CLAUDE_CONFIG_DIR/.cred*"
+    with wrapping(workspace, "claude", "-p", f"true ;; {renew}; {lasting}") as wrap:
+        wait_until(lambda: "Bash true" in summaries(repo))
+        suspend(wrap, repo)
+        cli("exec", "touch", "go")
+        wait_until(lambda: host_processes(lasting))
+        assert TOKEN in login.read_text()
+        if ending == "newer login":
+            login.write_text(json.dumps({"accessToken": "of-another-account"}))
+        if ending == "wrap killed":
+            wrap.kill()
+        else:
+            cli("rewind", start.id)
+        expected = "of-another-account" if ending == "newer login" else RENEWED
+        wait_until(lambda: expected in login.read_text())
+    assert os.listdir(login.parent) == [login.name]
+
+
+def test_a_mistyped_program_is_an_error_that_leaves_no_branch(cli, repo):
+    said = cli("wrap", "--", "cluade", status=2).stderr
+    assert "no program 'cluade'. Did you mean claude?" in said and not repo.branches()
+
+    cli("exec", "cp", "/bin/true", "own")
+    cli("wrap", "--", "./own")
+    assert "Install it, or give its path" in cli("wrap", "--", "./other", status=2).stderr
+    assert [step.type for step in repo.log()] == ["exec", "start"]
+
+
 def test_a_headless_agent_goes_on_after_a_rewind_and_a_kill_keeps_its_steps(cli, repo, main):
     results = []
     prompt = "echo one ;; echo two ;; sleep 600"
@@ -193,6 +233,24 @@ def test_what_an_agent_caches_is_no_step_whoever_saves_it(cli, repo):
     thread.join()
     assert summaries(repo)[1:] == ["Bash echo one"]
     assert repo.branch().exec("cat ~/cache").output == "cached\n"
+
+
+def test_a_step_holds_one_moment_of_a_call_that_runs_beside_it(cli, repo, workspace):
+    (workspace / "count.py").write_text(
+        "import time\n"
+        "while True:\n"
+        "    for name in 'first', 'second':\n"
+        "        print(file=open(name, 'a'))\n"
+        "    time.sleep(0.0005)\n"
+    )
+    calls = ["touch first second", f"exec {sys.executable} count.py # background", *["true"] * 30]
+    cli("wrap", "--", "claude", "-p", " ;; ".join(calls))
+    core = core_of(repo)
+    states = [core.snapshot(step) for step in repo.log() if isinstance(step.event, Called)]
+    assert len(states) == len(calls) and not any(state.processes for state in states)
+    for tree in (state.workspace for state in states):
+        first, second = (core.store.trees.find(tree, name) for name in (b"first", b"second"))
+        assert first.size - second.size in (0, 1)
 
 
 def test_a_conflict_names_the_command_that_settles_it(cli, main, workspace):

@@ -104,6 +104,8 @@ class Job(Struct, frozen=True):
     """While it runs, these are open whatever the permissions say, and are left out of the log."""
     scratch: bool = False
     """Name a directory in `$FORKBACK_SCRATCH` that all jobs can write, and no snapshot holds."""
+    logins: dict[str, str] = {}
+    """Copies in the scratch directory, each with the user's file that it renews as the job ends."""
     user: str | None = None
     """USER or USER:GROUP, by name or number. By default an image's USER, or else the caller."""
 

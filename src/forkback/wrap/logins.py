@@ -1,13 +1,11 @@
 """Keeps an agent's keys and tokens out of the trace, and its login equal to the user's own."""
 
-import os
 import re
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from forkback.sandbox.logins import save_login
 from forkback.wrap.adapters.protocol import Adapter
-from forkback.wrap.hooks import read_object
 
 REDACTED = "[redacted]"
 
@@ -71,22 +69,8 @@ class Login:
 
     def take(self, copy: bytes) -> None:
         """Write the agent's copy to the user's file, unless that has changed too."""
-        is_whole = read_object(copy.decode(errors="replace"))
-        if copy == self._agreed or not is_whole or self._read() != self._agreed:
-            return
-        path = self._path.resolve()
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(copy)
-                file.flush()
-                # The old token is spent, so losing this one would log the user out.
-                os.fsync(descriptor)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
-        self._agreed = copy
+        if copy != self._agreed == self._read() and save_login(str(self._path), copy):
+            self._agreed = copy
 
     def _read(self) -> bytes | None:
         with suppress(OSError):

@@ -42,6 +42,9 @@ class Listener:
 class FileRecorder:
     """Records a step whenever the workspace has changed and settled. It suits any program."""
 
+    _outside_the_workspace: type[Wrapped] = Changed
+    """The event for what it wrote elsewhere. For a known agent that is only caches, and no step."""
+
     def __init__(self, shared: SharedWriter, name: str, listener: Listener) -> None:
         self._shared = shared
         self._name = name
@@ -75,6 +78,8 @@ class FileRecorder:
     def paused(self) -> Iterator[None]:
         """Record nothing meanwhile, so that no lock of the branch is held."""
         with self._lock:
+            with self._reporting_failure(self._listener.tell):
+                self._look()  # The user may now run another copy, which needs a renewed login.
             yield
 
     def finish(self, notices: Notices) -> None:
@@ -85,11 +90,8 @@ class FileRecorder:
     def _save_the_rest(self) -> Notices:
         with self._shared.writer() as writer, writer.reserved() as at:
             if not writer.require_sandbox().peek(at):
-                return writer.save_background(self._outside_the_workspace())
+                return writer.save_background(self._outside_the_workspace(agent=self._name))
         return self._record_change()
-
-    def _outside_the_workspace(self) -> Wrapped:
-        return Changed(agent=self._name)
 
     def _look(self) -> None:
         with suppress(BusyError):
@@ -126,6 +128,8 @@ class FileRecorder:
 class HookRecorder(FileRecorder):
     """Records the steps that an agent's hooks report. Until one has fired, it watches the files."""
 
+    _outside_the_workspace = Transcribed
+
     def __init__(
         self,
         shared: SharedWriter,
@@ -138,7 +142,7 @@ class HookRecorder(FileRecorder):
         self._adapter = adapter
         self._home = home
         self._recorded = recorded
-        self._began = time.monotonic()
+        self._hooks_due_at = time.monotonic() + _HOOKS_DUE
         self._has_heard = self._has_warned = False
         self._is_unsaved = False
         """Whether the transcript has messages that no commit holds."""
@@ -150,7 +154,7 @@ class HookRecorder(FileRecorder):
         self._calls: dict[str, Entry] = {}
         """Those that the transcript shows as begun, and without a result yet."""
         self._finished: set[str] = set()
-        self.prompts: list[Prompted] = []
+        self.first_prompt: Prompted | None = None
         self.reply = ""
 
     def skip_history(self) -> None:
@@ -176,7 +180,7 @@ class HookRecorder(FileRecorder):
         with self._reporting_failure(self._listener.tell):
             self._listener.tell(self._untold + self._catch_up())
             self._save_transcript()
-        self._began -= _HOOKS_DUE
+        self._hooks_due_at = 0.0
         super().finish(notices)
 
     def _on_hook(self, text: str) -> list[str]:
@@ -194,7 +198,7 @@ class HookRecorder(FileRecorder):
         if isinstance(step, Prompted):
             self._turn = step.turn
             self._lacks_prompt = bool(step.turn and self._adapter.transcript_delay)
-            self.prompts.append(step)
+            self.first_prompt = self.first_prompt or step
             told += self._sync()
         elif isinstance(step, Called):
             step = self._adapter.amended(step, self._calls)
@@ -259,7 +263,7 @@ class HookRecorder(FileRecorder):
         return notices
 
     def _record_change(self) -> Notices:
-        is_due = not self._has_heard and time.monotonic() - self._began > _HOOKS_DUE
+        is_due = not self._has_heard and time.monotonic() > self._hooks_due_at
         return super()._record_change() + (self._warn() if is_due else ())
 
     def _save_transcript(self) -> None:
@@ -275,9 +279,6 @@ class HookRecorder(FileRecorder):
             return event, self._recorded
         now = Saved(whole.path, whole.lines[: len(whole.lines) - later])
         return replace(event, transcript=change(self._recorded, now)), now
-
-    def _outside_the_workspace(self) -> Wrapped:
-        return Transcribed(agent=self._name)
 
     def _running(self) -> set[int]:
         with self._shared.writer() as writer, writer.reserved() as at:

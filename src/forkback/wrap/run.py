@@ -25,7 +25,7 @@ from forkback.wrap.adapters.protocol import Adapter, Places, Saved, addresses_of
 from forkback.wrap.home import AgentHome
 from forkback.wrap.logins import secret_variables
 from forkback.wrap.recorder import FileRecorder, HookRecorder, Listener
-from forkback.wrap.scratch import ScratchFolder
+from forkback.wrap.scratch import FOLDER, ScratchFolder
 from forkback.wrap.transcript import MISSHAPEN, Conversation
 
 _FOR_ANY_PROGRAM = r"TERM_PROGRAM(_VERSION)?|DO_NOT_TRACK"
@@ -103,7 +103,7 @@ class WrappedProgram:
                     recorder.finish(ended.notices)
             if isinstance(recorder, HookRecorder):
                 self.reply = recorder.reply
-                self._first_prompt = self._first_prompt or next(iter(recorder.prompts), None)
+                self._first_prompt = self._first_prompt or recorder.first_prompt
         return Ended(ended.status, ending)
 
     @property
@@ -141,6 +141,7 @@ class WrappedProgram:
             terminal=terminal,
             starts_servers=True,
             model_hosts=tuple(self.adapter.addresses if self.adapter else self._guess_addresses()),
+            logins={f"{FOLDER}/{name}": str(path) for name, path in logins.items()},
         )
 
     def _guess_addresses(self) -> list[str]:

@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.process import Exit, Process
+from forkback.sandbox.process import Exit, Process, Supervisor
 from forkback.sandbox.protocol import SCRATCH, Job
+
+FOLDER = "agent"
+"""Its name in the sandbox's scratch directory."""
 
 _LONGEST_REPLY = 512 << 20
 _PATIENCE = 60.0
@@ -35,7 +38,7 @@ class ScratchFolder:
         self._end = os.urandom(16).hex()
         self.workspace = self._path("pwd -P")
         """Where the branch's files really are."""
-        folder = f'"${SCRATCH}/agent"'
+        folder = f'"${SCRATCH}/{FOLDER}"'
         self.path = self._path(f"rm -rf {folder}; mkdir {folder} && cd {folder} && pwd -P")
         if not self.path:
             raise ForkbackError("The sandbox has no place for the agent. Try `forkback doctor`.")
@@ -75,15 +78,10 @@ class ScratchFolder:
                     member.size, member.mode = len(file.data), file.mode
                     member.mtime = int(file.modified or time.time())
                     tar.addfile(member, io.BytesIO(file.data))
-        line = f'PATH=/usr/bin:/bin:$PATH; umask 077; cd "${SCRATCH}/agent" && exec tar -xof -'
-        with closing(self._spawn(Job(line, "/", interactive=True, scratch=True))) as process:
-            process.write(archive.getvalue())
-            process.write(b"")
-            output = b""
-            while not isinstance(event := process.read(), Exit):
-                output += event.data if event else b""
-        if event.status:
-            said = output.decode(errors="replace").strip()
+        line = f'PATH=/usr/bin:/bin:$PATH; umask 077; cd "${SCRATCH}/{FOLDER}" && exec tar -xof -'
+        job = Job(line, "/", stdin=archive.getvalue(), scratch=True)
+        if (done := Supervisor().run(lambda: self._spawn(job))).exit_code:
+            said = done.text.strip()
             raise ForkbackError(f"The agent's files could not be put in the sandbox: {said}")
 
     def _path(self, line: str) -> str:

@@ -17,6 +17,7 @@ from forkback.sandbox.daemon.console import BaseConsole
 from forkback.sandbox.daemon.jobs import LocalChild
 from forkback.sandbox.daemon.request import Context, Unsaved
 from forkback.sandbox.daemon.tasks import BaseTable, Task
+from forkback.sandbox.logins import save_newer_logins
 from forkback.sandbox.network_policy import NetworkPolicy
 from forkback.sandbox.process import Chunk, Completed, Exit, Process, Size, Supervisor
 from forkback.sandbox.protocol import Captured, Job
@@ -39,6 +40,10 @@ class Up(Protocol):
 
     @property
     def table(self) -> BaseTable: ...
+
+    @property
+    def scratch(self) -> str:
+        """Where the daemon finds the jobs' scratch directory."""
 
     def spawn(self, job: Job) -> LocalChild: ...
 
@@ -78,6 +83,8 @@ class ManagedSandbox(ABC, Generic[_Running]):
         """Held to start a shell line, and until an exclusive one exits. It comes before `_lock`."""
         self._children: set[LocalChild] = set()
         """The jobs that are running. They hold no lock, so a capture need not wait for them."""
+        self._logins: dict[str, str] = {}
+        """Those of a running agent. The daemon saves them, as it outlives the agent's caller."""
         self._head = b""
         """The snapshot that the caller last named or was last given."""
         self._known: set[bytes] = set()
@@ -97,6 +104,7 @@ class ManagedSandbox(ABC, Generic[_Running]):
                 child = running.spawn(job)
                 child.starts_servers = job.starts_servers
                 child.has_job_control = job.job_control
+                self._logins |= job.logins
                 running.table.jobs.add(child.foreground)
                 for other in self._children:
                     other.is_latest &= job.serves_files
@@ -223,6 +231,7 @@ class ManagedSandbox(ABC, Generic[_Running]):
             child.close()
         if self.running:
             self.running.table.jobs.clear()
+            self._save_logins(self.running)
         self._end()
 
     @abstractmethod
@@ -262,9 +271,16 @@ class ManagedSandbox(ABC, Generic[_Running]):
                 self._children.remove(child)
                 if job.model_hosts:
                     self.running.enforce(self.running.proxy.policy._replace(models=()))
+                if job.logins:
+                    self._save_logins(self.running)
                 self.running.table.jobs.remove(child.foreground)
                 output = b"" if job.serves_files else child.latest.since(0)
                 self._notices += self.running.review(child.status or 0, output)
+
+    def _save_logins(self, running: _Running) -> None:
+        if logins := self._logins:
+            self._logins = {}
+            save_newer_logins(running.scratch, logins)
 
     @contextmanager
     def _using(self, at: bytes | None) -> Iterator[None]:

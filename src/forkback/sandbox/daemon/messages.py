@@ -9,7 +9,7 @@ from forkback.sandbox.daemon.request import Context
 from forkback.sandbox.protocol import Captured, Check, Job
 from forkback.snapshot.snapshot import ProcessRecord
 
-VERSION = 4
+VERSION = 5
 """Raise it in any release that changes a message, or a type that a message holds."""
 
 _Result = TypeVar("_Result")

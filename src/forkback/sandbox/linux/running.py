@@ -61,6 +61,10 @@ class Running:
             self._watchdog = Watchdog(container, store.trees, self.snapshot)
         self.use(context)
 
+    @property
+    def scratch(self) -> str:
+        return self.container.overlays.root + self.container.scratch
+
     def close(self) -> None:
         """Stop watching its limits. This must come before the container is given up."""
         if self._watchdog:

@@ -78,10 +78,14 @@ class Running:
         self.use(context)
         threading.Thread(target=self._accept, daemon=True).start()
 
+    @property
+    def scratch(self) -> str:
+        return self.work_dir.paths.scratch
+
     def close(self) -> None:
         self.work_dir.is_touched |= bool(self.snapshot.processes or self.table.tasks())
         self.spawner.close()
-        files.remove(self.work_dir.paths.scratch)
+        files.remove(self.scratch)
         self.shell.forget_ended()
         with suppress(OSError):  # This wakes `_accept` on Linux, and closing does on macOS.
             self._listener.shutdown(socket.SHUT_RDWR)
@@ -97,7 +101,7 @@ class Running:
         given = {name: inward.text(value) for name, value in self.context.variables.items()}
         own = {name: inward.text(value) for name, value in job.variables.items()}
         if job.scratch:
-            os.makedirs(self.work_dir.paths.scratch, exist_ok=True)
+            os.makedirs(self.scratch, exist_ok=True)
             own[SCRATCH] = f"{self.work_dir.paths.shortcut}/cache/scratch"
         cwd = inward(os.fsencode(os.path.join(self._workspace, job.cwd or "")))
         if not job.serves_files:
