@@ -49,12 +49,10 @@ def check_restarts(store: Store) -> Check:
 def read_start(proc: str) -> Start | None:
     """`proc` is the process's directory in /proc. None if it did not load the library."""
     with suppress(OSError, ValueError, OverflowError, KeyError, struct.error):
-        maps = Path(proc, "maps").read_bytes().splitlines()
-        [span] = (
-            line.split()[0]
-            for line in maps
-            if line.endswith(b"/" + LIBRARY.encode()) and b" rw-p " in line
-        )
+        with open(f"{proc}/maps", "rb", 0) as maps:
+            *before, _ = maps.readall().split(f"/{LIBRARY}\n".encode())
+        lines = (text.rpartition(b"\n")[2] for text in before)
+        [span] = (line.split()[0] for line in lines if b" rw-p " in line)
         first, end = (int(address, 16) for address in span.split(b"-"))
         with open(f"{proc}/mem", "rb", 0) as memory:
             data = os.pread(memory.fileno(), end - first, first)

@@ -26,7 +26,8 @@ _LONGEST_WRITE_NS = 10**9
 _WORTH_FLUSHING = 1 << 20
 _EXT4, _XFS, _BTRFS, _TMPFS = 0xEF53, 0x58465342, 0x9123683E, 0x01021994
 _DELETED = b" (deleted)"
-_SHARED_MAPPING = re.compile(rb"^0*(\w+)-0*(\w+) ...s \w+ \S+ (\d+) +(/.*)$", re.MULTILINE)
+_SHARED_MAPPING = re.compile(rb"\n(\w++)-(\w++) ...s \w+ \S+ (\d+) +(/.*)")
+"""It begins with a newline, as searching for that is many times quicker than trying `^`."""
 _REDIS = (b"redis-server", b"valkey-server", b"keydb-server")
 _SHARED_MEMORY = (b"/dev/zero ", b"/memfd:", b"/SYSV", b"/[aio]", b"/anon_hugepage")
 
@@ -102,8 +103,8 @@ class Writers:
     def _mappings(self, pid: int) -> Iterator[_Held]:
         """A read-only mapping counts if its file was opened for writing, because of `mprotect`."""
         with suppress(OSError), open(f"{self._proc}/{pid}/maps", "rb") as maps:
-            for start, end, inode, path in _SHARED_MAPPING.findall(maps.read()):
-                link = f"{self._proc}/{pid}/map_files/{start.decode()}-{end.decode()}"
+            for start, end, inode, path in _SHARED_MAPPING.findall(b"\n" + maps.read()):
+                link = f"{self._proc}/{pid}/map_files/{int(start, 16):x}-{int(end, 16):x}"
                 if not path.startswith(_SHARED_MEMORY) and _is_writable(link):
                     yield _Held(pid, path.replace(b"\\012", b"\n"), int(inode))
 

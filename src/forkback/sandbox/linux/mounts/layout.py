@@ -19,7 +19,7 @@ _TEMPORARY = ("/tmp", "/var/tmp")
 _SYSTEM = ("/bin", "/etc", "/home", "/lib", "/nix", "/opt", "/root", "/srv", "/usr", "/var")
 _REPLACED = ("/proc", "/dev", "/run")
 _MAX_OVERLAYS = 200
-_SOCKET_PATH = re.compile(rb"\d (/(?!proc/).*)")
+_SOCKET_PATH = re.compile(rb" (/(?!proc/).*)")
 """Paths through /proc are skipped, because here they would name the daemon's own open files."""
 
 
@@ -70,6 +70,7 @@ class Layout:
         """The directories outside the workspace that have an overlay, which captures writes."""
         self._places = {*self._read_only, *_REPLACED, *self.mount_points}
         self._missing: set[str] = set()
+        self._whiteouts_in = lru_cache(self._find_whiteouts_in)
         self._usual = self._confine(Permissions())
         self._mounted_sockets = {
             path
@@ -113,7 +114,7 @@ class Layout:
         return {real for path in paths if self._is_read_only(real := _real_path(path))}
 
     def plan_mounts(
-        self, overlays: Mapping[str, tuple[list[str], str]], whiteouts: Collection[str]
+        self, overlays: Mapping[str, tuple[list[str], str]], whiteouts: tuple[str, ...]
     ) -> list[plan.Mount]:
         """The mounts, outer ones first. `overlays` has each mount point's layers and upper one."""
         hidden = filter(self._is_read_only, (self._stores, *self._host_procs))
@@ -128,7 +129,7 @@ class Layout:
             mounts.append(plan.Empty("/run", self._mount_points_in("/run"), keeps_links=True))
         for path, beneath in self.mount_points.items():
             stores = self._mounts.way_down(path, self._stores) if beneath == "host" else ""
-            own = [os.path.relpath(name, path) for name in whiteouts if self._place(name) == path]
+            own = self._whiteouts_in(path, whiteouts)
             mounts.append(plan.Overlay(path, beneath, *overlays[path], own, stores))
         return sorted(mounts, key=lambda mount: mount.path.split("/"))
 
@@ -145,6 +146,10 @@ class Layout:
             elif os.path.exists(path) and not within(self.workspace, path):
                 binds[path] = Access.hidden.name
         return Confinement(tuple(whiteouts), binds)
+
+    def _find_whiteouts_in(self, mount_point: str, whiteouts: tuple[str, ...]) -> list[str]:
+        own = (name for name in whiteouts if self._place(name) == mount_point)
+        return [os.path.relpath(name, mount_point) for name in own]
 
     def _first_missing(self, path: str) -> str:
         """A whiteout's parents would show as directories, so it goes where the host's ones end."""
