@@ -74,6 +74,38 @@ def test_a_spare_that_lost_a_process_is_not_used(repo, main):
     assert sh(fork, f"pgrep -cfx '{marker.command}'") == "1\n"
 
 
+def early_shell(spare: int) -> int:
+    """Wait for the shell that stands by for the first command of a spare's fork."""
+
+    def find():
+        with suppress(OSError):  # CRIU's own processes may still be ending.
+            parent = Path(f"/proc/{spare}/stat").read_text().rpartition(")")[2].split()[1]
+            for pid in Path(f"/proc/{parent}/task/{parent}/children").read_text().split():
+                if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"/bin/bash\0"):
+                    return int(pid)
+        return None
+
+    return wait_until(find)
+
+
+def test_the_shell_that_waits_in_a_spare_is_no_process_of_its_fork(repo, main):
+    early_shell(Marker(repo, main).spare())
+    fork = repo.fork(main.head, "second", strict=True)
+    assert len(repo.ps()) == 4
+    third = repo.fork(fork, "third", strict=True)
+    assert sh(third, "pgrep -cf '[.]forkback/go '") == "1\n"  # That is the parent shell.
+    assert count(third, "add") == count(fork, "add") == 2
+
+
+def test_a_fork_keeps_its_processes_if_that_shell_is_killed(repo, main):
+    shell = early_shell(Marker(repo, main).spare())
+    fork = repo.fork(main.head, "second", strict=True)
+    os.kill(shell, signal.SIGKILL)
+    wait_until(lambda: state(shell) == "")
+    fork.exec("true")  # The daemon may learn of the death only from this command.
+    assert count(fork, "add") == 2
+
+
 def test_stop_ends_the_spare(repo, main):
     spare = Marker(repo, main).spare()
     repo.stop("main")

@@ -104,8 +104,9 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
             self._restock(self._sandboxes[request.sandbox])
         if not isinstance(request, Spawn | Wake):
             self._spare.prepare()
-        self._pool.refill()
-        self._pool.tidy(self._heads)
+        if not self._checkpoints.schedule.is_crowded:
+            self._pool.refill()
+            self._pool.tidy(self._heads)
 
     def _heads(self) -> set[bytes]:
         """Each branch's latest snapshot. A sandbox knows of one before it is committed."""

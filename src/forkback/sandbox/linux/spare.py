@@ -64,7 +64,7 @@ class Spare:
         with self._lock:
             if self._made and self._made[0] != self._expected:
                 self._abandon()
-            if self._expected and not self._made:
+            if self._expected and not (self._made or self._checkpoints.schedule.is_crowded):
                 self._made = self._expected, self._worker.submit(self._restore, self._expected)
 
     def take(self, at: bytes, context: Context) -> Running | None:
@@ -82,7 +82,6 @@ class Spare:
             self._discard(future)
             return None
         running.use(context)
-        running.container.refresh(0)  # So the first job sees the host afresh, as a new caller's.
         return running
 
     def tend(self) -> None:
@@ -109,14 +108,20 @@ class Spare:
 
     def _discard(self, future: Future[Running | None]) -> None:
         if running := future.result():
-            running.close()
-            running.container.kill(wait=True)
-            self._pool.discard(running.container)
+            self._end(running)
+
+    def _end(self, running: Running) -> None:
+        running.close()
+        running.container.kill(wait=True)
+        self._pool.discard(running.container)
 
     def _restore(self, fork: _Fork) -> Running | None:
         with suppress(ForkbackError, OSError):  # The fork itself then meets the error.
             if self._can_wait(fork.at):
-                return restored(self._pool, self._checkpoints, *fork, strict=True)
+                running = restored(self._pool, self._checkpoints, *fork, strict=True)
+                if running.container.shell.stand_by_beside():
+                    return running
+                self._end(running)
         return None
 
     def _can_wait(self, at: bytes) -> bool:

@@ -22,21 +22,29 @@ class Schedule:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._places = threading.Semaphore(_MOST_RESTORES)
-        self._restores = self._unsaved = 0
+        self._restores = self._unfinished = self._unsaved = 0
         self._deadlines: dict[bytes, float] = {}
         """For each dump that has not had its turn, the time until which it gives way."""
         self._turns: dict[bytes, threading.Event] = {}
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether forks wait for a processor, so that any work ahead would only delay them."""
+        return self._unfinished > _PROCESSORS
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
         with self._changing():
             self._restores += 1
+            self._unfinished += 1
         has_place = self._places.acquire(timeout=_LONGEST_DELAY_SECONDS)
         try:
             yield
         finally:
             if has_place:
                 self._places.release()
+            with self._lock:
+                self._unfinished -= 1
             threading.Timer(_LULL_SECONDS, self._end_restore).start()
 
     def join(self, key: bytes) -> None:

@@ -221,6 +221,8 @@ class BackgroundProcesses:
         """Dump again without each process that CRIU blames for a failure."""
         container, left_out = self._container, self.left_out
         jobs = self._table.foreground(self._table.tasks())
+        if self._table.early_shell:
+            jobs.add(self._table.early_shell)
         while True:
             try:
                 dumping.dump(criu, container, self._frozen or [], directory, left_out.pids | jobs)

@@ -19,7 +19,7 @@ from functools import lru_cache, partial
 from forkback.errors import ForkbackError, UsageError
 from forkback.sandbox.child import READ_SIZE, readable
 from forkback.sandbox.daemon.jobs import LocalChild, on_a_terminal
-from forkback.sandbox.daemon.tasks import Task
+from forkback.sandbox.daemon.tasks import Task, wait_until
 from forkback.sandbox.linux.children import Program
 from forkback.sandbox.linux.mounts.rootfs import CONTROL
 from forkback.sandbox.linux.processes.pipes import Pipes
@@ -88,14 +88,28 @@ class Shell:
 
     def stand_by(self) -> None:
         """Start the next job's shell early, unless there are processes. No dump may hold it."""
-        if not self._table.is_standing_by and not self._table.tasks():
+        if not (self._table.is_standing_by or self._table.early_shell or self._table.tasks()):
             self._ensure_parent()
             os.write(self._jobs, b"\n")
             self._table.is_standing_by = True
 
+    def stand_by_beside(self) -> bool:
+        """Do so beside processes, and return whether that worked.
+
+        They must be frozen, so that the shell is the only new process.
+        """
+        table, older = self._table, self._table.tasks().keys()
+
+        def has_begun_or_failed() -> bool:
+            table.early_shell = max(table.tasks().keys() - older, default=0)
+            return bool(table.early_shell or readable([self._results], 0))
+
+        os.write(self._jobs, b"\n")
+        return wait_until(has_begun_or_failed, _PATIENCE) and bool(table.early_shell)
+
     def forget_all(self) -> None:
         """Call this after init has ended the parent shell and its children."""
-        self._table.shell, self._table.is_standing_by = 0, False
+        self._table.shell, self._table.early_shell, self._table.is_standing_by = 0, 0, False
         self._drain_requests()
 
     def was_killed_idle(self) -> bool:
@@ -103,7 +117,10 @@ class Shell:
         if not (self._table.shell and readable([self._results], 0)):
             return False
         if not self._table.is_standing_by:
-            self.take_status()  # The next job then starts a new parent, and the others live on.
+            # The next job then starts what is missing, and the other processes live on.
+            if self.take_status() is None and self._table.early_shell:
+                self._table.send([self._table.early_shell], signal.SIGKILL)
+            self._table.early_shell = 0
         return self._table.is_standing_by
 
     def start(
@@ -182,9 +199,9 @@ class Shell:
         streams.files.enter_context(self._pipes.file("job", redirect + script))
         self._ensure_parent()
         child = _ExclusiveJob(self, self._table, streams, self._results)
-        if not self._table.is_standing_by:
+        if not (self._table.is_standing_by or self._table.early_shell):
             os.write(self._jobs, b"\n")
-        self._table.is_standing_by = False
+        self._table.is_standing_by, self._table.early_shell = False, 0
         os.write(self._go, b"\n")
         return child
 

@@ -24,7 +24,7 @@ _AT_REST = frozenset("TtZX")
 
 
 class ProcessTable(BaseTable):
-    """It uses the ids that commands see, and leaves out init and the parent shell."""
+    """It uses the ids that commands see, and leaves out init and the shells that have no job."""
 
     def __init__(self, proc: int) -> None:
         super().__init__()
@@ -33,11 +33,13 @@ class ProcessTable(BaseTable):
         self.shell = 0
         self.is_standing_by = False
         """Whether the only process is a shell that was started early and waits for its job."""
+        self.early_shell = 0
+        """The id of such a shell that waits beside other processes."""
 
     def tasks(self) -> dict[int, Task]:
         if self.is_standing_by:
             return {}
-        pids = self._ids() - {1, self.shell}
+        pids = self._ids() - {1, self.shell, self.early_shell}
         found = {pid: task for pid in sorted(pids) if (task := self._task(pid))}
         tops = [pid for pid, task in found.items() if task.parent not in found]
         return {pid: found[pid] for pid in descendants(found, tops)}
