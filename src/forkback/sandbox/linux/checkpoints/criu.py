@@ -25,7 +25,8 @@ NO_RINGS = Path(__file__).with_name("no_rings.c")
 _HOST, _CHECKPOINTS, _WORK, _RUNTIME, _CONFIG = (
     f"/proc/self/fd/{number}" for number in range(3, 8)
 )
-_VARIABLES = {"XDG_RUNTIME_DIR": _RUNTIME, "PATH": "/dev/null"}
+# CRIU needs no TLS here. Starting GnuTLS takes time, and would read the branch's settings for it.
+_VARIABLES = {"XDG_RUNTIME_DIR": _RUNTIME, "PATH": "/dev/null", "GNUTLS_NO_IMPLICIT_INIT": "1"}
 _FEATURES = "criu.kdat"
 """CRIU's cache of what the kernel can do. Probing anew takes longer than a dump."""
 # No plugins: /dev/pts is a directory where no command can put one.

@@ -21,7 +21,7 @@ KeyedRange = tuple[int, int, int, int]
 _PKEY_MPROTECT, _PKEY_ALLOC = 329, 330
 _DISABLE_ACCESS = 1
 _PROTECTIONS = {ord("r"): mmap.PROT_READ, ord("w"): mmap.PROT_WRITE, ord("x"): mmap.PROT_EXEC}
-_RANGE_OR_KEY = re.compile(rb"^(?:(\w+)-(\w+) (...)|ProtectionKey: +([1-9]\d*))", re.MULTILINE)
+_RANGE_OR_KEY = re.compile(rb"\n(?:(\w++)-(\w+) (...)|ProtectionKey: +([1-9]\d*))")
 
 
 @cache
@@ -33,7 +33,7 @@ def are_available() -> bool:
 def keyed_ranges(smaps: bytes) -> Iterator[KeyedRange]:
     """The mappings in a process's smaps file that carry another key than the default one."""
     start = end = protection = 0
-    for first, last, permissions, key in _RANGE_OR_KEY.findall(smaps):
+    for first, last, permissions, key in _RANGE_OR_KEY.findall(b"\n" + smaps):
         if key:
             yield start, end - start, protection, int(key)
         else:
