@@ -1,7 +1,6 @@
 """One set of namespaces with its mounts, as the daemon holds it."""
 
 import os
-import select
 import signal
 import socket
 import threading
@@ -14,6 +13,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
+from forkback.sandbox.child import readable
 from forkback.sandbox.daemon.trouble import explain_kernel_error
 from forkback.sandbox.linux import kernel, link
 from forkback.sandbox.linux.files.layers import WORKSPACE
@@ -274,9 +274,7 @@ class Container:
             self.waiting_criu = None
 
     def _ended_within(self, seconds: int) -> bool:
-        poller = select.poll()
-        poller.register(self._init, select.POLLIN)
-        return bool(poller.poll(seconds * 1000))
+        return bool(readable([self._init], seconds))
 
     def _close_host_sockets(self) -> None:
         self._sockets_seen_at = time.monotonic()

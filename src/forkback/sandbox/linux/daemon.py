@@ -123,4 +123,4 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
                 len(self._unchanged) > _UNCHANGED_KEPT
                 and (oldest := self._unchanged.pop(0)).is_unchanged()
             ):
-                self._pool.later(oldest.tend, alone=True)
+                self._pool.janitor.later(oldest.tend, alone=True)

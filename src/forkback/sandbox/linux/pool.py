@@ -1,39 +1,27 @@
-"""Builds containers, keeps a few ready, and clears used ones away."""
+"""Keeps a few containers ready, hands them out, and clears used ones away."""
 
-import itertools
 import os
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
-from pathlib import Path
-from typing import NamedTuple, ParamSpec
+from typing import NamedTuple
 
 from forkback.errors import ForkbackError
-from forkback.sandbox.daemon import start
-from forkback.sandbox.linux import link
 from forkback.sandbox.linux.checkpoints.cache import CHECKPOINTS
-from forkback.sandbox.linux.checkpoints.criu import NO_RINGS, Criu
+from forkback.sandbox.linux.checkpoints.criu import Criu
 from forkback.sandbox.linux.container import Container
+from forkback.sandbox.linux.factory import Factory
 from forkback.sandbox.linux.files.eviction import Evictor
 from forkback.sandbox.linux.files.layers import WORKSPACE, Layer, Layers
 from forkback.sandbox.linux.files.overlays import Overlay, Overlays
 from forkback.sandbox.linux.images import owned
-from forkback.sandbox.linux.images.cache import ImageCache
 from forkback.sandbox.linux.images.layout import ImageLayout
-from forkback.sandbox.linux.images.tools import IMAGE_LIBRARY, Tools, build_launcher, build_tools
-from forkback.sandbox.linux.kernel import IS_ROOT
-from forkback.sandbox.linux.mounts import rename
-from forkback.sandbox.linux.mounts.host import Host, OverlayRefusedError
+from forkback.sandbox.linux.janitor import Janitor
 from forkback.sandbox.linux.mounts.layout import Layout
 from forkback.sandbox.linux.mounts.rootfs import tidy_work_directory
-from forkback.sandbox.linux.network.names import Names
-from forkback.sandbox.linux.reactor import Reactor
-from forkback.sandbox.preload import library_path
 from forkback.snapshot import files, owners
 from forkback.snapshot.checkpoints import NoCheckpointError
 from forkback.snapshot.snapshot import Snapshot
@@ -44,7 +32,6 @@ _FEWEST, _MOST = 2, 64
 """How many containers are built ahead, and how many are kept from a burst of forks for the next."""
 _SURPLUS_SECONDS, _EXPECTED_SECONDS = 10.0, 1.0
 _HEAVY, _LONGEST_WAIT_SECONDS = 48, 2.0
-_Arguments = ParamSpec("_Arguments")
 
 
 class _Expected(NamedTuple):
@@ -60,24 +47,9 @@ class Pool:
 
     def __init__(self, store: Store, workspace: str, init_parent: socket.socket) -> None:
         self.store = store
-        self._workspace = workspace
-        self._init_parent = init_parent
         self._layers = Layers(store)
+        self._factory = Factory(store, workspace, init_parent, self._layers)
         self._evictor = Evictor(self._layers, store.trees, self._overlays)
-        self._reactor = Reactor()
-        self._names = Names(store.database)
-        self._has_gateways = True
-        """After a failure none is tried, as the kernel would search for its modules each time."""
-        self._preload = {
-            rename.NAME: rename.library(store),
-            start.LIBRARY: start.library(store, NO_RINGS, rename.GIT_CLONE),
-        }
-        self._earlier_libraries = rename.earlier_libraries(store)
-        self._shell_library: str | None = None
-        self._launcher: bytes | None = None
-        """The first container does without these two, so that it waits for no compiler."""
-        self._image_layouts: dict[tuple[str, str], ImageLayout] = {}
-        self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._containers: set[Container] = set()
         self._ready: dict[Container, float] = {}
@@ -88,22 +60,17 @@ class Pool:
         self._expecting = threading.Lock()
         self._waking: Future[bool] | None = None
         self._untidy: list[str] = []
-        self._clean_ups: deque[Callable[[], None]] = deque()
-        self._cleaning = threading.Lock()
         self._builder = ThreadPoolExecutor(1)
-        self._janitor = ThreadPoolExecutor(1)
-        self.host = Host(workspace, store.stores)
+        self.janitor = Janitor()
+        self.host = self._factory.host
         self.criu: Criu | None = None
         """The CRIU of the latest restore, which ready containers load ahead of the next one."""
-        files.remove("containers")
-        for directory in ("containers", "stage"):
-            os.makedirs(directory, exist_ok=True)
         for earlier_boot in set(os.listdir("..")) - {os.path.basename(os.getcwd())}:
-            self.later(files.remove, f"../{earlier_boot}")
+            self.janitor.later(files.remove, f"../{earlier_boot}")
 
     def take(self, snapshot: Snapshot) -> Container:
         """A container that shows a snapshot's files."""
-        layout = self._layout_for(snapshot)
+        layout = self._factory.layout_for(snapshot)
         waking, self._waking = self._waking, None
         if waking and self._wanted and self._wanted.system == snapshot.system:
             wait([waking])
@@ -125,7 +92,7 @@ class Pool:
         """
         if self._expected or not (self._ready and self._is_quick_to_mount(snapshot)):
             return
-        layout = self._layout_for(snapshot)
+        layout = self._factory.layout_for(snapshot)
         if layout.confinement(snapshot.permissions).binds:
             return
         with self._expecting, self.store.pinned(queue=False, wait=False), self._layers.in_use():
@@ -142,7 +109,7 @@ class Pool:
 
     def is_current(self, container: Container, snapshot: Snapshot) -> bool:
         """Whether `take` would still lay out a container for that snapshot as this one is."""
-        return container.fits(self._layout_for(snapshot), snapshot)
+        return container.fits(self._factory.layout_for(snapshot), snapshot)
 
     def refill(self) -> None:
         self._tidy_mounts()
@@ -178,33 +145,23 @@ class Pool:
         """Turn a container's upper directories into layers, which later forks can share."""
         if container.overlays.weight >= _HEAVY:
             # Wait for the queued evictions, or large layers would pile up faster than they go.
-            with suppress(RuntimeError):
-                wait([self._janitor.submit(lambda: None)], _LONGEST_WAIT_SECONDS)
+            self.janitor.catch_up(_LONGEST_WAIT_SECONDS)
         with self._layers.in_use():
             for mount_point, node in container.overlays.seal():
-                self.later(self._shorten, mount_point, node)
+                self.janitor.later(self._shorten, mount_point, node)
 
     def discard(self, container: Container) -> None:
-        self._clean_up_later(partial(self._dispose, container))
+        self.janitor.clean_up_later(self._dispose, container)
 
     def replace(self, container: Container) -> None:
         """Discard a container that cannot be used again, and build one for the next burst."""
         self.discard(container)
-        self.later(self._builder.submit, self._add_one, _MOST)
+        self.janitor.later(self._builder.submit, self._add_one, _MOST)
 
     def give_back(self, container: Container) -> None:
         """Offer a container whose changes are all captured for reuse, which is far cheaper."""
         self._tidy_mounts()  # That must not happen during the container's next mount.
-        self._clean_up_later(partial(self._reuse, container))
-
-    def later(
-        self,
-        chore: Callable[_Arguments, object],
-        *arguments: _Arguments.args,
-        **options: _Arguments.kwargs,
-    ) -> None:
-        with suppress(RuntimeError):  # It refuses after `close`, which clears all away itself.
-            self._janitor.submit(chore, *arguments, **options)
+        self.janitor.clean_up_later(self._reuse, container)
 
     def trees_in_use(self) -> list[Entry]:
         self._clear_away()
@@ -224,36 +181,16 @@ class Pool:
         new, is_time = self._layers.take_new(), self._evictor.take_turn()
         if new or is_time:
             # The janitor works in order, so the containers that made those layers are gone by then.
-            self.later(self._tidy, heads, new, is_time)
+            self.janitor.later(self._tidy, heads, new, is_time)
 
     def close(self) -> None:
         self._wanted = None
         self._builder.shutdown()
-        self._janitor.shutdown()
+        self.janitor.close()
         for container in self._containers:
             container.kill(wait=False)
         for container in self._containers:
             container.dispose()
-
-    def _layout_for(self, snapshot: Snapshot) -> Layout | ImageLayout:
-        if not (base := snapshot.base_image):
-            return self.host.layout()
-        layout = self._image_layouts.get(key := (base.digest, base.workdir))
-        if not (layout and layout.is_current):
-            layout = ImageLayout(ImageCache(self.store), base, self._workspace, self._image_tools)
-            self._image_layouts[key] = layout
-        return layout
-
-    @cached_property
-    def _image_tools(self) -> Tools:
-        return build_tools(self.store, has_users=IS_ROOT or owners.are_real())
-
-    def _image_preload(self) -> dict[str, bytes | None]:
-        """The host's library for renaming is left out, as it is linked to the host's C library."""
-        return {
-            IMAGE_LIBRARY: self._image_tools.library,
-            start.LIBRARY: self._preload[start.LIBRARY],
-        }
 
     @contextmanager
     def _building(self) -> Iterator[None]:
@@ -270,7 +207,7 @@ class Pool:
         for snapshot_id in snapshots:
             with suppress(ForkbackError):  # One damaged branch must not stop eviction for all.
                 snapshot = self.store.snapshot(snapshot_id)
-                finder = Overlays(self.store, self._layers, self._layout_for(snapshot), "")
+                finder = Overlays(self.store, self._layers, self._factory.layout_for(snapshot), "")
                 yield from finder.cached_layers(snapshot)
 
     def _overlays(self) -> list[Overlay]:
@@ -303,28 +240,16 @@ class Pool:
         """It is put off until a step is over, so as not to slow the first command."""
         with self._lock:
             while self._untidy:
-                self._clean_up_later(partial(tidy_work_directory, self._untidy.pop()))
+                self.janitor.clean_up_later(tidy_work_directory, self._untidy.pop())
 
     def _clear_away(self) -> None:
-        """Unmount every workspace that no branch uses, so that `gc` keeps nothing for one.
-
-        It cannot leave that to the janitor, whose other chores wait for `gc`.
-        """
+        """Unmount every workspace that no branch uses, so that `gc` keeps nothing for one."""
         self._drop_expected()
-        self._clean_up()
+        self.janitor.clean_up_now()
 
     def _drop_expected(self) -> None:
         if expected := self._take_expected():
             self.discard(expected.container)
-
-    def _clean_up_later(self, chore: Callable[[], None]) -> None:
-        self._clean_ups.append(chore)
-        self.later(self._clean_up)
-
-    def _clean_up(self) -> None:
-        with self._cleaning:
-            while self._clean_ups:
-                self._clean_ups.popleft()()
 
     def _take_expected(self) -> _Expected | None:
         with self._lock:
@@ -349,11 +274,7 @@ class Pool:
             self._ready[container] = time.monotonic()
 
     def _refill(self) -> None:
-        if self._shell_library is None:
-            self._launcher = build_launcher(self.store)
-            self._shell_library = library_path(
-                self.store, Path(__file__).with_name("parent_shell.c")
-            )
+        self._factory.compile_helpers()
         while self._add_one(_FEWEST):
             pass
 
@@ -362,7 +283,7 @@ class Pool:
         if not (wanted := self._wanted) or len(self._ready) >= limit:
             return False
         with self._building():
-            container = self._build(self._layout_for(wanted), wanted)
+            container = self._build(self._factory.layout_for(wanted), wanted)
         with suppress(NoCheckpointError, OSError):
             if wanted.checkpoint and self.criu:
                 self.criu.stand_by(container, CHECKPOINTS)
@@ -372,38 +293,7 @@ class Pool:
         return True
 
     def _build(self, layout: Layout | ImageLayout, snapshot: Snapshot) -> Container:
-        directory = f"containers/{next(self._numbers)}"
-        is_for_image = isinstance(layout, ImageLayout)
-        init, theirs = link.pair()
-        try:
-            with theirs:
-                descriptors = link.Descriptors([theirs.fileno()])
-                link.send(self._init_parent, is_for_image, self._shell_library, descriptors)
-            os.mkdir(directory)
-            overlays = Overlays(self.store, self._layers, layout, directory)
-            overlays.prepare_system(snapshot)
-            whiteouts = layout.confinement(snapshot.permissions).whiteouts
-            container = Container(
-                init,
-                layout,
-                overlays,
-                self._reactor,
-                self._image_preload() if is_for_image else self._preload,
-                whiteouts,
-                self._names,
-                self._has_gateways,
-                self._image_tools.launch if is_for_image else self._launcher,
-            )
-            self._has_gateways = container.network.has_gateway
-            for name, library in self._earlier_libraries.items():
-                container.pipes.put_file(name, library)
-        except BaseException as error:
-            init.close()
-            files.remove(directory)
-            if isinstance(error, OverlayRefusedError):
-                self.host.do_without_overlays(error)
-                return self._build(self.host.layout(), snapshot)
-            raise
+        container = self._factory.build(layout, snapshot)
         self._containers.add(container)
         return container
 
@@ -414,7 +304,7 @@ class Pool:
     def _reuse(self, container: Container) -> None:
         with suppress(ForkbackError, OSError):
             wanted = self._wanted
-            is_wanted = wanted and container.fits(self._layout_for(wanted), wanted)
+            is_wanted = wanted and container.fits(self._factory.layout_for(wanted), wanted)
             if is_wanted and len(self._ready) < _MOST and container.vacate():
                 self._add_ready(container)
                 return

@@ -12,9 +12,7 @@ from functools import partial
 from forkback.sandbox.child import KEPT_OUTPUT
 from forkback.sandbox.linux.reactor import Reactor
 from forkback.sandbox.output import Output
-from forkback.snapshot.files import write_all
-
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+from forkback.snapshot.files import CREATE, write_all
 
 
 class Pipes:
@@ -32,7 +30,7 @@ class Pipes:
         return descriptor
 
     def put_file(self, name: str, data: bytes, mode: int = 0o644) -> None:
-        descriptor = os.open(name, _CREATE, mode, dir_fd=self._control)
+        descriptor = os.open(name, CREATE, mode, dir_fd=self._control)
         try:
             write_all(descriptor, data)
         finally:
