@@ -46,17 +46,16 @@ def say(terminal, prompt):
     So only a mark is typed again until it shows, and the prompt is typed once.
     """
 
-    def takes_keys():
-        terminal.type(_MARK)
+    def shows_mark_after(key):
+        terminal.press(key)
         time.sleep(0.2)
         return _MARK in terminal.text
 
-    wait_until(takes_keys, 90)
+    wait_until(lambda: shows_mark_after(_MARK), 90)
     terminal.type(_LAST_MARK)
     terminal.see(_LAST_MARK)
-    terminal.press("C-u")
-    wait_until(lambda: _MARK not in terminal.text, 90)
     shown = terminal.text.count(prompt)
+    wait_until(lambda: not shows_mark_after("C-u"), 90)
     terminal.type(prompt)
     terminal.see(prompt, times=shown + 1)
     time.sleep(0.5)  # An Enter that comes too soon is taken as pasted.

@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from forkback.errors import BusyError
 from forkback.repo.repo import core_of
 from tests.support.waiting import wait_until
 
@@ -22,7 +23,17 @@ def wrapping(workspace, *command):
 
 
 def suspend(wrap, repo):
-    """Stop it at a moment when it does not hold the branch."""
-    with core_of(repo).locked("main", wait=True):
-        wrap.suspend()
-        wait_until(lambda: wrap.status() == psutil.STATUS_STOPPED)
+    """Stop it at a moment when it holds no lock of the branch."""
+
+    def has_stopped():
+        with suppress(BusyError), core_of(repo).locked_briefly("main"):
+            wrap.suspend()
+            threads = Path(f"/proc/{wrap.pid}/task")
+            return wait_until(lambda: all(map(_is_stopped, threads.iterdir())))
+
+    wait_until(has_stopped)
+
+
+def _is_stopped(thread):
+    with suppress(OSError):
+        return "State:\tT" in (thread / "status").read_text()

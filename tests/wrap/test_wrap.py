@@ -131,13 +131,13 @@ def test_a_token_that_is_renewed_at_the_last_moment_is_kept(
     login = home / ".claude/.credentials.json"
     login.parent.mkdir()
     login.write_text(json.dumps({"accessToken": TOKEN}))
-    start, lasting = main.head, unique_sleep()
+    start, before, after = main.head, unique_sleep(), unique_sleep()
     renew = "until [ -e go ]; do sleep .02; done; sed -i s/n-1/n-2/ $CLAUDE_CONFIG_DIR/.cred*"
-    with wrapping(workspace, "claude", "-p", f"true ;; {renew}; {lasting}") as wrap:
-        wait_until(lambda: "Bash true" in summaries(repo))
+    with wrapping(workspace, "claude", "-p", f"{before} & {renew}; {after}") as wrap:
+        wait_until(lambda: host_processes(before))
         suspend(wrap, repo)
         cli("exec", "touch", "go")
-        wait_until(lambda: host_processes(lasting))
+        wait_until(lambda: host_processes(after))
         assert TOKEN in login.read_text()
         if ending == "newer login":
             login.write_text(json.dumps({"accessToken": "of-another-account"}))
