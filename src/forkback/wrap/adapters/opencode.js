@@ -7,6 +7,7 @@ export const Forkback = async ({ client }) => {
   const subagents = new Set();
   const turns = new Map();
   const replies = new Map();
+  const untold = [];
   const transcript = (session) => `${FORKBACK.home}/transcripts/${session}.jsonl`;
 
   function write(session, line) {
@@ -24,8 +25,11 @@ export const Forkback = async ({ client }) => {
       ...facts,
     });
     const reply = spawnSync("/bin/sh", [FORKBACK.ask], { input, encoding: "utf8" }).stdout;
-    if (reply) {
-      const body = { message: JSON.parse(reply).systemMessage, variant: "warning" };
+    if (reply) untold.push(JSON.parse(reply).systemMessage);
+    // A toast that is up while a prompt opens the session's screen stays behind that screen, as
+    // do those that replace it. So it waits for the turn's first call, or for its end.
+    if (untold.length && !["SessionStart", "UserPromptSubmit"].includes(event)) {
+      const body = { message: untold.splice(0).join("\n"), variant: "warning" };
       client.tui.showToast({ body }).catch(() => {});
     }
   }
