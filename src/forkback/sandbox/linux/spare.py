@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from forkback.errors import ForkbackError
 from forkback.sandbox.daemon.request import Context
-from forkback.sandbox.linux.checkpoints.cache import CheckpointCache, size_of
+from forkback.sandbox.linux.checkpoints.cache import CheckpointCache
 from forkback.sandbox.linux.checkpoints.countdowns import has_countdown
 from forkback.sandbox.linux.pool import Pool
 from forkback.sandbox.linux.running import Running, restored
+from forkback.store.space import size_of_files
 
 _SECONDS = 60.0
 """How long after the last fork spares are made and kept."""
@@ -130,4 +131,4 @@ class Spare:
         if not snapshot.checkpoint or snapshot.permissions.paths:
             return False
         with self._checkpoints.unpacked(snapshot.checkpoint) as directory:
-            return size_of(directory) <= _MOST_BYTES and not has_countdown(directory)
+            return size_of_files(directory) <= _MOST_BYTES and not has_countdown(directory)

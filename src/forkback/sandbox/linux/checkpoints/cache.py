@@ -12,6 +12,7 @@ from forkback.sandbox.linux.checkpoints.schedule import Schedule
 from forkback.snapshot import files
 from forkback.snapshot.checkpoints import Checkpoints, NoCheckpointError
 from forkback.snapshot.store import Store
+from forkback.store.space import size_of_files
 from forkback.trace.history import History
 
 CHECKPOINTS = "checkpoints"
@@ -39,7 +40,7 @@ class CheckpointCache:
             if entry.name.endswith(".part"):
                 files.remove(entry.path)
             else:
-                self._ready[bytes.fromhex(entry.name)] = size_of(entry.path)
+                self._ready[bytes.fromhex(entry.name)] = size_of_files(entry.path)
 
     def expect(self, key: bytes) -> None:
         """Make whoever needs this checkpoint wait until `receiving` has ended."""
@@ -110,7 +111,7 @@ class CheckpointCache:
             yield unfinished
             os.rename(unfinished, _path(key))
             with self._changed:
-                self._ready[key] = size_of(_path(key))
+                self._ready[key] = size_of_files(_path(key))
         finally:
             files.remove(unfinished)
             with self._changed:
@@ -171,10 +172,6 @@ class CheckpointCache:
 
 def _path(key: bytes) -> str:
     return f"{CHECKPOINTS}/{key.hex()}"
-
-
-def size_of(directory: str) -> int:
-    return sum(entry.stat().st_size for entry in os.scandir(directory))
 
 
 def _reason(error: Exception) -> str:
