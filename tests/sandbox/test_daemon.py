@@ -272,14 +272,3 @@ def test_a_workspace_that_was_mounted_ahead_serves_only_its_own_snapshot(repo, m
             f"{text * 2}\n",
             f"{text}\n",
         ]
-
-
-def test_a_branch_that_is_forked_at_each_step_gives_each_fork_its_own_files(repo, main):
-    steps = []
-    for number in range(8):
-        steps.append(main.exec(f"echo {number} >step").commit)
-        # Every third round first asks for another step than the one that the daemon has guessed.
-        for wanted in (0, number) if number % 3 == 2 else (number,):
-            fork = repo.fork(steps[wanted], "fork")
-            assert sh(fork, "cat step; rm step") == f"{wanted}\n"
-            repo.discard(fork)

@@ -96,8 +96,6 @@ class LinuxDaemon(Daemon[LinuxSandbox]):
 
     def _after_answer(self, wire: Wire, request: Request[Any]) -> None:
         """Prepare for the next step, unless the caller is about to send the rest of this one."""
-        if isinstance(request, Spawn):  # A core is free for this while the step is captured.
-            self._sandboxes[request.sandbox].stand_by()
         if isinstance(request, Spawn | Wake) and wire.has_more(within=0.002):
             return
         if isinstance(request, SandboxRequest):

@@ -55,7 +55,6 @@ class Pool:
         self._ready: dict[Container, float] = {}
         """The unused containers, oldest first, each with the time at which it became ready."""
         self._wanted: Snapshot | None = None
-        self._likely: Snapshot | None = None
         self._expected: _Expected | None = None
         self._expecting = threading.Lock()
         self._waking: Future[bool] | None = None
@@ -102,21 +101,12 @@ class Pool:
                 self._mount(ready, snapshot)
                 self._expected = _Expected(ready, snapshot, time.monotonic())
 
-    def follow(self, old: Snapshot, new: Snapshot) -> None:
-        """When the branch that was last forked takes a step, the next fork is likely of that."""
-        if old == self._wanted != new and not new.processes:
-            self._likely = new
-
     def is_current(self, container: Container, snapshot: Snapshot) -> bool:
         """Whether `take` would still lay out a container for that snapshot as this one is."""
         return container.fits(self._factory.layout_for(snapshot), snapshot)
 
     def refill(self) -> None:
         self._tidy_mounts()
-        likely, self._likely = self._likely, None
-        if likely:
-            with suppress(ForkbackError, OSError):  # A fork would meet the same fault.
-                self.expect(likely)
         if self._wanted and len(self._ready) < _FEWEST:
             self._builder.submit(self._refill)
 

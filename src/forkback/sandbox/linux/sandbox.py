@@ -141,7 +141,6 @@ class LinuxSandbox(ManagedSandbox[Running]):
     def _deliver(self, running: Running) -> Captured:
         if len(self._known) > 1:  # Otherwise it is a fork of its head, and not the origin.
             self._spare.follow(self._head, running.snapshot_id)
-            self._pool.follow(self._store.snapshot(self._head), running.snapshot)
         captured = super()._deliver(running)
         is_quiet = not (self._children or running.snapshot.processes)
         if is_quiet and running.container.overlays.weight > _SEAL_WEIGHT:
