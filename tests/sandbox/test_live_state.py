@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from forkback import ForkbackError
 from forkback.sandbox.linux.checkpoints import pkeys, tracee
 from tests.support.files import sh
 from tests.support.programs import needs
@@ -236,6 +237,52 @@ zero = os.open('/dev/zero', os.O_RDONLY)
     assert ask(fork, "libc.read(zero, at, 1)") == "-1"
     assert ask(fork, "libc.pkey_set(key, 0), libc.read(zero, at, 1)") == "(0, 1)"
     assert ask(fork, "libc.pkey_mprotect(at, 8192, 3, unused)") == "0"
+
+
+def freeze_between(branch, enter: str, leave: str) -> None:
+    """Take a step that ends between two lines of a process. It then evaluates, as after `start`."""
+    setup = f"""
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+sender, receiver = socket.socketpair()
+receiver.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+key = libc.pkey_alloc(0, 0)
+at = ctypes.c_void_p(libc.mmap(None, 4096, 3, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
+ctypes.memmove(at, b'keyed', 5)
+libc.pkey_mprotect(at, 4096, 3, key)
+{enter}
+os.mkdir('entered')
+signal.sigwait([signal.SIGCONT])
+result = {leave}
+"""
+    line = 'python3 -c "$EVALUATOR" & until [ -e entered ]; do sleep 0.01; done'
+    branch.exec(line, env={"EVALUATOR": EVALUATOR, "SETUP": setup}, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("enter", "leave", "result"),
+    [
+        pytest.param("sender.send(b'x')", "receiver.recv(1)", "b'x'", id="unread credentials"),
+        pytest.param(
+            *("libc.pkey_set(key, 1)", "libc.pkey_set(key, 0) or text(at)", "keyed"),
+            id="no right to a key",
+            marks=pytest.mark.skipif(not pkeys.are_available(), reason="no protection keys here"),
+        ),
+    ],
+)
+def test_process_that_was_frozen_at_a_bad_moment(repo, main, enter, leave, result):
+    """Chromium passes through such states whenever it starts or ends a tab."""
+    freeze_between(main, enter, leave)
+    fork = repo.fork(main.head, "fork")
+    sh(fork, when_listening(8000))
+    assert ask(fork, "result") == result
+
+
+def test_memory_is_not_taken_from_a_later_moment_than_the_files(repo, main):
+    freeze_between(main, "sender.send(b'x')", "os.mkdir('left'), receiver.recv(1)")
+    with pytest.raises(ForkbackError, match="Control messages in queue"):
+        repo.fork(main.head, "fork")
+    assert sh(main, f"{when_listening(8000)}; ls -d left") == "left\n"
 
 
 @pytest.mark.skipif(not tracee.IS_SUPPORTED, reason="calls are injected only on x86-64")

@@ -1,6 +1,8 @@
 """The background processes of one running sandbox: freezing, capturing and bringing them back."""
 
 import os
+import re
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +21,7 @@ from forkback.sandbox.linux.processes.partial import (
     LeftOut,
     blamed_by_criu,
     obstacle,
+    tied_to,
     tied_to_the_user,
 )
 from forkback.sandbox.linux.processes.shell import quote
@@ -26,6 +29,12 @@ from forkback.sandbox.output import Output
 from forkback.snapshot.checkpoints import Checkpoints, NoCheckpointError
 from forkback.snapshot.snapshot import ProcessRecord, Snapshot
 from forkback.snapshot.store import Store
+
+_BAD_MOMENT = re.compile("Control messages in queue|Can't splice")
+"""CRIU says this of a process that has not yet read a message with its sender's credentials, or
+that was in a signal handler, where it has no right to its memory with protection keys."""
+_BRIEF_RUNS = (0.005, 0.05, 1.0)
+"""The most seconds for which such a process runs on, before each further dump."""
 
 
 class BackgroundProcesses:
@@ -201,7 +210,7 @@ class BackgroundProcesses:
             with self._checkpoints.receiving(key, context.checkpoint_budget) as directory:
                 tasks = self._table.tasks()
                 holdings = self._table.holdings(tasks)
-                self._dump_what_can_be(criu, processes, directory)
+                self._dump_what_can_be(criu, processes, directory, files_differ)
         except (ForkbackError, OSError) as error:
             self._failure = str(error)
         finally:
@@ -216,24 +225,45 @@ class BackgroundProcesses:
                 self._at_rest = activity, holdings
 
     def _dump_what_can_be(
-        self, criu: Criu, processes: tuple[ProcessRecord, ...], directory: str
+        self,
+        criu: Criu,
+        processes: tuple[ProcessRecord, ...],
+        directory: str,
+        files_differ: Callable[[], bool] | None,
     ) -> None:
-        """Dump again without each process that CRIU blames for a failure."""
-        container, left_out = self._container, self.left_out
-        jobs = self._table.foreground(self._table.tasks())
+        """Dump again without each process that CRIU blames for a failure.
+
+        One that was only caught at a bad moment first runs a little further. That still gives
+        this snapshot's state, as long as no file changes meanwhile.
+        """
+        container, left_out, tasks = self._container, self.left_out, self._table.tasks()
+        hidden = self._table.foreground(tasks)
         if self._table.early_shell:
-            jobs.add(self._table.early_shell)
+            hidden.add(self._table.early_shell)
+        runs = list(_BRIEF_RUNS)
         while True:
             try:
-                dumping.dump(criu, container, self._frozen or [], directory, left_out.pids | jobs)
+                dumping.dump(criu, container, self._frozen or [], directory, left_out.pids | hidden)
             except NoCheckpointError as error:
                 culprit = blamed_by_criu(container, processes)
                 if not culprit or culprit.pid in left_out.pids:
                     raise
-                why = str(error).replace("CRIU could not dump them", "could not be dumped by CRIU")
-                left_out.add(container, processes, culprit, why)
                 for name in os.listdir(directory):
                     os.unlink(f"{directory}/{name}")
+                if files_differ and runs and _BAD_MOMENT.search(str(error)):
+                    self._run_briefly(tied_to(culprit.pid, container, processes), runs.pop(0))
+                    if not files_differ():
+                        continue
+                    hidden |= self._table.tasks().keys() - tasks.keys()
+                why = str(error).replace("CRIU could not dump them", "could not be dumped by CRIU")
+                left_out.add(container, processes, culprit, why)
             else:
                 left_out.save(directory)
                 return
+
+    def _run_briefly(self, pids: set[int], patience: float) -> None:
+        """The others stay frozen, so that they can still be dumped if these change a file."""
+        frozen = self._frozen or []
+        self._table.send((pid for pid in reversed(frozen) if pid in pids), signal.SIGCONT)
+        self._table.wait_for_quiet(0.001, patience)
+        self._frozen = self._table.freeze(frozen)

@@ -47,7 +47,7 @@ class LeftOut(msgspec.Struct):
         """Leave out a process and all that are tied to it. It is an error if none remains."""
         if culprit.pid not in self.pids:
             self.reasons.append(f"{names_of([culprit], processes)} {why}")
-            self.pids |= _tied_to(culprit.pid, container, processes)
+            self.pids |= tied_to(culprit.pid, container, processes)
         if len(self.pids) == len(processes):
             raise NoCheckpointError(self.reason)
 
@@ -107,7 +107,7 @@ def blamed_by_criu(
     return next((by_pid[pid] for pid in map(b"".join, named) if pid in by_pid), None)
 
 
-def _tied_to(pid: int, container: Container, processes: Sequence[ProcessRecord]) -> set[int]:
+def tied_to(pid: int, container: Container, processes: Sequence[ProcessRecord]) -> set[int]:
     """A process and all that share something with it which a restart would not give back."""
     peers = _unix_peers(container)
     shares = {process.pid: set(_shares(container.table, process, peers)) for process in processes}

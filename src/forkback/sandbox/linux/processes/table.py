@@ -147,12 +147,12 @@ class ProcessTable(BaseTable):
                 finally:
                     os.close(handle)
 
-    def freeze(self) -> list[int]:
-        """Stop every process, and give the ones to `thaw`.
+    def freeze(self, earlier: Iterable[int] = ()) -> list[int]:
+        """Stop every process, and give the ones to `thaw`, with those of an `earlier` freeze.
 
         Parents stop first and go on last, so that no shell sees its job stopped.
         """
-        stopped: dict[int, None] = {}
+        stopped = dict.fromkeys(earlier)
         self._frozen = stopped
         resting: set[int] = set()
 
