@@ -1,9 +1,12 @@
 """Real workers, each with a store of its own, on a real Temporal server."""
 
 import asyncio
+import re
 import signal
+import tempfile
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -39,7 +42,8 @@ def cluster(address, tmp_path):
 
         def start(url, count, *flags, **options):
             flags = (f"--address={address}", f"--queue={tmp_path.name}", *flags)
-            started = stack.enter_context(workers(tmp_path, str(url), *SERVED, *flags, count=count))
+            room = Path(tempfile.mkdtemp(dir=tmp_path))
+            started = stack.enter_context(workers(room, str(url), *SERVED, *flags, count=count))
             options |= {"address": address, "queue": tmp_path.name}
             return TemporalExecutor(url, *SERVED, **options), started
 
@@ -117,6 +121,21 @@ async def test_a_worker_that_comes_back_is_fenced(cluster, assign, repo, bucket,
     assert "Outcome unknown" in steps(branch, "tool")[1].event.message.text
     assert len(steps(branch, "user")) == 1
     assert await executor.run(assign(*lines, check=lines_written)) == attempt
+
+
+@pytest.mark.asyncio
+async def test_a_frozen_worker_wastes_one_more_try_at_most(cluster, assign, folder, tmp_path):
+    """Its polls stay open, and are older than those of a worker that comes later."""
+    executor, machines = cluster(folder, 1, patience=2)
+    (tmp_path / "gate.closed").touch()
+    running = asyncio.create_task(executor.run(assign("visit gate")))
+    lost = await visitor(tmp_path / "gate", machines)
+    lost.process.send_signal(signal.SIGSTOP)
+    _, (heir,) = cluster(folder, 1)
+    await until(lambda: "Working on" in heir.said)
+    lost.process.kill()
+    assert (await running).status == "done"
+    assert int(re.search(r"try (\d+)", heir.said)[1]) <= 3
 
 
 @pytest.mark.asyncio

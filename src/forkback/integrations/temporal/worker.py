@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import msgspec
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from forkback.errors import ForkbackError, UsageError
 from forkback.integrations.temporal.jobs import Job, load
@@ -32,6 +32,9 @@ from forkback.threads import alongside, to_the_end
 
 _HEARTBEAT = timedelta(seconds=0.5)
 _TIDY_EVERY = 3600.0
+# Temporal goes on answering the open polls of a worker that is frozen or cut off, and each answer
+# wastes one of a job's tries. So a worker keeps one poll open, where five is the default.
+_ONE_POLL = PollerBehaviorSimpleMaximum(1)
 
 
 async def serve(
@@ -62,6 +65,8 @@ async def serve(
             max_heartbeat_throttle_interval=_HEARTBEAT,
             max_cached_workflows=0,  # A cached workflow would wait for a worker that has died.
             disable_eager_activity_execution=True,
+            activity_task_poller_behavior=_ONE_POLL,
+            workflow_task_poller_behavior=_ONE_POLL,
         )
         try:
             async with worker:
