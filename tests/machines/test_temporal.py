@@ -23,7 +23,7 @@ from tests.support.files import sh
 from tests.support.programs import needs
 from tests.support.served import agent, lines_written
 from tests.support.servers import count, start_counter
-from tests.support.services import free_ports, temporal_server, workers
+from tests.support.services import reserved_port, temporal_server, workers
 from tests.support.waiting import host_processes, unique_sleep, wait_until
 
 SERVED = ("tests.support.served:agent", "tests.support.served:lines_written")
@@ -209,9 +209,8 @@ async def test_what_cannot_go_is_refused(cluster, assign, repo, main, folder):
     sh(main, "echo key > secret.log")
     with pytest.raises(ConsentError, match=r"secret\.log"):
         await executor.run(assign("true"))
-    with pytest.raises(ForkbackError, match="Cannot reach Temporal"):
-        nowhere = f"127.0.0.1:{free_ports(1)[0]}"
-        await TemporalExecutor(folder, *SERVED, address=nowhere).run(assign("true"))
+    with reserved_port() as port, pytest.raises(ForkbackError, match="Cannot reach Temporal"):
+        await TemporalExecutor(folder, *SERVED, address=f"127.0.0.1:{port}").run(assign("true"))
     with pytest.raises(UsageError, match="Cannot load nowhere:agent"):
         TemporalExecutor(folder, "nowhere:agent")
 

@@ -75,9 +75,9 @@ def test_only_steps_that_touch_the_sandbox_pay_for_a_capture(main, monkeypatch):
 
 
 def test_a_timeout_is_named(main):
-    model = Recording(use("execute", command="echo part; sleep 30", timeout=0.2), DONE)
+    model = Recording(use("execute", command="echo part; sleep 30", timeout=1.5), DONE)
     assert results(create_deep_agent(model).run("go", branch=main))[0].startswith(
-        "part\n[Timed out after 0.2 s"
+        "part\n[Timed out after 1.5 s"
     )
 
 

@@ -52,7 +52,7 @@ def test_retries_end(server, wire):
 
 @pytest.mark.parametrize("how", ["abruptly", "cleanly", "silent"])
 def test_a_cut_stream_starts_again_and_the_listener_is_told(server, wire, how):
-    model = ProviderModel(MODELS[wire], timeout=0.5 if how == "silent" else 30)
+    model = ProviderModel(MODELS[wire], timeout=2 if how == "silent" else 30)
     assert model.context_window  # Loads the SDK, which is not to count as silence.
     server.replies = [Reply("Half", [("add", "{}")], cut=how), Reply("Whole")]
     heard = []

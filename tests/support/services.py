@@ -16,12 +16,13 @@ from tests.support.waiting import wait_until
 BUCKET = "traces"
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """The kernel gives it to no other test, and a server that names it may listen there."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def _answers(request: Request) -> bool:
@@ -53,7 +54,8 @@ def s3_server(weed: str, folder: Path) -> Iterator[dict[str, str]]:
     """Gives the variables that lead to it. It has the bucket `BUCKET`."""
     parts = ("master", "volume", "filer", "s3")
     names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    reserved = ExitStack()
+    ports = {name: reserved.enter_context(reserved_port()) for name in names}
     keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": os.urandom(8).hex()}
     command = [
         *(weed, "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
@@ -62,7 +64,7 @@ def s3_server(weed: str, folder: Path) -> Iterator[dict[str, str]]:
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
-    with _serving(command, folder, **keys):
+    with reserved, _serving(command, folder, **keys):
         filer = f"http://127.0.0.1:{ports['filer.port']}"
         wait_until(lambda: _answers(Request(f"{filer}/buckets/{BUCKET}/", method="POST")), 60)
         wait_until(lambda: _listens(ports["s3.port"]), 60)
@@ -75,9 +77,11 @@ def s3_server(weed: str, folder: Path) -> Iterator[dict[str, str]]:
 @contextmanager
 def temporal_server(temporal: str, folder: Path) -> Iterator[str]:
     """Gives its address."""
-    (port,) = free_ports(1)
-    command = [temporal, "server", "start-dev", "--headless", "--ip=127.0.0.1", f"--port={port}"]
-    with _serving(command, folder, TEMPORAL_VERSION_CHECK_DISABLED="true"):
+    command = [temporal, "server", "start-dev", "--headless", "--ip=127.0.0.1"]
+    with (
+        reserved_port() as port,
+        _serving([*command, f"--port={port}"], folder, TEMPORAL_VERSION_CHECK_DISABLED="true"),
+    ):
         wait_until(lambda: b"Metrics:" in (folder / "log").read_bytes(), 60)
         yield f"127.0.0.1:{port}"
 
