@@ -155,7 +155,7 @@ class _Handler(BaseHTTPRequestHandler):
         if too_large := rules.too_large(self.path, len(data)):
             server.refusals.append(too_large[1])
             return self._fail(Failure(*too_large, "request_too_large"), wire)
-        check = getattr(rules, wire, lambda body: iter(()))
+        check = getattr(rules, wire)
         if fault := next(check(body, server.signed) if wire == "anthropic" else check(body), None):
             server.refusals.append(fault)
             code = "INVALID_ARGUMENT" if wire == "google" else "invalid_request_error"

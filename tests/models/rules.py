@@ -8,6 +8,7 @@ have reported. Where a limit depends on the model or the platform, this has the 
 - Its page on errors has prefill refused from Claude 4.6 on.
 - botocore's description of Converse allows a message 20 images and 5 documents, but the error that
   users report counts the documents of the whole request.
+- xAI's SDK says 128 tools, and its errors say 200 or 350, by the model.
 """
 
 import base64
@@ -28,6 +29,7 @@ _NO_PREFILL = (
     "The conversation must end with a user message."
 )
 _TOO_LARGE = (413, "Request exceeds the maximum allowed number of bytes.")
+_GEMINI_PARTS = {"function_call": "functionCall", "function_result": "functionResponse"}
 _checked: dict[str, bool] = {}
 
 
@@ -56,6 +58,13 @@ def _is_valid(schema: dict) -> bool:
         except SchemaError:
             _checked[key] = False
     return _checked[key]
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
 
 
 def _lacks_items(schema: dict) -> bool:
@@ -244,6 +253,8 @@ def chat(body: dict) -> Faults:
             yield _NO_PREFILL
     elif "gpt" not in body["model"]:
         yield from template(body)
+        if any(media_type == "image/webp" for media_type, _ in _urls(messages, "image")):
+            yield "Failed to load image or audio file"  # llama.cpp's decoder lacks the format.
 
 
 def template(body: dict) -> Faults:
@@ -255,9 +266,7 @@ def template(body: dict) -> Faults:
     if any((a["role"], b["role"]) == ("tool", "user") for a, b in pairwise(messages)):
         yield "Unexpected role 'user' after role 'tool'"
     for call in (call for each in messages for call in each.get("tool_calls") or ()):
-        try:
-            json.loads(call["function"]["arguments"]).items()
-        except (ValueError, AttributeError):
+        if not _is_object(call["function"]["arguments"]):
             yield "Failed to parse tool call arguments as JSON"
         if "mistral" in body["model"] and not re.fullmatch("[a-zA-Z0-9]{9}", call["id"]):
             yield f"Tool call id was {call['id']} but must be a-z, A-Z, 0-9, with a length of 9."
@@ -328,6 +337,59 @@ def google(body: dict) -> Faults:
             yield "Please ensure that function call turn comes immediately after a user turn."
     if not all(content["parts"] for content in contents):
         yield "Unable to submit request because it must include at least one parts field."
+
+
+def interactions(body: dict) -> Faults:
+    """The same models stand behind it, so its steps must make contents that Gemini takes."""
+    contents: list[dict] = []
+    for step in body["input"]:
+        role = "user" if step["type"] in ("user_input", "function_result") else "model"
+        part = {"content": step.get("content") or step.get("result")}
+        if step["type"] in _GEMINI_PARTS:
+            part[_GEMINI_PARTS[step["type"]]] = step
+        if not contents or contents[-1]["role"] != role or step["type"] == "user_input":
+            contents.append({"role": role, "parts": []})
+        if step.get("signature"):
+            part["thoughtSignature"] = step["signature"]
+        contents[-1]["parts"].append(part)
+    yield from google(
+        {"contents": contents, "tools": [{"functionDeclarations": body.get("tools", [])}]}
+    )
+
+
+def cohere(body: dict) -> Faults:
+    for function in (tool["function"] for tool in body.get("tools", ())):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", function["name"]):
+            yield "invalid request: tool names can only contain certain characters (A-Za-z0-9_)"
+        if function["parameters"].get("type") != "object":
+            yield "schema must be an object"
+    asked: list[str] = []
+    for index, message in enumerate(body["messages"]):
+        asked += [call["id"] for call in message.get("tool_calls", ())]
+        if not (message.get("content") or message.get("tool_calls")):
+            yield f"invalid request: message {index} must have non-empty content or tool calls"
+        if message["role"] == "tool" and message["tool_call_id"] not in asked:
+            yield "tool call id not found in previous tool calls"
+    if len(set(asked)) < len(asked):
+        yield "cannot have duplicate tool ids"
+
+
+def xai(body: dict) -> Faults:
+    names = [tool["function"]["name"] for tool in body.get("tools", ())]
+    if len(names) > 200:
+        given = f"{len(names)} tools have been provided"
+        yield f"Maximum tools limit reached. {given} but the maximum is 200."
+    if len(set(names)) < len(names):
+        yield "Duplicate tool names"
+    for message in body["messages"]:
+        calls = message.get("toolCalls", ())
+        if not (calls or any(any(part.values()) for part in message.get("content", ()))):
+            yield "Invalid request content: Each message must have at least one content element."
+        if not all(_is_object(call["function"]["arguments"]) for call in calls):
+            yield "The arguments to a tool_call are not a valid JSON string."
+    for media_type, encoded in _urls(body["messages"], "image"):
+        if media_type not in ("image/png", "image/jpeg") or not _picture(encoded):
+            yield "Unsupported content-type of the image."
 
 
 def _bedrock_files(messages: list[dict]) -> Faults:

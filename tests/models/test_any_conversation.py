@@ -198,10 +198,8 @@ def test_images_of_other_or_misnamed_formats_are_made_right(server, any_wire):
     cut = Image("image/png", picture(2100, 50).data[:60])
     start, rest = picture().data[:33], picture().data[33:]
     bad_checksum = Image("image/png", start + b"\0\0\0\3tEXta\0b0000" + rest)
-    ask(
-        model_for(any_wire),
-        UserMessage((bad_checksum, misnamed, picture(kind="GIF"), picture(kind="BMP"), cut)),
-    )
+    others = (picture(kind=kind) for kind in ("GIF", "BMP", "WEBP"))
+    ask(model_for(any_wire), UserMessage((bad_checksum, misnamed, *others, cut)))
     assert json.dumps(server.requests[0]).count("An image was left out") == 1
 
 

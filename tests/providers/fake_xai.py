@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 import grpc
 from google.protobuf.json_format import MessageToDict, ParseDict
-from xai_sdk.proto import chat_pb2, chat_pb2_grpc
+from xai_sdk.proto import chat_pb2, chat_pb2_grpc, files_pb2, files_pb2_grpc
 
+from tests.models import rules
 from tests.models.fake_provider import Failure, FakeProvider
 from tests.models.streams import INPUT_TOKENS, OUTPUT_TOKENS
 
@@ -21,6 +22,9 @@ class _Chat(chat_pb2_grpc.ChatServicer):
         provider = self._provider
         provider.requests.append(body := MessageToDict(request))
         provider.headers.append(dict(context.invocation_metadata()))
+        if fault := next(rules.xai(body), None):
+            provider.refusals.append(fault)
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
         reply, number = provider.answer(body), next(provider.numbers)
         if isinstance(reply, Failure):
             context.abort(_CODES[reply.status], reply.message)
@@ -42,11 +46,17 @@ class _Chat(chat_pb2_grpc.ChatServicer):
             yield ParseDict(head, chat_pb2.GetChatCompletionChunk())
 
 
+class _Files(files_pb2_grpc.FilesServicer):
+    def UploadFile(self, request_iterator, context):
+        return files_pb2.File(id=f"file_{sum(len(chunk.data) for chunk in request_iterator)}")
+
+
 @contextmanager
 def fake_xai(provider: FakeProvider):
     """Gives its address. The SDK does without TLS only for the name `localhost`."""
     server = grpc.server(ThreadPoolExecutor(2), options=[("grpc.max_receive_message_length", -1)])
     chat_pb2_grpc.add_ChatServicer_to_server(_Chat(provider), server)
+    files_pb2_grpc.add_FilesServicer_to_server(_Files(), server)
     port = server.add_secure_port("127.0.0.1:0", grpc.local_server_credentials())
     server.start()
     try:

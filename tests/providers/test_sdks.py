@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import subprocess
+from dataclasses import replace
 from typing import get_args
 
 import pytest
@@ -18,7 +19,7 @@ from forkback.models._connection import tls_context
 from forkback.trace.messages import Text, UserMessage
 from tests.models.fake_provider import ALL_MODELS, Failure, Reply
 from tests.models.streams import INPUT_TOKENS
-from tests.models.talk import ask, picture, results, user
+from tests.models.talk import ADD, PDF, ask, picture, results, user
 from tests.models.test_any_conversation import AWKWARD_HISTORY, AWKWARD_TOOLS
 from tests.providers.fake_xai import fake_xai
 
@@ -120,15 +121,28 @@ def test_the_command_finds_a_providers_key_and_address(provider, address, server
 @pytest.mark.parametrize("provider", OWN_SDKS)
 class TestEachOtherSdk:
     def test_it_takes_any_conversation_and_any_tools(self, server, model):
-        history = [each for each in AWKWARD_HISTORY if "Second" not in each.text]
-        assert ask(model, *history, tools=AWKWARD_TOOLS).text == "ok"
-        words = ("I speak first", "In between", "First", "Orphan", "Three")
+        assert ask(model, *AWKWARD_HISTORY, tools=AWKWARD_TOOLS).text == "ok"
+        words = ("I speak first", "In between", "First", "Second", "Orphan", "Three")
         assert all(word in json.dumps(server.requests[-1]) for word in words)
 
-    def test_an_image_is_sent_or_named(self, provider, server, model):
-        answer = ask(model, UserMessage((Text("Look"), picture())))
-        is_sent = "image/png" in json.dumps(server.requests[-1])
+    def test_a_tool_with_a_hyphen_is_called_by_its_own_name(self, server, model):
+        tools = [replace(ADD, name=name) for name in ("find-page", "find_page")]
+        ask(model, tools=tools)
+        shown = re.findall(r'"name": "(find.*?)"', json.dumps(server.requests[0]))
+        server.replies = [Reply(calls=[(name, "{}") for name in shown])]
+        answer = ask(model, tools=tools)
+        assert [call.name for call in answer.tool_calls] == ["find-page", "find_page"]
+        assert ask(model, user("Hi"), answer, *results(answer), tools=tools).text == "ok"
+
+    @pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF"])
+    def test_an_image_is_sent_or_named(self, provider, server, model, kind):
+        answer = ask(model, UserMessage((Text("Look"), picture(kind=kind))))
+        is_sent = "image/" in json.dumps(server.requests[-1])
         assert is_sent == (not answer.notices) == (provider != "cohere")
+
+    def test_a_pdf_costs_only_itself(self, provider, server, model):
+        assert ask(model, UserMessage((Text("Look"), picture(), PDF))).text == "ok"
+        assert ("image/png" in json.dumps(server.requests[-1])) == (provider != "cohere")
 
     def test_a_reply_that_is_cut_is_not_the_answer(self, server, model):
         server.replies = [Reply("Lost", cut="cleanly"), Reply("Be", stop="length"), Reply("gin")]
@@ -144,6 +158,13 @@ class TestEachOtherSdk:
         server.replies = [Failure(401)]
         with pytest.raises(ModelError, match="refused the key"):
             ask(model)
+
+
+@pytest.mark.parametrize("provider", ["xai"])
+def test_tools_past_the_limit_cost_only_themselves(server, model):
+    answer = ask(model, tools=[replace(ADD, name=f"add{n}") for n in range(202)])
+    assert answer.text == "ok" and "the tools add200, add201," in answer.notices[0]
+    assert len(server.take_refusals()) == 1
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ class Toolset:
     def __init__(self, tools: Sequence[ToolSchema], repairs: Repairs) -> None:
         left_out = repairs.left_out
         self.offered = [tool for tool in tools if not (left_out and digest(tool) in left_out)]
-        self.schemas = tuple(_reshaped(tool, repairs.limits_keys) for tool in self.offered)
+        self.schemas = tuple(_reshaped(tool, repairs) for tool in self.offered)
         self.rewritten: str | None = None
         """What `Delivery.schemas` holds, once a request with these tools has been answered."""
 
@@ -61,7 +61,9 @@ class Toolset:
         return call
 
 
-def plain_name(name: str) -> str:
+def plain_name(name: str, repairs: Repairs) -> str:
+    if "-" in name and not repairs.takes_hyphens:
+        return _spelled_plainly(name).replace("-", "_")
     return name if _NAME.fullmatch(name) else _spelled_plainly(name)
 
 
@@ -80,14 +82,14 @@ def _keys(tool: ToolSchema) -> list[str]:
     return list(_object(tool.parameters, tool.parameters)["properties"])
 
 
-def _reshaped(tool: ToolSchema, limits_keys: bool) -> ToolSchema:
+def _reshaped(tool: ToolSchema, repairs: Repairs) -> ToolSchema:
     root = _mended(_object(tool.parameters, tool.parameters), tool.parameters)
-    if limits_keys:
+    if repairs.limits_keys:
         root["properties"] = {plain_key(key): value for key, value in root["properties"].items()}
         if "required" in root:
             root["required"] = [*map(plain_key, root["required"])]
     description = tool.description if tool.description.strip() else tool.name
-    return ToolSchema(plain_name(tool.name), description, root)
+    return ToolSchema(plain_name(tool.name, repairs), description, root)
 
 
 def _object(schema: Schema, root: Schema, followed: tuple[str, ...] = ()) -> Schema:

@@ -125,7 +125,7 @@ class Repair:
         args = {"unparsed": call.args} if isinstance(call.args, str) else call.args
         if self._repairs.limits_keys:
             args = {plain_key(key): value for key, value in args.items()}
-        return ToolCall(call_id, plain_name(call.name), args)
+        return ToolCall(call_id, plain_name(call.name, self._repairs), args)
 
     def _part(self, part: Text | Attachment) -> Text | Attachment:
         if isinstance(part, Text):
@@ -135,7 +135,7 @@ class Repair:
             return Text(f"[{kind} was left out here, because the model's server refused it.]")
         if not isinstance(part, Image):
             return part
-        if isinstance(fitted := _fitted(part), Text):
+        if isinstance(fitted := _fitted(part, takes_webp=self._repairs.takes_webp), Text):
             self.unreadable.add(digest(part))
         return fitted
 

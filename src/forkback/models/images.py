@@ -14,17 +14,17 @@ _MAX_SIDE = 2000
 MAX_BYTES = 3_750_000
 """Five million as base64, the least that a provider takes."""
 _PNG_START = b"\x89PNG\r\n\x1a\n"
-_SENT_AS_THEY_ARE = ("PNG", "JPEG", "WEBP")
-_READ = (*_SENT_AS_THEY_ARE, "GIF", "BMP", "TIFF")
+_READ = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
-def fit_image(image: Image) -> Image | Text:
+def fit_image(image: Image, *, takes_webp: bool = True) -> Image | Text:
     import PIL.Image  # A conversation with no image is spared this import.
 
+    sent_as_they_are = ("PNG", "JPEG", "WEBP") if takes_webp else ("PNG", "JPEG")
     try:
         with PIL.Image.open(BytesIO(image.data), formats=_READ) as picture:
             is_small = max(picture.size) <= _MAX_SIDE and len(image.data) <= MAX_BYTES
-            if is_small and picture.format in _SENT_AS_THEY_ARE:
+            if is_small and picture.format in sent_as_they_are:
                 return Image(PIL.Image.MIME[picture.format], image.data)
             return _scaled(picture)
     except PIL.UnidentifiedImageError:

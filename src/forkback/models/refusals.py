@@ -23,11 +23,11 @@ Probe = Callable[[Sequence[Attachment]], Awaitable[bool]]
 _OPTIONAL_FIELDS = ("prompt_cache_key", "prompt_cache_options", "stream_options")
 _TOOL_BY_PLACE = re.compile(r"(?:function_?declarations|tools)[.\[](\d+)", re.IGNORECASE)
 _TOOL_LIMIT = re.compile(
-    r"tools.{0,80}maximum (?:length|number of items is) (\d+)|(\d+) function d"
+    r"tools.{0,80}maximum (?:length|is|number of items is) (\d+)|(\d+) function d"
 )
 _ROLES = re.compile(r"alternate|unexpected role|successive user", re.IGNORECASE)
 _THINKING = re.compile(r"signature|encrypted.content|thinking.{0,40}block", re.IGNORECASE)
-_EITHER = r"multi-?modal|\bmedia\b|content\S*.type|message format"
+_EITHER = r"multi-?modal|\bmedia\b|content\S*.type|message format|binary ?content"
 _ATTACHMENTS = {
     Image: rf"image|\bvision|{_EITHER}",
     Document: rf"pdf|documents?\b|\bfile(?![a-z])|{_EITHER}",

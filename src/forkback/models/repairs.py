@@ -26,6 +26,9 @@ class Repairs(Record, frozen=True):
     left_out: frozenset[str] = frozenset()
     """The digests of what the server has refused."""
     ceilings: tuple[Ceiling, ...] = ()
+    takes_hyphens: bool = True
+    """Whether the name of a tool may have one."""
+    takes_webp: bool = True
 
 
 def repairs_for(
@@ -47,4 +50,6 @@ def repairs_for(
         flags_errors=flags_errors,
         left_out=left_out,
         ceilings=(_BEDROCKS_CEILING, *ceilings) if provider == "bedrock" else ceilings,
+        takes_hyphens="cohere" not in endpoint.name,
+        takes_webp=not endpoint.has_open_weights,  # Neither llama.cpp nor xAI reads it.
     )
