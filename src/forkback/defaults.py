@@ -33,10 +33,11 @@ class Defaults(Struct, frozen=True):
         """A flag replaces the default for the same path or setting, and leaves the others."""
         if not (flags and self.permissions):
             return flags or self.permissions
-        usual, flags = self.permissions.resolved(workspace), flags.resolved(workspace)
+        usual, replaced = self.permissions.resolved(workspace), flags.resolved(workspace).paths
+        # A flag keeps its spelling, as it may name a path in an image.
         given: dict[str, Any] = msgspec.to_builtins(flags)
         for name in (access.name for access in Access):
-            kept = [path for path in getattr(usual, name) if path not in flags.paths]
+            kept = [path for path in getattr(usual, name) if path not in replaced]
             given[name] = [*kept, *getattr(flags, name)]
         return Permissions(**msgspec.to_builtins(usual) | given)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import os
 import tarfile
 
 import pytest
@@ -144,6 +145,49 @@ def test_users_and_owners(empty, tmp_path):
     assert sh(fork, "stat -c '%U %G' /f", user="root") == "app staff"
     [process] = core_of(empty).driver.running()["fork"]
     assert (process.command, process.user.uid) == ("sleep 600", 1000)
+
+
+def test_the_images_user_can_write_the_users_files(empty, tmp_path):
+    owner = {"uid": 1000, "gid": 1000}
+    project = layer(folder("app", **owner), entry("app/f", "1\n", **owner), entry("app/roots"))
+    image = write_layout(tmp_path / "i", [base_layer(), project], User="app", WorkingDir="/app")
+    (mine := tmp_path / "empty/mine").mkdir()
+    (mine / "a").touch()
+    (mine / "link").symlink_to("a")
+    task = empty.branch(image=image)
+    sh(task, "echo 2 | tee -a f mine/a mine/b")
+    sh(task, "echo 2 | tee given roots; chown 7:50 given", user="root")
+    empty.apply(task)
+    (mine / "new").mkdir()
+    for path in ("f", "mine/a", "mine/new/c", "given", "roots"):
+        (mine.parent / path).write_text("edited\n")
+    assert len(task.sync().paths) == 5
+    sh(task, "echo 3 | tee -a f mine/a mine/new/c mine/new/d")
+    owners = sh(task, "stat -c %u:%g f mine/new/c given", user="root")
+    assert owners.split() == ["1000:1000", "1000:1000", "7:50"]
+    assert sh(task, "stat -c %u roots", user="root") == "0"
+    assert empty.apply(task).paths == ("f", "mine/a", "mine/new/c", "mine/new/d")
+    assert task.unsynced() == task.sync().paths == ()
+    for path in (mine.parent / "f", mine / "new/d"):
+        assert (path.stat().st_uid, os.listxattr(path)) == (os.geteuid(), [])
+
+
+@pytest.mark.parametrize("path", ["tests", "/app/tests", "/project/tests", "/app", "/project"])
+def test_a_permission_names_a_path_of_the_image(empty, tmp_path, path):
+    project = layer(entry("app/tests/a"), entry("keys/a", "secret"), symlink("project", "/app"))
+    image = write_layout(tmp_path / "i", [base_layer(), project], WorkingDir="/app")
+    rules = Permissions(read_only=[path, "/bin"], hidden=["/keys"])
+    plain = empty.branch(image=image)
+    for task in (
+        empty.branch("new", image=image, permissions=rules),
+        empty.fork(plain, "fork", permissions=rules),
+    ):
+        assert task.exec("touch tests/a /bin/a /usr/bin/a").output.count("Read-only") == 2
+        assert "No such file" in task.exec("cat /keys/a").output
+        with pytest.raises(UsageError, match="can only be narrowed"):
+            empty.fork(task, "wider", permissions=Permissions(read_write=["/app/tests/a"]))
+    with pytest.raises(UsageError, match="/kyes does not exist"):
+        empty.fork(plain, "typo", permissions=Permissions(hidden=["/kyes"]))
 
 
 def test_terminals_and_concurrent_jobs_need_no_program_of_the_host(empty, image):

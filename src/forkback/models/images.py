@@ -24,8 +24,8 @@ def fit_image(image: Image, *, takes_webp: bool = True) -> Image | Text:
     try:
         with PIL.Image.open(BytesIO(image.data), formats=_READ) as picture:
             is_small = max(picture.size) <= _MAX_SIDE and len(image.data) <= MAX_BYTES
-            if is_small and picture.format in sent_as_they_are:
-                return Image(PIL.Image.MIME[picture.format], image.data)
+            if is_small and (kind := picture.format or "") in sent_as_they_are:
+                return Image(PIL.Image.MIME[kind], image.data)
             return _scaled(picture)
     except PIL.UnidentifiedImageError:
         # The server may know the format, and it says so if it does not.

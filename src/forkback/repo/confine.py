@@ -1,25 +1,34 @@
 """Setting and narrowing a branch's permissions."""
 
 import os
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from forkback.errors import UsageError
 from forkback.repo.core import Core
 from forkback.repo.enforcement import check_enforced
+from forkback.repo.over_image import if_present
 from forkback.repo.transaction import Transaction
+from forkback.snapshot.snapshot import Snapshot
 from forkback.trace.commit import Commit
 from forkback.trace.events import Restricted
 from forkback.trace.permissions import Access, Permissions
 
+if TYPE_CHECKING:
+    from forkback.sandbox.linux.images.paths import RulePaths
 
-def resolve(core: Core, given: Permissions, head: Commit | None = None) -> Permissions:
-    """A misspelt path would guard nothing, so each must be on the host or in the commit."""
+
+def resolve(core: Core, given: Permissions, snapshot: Snapshot) -> Permissions:
+    """A misspelt path would guard nothing, so each must be on the host or in the branch."""
     if not isinstance(given, Permissions):
         raise UsageError(f"permissions takes Permissions(...), not {given!r:.80}.")
-    resolved = given.resolved(core.workspace.path)
+    image = _paths_in_image(core, snapshot) if given.paths else None
+    resolved = given.resolved(core.workspace.path, image.real if image else os.path.realpath)
     for path in resolved.paths:
-        if not (os.path.exists(path) or (head and _holds(core, head, path))):
+        if not (
+            os.path.exists(path) or _holds(core, snapshot, path) or (image and image.exists(path))
+        ):
             raise UsageError(
                 f"{path} does not exist, but a permission names it. Make it first, or name a "
                 "folder above it in the flag, argument or config.toml that gives that permission."
@@ -33,11 +42,21 @@ def resolve(core: Core, given: Permissions, head: Commit | None = None) -> Permi
 
 
 def narrowed(core: Core, head: Commit, wanted: Permissions) -> Permissions:
-    return core.snapshot(head).permissions.narrowed(resolve(core, wanted, head))
+    snapshot = core.snapshot(head)
+    return snapshot.permissions.narrowed(resolve(core, wanted, snapshot))
 
 
-def _holds(core: Core, commit: Commit, path: str) -> bool:
-    snapshot, inside = core.snapshot(commit), f"{core.workspace.path}/"
+def _paths_in_image(core: Core, snapshot: Snapshot) -> "RulePaths | None":
+    if not (base := if_present(core.store, snapshot.base_image)):
+        return None
+    from forkback.sandbox.linux.images.cache import ImageCache
+    from forkback.sandbox.linux.images.paths import RulePaths
+
+    return RulePaths(ImageCache(core.store).require(base), base.workdir, core.workspace.path)
+
+
+def _holds(core: Core, snapshot: Snapshot, path: str) -> bool:
+    inside = f"{core.workspace.path}/"
     tree, top = (snapshot.workspace, inside) if path.startswith(inside) else (snapshot.system, "/")
     return bool(core.store.trees.find(tree, os.fsencode(path.removeprefix(top))))
 

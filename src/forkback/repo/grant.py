@@ -21,8 +21,9 @@ from forkback.trace.permissions import Permissions, widened
 def allow(core: Core, name: str, wanted: Permissions) -> Report:
     """Add permissions in a step of their own. A sandbox's are fixed, so it is started anew."""
     with core.writer(name) as writer:
-        held = core.snapshot(writer.head).permissions
-        permissions = widened(held, resolve(core, wanted, writer.head))
+        snapshot = core.snapshot(writer.head)
+        held = snapshot.permissions
+        permissions = widened(held, resolve(core, wanted, snapshot))
         notices = tuple(
             Notice("variable-unset", f"{each} is not set here. Export it where you run Forkback.")
             for each in wanted.env or ()

@@ -14,8 +14,8 @@ from forkback.snapshot.store import Store
 
 _ONE_ID = (
     "The image has only one real user here. Programs are shown the owners and users that they set, "
-    "so apt-get, chown and su work. But no user is kept from another's files, and a statically "
-    "linked program cannot change either."
+    "so apt-get, chown and su work. But no user is kept from another's files, a new file "
+    "seems to belong to whoever looks at it, and a statically linked program sees only root."
 )
 _NO_COMPILER = (
     "The image has only one user here, so commands run as its root, and chown, su and many "

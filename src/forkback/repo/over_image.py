@@ -1,9 +1,11 @@
 """The user's directory, as it lies over the workdir of a container image."""
 
+import os
 import sys
 
 from msgspec.structs import replace
 
+from forkback.snapshot import owners
 from forkback.snapshot.snapshot import BaseImage
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry, TreeEditor, node_of
@@ -40,7 +42,8 @@ def over_image(
     with store.edit() as editor:
         if agreed:
             beneath = replace(beneath, content=_limited_to(editor, beneath, agreed))
-        return replace(beneath, content=_laid_over(editor, beneath, users))
+        shown = replace(beneath, content=_laid_over(editor, beneath, users))
+        return replace(shown, content=_with_owners(editor, shown, agreed or beneath))
 
 
 def without_image(store: Store, users: Entry, shown: Entry, wanted: Entry) -> Entry:
@@ -88,6 +91,34 @@ def _laid_over(editor: TreeEditor, lower: Entry, upper: Entry) -> bytes:
         else:
             changes[name] = entry
     return editor.edit(lower.content, changes)
+
+
+def _with_owners(editor: TreeEditor, folder: Entry, earlier: Entry | None) -> bytes:
+    """A folder's listing, in which each of the user's files has an owner from the image.
+
+    That is the owner of what it replaces, or else of the folder. Without this, the image's user
+    could not write it.
+    """
+    changes = {}
+    for name, was, now in editor.differing(node_of(earlier), folder.content):
+        if now and (_has_owner(model := was or folder) or (was and now.is_dir)):
+            owned = _owned_like(model, now) if _has_owner(model) else now
+            content = _with_owners(editor, owned, was) if now.is_dir else now.content
+            changes[name] = replace(owned, content=content)
+    return editor.edit(folder.content, changes)
+
+
+def _has_owner(entry: Entry) -> bool:
+    """Whether it belongs to anyone but the image's root."""
+    return owners.XATTR in dict(entry.xattrs) or (os.geteuid() == 0 and entry.uid + entry.gid > 0)
+
+
+def _owned_like(model: Entry, entry: Entry) -> Entry:
+    attributes = dict(entry.xattrs)
+    # The kernel allows no such attribute on a symlink.
+    if (entry.is_file or entry.is_dir) and (owner := dict(model.xattrs).get(owners.XATTR)):
+        attributes[owners.XATTR] = owner
+    return replace(entry, uid=model.uid, gid=model.gid, xattrs=tuple(sorted(attributes.items())))
 
 
 def _lifted(editor: TreeEditor, users: Entry | None, shown: Entry, wanted: Entry) -> bytes:

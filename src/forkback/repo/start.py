@@ -26,10 +26,10 @@ def start(
 ) -> Notices | None:
     """Make a branch and return its notices, or None if another caller made it first."""
     store, workspace = core.store, core.workspace
-    permissions = confine.resolve(core, given or Permissions())
-    unenforced = check_enforced(core.driver, permissions)
     # A download is long, so it comes before the locks.
     base, limits = (None, ()) if image is None else images.base_image(core, image, workdir)
+    permissions = confine.resolve(core, given or Permissions(), Snapshot(base_image=base))
+    unenforced = check_enforced(core.driver, permissions)
     with core.locked(name, wait=True) as lock, workspace.locked() as mended, store.pinned():
         if core.exists(name):
             return None

@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 from msgspec import Struct
@@ -104,11 +104,13 @@ class Permissions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """The access to a path, which must be absolute and hold no symlinks."""
         return _access(self.rules(), path)
 
-    def resolved(self, workspace: str) -> "Permissions":
+    def resolved(
+        self, workspace: str, real: Callable[[str], str] = os.path.realpath
+    ) -> "Permissions":
         """Make the paths absolute and free of symlinks, which is how they are stored."""
 
         def resolve(path: str) -> str:
-            return os.path.realpath(os.path.join(workspace, os.path.expanduser(path)))
+            return real(os.path.join(workspace, os.path.expanduser(path)))
 
         paths = {each.name: [*map(resolve, getattr(self, each.name))] for each in Access}
         return replace(self, **paths)

@@ -1,17 +1,17 @@
 """The mounts of a sandbox whose root is an image. It shows nothing of the host."""
 
-import os
 from collections.abc import Collection, Mapping
 
 from forkback.notices import Notice, Notices
 from forkback.sandbox.linux import subordinate
 from forkback.sandbox.linux.images import owned
 from forkback.sandbox.linux.images.cache import ImageCache
+from forkback.sandbox.linux.images.paths import RulePaths
 from forkback.sandbox.linux.images.tools import Tools, programs_in
 from forkback.sandbox.linux.kernel import IS_ROOT
 from forkback.sandbox.linux.mounts import plan
 from forkback.sandbox.linux.mounts.layout import Confinement
-from forkback.sandbox.pathnames import ancestors, within
+from forkback.sandbox.pathnames import ancestors
 from forkback.snapshot import owners
 from forkback.snapshot.snapshot import BaseImage
 from forkback.trace.permissions import Permissions
@@ -24,9 +24,9 @@ class ImageLayout:
         self, cache: ImageCache, base: BaseImage, host_workspace: str, tools: Tools
     ) -> None:
         self._cache = cache
-        self._host_workspace = host_workspace
         self._version = cache.version(base.digest)
         self.image = cache.require(base)
+        self._paths = RulePaths(self.image, base.workdir, host_workspace)
         self.programs = programs_in(self.image, tools)
         self.workspace = base.workdir
         self.mount_points = ("/", "/dev/shm")
@@ -48,13 +48,9 @@ class ImageLayout:
         """A rule for the user's directory, or for a path in it, holds for the workdir."""
         binds = {}
         for path, access in permissions.rules(defaults=False).items():
-            if within(path, self._host_workspace):
-                inner = os.path.relpath(path, self._host_workspace)
-                binds[os.path.normpath(os.path.join(self.workspace, inner))] = access.name
-                continue
-            if path in ancestors(self._host_workspace):
+            if path in ancestors(self._paths.directory):
                 binds[self.workspace] = access.name
-            binds[path] = access.name
+            binds[self._paths.inside(path)] = access.name
         return Confinement((), binds)
 
     def exposed_sockets(self) -> set[str]:
