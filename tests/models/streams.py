@@ -41,6 +41,8 @@ class Reply:
     calls: list[tuple[str, str]] = field(default_factory=list)
     thinking: str = ""
     """Sent with the signature `signature_of(thinking)`."""
+    thinking_in: str = "reasoning_content"
+    """The field that has it on Chat Completions."""
     cut: str | None = None
     """Stop before the closing events: "abruptly", "cleanly", or by going "silent"."""
     item_ids: bool = True
@@ -136,7 +138,10 @@ def chat(reply: Reply, model: str, number: int) -> Iterator[dict | str]:
         yield chunk(reasoning_details=[detail | {"text": reply.thinking}])
         yield chunk(reasoning_details=[detail | {"signature": signature_of(reply.thinking)}])
     elif reply.thinking:
-        yield chunk(reasoning_content=reply.thinking)
+        pieces = [reply.thinking]
+        if reply.thinking_in == "content":
+            pieces = ["<think>", reply.thinking, "</think>"]
+        yield from (chunk(**{reply.thinking_in: piece}) for piece in pieces)
     for half in _halves(reply.text):
         event = chunk(content=half)
         if reply.prompt_ids:

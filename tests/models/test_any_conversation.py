@@ -47,6 +47,13 @@ AWKWARD_SCHEMAS = {
     },
     "itself": {"$ref": "#/definitions/N", "definitions": {"N": {"allOf": [{"$ref": "#"}]}}},
     "tree": {"type": "object", "properties": {"child": {"$ref": "#"}}},
+    "nodes": {
+        "properties": {"n": {"$ref": "#/$defs/Node"}},
+        "$defs": {
+            "Node": {"type": "object", "properties": {"kids": {"$ref": "#/$defs/Kids"}}},
+            "Kids": {"type": "array", "items": {"$ref": "#/$defs/Node"}},
+        },
+    },
     "no.items": {"type": "object", "properties": {"rows": {"type": "array"}}},
     "no_items": {"properties": {"a": {"anyOf": [{"type": "array", "items": {"type": "array"}}]}}},
     "9 old drafts": {
@@ -164,6 +171,19 @@ def test_awkward_tools_are_accepted_and_called_by_their_real_names(server, any_w
     assert [(call.name, call.args) for call in answer.tool_calls] == [("ищи", {"$filter": "x"})]
     ask(model, user("Hi"), answer, *results(answer), tools=AWKWARD_TOOLS)
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("ollama:qwen3", "vllm:meta-llama/Llama-3.3-70B-Instruct"),
+        *("openrouter:google/gemini-3.8-flash", "bedrock:us.amazon.nova-pro-v1:0"),
+    ],
+)
+def test_recursive_tools_reach_a_model_whose_references_are_inlined(server, name):
+    tools = [tool for tool in AWKWARD_TOOLS if tool.name in ("itself", "tree", "nodes")]
+    assert ask(ProviderModel(name, context_window=32_000), tools=tools).notices == ()
+    assert "enclosing Node" in json.dumps(server.requests[0])
 
 
 def test_a_union_at_the_root_keeps_its_arguments_and_says_which_go_together(server):

@@ -3,10 +3,13 @@
 import io
 import json
 from base64 import b64decode, b64encode, urlsafe_b64encode
+from itertools import product
+
+import pytest
 
 from forkback import FilesystemBackend, create_deep_agent, wrap_model_call
 from forkback.meta import export
-from forkback.models import ToolSchema
+from forkback.models import ProviderModel, ToolSchema
 from forkback.trace.messages import UserMessage
 from tests.models.fake_provider import Reply
 from tests.models.talk import model_for, picture
@@ -104,6 +107,21 @@ def test_every_repair_is_in_the_export(server, any_wire, tmp_path):
         assert "server refused it" in json.dumps(turn["prompt"])
     called = [call["function"]["name"] for call in turns[0]["completion"][0]["tool_calls"]]
     assert set(called) <= set(names)
+
+
+@pytest.mark.parametrize(
+    ("model", "field"),
+    [
+        *product(["vllm:mine", "openai-chat:mine"], ["reasoning_content", "reasoning", "content"]),
+        *product(["ollama:qwen3"], ["reasoning", "content"]),
+    ],
+)
+def test_reasoning_is_exported_where_it_was_sent_back(server, model, field):
+    server.replies = [Reply("Look", [("ls", "{}")], thinking="Hm", thinking_in=field)]
+    agent = create_deep_agent(ProviderModel(model, context_window=32_000), builtin_tools=["ls"])
+    first, second = exported(agent.run("Go").branch)
+    assert first["completion"][0]["reasoning_content"] == "Hm"
+    assert second["prompt"] == server.requests[1]["messages"]
 
 
 def test_atif_has_the_exchange_only_if_it_differs(server, main):

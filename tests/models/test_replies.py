@@ -81,6 +81,15 @@ def test_a_malformed_call_is_tried_again_and_then_reported(server, wire):
         agent_on(wire).run("Go")
 
 
+@pytest.mark.parametrize(("wire", "stop"), [("local", "tool_calls"), ("anthropic", "tool_use")])
+def test_a_reply_whose_call_was_lost_is_not_the_answer(server, wire, stop):
+    server.replies = [Reply("Let me look", stop=stop), Reply("Here")]
+    assert agent_on(wire).run("Go").output == "Here"
+    server.answer = lambda body: Reply("Let me look", stop=stop)
+    with pytest.raises(ModelError, match=f"ended with {stop} and no call"):
+        agent_on(wire).run("Go")
+
+
 @pytest.mark.parametrize("stop", ["abort", "insufficient_system_resource", "network_error"])
 def test_a_reply_that_its_server_gave_up_on_is_tried_again(server, stop):
     server.replies = [Reply("Half", [("launch", "{}")], stop=stop), Reply("Whole")]

@@ -82,7 +82,8 @@ class ChatModel:
             gather = partial(_gather, show=show, over=over) if streams else None
             reply = await in_thread(self._ask, outgoing, gather)
             answer = from_reply(reply, self.name, outgoing.digest)
-            ending = ending_of(reason := _stop_reason(reply))
+            has_calls = bool(reply.tool_calls or reply.invalid_tool_calls)
+            ending = ending_of(reason := _stop_reason(reply), has_calls=has_calls)
             if fault := fault_of(ending, self.name, reason):
                 fault.usage = answer.usage
                 raise fault

@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64encode
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from itertools import chain, count
@@ -20,6 +21,7 @@ from forkback.trace.messages import (
     Attachment,
     Document,
     Message,
+    Opaque,
     Text,
     Tokens,
     ToolCall,
@@ -70,7 +72,7 @@ def as_chat(exchange: Exchange) -> dict[str, Any]:
             prompt.append(_chat(message))
         elif message.text.strip() or message.tool_calls:
             is_own = message.model == exchange.answer.model
-            prompt.append(_chat(message) | (_reasoning(message) if is_own else {}))
+            prompt.append(_chat(message) | _as_sent_back(message, is_own))
     return {
         "prompt": prompt,
         "completion": [_chat(exchange.answer) | _reasoning(exchange.answer)],
@@ -132,6 +134,22 @@ def _functions(schemas: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _reasoning(message: AssistantMessage) -> dict[str, str]:
     return {"reasoning_content": message.reasoning} if message.reasoning else {}
+
+
+def _as_sent_back(answer: AssistantMessage, is_own: bool) -> dict[str, str]:
+    """An answer's text and reasoning. Chat Completions gets reasoning back where it gave it."""
+    fields = defaultdict[str, list[str]](list, content=[])
+    for part in answer.parts:
+        if isinstance(part, Text):
+            fields["content"].append(part.text)
+        elif is_own and isinstance(part, Opaque) and (thought := part.data.get("thinking")):
+            if (source := part.data.get("id")) == "content":
+                fields["content"].append(f"<think>\n{thought}\n</think>")
+            else:
+                fields["reasoning" if source == "reasoning" else "reasoning_content"].append(
+                    thought
+                )
+    return {name: "\n\n".join(texts) for name, texts in fields.items()}
 
 
 def _chat(message: Message) -> dict[str, Any]:

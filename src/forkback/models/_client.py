@@ -150,9 +150,12 @@ class Client:
         ):
             listener.discard(response)
             raise ModelConnectionError(self._name, "the answer ended before it was complete")
-        if ending_of(response.finish_reason, reason) == "broken":
+        has_calls = any(isinstance(part, library.BaseToolCallPart) for part in response.parts)
+        if ending_of(response.finish_reason, reason, has_calls=has_calls) == "broken":
             listener.discard(response)
-            raise _failures.MalformedAnswerError(f"its answer ended with {reason or 'an error'}")
+            lack = " and no call" if response.finish_reason == "tool_call" else ""
+            ended = f"its answer ended with {reason or 'an error'}{lack}"
+            raise _failures.MalformedAnswerError(ended)
         return response
 
     async def _stream(

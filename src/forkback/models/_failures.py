@@ -101,6 +101,8 @@ def _remedy(error: Exception, endpoint: Endpoint) -> str:
         case library.ModelNotFoundError() | library.ModelHTTPError(status_code=404):
             if endpoint.provider == "ollama":
                 return f"Get the model with: ollama pull {endpoint.model}"
+            if endpoint.provider == "google-cloud" and endpoint.url:
+                return f"Check the model's name, GOOGLE_CLOUD_PROJECT and {address}."
             if endpoint.provider == "openai" and endpoint.url:
                 return f"If {endpoint} has no Responses API, use openai-chat:{endpoint.model}."
             return "Check the model's name" + (f", and {address}." if endpoint.url else ".")

@@ -5,7 +5,8 @@ than the original, which is safe, because the tool still checks its own argument
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from typing import Any
 
 from msgspec.structs import replace
@@ -84,6 +85,9 @@ def _keys(tool: ToolSchema) -> list[str]:
 
 def _reshaped(tool: ToolSchema, repairs: Repairs) -> ToolSchema:
     root = _mended(_object(tool.parameters, tool.parameters), tool.parameters)
+    if not repairs.takes_recursion:
+        root = deepcopy(root)
+        _cut_cycles(root, root, (), set())
     if repairs.limits_keys:
         root["properties"] = {plain_key(key): value for key, value in root["properties"].items()}
         if "required" in root:
@@ -143,6 +147,34 @@ def _mended(schema: Any, root: Schema) -> Any:
     if "required" in mended and "properties" in mended:
         mended["required"] = [key for key in mended["properties"] if key in mended["required"]]
     return mended
+
+
+def _cut_cycles(schema: Schema, root: Schema, above: tuple[int, ...], seen: set[int]) -> None:
+    """Put words in the place of each reference that leads back to a schema which holds it."""
+    if id(schema) in seen:
+        return
+    seen.add(id(schema))
+    above = (*above, id(schema))
+    target = _target(schema.get("$ref"), root)
+    if target is not None and id(target) in above:
+        name = schema.pop("$ref").rpartition("/")[2].replace("#", "arguments")
+        hint = f"It has the form of the enclosing {name}."
+        schema["description"] = f"{_keyword(schema, 'description')} {hint}".strip()
+        if target.get("type") == "object":
+            schema["type"] = "object"
+    elif target:
+        _cut_cycles(target, root, above, seen)
+    for inner in _subschemas(schema):
+        if isinstance(inner, dict):
+            _cut_cycles(inner, root, above, seen)
+
+
+def _subschemas(schema: Schema) -> Iterator[Any]:
+    for keyword in _MAPS_OF_SCHEMAS:
+        yield from _keyword(schema, keyword).values()
+    for keyword in (*_UNIONS, "prefixItems"):
+        yield from _keyword(schema, keyword)
+    yield from map(schema.get, _ONE_SCHEMA)
 
 
 def _is_sound(keyword: str, value: Any, root: Schema) -> bool:

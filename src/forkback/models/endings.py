@@ -21,11 +21,14 @@ _REASONS: dict[Ending, tuple[str, ...]] = {
         "missing_thought_signature",
     ),
 }
+_PROMISE_A_CALL = ("tool_call", "tool_calls", "tool_use")
 
 
-def ending_of(*reasons: object) -> Ending:
+def ending_of(*reasons: object, has_calls: bool = True) -> Ending:
     """The first reason that is known decides."""
     for reason in reasons:
+        if not has_calls and str(reason).lower() in _PROMISE_A_CALL:
+            return "broken"
         for ending, known in _REASONS.items():
             if str(reason).lower() in known:
                 return ending

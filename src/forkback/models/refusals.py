@@ -112,7 +112,7 @@ def _refused_tools(refusal: str, outgoing: Outgoing) -> list[ToolSchema]:
     tools = outgoing.toolset.offered
     if limit := _TOOL_LIMIT.search(refusal):
         return tools[int(limit[1] or limit[2]) :]
-    if not re.search("schema|parameters", refusal, re.IGNORECASE):
+    if not re.search(r"schema|parameters|\$ref", refusal, re.IGNORECASE):
         return []
     for tool, shown in zip(tools, outgoing.toolset.schemas, strict=True):
         if re.search(rf"(function|tool)\W+{shown.name}(?![\w-])", refusal, re.IGNORECASE):

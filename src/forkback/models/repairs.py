@@ -29,6 +29,8 @@ class Repairs(Record, frozen=True):
     takes_hyphens: bool = True
     """Whether the name of a tool may have one."""
     takes_webp: bool = True
+    takes_recursion: bool = True
+    """Whether a tool's schema may hold itself. For most, pydantic-ai inlines references."""
 
 
 def repairs_for(
@@ -52,4 +54,5 @@ def repairs_for(
         ceilings=(_BEDROCKS_CEILING, *ceilings) if provider == "bedrock" else ceilings,
         takes_hyphens="cohere" not in endpoint.name,
         takes_webp=not endpoint.has_open_weights,  # Neither llama.cpp nor xAI reads it.
+        takes_recursion=not (endpoint.has_open_weights or "gemini" in endpoint.model),
     )
