@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -185,7 +186,7 @@ def test_ctrl_z_and_fg(agent, model, terminal, workspace):
 def test_a_sudden_end_keeps_every_finished_step(agent, model, terminal, cli, workspace, ending):
     last = "kill -9 $PPID" if ending == "agent killed" else "sleep 600"
     model.script(agent.shell("echo first-output | tee kept"), agent.shell(f"touch half; {last}"))
-    line = f"sh -c 'echo $$ > ../wrap.pid; exec forkback wrap -- {agent.name}'"
+    line = f"sh -c 'echo $$ > ../wrap.pid; exec forkback wrap --apply -- {agent.name}'"
     in_a_shell(terminal, workspace).send(line, agent.ready)
     pid = int((workspace.parent / "wrap.pid").read_text())
     say(terminal, "Begin")
@@ -197,6 +198,7 @@ def test_a_sudden_end_keeps_every_finished_step(agent, model, terminal, cli, wor
     wait_until(lambda: not os.path.exists(f"/proc/{pid}/cwd"))
     if ending != "terminal closed":
         assert_sane(terminal)
+    assert not (workspace / "kept").exists()
 
     model.script(agent.shell("ls; ps -e | grep -c sleep"), "Finished")
     cli("wrap", "--", *agent.headless, "Go on", timeout=120)
@@ -284,7 +286,7 @@ def test_a_new_conversation_is_followed_and_can_be_left_again(agent, model, term
     say(terminal, "/clear")
     wait_until(lambda: "Old-topic" not in terminal.tmux("capture-pane", "-p"))
     turn(terminal, model, "New-topic")
-    wait_until(lambda: [step["type"] for step in steps(cli)].count("wrap_reply") == 2)
+    wait_until(lambda: len(replies(cli)) == 2)
     cli("stop")
     for name, back, topic in (("new", 0, "New-topic"), ("old", 2, "Old-topic")):
         cli("fork", f"main~{back}", name)
@@ -303,7 +305,7 @@ def test_steps_on_either_side_of_a_compaction_resume(agent, model, terminal, cli
     say(terminal, "/compact")
     wait_until(lambda: re.search("[Cc]ompact(ed|ion)", terminal.text), 60)
     after = turn(terminal, model, "New-topic")
-    wait_until(lambda: [step["type"] for step in steps(cli)].count("wrap_reply") == 2)
+    wait_until(lambda: len(replies(cli)) == 2)
     cli("stop")
     for name, back, earlier in (("after", 0, after), ("before", 2, before)):
         cli("fork", f"main~{back}", name)
@@ -311,6 +313,55 @@ def test_steps_on_either_side_of_a_compaction_resume(agent, model, terminal, cli
         cli("wrap", "-b", name, "--", *agent.headless, "Go on", timeout=120)
         assert_extends(model.requests[-1], earlier)
     assert "A title" in after.text and "A title" not in model.requests[-1].text
+
+
+def replies(cli):
+    return [step["id"] for step in steps(cli) if step["type"] == "wrap_reply"]
+
+
+def use_its_own_undo(agent, terminal, prompt):
+    """Take the last turn back. Each agent then offers its prompt for editing."""
+    screen = partial(terminal.tmux, "capture-pane", "-p")
+    if agent.name == "codex":
+        wait_until(lambda: "to interrupt" not in screen())
+        terminal.press("Escape")
+        terminal.see("esc again to edit")
+        terminal.press("Escape")
+        terminal.see("Browsing transcript")
+        terminal.press("Enter")
+    elif agent.name == "claude":
+        say(terminal, "/rewind")
+        terminal.see("(current)")
+        terminal.press("Up", "Enter")
+        terminal.see("Restore conversation")
+        terminal.press("Enter")
+    else:
+        say(terminal, "/undo")
+    wait_until(lambda: prompt in screen() and f"After-{prompt}" not in screen(), 60)
+
+
+def test_steps_on_either_side_of_the_agents_own_undo_resume(agent, model, new_terminal, cli):
+    # Claude Code notes where a conversation ends only once it has written enough.
+    padding = "word " * 14_000 * (agent.name == "claude")
+    for number, word in enumerate(("One", "Two", "Three", "Four", "Five")):
+        if word in ("One", "Four"):  # The second undo is in a conversation that was resumed.
+            cli("stop")
+            (terminal := new_terminal()).start("wrap", "--", agent.name).see(agent.ready)
+        topic = f"{word}-topic"
+        model.script(agent.shell("true"), padding * (word == "Two") + f"\n\nAfter-{topic}")
+        say(terminal, topic)
+        terminal.see(f"After-{topic}")
+        wait_until(lambda: replies(cli)[number:])  # noqa: B023
+        if word in ("Two", "Four"):
+            use_its_own_undo(agent, terminal, topic)
+    cli("stop")
+    expected = ("One", "One Two", "One Three", "One Three Four", "One Three Five")
+    for number, (reply, topics) in enumerate(zip(replies(cli), expected, strict=True)):
+        cli("fork", reply, name := f"fork{number}")
+        for _ in range(1 + ("Five" in topics)):  # What was resumed must resume too.
+            model.script("Finished")
+            cli("wrap", "-b", name, "--", *agent.headless, "Go on", timeout=120)
+            assert re.findall(r"After-(\w+)-topic", model.requests[-1].text) == topics.split()
 
 
 @only("claude", "opencode")

@@ -172,7 +172,9 @@ def test_a_headless_agent_goes_on_after_a_rewind_and_a_kill_keeps_its_steps(cli,
     thread.join()
     assert results[0].stdout == "I remember [one]\n"
 
-    cli("wrap", "--", "claude", "-p", "echo three ;; touch half; kill -9 $PPID", status=137)
+    unfinished = "echo three ;; touch half; kill -9 $PPID"
+    killed = cli("wrap", "--apply", "--", "claude", "-p", unfinished, status=137)
+    assert "Not applied to your files: half" in killed.stderr
     assert summaries(repo)[-2:] == ["Bash echo three", "changes by claude"]
     done = cli("wrap", "--apply", "--", "claude", "-p", "ls half")
     assert done.stdout == "I remember [one three half]\n" and "Not applied" not in done.stderr

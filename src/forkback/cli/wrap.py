@@ -41,7 +41,8 @@ def run_wrapped(branch: Branch, command: Sequence[str], *, applies: bool) -> int
     if ended.ending:
         notify([f"{branch.name} was stopped or discarded, which ended {program.name}."])
     if core_of(branch).exists(branch.name):
-        notify(user.apply())
+        if not program.is_in_turn:  # Half of a turn may not even build.
+            notify(user.apply())
         if paths := _unapplied(branch):
             commands = f"`forkback diff {branch.name}`, then `forkback apply {branch.name}`"
             notify([f"Not applied to your files: {listed(paths)}. See {commands}."])

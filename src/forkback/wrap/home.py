@@ -3,6 +3,7 @@
 No snapshot holds it, as agents put keys in their settings, backups and logs.
 """
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from pathlib import Path
 
 from forkback.errors import ForkbackError
 from forkback.wrap.adapters.protocol import Adapter, Saved, read_text
+from forkback.wrap.hooks import read_object
 from forkback.wrap.logins import Login, Secrets
 from forkback.wrap.scratch import File, ScratchFolder
-from forkback.wrap.transcript import is_transcript
+from forkback.wrap.transcript import MISSHAPEN, is_transcript
 
 _LARGEST_COPY = 16 << 20
 _DATABASE = re.compile(r".*\.(sqlite|db)(-wal|-shm)?")
@@ -103,6 +105,8 @@ class AgentHome:
             return self.look()
         whole = tail[len(last) : tail.rfind(b"\n") + 1]
         self._read = (offset + len(whole), (last + whole)[-_OVERLAP:])
+        if not offset:
+            whole = self._with_base(whole)
         lines = self.outward(whole.decode(errors="replace")).split("\n")[:-1]
         self.transcript.lines.extend(lines)
         return lines
@@ -113,6 +117,17 @@ class AgentHome:
             if data := login.newer_on_host():
                 self._secrets.learn(data.decode(errors="replace"))
                 self._folder.write({name: File(data)})
+
+    def _with_base(self, text: bytes) -> bytes:
+        """Put before a transcript what it goes on from, as a rewind brings back only one file."""
+        first = read_object(text.partition(b"\n")[0].decode(errors="replace"))
+        with suppress(*MISSHAPEN):
+            if base := self._adapter.base_of(first):
+                paths = os.fsdecode(self._folder.run(f"ls {self._adapter.transcripts}")).split("\n")
+                (path,) = (each for each in paths if each.endswith(base.suffix))
+                earlier = self._folder.run(f"head -c {base.size} {shlex.quote(path)}")
+                return self._with_base(earlier) + text
+        return text
 
     def _take(self, name: str) -> None:
         data = self._folder.run(f"head -c {_LARGEST_COPY} {shlex.quote(name)}")

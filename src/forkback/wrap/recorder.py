@@ -53,6 +53,8 @@ class FileRecorder:
         self._told: set[str] = set()
         self._files = b""
         self._changing_since = 0.0
+        self.is_in_turn = False
+        """Whether the program is known to have a prompt that it has not answered."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -196,7 +198,7 @@ class HookRecorder(FileRecorder):
             self._save_transcript()  # A resume after a kill then sends the last result as it was.
             return told
         if isinstance(step, Prompted):
-            self._turn = step.turn
+            self._turn, self.is_in_turn = step.turn, True
             self._lacks_prompt = bool(step.turn and self._adapter.transcript_delay)
             self.first_prompt = self.first_prompt or step
             told += self._sync()
@@ -210,7 +212,7 @@ class HookRecorder(FileRecorder):
                 self._wait_for_server()
         told += self._record(step)
         if isinstance(step, Replied):
-            self.reply = step.text
+            self.reply, self.is_in_turn = step.text, False
             told += self._listener.after_turn()
         return told
 

@@ -111,6 +111,10 @@ class WrappedProgram:
         """Whether it was given a prompt, and so has something to go on with."""
         return self._first_prompt is not None
 
+    @property
+    def is_in_turn(self) -> bool:
+        return bool(self._recorder and self._recorder.is_in_turn)
+
     def paused(self) -> AbstractContextManager[None]:
         """Within this, Forkback's own process can be stopped without keeping anyone waiting."""
         return self._recorder.paused() if self._recorder else nullcontext()

@@ -149,8 +149,8 @@ class Conversation:
             entry = entries[index]
             if entry.turn != entries[start].turn or (entry.kind in ends_at and not is_reply):
                 return index
-            if entry.kind == "compaction" and index >= self._length_at_step:
-                return index  # It would hide all that came before it.
+            if entry.kind == "cut" and index >= self._length_at_step:
+                return index
         return len(entries)
 
     def _unwritten(self, finished: set[str]) -> list[Called]:

@@ -117,7 +117,7 @@ class ClaudeCode(Adapter):
 
     def read_entry(self, line: Json) -> Entry:
         if line.get("subtype") == "compact_boundary":
-            return Entry("compaction")
+            return Entry("cut")
         if line["type"] not in ("user", "assistant"):
             return Entry(call_id=line.get("toolUseId", ""))
         turn, content = line.get("promptId", ""), line["message"]["content"]
@@ -156,7 +156,8 @@ class ClaudeCode(Adapter):
                 kept.append(line | {"parentUuid": last} if is_orphan else line)
                 last, length = line["uuid"], len(kept)
                 known.add(last)
-            elif line.get("leafUuid") in known:
+            # It would resume at a `last-prompt`, even one that its own `/rewind` has left behind.
+            elif line.get("leafUuid") in known and line.get("type") != "last-prompt":
                 kept.append(line)
         return kept[:length]
 

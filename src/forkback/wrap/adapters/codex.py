@@ -17,6 +17,7 @@ from forkback.trace.wrapped import Called
 from forkback.wrap.adapters.arguments import has_option, operands, options, parse, words_of
 from forkback.wrap.adapters.protocol import (
     Adapter,
+    Base,
     Entry,
     Json,
     Places,
@@ -102,7 +103,7 @@ class Codex(Adapter):
         arguments += [*self._overrides, *self._head]
         if saved:
             arguments += options(self._tail, ("--last", "--all"))
-            arguments += ["resume", PurePosixPath(saved.path).stem[-_UUID_LENGTH:]]
+            arguments += ["resume", _thread_of(saved.path)]
             arguments += ["-"] * self.is_headless if again else operands(self._tail)
         elif again and not self.picks_conversation:
             arguments += options(self._tail)
@@ -150,7 +151,18 @@ class Codex(Adapter):
             call = replace(call, call_id=next(shells, call.call_id))
         return replace(call, is_error=begun.get(call.call_id, Entry()).is_error)
 
+    def base_of(self, line: Json) -> Base | None:
+        """When the user goes back with Esc, Codex begins a new file that has only what follows."""
+        base = line["payload"]["history_base"]
+        return Base(f"{base['thread_id']}.jsonl", int(base["end_byte_offset"]))
+
     def mended(self, lines: list[Json]) -> list[Json]:
+        """The lines may come from several files, and are made one, under the last one's header."""
+        if headers := [line for line in lines if line.get("payload", {}).get("history_base")]:
+            own = {
+                key: each for key, each in headers[-1]["payload"].items() if key != "history_base"
+            }
+            lines = [lines[0] | {"payload": own}, *(n for n in lines[1:] if n not in headers)]
         if not (lines and "ordinal" in lines[0]):
             return lines
         return [line | {"ordinal": n} for n, line in enumerate(lines, lines[0]["ordinal"])]
@@ -165,6 +177,11 @@ class Codex(Adapter):
             for name in ("hooks.json", "config.toml"):
                 text = text.replace(f"{own}/{name}:", f"{home}/.codex/{name}:")
         return text
+
+
+def _thread_of(path: str) -> str:
+    """A thread's later files have an id of their own, after an underscore."""
+    return PurePosixPath(path).stem.partition("_")[0][-_UUID_LENGTH:]
 
 
 def _hook_settings(command: str) -> Iterator[str]:

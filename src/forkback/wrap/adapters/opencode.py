@@ -116,6 +116,8 @@ class Opencode(Adapter):
                 return Entry("model", message["parentID"])
             # A prompt is written again whenever its summary changes, even in a later turn.
             return Entry() if "summary" in message else Entry("prompt", message["id"])
+        if "removed" in line or line.get("session", {}).get("revert"):
+            return Entry("cut")
         part = line["part"]
         if part["type"] != "tool":
             return Entry()

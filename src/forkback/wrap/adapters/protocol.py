@@ -19,7 +19,8 @@ Json = dict[str, Any]
 class Entry(NamedTuple):
     """What one line of a transcript is."""
 
-    kind: Literal["prompt", "model", "call", "result", "compaction", "other"] = "other"
+    kind: Literal["prompt", "model", "call", "result", "cut", "other"] = "other"
+    """A "cut" hides earlier lines from the model, as a compaction or the agent's own undo does."""
     turn: str = ""
     """Empty if it belongs to the same turn as the line before."""
     call_id: str = ""
@@ -57,6 +58,14 @@ class Saved(NamedTuple):
 
     path: str
     lines: list[str]
+
+
+class Base(NamedTuple):
+    """The start of another transcript."""
+
+    suffix: str
+    """How its path ends."""
+    size: int
 
 
 class Adapter(ABC):
@@ -119,6 +128,10 @@ class Adapter(ABC):
     def amended(self, call: Called, begun: Mapping[str, Entry]) -> Called:
         """Add to a hook's report what the transcript knows, whose open calls are `begun`."""
         return call
+
+    def base_of(self, line: Json) -> Base | None:
+        """The other transcript that this one goes on from, if its first line names one."""
+        return None
 
     def mended(self, lines: list[Json]) -> list[Json]:
         """Make a transcript whole again, after it was cut and calls were taken out of it."""
