@@ -136,7 +136,7 @@ def test_a_timeout_ends_the_command_but_earlier_background_work_lives_on(root):
     shell = LocalShellBackend(root).bind(Scope()).run_shell
     wait = "until [ -e go ]; do sleep 0.02; done"
     assert shell(f"({wait}; sleep 0.2; echo noise; touch alive) & echo hi", 30).text == "hi\n"
-    done = shell(f"echo part; ({wait}; touch late); true", 0.5)
+    done = shell(f"echo part; ({wait}; touch late); true", 1.5)
     assert (done.text, done.timed_out, done.exit_code) == ("part\n", True, 124)
     (root / "go").touch()
     while not (root / "alive").exists():

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -150,11 +151,14 @@ def test_no_editor_is_waited_for(cli):
 
 
 def test_commands_run_at_once_and_each_is_a_step(cli, start):
-    waiting = start("touch one; echo ready; until test -e go; do sleep 0.1; done; exit 4")
+    sleep = unique_sleep()
+    waiting = start(f"touch one; echo ready; until test -e go; do sleep 0.1; done; {sleep}; exit 4")
     killed = start("echo ready; sleep 600")
     killed.kill()
     killed.wait()
     cli("exec", "mv", "one", "go")
+    # It may end only now, or its step could come before that of the command which woke it.
+    os.kill(*wait_until(lambda: host_processes(sleep)), signal.SIGTERM)
     assert waiting.wait(30) == 4
     last, moved, lost, _ = summaries(cli)
     assert last.endswith("(exit 4)") and moved == "$ mv one go"

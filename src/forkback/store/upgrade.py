@@ -53,7 +53,7 @@ def upgrade(path: str) -> bool:
     still running would misread new objects, and its `gc` would delete them. Every connection holds
     a shared lock on the file until it closes, so getting the exclusive lock proves there is none.
     """
-    with closing(sqlite3.connect(path, _PATIENCE, isolation_level=None)) as connection:
+    with closing(sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None)) as connection:
         try:
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
             connection.execute("PRAGMA synchronous = FULL")

@@ -19,7 +19,9 @@ SIZE_LIMIT = 4 << 20
 
 def connect(path: str, timeout: float) -> sqlite3.Connection:
     """Open a connection that threads may share. Its user calls `copy_back` when `is_due`."""
-    connection = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(
+        path, timeout=timeout, isolation_level=None, check_same_thread=False
+    )
     try:
         connection.execute("PRAGMA wal_autocheckpoint = 0")
         connection.execute(f"PRAGMA journal_size_limit = {SIZE_LIMIT}")
