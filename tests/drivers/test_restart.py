@@ -113,6 +113,29 @@ def test_a_static_daemon_that_forks_twice_and_moves(repo, workspace):
     assert sh(main, "cat starts") == f"two words {os.getuid()}\n" * 3
 
 
+SLOW_TO_LAUNCH = """
+#include <sys/wait.h>
+#include <unistd.h>
+int main(void) {
+    if (fork()) return 0;
+    if (!vfork()) {
+        usleep(300000);
+        _exit(0);
+    }
+    wait(0);
+    return execlp("sleep", "sleep", "600", (char *)0);
+}
+"""
+
+
+def test_a_step_waits_for_a_fork_that_is_kept_from_becoming_its_program(repo, workspace):
+    """The parent of a `vfork` is held up without using a processor, as on a busy machine."""
+    build = ["cc", "-xc", "-", "-o", workspace / "slow"]
+    subprocess.run(build, input=SLOW_TO_LAUNCH, text=True, check=True)
+    step = repo.branch("main").exec("./slow").commit
+    assert [each.command for each in core_of(repo).snapshot(step).processes] == ["sleep 600"]
+
+
 DISGUISED = """
 open(LOG, ">>starts"); printf LOG "%s|%s|%o\\n", "@ARGV", $ENV{MARK}, umask; close LOG;
 exit if fork; chdir "/usr"; umask 0; $0 = "worker: " . "x" x 9000; fork; sleep 600

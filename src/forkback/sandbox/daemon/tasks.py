@@ -12,6 +12,9 @@ from typing import NamedTuple
 from forkback.sandbox.child import TypedLines
 
 _LISTENING = b"0A"
+_TICKS_TO_LAUNCH = 3
+"""A fork that has used this much processor time is at work, and not on its way to a program."""
+_MOST_LAUNCHES, _LAUNCH_PATIENCE = 16, 2.0
 
 
 class Task(NamedTuple):
@@ -99,6 +102,24 @@ class BaseTable(ABC):
                 return None
             before = now
             time.sleep(span)
+
+    def wait_for_starved_forks(self) -> None:
+        """Wait for the forks that a busy machine has given no time to become their programs.
+
+        A restart could not run those. Only the first few count, as a build forks without end.
+        """
+        starved: set[int] = set()
+        others: set[int] = set()
+
+        def have_had_time() -> bool:
+            tasks = self.tasks()
+            young = (t.pid for t in tasks.values() if t.is_copy and t.ticks < _TICKS_TO_LAUNCH)
+            now = {pid for pid in young if pid not in others and self.activity([pid]) is None}
+            others.update(tasks.keys() - now)
+            starved.update(now)
+            return not now or len(starved) > _MOST_LAUNCHES
+
+        wait_until(have_had_time, _LAUNCH_PATIENCE)
 
     def kill(self, choose: Callable[[dict[int, Task]], Collection[int]]) -> None:
         """Kill the chosen processes, and choose again until none is left, as they may fork."""

@@ -132,7 +132,8 @@ class Running:
     def capture(self, template: Snapshot | None = None) -> Notices:
         """Bring `snapshot` up to date, and give the notices. A template supplies all but files."""
         # A job that ends with `&` can return before its last fork has become its program.
-        wait_until(lambda: not any(self._unlaunched()), 0.05)
+        if not wait_until(lambda: not any(self._unlaunched()), 0.05):
+            self.table.wait_for_starved_forks()
         tasks, old = self.table.tasks(), self.snapshot
         if tasks or old.processes or self.work_dir.is_touched:
             with self._store.objects.batch() as batch:

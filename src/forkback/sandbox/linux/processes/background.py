@@ -90,7 +90,8 @@ class BackgroundProcesses:
             tops = (task for task in self._table.tasks().values() if task.is_copy)
             return all(task.state not in "RD" for task in tops)
 
-        wait_until(all_launched, 0.05)
+        if not wait_until(all_launched, 0.05):
+            self._table.wait_for_starved_forks()
         self._frozen = self._table.freeze()
 
     def thaw(self) -> None:
