@@ -122,7 +122,10 @@ def test_readers_that_save_background_writes_never_make_a_command_fail(repo, mai
 
 @pytest.mark.parametrize("driver", ["linux", "portable"])
 @pytest.mark.parametrize(
-    "program", ["sleep 1000", "python3 -c 'import time\nwhile 1: time.sleep(.01)'"]
+    "program",
+    # `python3` may be a launcher, such as pyenv's, which is several processes until it is done.
+    ["sleep 1000", f"{sys.executable} -ISc 'import time\nwhile 1: time.sleep(.01)'"],
+    ids=["sleep", "python"],
 )
 def test_undo_and_redo_beside_an_idle_process_make_no_step(workspace, driver, program):
     with Repo.open(workspace, driver=driver) as repo:

@@ -67,7 +67,10 @@ def test_a_pack_is_rewritten_without_its_dead_objects(repo, main, workspace):
 @pytest.mark.parametrize("other_driver", ["portable", "daytona"])
 def test_gc_under_another_driver_keeps_what_a_parked_branch_has_not_saved(workspace, other_driver):
     with Repo.open(workspace) as repo:
-        sh(repo.branch("main"), "(sleep 0.3; echo late > file) &")
+        step = repo.branch("main").exec("(sleep 600; echo late > file) &").commit
+        [pid] = wait_until(lambda: [each.pid for each in repo.ps() if each.command == "sleep 600"])
+        # This takes no step, so the write is sure to come after the last one.
+        core_of(repo).driver.sandbox("main").stop_process(step.snapshot, pid)
         wait_until(Unsaved(core_of(repo).store).snapshots)
         shut_down(core_of(repo).store.path)
         with Repo.open(workspace, driver=other_driver) as other:

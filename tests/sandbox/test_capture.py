@@ -150,7 +150,10 @@ time.sleep(600)"""
 
 def test_what_a_background_job_writes_after_the_last_step_is_not_lost(workspace):
     with Repo.open(workspace) as repo:
-        sh(repo.branch("main"), "(sleep 0.3; echo late > file) &")
+        step = repo.branch("main").exec("(sleep 600; echo late > file) &").commit
+        [pid] = wait_until(lambda: [each.pid for each in repo.ps() if each.command == "sleep 600"])
+        # This takes no step, so the write is sure to come after the last one.
+        core_of(repo).driver.sandbox("main").stop_process(step.snapshot, pid)
         wait_until(lambda: Unsaved(core_of(repo).store).snapshots())
         shut_down(core_of(repo).store.path)
         repo.gc(keep_days=0)

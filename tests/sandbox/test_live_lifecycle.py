@@ -219,7 +219,8 @@ def test_a_process_that_cannot_be_dumped_is_unharmed(criu, repo, main, setup, ca
         pytest.skip("this kernel lacks the feature")
     sh(main, f"""python3 -c '{setup}; open("up", "w"); time.sleep(600)' & echo $! > pid""")
     sh(main, "until [ -e up ]; do sleep 0.01; done; echo kept > file")
-    assert sh(main, "sleep 0.05; ps -o state= -p $(cat pid)") == "S\n"
+    has_run = "while ps -o state= -p $(cat pid) | grep -q '[RD]'; do sleep 0.01; done"
+    assert sh(main, f"sleep 0.05; {has_run}; ps -o state= -p $(cat pid)") == "S\n"
     assert any(cause in notice for step in main.log() for notice in step.event.notices)
     fork = repo.fork(main, "fork")
     assert "restarted" in fork.notices[0]
@@ -373,6 +374,7 @@ def test_output_is_read_and_a_process_is_stopped_with_its_children(criu, repo, m
             b"later" in core_of(repo).driver.sandbox("main").read_process(main.head.snapshot, pid)
         )
     )
+    wait_until(lambda: host_processes(sleep))
     sh(main, "true")
     at, fork = (
         repo.fork(main, "fork", strict=True).head.snapshot,
@@ -383,6 +385,7 @@ def test_output_is_read_and_a_process_is_stopped_with_its_children(criu, repo, m
         fork.write_process(at, pid, b"x")
     fork.stop_process(at, pid)
     assert fork.processes(at) == ()
+    repo.stop(repo.branch("other"))  # Any stop ends the spare, which holds one more copy.
     assert len(host_processes(sleep)) == 1
     with pytest.raises(ForkbackError, match=f"No background process has the id {pid}"):
         fork.stop_process(at, pid)

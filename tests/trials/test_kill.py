@@ -4,6 +4,7 @@ import random
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -91,6 +92,8 @@ def test_the_next_command_works_after_a_kill_between_steps(workspace, driver, ch
         sh(repo.branch(), "sleep 600 &" if driver == "portable" else "true")
         victims = wait_until(lambda: chosen(family.living()))
         kill(victims)
+        # The parent of inits is collected only once its daemon has noticed, and has left.
+        wait_until(lambda: not set(victims) & set(family.living()))
         time.sleep(0.2)
         assert sh(repo.branch(), "echo works") == sh(repo.fork("main", "new"), "echo works")
         repo.stop()
@@ -98,4 +101,9 @@ def test_the_next_command_works_after_a_kill_between_steps(workspace, driver, ch
 
 
 def named(processes, name):
-    return [each for each in processes if each.name() == name]
+    found = []
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):  # The daemon's compiler may have ended since.
+            if each.name() == name:
+                found.append(each)
+    return found

@@ -98,7 +98,9 @@ def cut_after_a_second(family, tmp_path):
     disk.sync()
     with Repo.open(workspace) as repo:
         head = repo.branch().exec(CHECKSUM).commit
-    time.sleep(1.5)
+    # In short sleeps, so that a stall of the whole machine does not count as the daemon's time.
+    for _ in range(30):
+        time.sleep(0.05)
     end_all(family)
     reboot(disk, workspace)
     with Repo.open(workspace) as repo:
