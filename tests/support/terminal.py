@@ -1,6 +1,7 @@
 """A real terminal, under a tmux server of the test's own."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -55,6 +56,15 @@ class Terminal:
             )
         except AssertionError:
             pytest.fail(f"{texts} did not appear in:\n{self.text}")
+
+    def see_idle_chat(self):
+        """A reply or a command's output shows before its step is recorded and its work ends."""
+
+        def is_idle():
+            text = self.text  # It lacks the status line in the middle of a redraw.
+            return "Esc interrupts" not in text and re.search(r"(to apply|not applied).*\Z", text)
+
+        wait_until(is_idle, self._patience)
 
     def send(self, line, *expected):
         """Type a line, and wait until each of `expected` has appeared once more."""

@@ -137,6 +137,7 @@ def test_typing_steering_and_interrupting(terminal, script, workspace, repo):
     model = script(use("execute", command=f"echo part > part; {slow}"), {"text": "Resumed."})
     terminal.start("-m", model, env={"NO_COLOR": "1"}).see("nothing to apply")
     terminal.send("!echo printed $((6 * 7))", "printed 42")
+    terminal.see_idle_chat()
     (workspace / "README.md").write_text("Mine\n")
     terminal.type("Read @ap")
     terminal.see("src/app.py")
@@ -235,6 +236,7 @@ def test_an_mcp_tool_is_approved_edited_and_rejected(terminal, script, workspace
     terminal.send("a", "All noted.")
     assert (workspace / "jotted").read_text().split() == ["one", "two!", "four", "five"]
     terminal.send("/mcp__notes__recap the day", "In sum.")
+    terminal.see_idle_chat()
     assert "Sum up the day" in repo.log()[1].event.message.text
 
 

@@ -67,6 +67,7 @@ def test_commands_files_context_a_plan_and_a_clear(terminal, workspace, repo):
 
         terminal.send("/clear", "is cleared")
         terminal.send("Again", "\nok")
+        terminal.see_idle_chat()
         assert "THE PLAN" not in sent() and "Use tabs" in sent()
         assert repo.diff("main").paths == ("kept",)
         terminal.press("Escape", "Escape")
