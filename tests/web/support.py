@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
+from playwright.sync_api import expect
 
 from forkback import create_deep_agent
 from forkback.repo.repo import core_of
@@ -32,5 +33,11 @@ def row(page, text):
     return page.locator(".row", has_text=text)
 
 
+def finish_operation(page):
+    """The graph may show an operation while the page still ignores a click for the next one."""
+    expect(page.locator(".working")).to_have_count(0)
+
+
 def press(page, name, within="body"):
+    finish_operation(page)
     page.locator(within).get_by_role("button", name=name, exact=True).click()

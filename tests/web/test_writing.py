@@ -6,7 +6,7 @@ from contextlib import closing
 
 from playwright.sync_api import expect
 
-from tests.web.support import press, row
+from tests.web.support import finish_operation, press, row
 
 
 def listed(page):
@@ -74,6 +74,7 @@ def test_a_double_click_acts_once_and_undoing_an_apply_asks(page, ui, repo, main
     press(page, "Fork…")
     page.get_by_role("button", name="Fork", exact=True).dblclick()
     expect(page.locator("#status")).to_contain_text("3 branches")
+    finish_operation(page)
 
     # The second click comes late enough to find the next operation on offer.
     page.locator("#undo").hover()
@@ -81,7 +82,7 @@ def test_a_double_click_acts_once_and_undoing_an_apply_asks(page, ui, repo, main
         page.mouse.down(click_count=clicks)
         page.mouse.up(click_count=clicks)
         expect(page.locator("#undo")).to_have_attribute("title", "undo: fork main as first")
-        expect(page.locator(".working")).to_have_count(0)
+        finish_operation(page)
     page.keyboard.press("ArrowDown")
     expect(page.locator(".row[aria-selected=true]")).to_contain_text("start from")
     assert [each.name for each in repo.branches()] == ["first", "main"]
