@@ -94,4 +94,7 @@ if given.p:
     work(given.prompt or sys.stdin.read())
 else:
     while (typed := input("ready> ")) != "quit":
-        work(typed)
+        if typed == "/fullscreen":
+            print("\033[?1049h\n\n")  # What follows lies below the top, which a notice covers.
+        else:
+            work(typed)

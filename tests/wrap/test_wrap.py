@@ -15,6 +15,7 @@ from forkback.meta import best_of
 from forkback.repo.repo import core_of
 from forkback.trace.wrapped import Called
 from tests.support.files import stored_bytes
+from tests.support.servers import when_listening
 from tests.support.waiting import host_processes, unique_sleep, wait_until
 from tests.support.wrapping import suspend, wrapping
 
@@ -50,11 +51,14 @@ def test_a_rewind_takes_files_server_and_conversation_back(
     assert "already" in cli("wrap", "--", "claude", status=1).stderr
     (workspace / "mine").write_text("edited-meanwhile")
     serve = f"echo $$ >pid; exec {sys.executable} -m http.server {port} # background"
-    terminal.send(f"{serve} ;; cat mine ;; rm -r src; kill $(cat pid); echo gone", "gone]")
+    look = f"cat mine; {when_listening(port)}"  # The server may start too slowly for its own step.
+    terminal.send(f"{serve} ;; {look} ;; rm -r src; kill $(cat pid); echo gone", "gone]")
     wait_until(lambda: repo.log()[0].type == "wrap_reply")
     assert [step.type for step in repo.log()][::-1] == [
         *("start", "sync", "wrap_prompt", *["wrap_tool"] * 3, "wrap_reply")
     ]
+    served, prompted = repo.log()[3:5]
+    assert core_of(repo).snapshot(served).processes or served.time - prompted.time >= 2
 
     cli("rewind", step_of(repo, "cat mine").id)
     terminal.see("Starting claude.\nready>")
@@ -216,9 +220,10 @@ def test_ctrl_z_gives_the_terminal_to_the_users_shell(terminal, repo, workspace,
 
 def test_a_notice_outlasts_the_agent_s_full_screen(terminal):
     terminal.start("wrap", "--", "claude", env={"DISABLE_HOOKS": "1"}).see("ready>")
-    # The reply must lie below the top of the screen, which the notice covers.
-    full_screen = r"printf '\033[?1049h\n\n\n' >/proc/$PPID/fd/1"
-    terminal.send(f"{full_screen}; sleep .2; touch made", "I remember")
+    # The notice may come as soon as a call is in the transcript, so no call can set the screen up.
+    terminal.send("/fullscreen")
+    wait_until(lambda: terminal.tmux("display-message", "-p", "#{alternate_on}") == "1\n")
+    terminal.send("touch made", "I remember")
     terminal.see("hooks of claude are not firing")
     assert terminal.text.startswith("forkback: The hooks")
     terminal.send("quit", "exit status 0")
