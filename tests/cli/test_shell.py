@@ -120,9 +120,11 @@ def test_real_programs_work(shell, main):
 
     terminal.send(f"{needs('npm')} init --no-update-notifier", "package name:")
     terminal.send("typed-name", "version:")
-    while "Is this OK?" not in (before := terminal.text):
+    # The summary comes before the last question, which one more Enter would answer.
+    while "About to write" not in (before := terminal.text):
         terminal.press("Enter")
         wait_until(lambda: terminal.text not in before)
+    terminal.see("Is this OK?")
     terminal.send("yes", PROMPT)
     assert "typed-name" in main.exec("cat package.json").output
     assert "(Pdb) p 6 * 7\n42\n" in commands(main)[3].output
