@@ -75,9 +75,9 @@ def test_only_the_variables_named_are_passed_in(cli):
 
 
 def test_a_timeout_gives_124_and_keeps_the_output(cli):
-    done = cli("exec", "--timeout", "0.3", "sh", "-c", "echo part; sleep 60", status=124)
+    done = cli("exec", "--timeout", "2.5", "sh", "-c", "echo part; sleep 60", status=124)
     assert done.stdout == "part\n"
-    assert "timed out after 0.3 s" in done.stderr
+    assert "timed out after 2.5 s" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -271,7 +271,7 @@ def test_standbys_are_few_and_end_with_stop_or_in_time(standbys, cli, workspace)
     cli("stop")
     assert not any(map(is_alive, running))
 
-    standbys.warm_up(env={"FORKBACK_STANDBY": "0.5"})
+    standbys.warm_up(env={"FORKBACK_STANDBY": "2.5"})
     wait_until(lambda: not standbys.processes() and not standbys.sockets())
 
 

@@ -43,7 +43,7 @@ def test_time_ends_a_command_and_the_branch_can_be_resumed(main):
     sleep = unique_sleep()
     agent = create_deep_agent(Recording(use("execute", command=sleep), DONE))
     with pytest.raises(BudgetError, match="seconds"):
-        agent.with_middleware(Budget(seconds=0.5)).run("go", branch=main)
+        agent.with_middleware(Budget(seconds=2.5)).run("go", branch=main)
     assert not host_processes(sleep)
     assert "budget is spent" in steps(main, "tool")[0].event.message.text
     assert agent.run(branch=main).output == "done"

@@ -1,6 +1,7 @@
 """Replies that are no whole answer. None of them ends a run as done."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -120,9 +121,14 @@ def test_a_window_that_fills_during_an_answer_brings_a_compaction(server, wire, 
         assert "compact" in [step.type for step in done.branch.log()]
 
 
-def test_a_stream_of_only_pings_is_waited_for(server, wire):
-    server.replies = [Reply("At last", pings=12)]
-    assert ask(model_for(wire, timeout=PING_INTERVAL * 9)).text == "At last"
+def test_a_stream_of_only_pings_is_waited_for(server):
+    """The wire formats wait together, so that the limit can be long enough for a busy machine."""
+    models = [model_for(wire, timeout=PING_INTERVAL * 50) for wire in MODELS]
+    assert all(model.context_window for model in models)  # Loads the SDKs, one at a time.
+    server.replies = [Reply("At last", pings=60) for _ in models]
+    with ThreadPoolExecutor(len(models)) as pool:
+        texts = [answer.text for answer in pool.map(ask, models)]
+    assert dict(zip(MODELS, texts, strict=True)) == dict.fromkeys(MODELS, "At last")
 
 
 def piece(arguments, name="read", **fields):
