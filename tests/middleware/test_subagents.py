@@ -1,12 +1,14 @@
+import asyncio
 import threading
 
 import pytest
 
-from forkback import Command, FilesystemBackend, Repo, create_deep_agent, tool
+from forkback import Command, FilesystemBackend, Repo, create_deep_agent, tool, wrap_tool_call
 from forkback.errors import UsageError
 from forkback.repo.core import Core
 from forkback.repo.repo import core_of
 from tests.support.agents import DONE, Recording, call, die, killed, results, steps, turn, use
+from tests.support.waiting import wait_until
 
 REPORT = {"text": "report"}
 
@@ -77,11 +79,25 @@ def test_parallel_subagents_edit_one_file(branch, isolated):
     assert core_of(branch).store.database.value("SELECT count(*) FROM operations") == 0
 
 
+def racing(model, team):
+    """Its write of "ours" waits for the subagents to fork, or they could start with it."""
+
+    @wrap_tool_call
+    async def after_the_forks(request, handler):
+        if request.args.get("content") == "ours\n":
+            await asyncio.to_thread(
+                wait_until, lambda: all(each["model"].requests for each in team)
+            )
+        return await handler(request)
+
+    return create_deep_agent(model, subagents=team, middleware=[after_the_forks])
+
+
 def test_the_parent_hears_what_the_merge_of_a_subagent_left_out(main):
     team = [spec("helper", write("a.log", "theirs\n"), isolated=True)]
     ours = call("write_file", file_path="a.log", content="ours\n")
     model = Recording(turn(task("helper"), ours), DONE)
-    told = results(create_deep_agent(model, subagents=team).run("go", branch=main))
+    told = results(racing(model, team).run("go", branch=main))
     assert told[0] == "report\n\nBoth sides changed these, and main keeps its own: a.log."
 
 
@@ -90,7 +106,7 @@ def test_an_isolated_subagent_that_conflicts_or_fails_changes_nothing(branch):
     team = [spec("slow", write("f", "theirs\n"), isolated=True), failing]
     ours = call("write_file", file_path="f", content="ours\n")
     model = Recording(write("f", "base\n"), turn(task("slow"), task("failing"), ours), READ, DONE)
-    told = results(create_deep_agent(model, subagents=team).run("go", branch=branch))
+    told = results(racing(model, team).run("go", branch=branch))
     assert ("conflicts" in told[1], "no turn 2" in told[2]) == (True, True)
     assert told[-1].split() == ["1", "ours"]
 
