@@ -13,6 +13,7 @@ from forkback import Branch, Repo
 from forkback.sandbox.daemon.client import shut_down
 from tests.support.files import remove_home
 from tests.support.prefix import stable_prefix  # noqa: F401
+from tests.support.services import reserved_port
 
 PROVIDER_VARIABLES = (
     "_API_KEY",
@@ -69,6 +70,13 @@ def repo(workspace, forkback_home) -> Iterator[Repo]:
 @pytest.fixture
 def main(repo) -> Branch:
     return repo.branch("main")
+
+
+@pytest.fixture
+def port() -> Iterator[int]:
+    """A port of the host that no other test is given, even while nothing listens there."""
+    with reserved_port() as reserved:
+        yield reserved
 
 
 @pytest.fixture

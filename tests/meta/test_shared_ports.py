@@ -1,7 +1,5 @@
 """Searches under the portable driver, whose forks share the host's ports."""
 
-import socket
-
 import pytest
 
 from forkback import ForkbackError, Repo, create_deep_agent
@@ -20,10 +18,8 @@ def main(workspace):
 
 
 @pytest.fixture
-def fetch(main):
+def fetch(main, port):
     """Starts a server of the branch's files, and gives the line that asks it for `page`."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     serve = f"python3 -m http.server -b 127.0.0.1 {port} >/dev/null 2>&1 &"
     sh(main, f"echo old > page; {serve} {when_listening(port)}")
     return f"{when_listening(port)}; curl -s 127.0.0.1:{port}/page"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import sys
 import threading
 import time
@@ -42,11 +41,9 @@ def gateway():
 
 @BOTH_DRIVERS
 def test_a_rewind_takes_files_server_and_conversation_back(
-    terminal, cli, repo, workspace, monkeypatch, driver
+    terminal, cli, repo, workspace, monkeypatch, driver, port
 ):
     monkeypatch.setenv("FORKBACK_DRIVER", driver)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     terminal.start("wrap", "--", "claude").see("ready>")
     assert "already" in cli("wrap", "--", "claude", status=1).stderr
     (workspace / "mine").write_text("edited-meanwhile")
@@ -185,9 +182,7 @@ def test_a_headless_agent_goes_on_after_a_rewind_and_a_kill_keeps_its_steps(cli,
 
 
 @BOTH_DRIVERS
-def test_an_agent_s_death_ends_its_unfinished_commands(cli, repo, driver):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def test_an_agent_s_death_ends_its_unfinished_commands(cli, repo, driver, port):
     calls = [
         "sleep 601 >&- 2>&- &",
         f"setsid {sys.executable} -m http.server {port} &>/dev/null & "

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 from urllib.request import ProxyHandler, build_opener
 
 from tests.models.fake_provider import MODELS, FakeProvider, Reply
@@ -110,9 +109,7 @@ def test_three_attempts_run_side_by_side_and_one_is_kept(terminal, script, works
     assert not (workspace / "index.html").exists()
 
 
-def test_attempts_take_turns_where_branches_share_ports(terminal, script):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_attempts_take_turns_where_branches_share_ports(terminal, script, port):
     serve = f"python3 -m http.server -b 127.0.0.1 {port} >/dev/null 2>&1 & {when_listening(port)}"
     model = script(use("execute", command=serve), {"text": "Serving."})
     terminal.start("-m", model, env={"FORKBACK_DRIVER": "portable"}).see("nothing to apply")
