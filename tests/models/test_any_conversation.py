@@ -183,7 +183,15 @@ def test_awkward_tools_are_accepted_and_called_by_their_real_names(server, any_w
 def test_recursive_tools_reach_a_model_whose_references_are_inlined(server, name):
     tools = [tool for tool in AWKWARD_TOOLS if tool.name in ("itself", "tree", "nodes")]
     assert ask(ProviderModel(name, context_window=32_000), tools=tools).notices == ()
-    assert "enclosing Node" in json.dumps(server.requests[0])
+    assert "the form of Node" in json.dumps(server.requests[0])
+
+
+def test_kinds_that_all_hold_each_other_are_written_out_once(server):
+    any_kind = {"anyOf": [{"$ref": f"#/$defs/Kind{n}"} for n in range(10)]}
+    kinds = {f"Kind{n}": {"type": "object", "properties": {f"of{n}": any_kind}} for n in range(10)}
+    tool = ToolSchema("tree", "", {"properties": {"top": any_kind}, "$defs": kinds})
+    ask(ProviderModel("ollama:qwen3", context_window=32_000), tools=[tool])
+    assert [json.dumps(server.requests[0]).count(f'"of{n}"') for n in range(10)] == [1] * 10
 
 
 def test_a_union_at_the_root_keeps_its_arguments_and_says_which_go_together(server):

@@ -7,6 +7,8 @@ than the original, which is safe, because the tool still checks its own argument
 import re
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
@@ -87,7 +89,7 @@ def _reshaped(tool: ToolSchema, repairs: Repairs) -> ToolSchema:
     root = _mended(_object(tool.parameters, tool.parameters), tool.parameters)
     if not repairs.takes_recursion:
         root = deepcopy(root)
-        _cut_cycles(root, root, (), set())
+        _cut_cycles(root)
     if repairs.limits_keys:
         root["properties"] = {plain_key(key): value for key, value in root["properties"].items()}
         if "required" in root:
@@ -149,32 +151,54 @@ def _mended(schema: Any, root: Schema) -> Any:
     return mended
 
 
-def _cut_cycles(schema: Schema, root: Schema, above: tuple[int, ...], seen: set[int]) -> None:
-    """Put words in the place of each reference that leads back to a schema which holds it."""
-    if id(schema) in seen:
+def _cut_cycles(root: Schema) -> None:
+    """Put words in the place of the references that would be inlined without end.
+
+    Within a cycle, only those that lead further from the root stay. To cut just enough would leave
+    a path through every order of the cycle's members, and each would be written out.
+    """
+    holders, depths = [root], {id(root): 0}
+    links: dict[int, list[tuple[Schema, Schema]]] = {}
+    for holder in holders:
+        links[id(holder)] = [*_references(holder, root)]
+        for _, target in links[id(holder)]:
+            if id(target) not in depths:
+                depths[id(target)] = depths[id(holder)] + 1
+                holders.append(target)
+
+    @cache
+    def reach(start: int) -> set[int]:
+        found, pending = {start}, [start]
+        while pending:
+            new = {id(target) for _, target in links[pending.pop()]} - found
+            found |= new
+            pending += new
+        return found
+
+    for holder in holders:
+        for reference, target in links[id(holder)]:
+            if depths[id(target)] <= depths[id(holder)] and id(holder) in reach(id(target)):
+                _describe(reference, target)
+
+
+def _references(schema: Any, root: Schema) -> Iterator[tuple[Schema, Schema]]:
+    """Each reference in a schema, outside its definitions, with what it names."""
+    if not isinstance(schema, dict):
         return
-    seen.add(id(schema))
-    above = (*above, id(schema))
-    target = _target(schema.get("$ref"), root)
-    if target is not None and id(target) in above:
-        name = schema.pop("$ref").rpartition("/")[2].replace("#", "arguments")
-        hint = f"It has the form of the enclosing {name}."
-        schema["description"] = f"{_keyword(schema, 'description')} {hint}".strip()
+    if (target := _target(schema.get("$ref"), root)) is not None:
+        yield schema, target
+    maps = (_keyword(schema, each).values() for each in ("properties", "patternProperties"))
+    lists = (_keyword(schema, each) for each in (*_UNIONS, "prefixItems"))
+    for inner in chain(*maps, *lists, map(schema.get, _ONE_SCHEMA)):
+        yield from _references(inner, root)
+
+
+def _describe(reference: Schema, target: Schema) -> None:
+    if name := reference.pop("$ref", "").rpartition("/")[2].replace("#", "the arguments"):
+        hint = f"It has the form of {name}."
+        reference["description"] = f"{_keyword(reference, 'description')} {hint}".strip()
         if target.get("type") == "object":
-            schema["type"] = "object"
-    elif target:
-        _cut_cycles(target, root, above, seen)
-    for inner in _subschemas(schema):
-        if isinstance(inner, dict):
-            _cut_cycles(inner, root, above, seen)
-
-
-def _subschemas(schema: Schema) -> Iterator[Any]:
-    for keyword in _MAPS_OF_SCHEMAS:
-        yield from _keyword(schema, keyword).values()
-    for keyword in (*_UNIONS, "prefixItems"):
-        yield from _keyword(schema, keyword)
-    yield from map(schema.get, _ONE_SCHEMA)
+            reference["type"] = "object"
 
 
 def _is_sound(keyword: str, value: Any, root: Schema) -> bool:
