@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -123,6 +123,10 @@ class GraphStream:
                     path: None if data is None else to_file_data(data)
                     for path, data in event.files.items()
                 }
+            if not namespace:
+                is_last = isinstance(message, their.AIMessage) and not message.tool_calls
+                with suppress(UsageError):  # A reply that does not fit is asked for again.
+                    update |= self._thread.structured(message.text if is_last else event.answer)
         if isinstance(message, their.AIMessage):
             message = _last_chunk(message, self._streaming.pop(namespace, None))
         yield "messages", (message, self._metadata(node, agent))

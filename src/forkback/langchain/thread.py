@@ -118,6 +118,12 @@ class Thread:
         values = self._values(state, head)
         return types.StateSnapshot(values, due, config, metadata, time, None, tasks, interrupts)
 
+    def structured(self, answer: str | None) -> dict[str, Any]:
+        """What an answer adds to the state, if the agent has a `response_format`."""
+        if answer is None or self.agent.arguments["response_format"] in (str, None):
+            return {}
+        return {"structured_response": definition_of(self.agent).read_output(answer)}
+
     def _head(self) -> Commit | None:
         core = core_of(self.repo)
         return core.head(self._name) if core.exists(self._name) else None
@@ -126,10 +132,7 @@ class Thread:
         return Folds(self.repo, definition_of(self.agent).reducers).state_at(head)
 
     def _values(self, state: State, head: Commit) -> dict[str, Any]:
-        values = values_of(state, self.messages.at(head))
-        if state.answer is not None and self.agent.arguments["response_format"] not in (str, None):
-            values["structured_response"] = definition_of(self.agent).read_output(state.answer)
-        return values
+        return values_of(state, self.messages.at(head)) | self.structured(state.answer)
 
     def _decision(self, resume: Any) -> Command | None:
         """LangGraph also takes the decisions under the id of their interrupt."""

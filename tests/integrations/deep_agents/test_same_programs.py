@@ -295,6 +295,9 @@ def test_a_structured_response(lib):
     name = "final_answer" if lib.StateBackend is forkback.StateBackend else "Tea"
     agent = lib.create_deep_agent(script([(name, {"cups": 2})]), response_format=ToolStrategy(Tea))
     assert agent.invoke(say())["structured_response"] == Tea(cups=2)
+    agent = lib.create_deep_agent(script([(name, {"cups": 3})]), response_format=ToolStrategy(Tea))
+    updates = [each or {} for chunk in agent.stream(say()) for each in chunk.values()]
+    assert [*filter(None, (each.get("structured_response") for each in updates))] == [Tea(cups=3)]
 
 
 def test_the_recursion_limit_and_callbacks_of_a_config(lib):
