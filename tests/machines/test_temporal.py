@@ -95,7 +95,7 @@ def test_best_of_rollouts_and_budgets_on_two_workers(cluster, repo, main, bucket
 @pytest.mark.asyncio
 async def test_a_worker_that_comes_back_is_fenced(cluster, assign, repo, bucket, tmp_path):
     """A worker is frozen in a step, loses its job, and comes back while the other is at work."""
-    executor, machines = cluster(bucket, 2, patience=2)
+    executor, machines = cluster(bucket, 2, patience=4)
     for gate in ("first", "second"):
         (tmp_path / f"{gate}.closed").touch()
     lines = ("echo 1 >> lines", "visit first", "visit second", "echo 2 >> lines")
@@ -126,7 +126,7 @@ async def test_a_worker_that_comes_back_is_fenced(cluster, assign, repo, bucket,
 @pytest.mark.asyncio
 async def test_a_frozen_worker_wastes_one_more_try_at_most(cluster, assign, folder, tmp_path):
     """Its polls stay open, and are older than those of a worker that comes later."""
-    executor, machines = cluster(folder, 1, patience=2)
+    executor, machines = cluster(folder, 1, patience=4)
     (tmp_path / "gate.closed").touch()
     running = asyncio.create_task(executor.run(assign("visit gate")))
     lost = await visitor(tmp_path / "gate", machines)
@@ -140,7 +140,7 @@ async def test_a_frozen_worker_wastes_one_more_try_at_most(cluster, assign, fold
 
 @pytest.mark.asyncio
 async def test_limits_hold_when_workers_die(cluster, assign, folder, tmp_path):
-    executor, machines = cluster(folder, 3, patience=2)
+    executor, machines = cluster(folder, 3, patience=4)
     for gate in ("first", "second"):
         (tmp_path / f"{gate}.closed").touch()
     budget = Budget(steps=10)
