@@ -33,13 +33,27 @@ class Defaults(Struct, frozen=True):
         """A flag replaces the default for the same path or setting, and leaves the others."""
         if not (flags and self.permissions):
             return flags or self.permissions
-        usual, replaced = self.permissions.resolved(workspace), flags.resolved(workspace).paths
-        # A flag keeps its spelling, as it may name a path in an image.
-        given: dict[str, Any] = msgspec.to_builtins(flags)
+        usual, named = self.permissions.resolved(workspace), flags.resolved(workspace)
+        given: dict[str, Any] = msgspec.to_builtins(named)
         for name in (access.name for access in Access):
-            kept = [path for path in getattr(usual, name) if path not in replaced]
-            given[name] = [*kept, *getattr(flags, name)]
-        return Permissions(**msgspec.to_builtins(usual) | given)
+            kept = [path for path in getattr(usual, name) if path not in named.paths]
+            given[name] = [*kept, *getattr(named, name)]
+        both = Permissions(**msgspec.to_builtins(usual) | given)
+        return _as_spelled(both, workspace, self.permissions, flags)
+
+
+def _as_spelled(resolved: Permissions, workspace: str, *sources: Permissions) -> Permissions:
+    """Give the paths back their spelling, as an image has other symlinks than the host."""
+    spelled = {
+        Permissions(hidden=[path]).resolved(workspace).hidden[0]: path
+        for source in sources
+        for path in source.paths
+    }
+    paths = {
+        access.name: [spelled.get(path, path) for path in getattr(resolved, access.name)]
+        for access in Access
+    }
+    return replace(resolved, **paths)
 
 
 def config_folder() -> Path:
@@ -62,12 +76,13 @@ def load_defaults(workspace: str) -> Defaults:
         )
     permissions = user.permissions
     if project.permissions:
-        wanted = project.permissions.resolved(workspace)
+        own, wanted = permissions or Permissions(), project.permissions.resolved(workspace)
         try:
-            permissions = (permissions or Permissions()).resolved(workspace).narrowed(wanted)
+            narrowed = own.resolved(workspace).narrowed(wanted)
         except UsageError as error:
             fact = str(error).partition(" The user can")[0]
             raise UsageError(f"{path}: {fact} Remove that, or grant it in your own file.") from None
+        permissions = _as_spelled(narrowed, workspace, own, project.permissions)
     return replace(
         user,
         model=project.model or user.model,

@@ -86,6 +86,17 @@ def test_a_flag_replaces_only_its_own_default(workspace, config):
     assert both == Permissions(hidden=["/a"], read_only=["/b"], network="none", memory="1G")
 
 
+def test_a_path_keeps_its_spelling_as_it_may_be_meant_for_an_image(workspace, config, tmp_path):
+    links = [tmp_path / name for name in ("users", "projects", "flags")]
+    for link in links:
+        link.symlink_to(f"{link.name}-target")
+    save(config / "config.toml", f'[permissions]\nread_only = ["{links[0]}"]')
+    save(workspace / ".forkback.toml", f'[permissions]\nread_only = ["{links[1]}"]')
+    flags = Permissions(read_only=[links[2]])
+    both = load_defaults(str(workspace)).permissions_with(flags, str(workspace))
+    assert set(both.read_only) == set(map(str, links))
+
+
 def test_run_heeds_the_defaults_and_suits_pipes(cli, script, repo, workspace, config):
     write = call("execute", command="echo hi > hi.txt; touch src/new")
     model = script({"text": "Looking.", "tool_calls": [write]}, {"text": "The answer."}, DONE)

@@ -190,6 +190,19 @@ def test_a_permission_names_a_path_of_the_image(empty, tmp_path, path):
         empty.fork(plain, "typo", permissions=Permissions(hidden=["/kyes"]))
 
 
+def test_a_permission_does_not_follow_a_symlink_that_the_branch_set(empty, tmp_path):
+    versions = layer(entry("opt/v1/conf"), entry("opt/v2/conf"), symlink("opt/current", "v1"))
+    task = empty.branch(image=write_layout(tmp_path / "i", [base_layer(), versions]))
+    on_host = empty.branch("host")
+    sh(task, "ln -sfn v2 /opt/current; ln -s /opt new")
+    sh(on_host, "ln -s /etc new")
+    for branch, path in (task, "/opt/current/conf"), (task, "/workspace/new"), (on_host, "new"):
+        with pytest.raises(UsageError, match="is a symlink to"):
+            empty.fork(branch, "fork", permissions=Permissions(hidden=[path]))
+    fork = empty.fork(task, "fork", permissions=Permissions(hidden=["/opt/v2"]))
+    assert "No such file" in fork.exec("cat /opt/current/conf").output
+
+
 def test_terminals_and_concurrent_jobs_need_no_program_of_the_host(empty, image):
     task = empty.branch("task", image=image, permissions=Permissions(read_only=["."]))
     assert "Read-only" in task.exec("touch a").output

@@ -1,6 +1,7 @@
 """Setting and narrowing a branch's permissions."""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -10,7 +11,9 @@ from forkback.repo.core import Core
 from forkback.repo.enforcement import check_enforced
 from forkback.repo.over_image import if_present
 from forkback.repo.transaction import Transaction
+from forkback.sandbox.pathnames import ancestors
 from forkback.snapshot.snapshot import Snapshot
+from forkback.snapshot.tree import Entry
 from forkback.trace.commit import Commit
 from forkback.trace.events import Restricted
 from forkback.trace.permissions import Access, Permissions
@@ -24,11 +27,13 @@ def resolve(core: Core, given: Permissions, snapshot: Snapshot) -> Permissions:
     if not isinstance(given, Permissions):
         raise UsageError(f"permissions takes Permissions(...), not {given!r:.80}.")
     image = _paths_in_image(core, snapshot) if given.paths else None
-    resolved = given.resolved(core.workspace.path, image.real if image else os.path.realpath)
+    real = image.real if image else os.path.realpath
+    for path in given.resolved(core.workspace.path, os.path.normpath).paths:
+        _check_links(core, snapshot, path, real)
+    resolved = given.resolved(core.workspace.path, real)
     for path in resolved.paths:
-        if not (
-            os.path.exists(path) or _holds(core, snapshot, path) or (image and image.exists(path))
-        ):
+        in_branch = _find(core, snapshot, path) or (image and image.exists(path))
+        if not (in_branch or os.path.exists(path)):
             raise UsageError(
                 f"{path} does not exist, but a permission names it. Make it first, or name a "
                 "folder above it in the flag, argument or config.toml that gives that permission."
@@ -55,10 +60,24 @@ def _paths_in_image(core: Core, snapshot: Snapshot) -> "RulePaths | None":
     return RulePaths(ImageCache(core.store).require(base), base.workdir, core.workspace.path)
 
 
-def _holds(core: Core, snapshot: Snapshot, path: str) -> bool:
+def _check_links(core: Core, snapshot: Snapshot, path: str, real: Callable[[str], str]) -> None:
+    """A branch's own symlink is not followed, as its agent could aim a permission with that."""
+    for step in (path, *ancestors(path)):
+        folder = real(os.path.dirname(step))
+        entry = _find(core, snapshot, os.path.join(folder, os.path.basename(step)))
+        if entry and entry.is_link:
+            target = os.fsdecode(entry.content)
+            if real(os.path.join(folder, target)) != real(step):
+                raise UsageError(
+                    f"In this branch {step} is a symlink to {target!r:.200}, so a permission for "
+                    f"{path} would not hold. Name the path that it leads to."
+                )
+
+
+def _find(core: Core, snapshot: Snapshot, path: str) -> Entry | None:
     inside = f"{core.workspace.path}/"
     tree, top = (snapshot.workspace, inside) if path.startswith(inside) else (snapshot.system, "/")
-    return bool(core.store.trees.find(tree, os.fsencode(path.removeprefix(top))))
+    return core.store.trees.find(tree, os.fsencode(path.removeprefix(top)))
 
 
 def move_within(core: Core, tx: Transaction, target: Commit) -> Commit:
