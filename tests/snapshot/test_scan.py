@@ -1,3 +1,4 @@
+import mmap
 import os
 import shutil
 import time
@@ -31,6 +32,19 @@ def test_a_second_scan_reads_only_what_changed_and_equals_a_first(
     assert b"kept" not in opened
     monkeypatch.setattr("forkback.snapshot.scan.SMALL_WORKSPACE", 0)  # The order must not matter.
     assert again == scan_workspace(Store(str(tmp_path / "stores/fresh")), repo.workspace)[0]
+
+
+def test_a_second_write_through_a_mapping_on_the_host_is_seen(main, workspace):
+    write(workspace, {"mapped": "-"})
+    with open(workspace / "mapped", "r+b") as file:
+        mapping = mmap.mmap(file.fileno(), 0)
+    with mapping:
+        mapping[:] = b"A"
+        time.sleep(0.05)
+        main.sync()
+        mapping[:] = b"B"
+    assert main.sync().paths == ("mapped",)
+    assert sh(main, "cat mapped") == "B"
 
 
 @pytest.mark.parametrize(

@@ -188,7 +188,7 @@ class _Scan(Scan):
         settled = _is_reliable(self._writers, parent, name, status)
         with _readable(parent, name, status):
             if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_TEXT:
-                entry, _ = super()._file(parent, name, path, status)
+                entry = files.read_entry(self._editor.batch, parent, name, status)
                 content = self._outward(entry.content) if entry.is_link else entry.content
                 return replace(entry, content=content), settled
             with files.opened(name, parent) as descriptor:
