@@ -175,8 +175,8 @@ def test_a_resting_daemon_is_used_again_only_if_a_new_one_would_be_the_same(
     server = tmp_path / "copy/forkback/sandbox/daemon/server.py"
     server.write_text(server.read_text().replace("_AFTER = 10.0,", "_AFTER = 0.0,"))
 
-    def daemon_of_a_command() -> int:
-        subprocess.run([*forkback_copy, "exec", "--", "true"], cwd=workspace, check=True)
+    def daemon_of_a_command(*launcher) -> int:
+        subprocess.run([*launcher, *forkback_copy, "exec", "--", "true"], cwd=workspace, check=True)
         wait_until(lambda: len(helpers(repo)) == 2)  # It rests, and keeps no container.
         return helpers(repo)[0]
 
@@ -190,7 +190,8 @@ def test_a_resting_daemon_is_used_again_only_if_a_new_one_would_be_the_same(
     server.write_text(server.read_text() + "# Upgraded.\n")
     assert (second := daemon_of_a_command()) != first
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert daemon_of_a_command() != second
+    assert (third := daemon_of_a_command()) != second
+    assert daemon_of_a_command("prlimit", "--fsize=1000000000") != third
 
 
 @pytest.mark.parametrize("driver", ["linux", "portable"])

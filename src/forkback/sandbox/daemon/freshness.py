@@ -1,6 +1,7 @@
 """Whether a daemon still serves as a new one would, so that keeping it changes no result."""
 
 import os
+import resource
 import sys
 from collections.abc import Iterable
 from hashlib import sha256
@@ -25,7 +26,15 @@ def origin() -> bytes:
     programs = versions(os.environ.get("PATH", "").split(":"))
     namespaces = [os.readlink(path) for path in _NAMESPACES if os.path.islink(path)]
     facts = (__file__, python_command(), daemon_variables(), programs, namespaces, os.getgroups())
-    return sha256(ascii(facts).encode()).digest()[:ORIGIN_SIZE]
+    return sha256(ascii((facts, _resources())).encode()).digest()[:ORIGIN_SIZE]
+
+
+def _resources() -> object:
+    """What `ulimit`, `nice` and `taskset` have set, which a daemon passes on to every command."""
+    kinds = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
+    limits = [resource.getrlimit(getattr(resource, f"RLIMIT_{kind}")) for kind in kinds]
+    processors = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    return limits, os.getpriority(os.PRIO_PROCESS, 0), processors
 
 
 class LoadedCode:

@@ -47,7 +47,8 @@ _REFUSED = re.compile(rb"Permission denied|Operation not permitted|EACCES|EPERM"
 _WHERE_TO_WRITE = Notice(
     "write-refused",
     "Under the portable driver, commands can write only to the workspace and $TMPDIR, and a "
-    "program finds the workspace by a relative path or one on its command line.",
+    "program finds the workspace by a relative path or one on its command line. If a file of the "
+    "host was made since this sandbox began, `forkback stop BRANCH` lets commands read it.",
 )
 
 
