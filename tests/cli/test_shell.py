@@ -14,7 +14,7 @@ from forkback.repo.repo import writer_of
 from forkback.trace.events import ExecOutcome
 from tests.support.files import write
 from tests.support.programs import needs
-from tests.support.waiting import wait_until
+from tests.support.waiting import is_alive, wait_until
 
 PROMPT = "(main) ready>"
 START_UP = {
@@ -191,7 +191,7 @@ def test_a_closed_terminal_records_the_line_and_leaves_servers_running(driver, s
     terminal.send("touch begun; echo start''ed; sleep 600", "started")
     process = forkback_in(terminal)
     terminal.tmux("kill-server")
-    wait_until(lambda: not process.is_running() or process.status() == "zombie")
+    wait_until(lambda: not is_alive(process))
     assert commands(main)[-1].interrupted and "started" in commands(main)[-1].output
     assert [process.command for process in repo.ps()] == ["sleep 6002"]
     assert repo.fork(main, "fork").exec("ls begun && pgrep -f 'sleep 600[2]'").exit_code == 0

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from forkback.cli.standby.control import stop_standbys
-from tests.support.waiting import host_processes, unique_sleep, wait_until
+from tests.support.waiting import host_processes, is_alive, unique_sleep, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has standbys")
 
@@ -211,7 +211,7 @@ def test_on_a_terminal_the_command_is_part_of_the_job(standbys, terminal, worksp
     [standby] = standbys.processes()
 
     terminal.send(f"{run} -b two &", "[y/N]", "Stopped")  # It may not read in the background.
-    [child] = standby.children()
+    [child] = filter(is_alive, standby.children())
     assert child.status() == "stopped"
     terminal.send("fg")
     wait_until(lambda: child.status() != "stopped")
@@ -241,12 +241,6 @@ def test_a_closed_terminal_leaves_none_behind(standbys, terminal, workspace, scr
     terminal.tmux("kill-server")
     wait_until((tmp_path / "ended").exists)
     assert not standbys.folder.exists()
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != "zombie"
-    return False
 
 
 def test_workspaces_share_a_standby_and_their_commands_leave_nothing_in_it(standbys, tmp_path):

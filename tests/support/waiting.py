@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 
 def wait_until(condition, seconds: float = 20.0):
     deadline = time.monotonic() + seconds
@@ -12,6 +14,12 @@ def wait_until(condition, seconds: float = 20.0):
         assert time.monotonic() < deadline, "It did not happen in time."
         time.sleep(0.02)
     return result
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != "zombie"
+    return False
 
 
 def unique_sleep() -> str:

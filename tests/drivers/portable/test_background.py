@@ -13,7 +13,7 @@ from forkback import ForkbackError
 from forkback.repo.repo import core_of
 from forkback.sandbox.portable.processes import MARK, ProcessTable
 from tests.support.files import sh
-from tests.support.waiting import unique_sleep, wait_until
+from tests.support.waiting import is_alive, unique_sleep, wait_until
 
 SERVER = """python3 -ISc '
 import http.server as h, socketserver
@@ -48,7 +48,7 @@ def test_killing_the_daemon_ends_even_a_daemon_and_loses_no_step(repo, main):
     subreaper = psutil.Process(int(sh(main, "echo $PPID"))).parent()
     assert core_of(repo).store.path in subreaper.parent().cmdline()
     subreaper.parent().kill()
-    wait_until(lambda: not daemon.is_running() or daemon.status() == "zombie")
+    wait_until(lambda: not is_alive(daemon))
     assert sh(main, "cat file") == "kept\n"
     assert [each.command for each in repo.ps()] == [sleep]
 

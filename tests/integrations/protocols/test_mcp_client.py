@@ -120,13 +120,15 @@ def test_one_of_three_fails_and_the_others_work(workspace, monkeypatch):
 
 def test_a_server_that_dies_is_started_again_and_ends_with_the_block(workspace):
     def running():
-        return [each for each in psutil.Process().children() if str(workspace) in each.cmdline()]
+        found = (each.info for each in psutil.process_iter(["pid", "ppid", "cmdline"]))
+        children = (each for each in found if each["ppid"] == os.getpid())
+        return [each["pid"] for each in children if str(workspace) in (each["cmdline"] or ())]
 
     define(config_folder(), fs=npm_server("filesystem", workspace))
     listing = use("mcp__fs__list_directory", path=str(workspace))
     with load_mcp_tools(workspace) as tools:
         [server] = running()
-        os.kill(server.pid, signal.SIGKILL)
+        os.kill(server, signal.SIGKILL)
         failed, worked = results(run(tools, listing, listing))
     assert "The MCP server 'fs' failed" in failed
     assert "README.md" in worked
