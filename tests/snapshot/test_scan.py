@@ -34,7 +34,11 @@ def test_a_second_scan_reads_only_what_changed_and_equals_a_first(
     assert again == scan_workspace(Store(str(tmp_path / "stores/fresh")), repo.workspace)[0]
 
 
-def test_a_second_write_through_a_mapping_on_the_host_is_seen(main, workspace):
+@pytest.mark.parametrize("one_by_one", [500, 0], ids=["few new files", "many"])
+def test_a_second_write_through_a_mapping_on_the_host_is_seen(
+    main, workspace, monkeypatch, one_by_one
+):
+    monkeypatch.setattr("forkback.snapshot.mappings._ONE_BY_ONE", one_by_one)
     write(workspace, {"mapped": "-"})
     with open(workspace / "mapped", "r+b") as file:
         mapping = mmap.mmap(file.fileno(), 0)

@@ -2,7 +2,6 @@
 
 import os
 import stat
-import time
 from collections.abc import Callable
 
 import msgspec
@@ -11,7 +10,7 @@ from forkback.errors import ForkbackError
 from forkback.notices import Notice, Notices
 from forkback.settings import MAX_BYTES, MAX_FILES
 from forkback.snapshot import files, gitdir, hardlinks
-from forkback.snapshot.lease import has_writer
+from forkback.snapshot.mappings import Mappings
 from forkback.snapshot.store import Store
 from forkback.snapshot.tree import EMPTY, Entry, TreeEditor, join
 from forkback.store.tables import Table, Variable
@@ -26,8 +25,6 @@ encode_record = msgspec.msgpack.Encoder().encode
 SMALL_WORKSPACE = 10_000
 """A scan of up to this many entries is quick, even if they must be read from the disk."""
 _LONG_SCAN = 1000
-_LONGEST_UNWRITTEN = 600
-"""The seconds that Linux may keep a write in memory. It is 30, unless a laptop is saving power."""
 
 
 def scan_workspace(
@@ -84,12 +81,6 @@ def describe_skipped(skipped: dict[bytes, str]) -> Notices:
     shown = [f"{path.decode(errors='replace')[:200]} ({why})" for path, why in skipped.items()]
     more = f" and {len(shown) - 5} more" if len(shown) > 5 else ""
     return (Notice("files-not-captured", f"Not captured: {', '.join(shown[:5])}{more}."),)
-
-
-def _may_be_mapped(parent: int, name: bytes, status: os.stat_result) -> bool:
-    """A write through a mapping moves no timestamp until the one before it is on the disk."""
-    is_recent = time.time() - status.st_ctime < _LONGEST_UNWRITTEN
-    return is_recent and stat.S_ISREG(status.st_mode) and bool(has_writer(name, parent))
 
 
 class _Quota:
@@ -149,6 +140,7 @@ class Scan:
         self._excluded = excluded
         self._quota = quota
         self._progress = progress
+        self._mappings = Mappings()
         self.learned: dict[bytes, bytes] = {}
         self.skipped: dict[bytes, str] = {}
         self.git_tops: list[bytes] = []
@@ -214,7 +206,7 @@ class Scan:
         self, parent: int, name: bytes, path: bytes, status: os.stat_result
     ) -> tuple[Entry, bool]:
         """Store a file. Also return whether any later write is sure to change its fingerprint."""
-        settled = files.is_settled(status) and not _may_be_mapped(parent, name, status)
+        settled = files.is_settled(status) and not self._mappings.may_hold(parent, name, status)
         return files.read_entry(self._editor.batch, parent, name, status), settled
 
     def _subdirectory(
