@@ -82,7 +82,8 @@ def load_defaults(workspace: str) -> Defaults:
         except UsageError as error:
             fact = str(error).partition(" The user can")[0]
             raise UsageError(f"{path}: {fact} Remove that, or grant it in your own file.") from None
-        permissions = _as_spelled(narrowed, workspace, own, project.permissions)
+        # The user's spelling wins, or a project could move their rule to another path of an image.
+        permissions = _as_spelled(narrowed, workspace, project.permissions, own)
     return replace(
         user,
         model=project.model or user.model,

@@ -91,7 +91,8 @@ def test_a_path_keeps_its_spelling_as_it_may_be_meant_for_an_image(workspace, co
     for link in links:
         link.symlink_to(f"{link.name}-target")
     save(config / "config.toml", f'[permissions]\nread_only = ["{links[0]}"]')
-    save(workspace / ".forkback.toml", f'[permissions]\nread_only = ["{links[1]}"]')
+    named = f'["{links[1]}", "{links[0]}-target"]'  # The second is the user's, spelled otherwise.
+    save(workspace / ".forkback.toml", f"[permissions]\nread_only = {named}")
     flags = Permissions(read_only=[links[2]])
     both = load_defaults(str(workspace)).permissions_with(flags, str(workspace))
     assert set(both.read_only) == set(map(str, links))

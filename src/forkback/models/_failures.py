@@ -56,10 +56,8 @@ def refusal(error: Exception, endpoint: Endpoint) -> Refusal | None:
     """
     is_overflow = _overflowed(error)
     # For a PDF, the library's Hugging Face model raises a bare RuntimeError.
-    is_unsupported = str(error).startswith("Unsupported binary content")
-    if not (is_overflow or is_unsupported or isinstance(error, _REFUSALS)) or _is_about_the_key(
-        error
-    ):
+    is_refusal = isinstance(error, _REFUSALS) or str(error).startswith("Unsupported binary content")
+    if not (is_overflow or is_refusal) or _is_about_the_key(error):
         return None
     in_short = cause(error, endpoint)
     return Refusal(f"{getattr(error, 'body', None) or error}\n{in_short}", in_short, is_overflow)
